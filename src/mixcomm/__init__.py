@@ -1,0 +1,1 @@
+"""A communication runtime for distributed deep learning."""

@@ -1,0 +1,78 @@
+"""The settings of a job: keyword arguments of `init` first, then `MIXCOMM_*` variables."""
+
+import difflib
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_PREFIX = "MIXCOMM_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"
+    timeout: float = 600.0
+    store: str | None = None
+    secret: str | None = field(default=None, repr=False)
+    # These have no variable: the launcher, or the program, knows them.
+    rank: int | None = None
+    size: int | None = None
+    backends: tuple[str, ...] = ()
+
+
+def _seconds(value: Any) -> float:
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError("expected a positive number of seconds")
+    return seconds
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("expected a string")
+    return value
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "backend": _text,
+    "timeout": _seconds,
+    "store": os.fspath,
+    "secret": _text,
+}
+VARIABLES = tuple(_PREFIX + name.upper() for name in _PARSERS)
+
+
+def load_settings(environ: Mapping[str, str] = os.environ, **given: Any) -> Settings:
+    """Combine `given`, where None means unset, with the variables in `environ`."""
+    _warn_of_unknown_variables(environ)
+    values = {name: value for name, value in given.items() if value is not None}
+    for (name, parse), variable in zip(_PARSERS.items(), VARIABLES, strict=True):
+        if name in values:
+            source, value = name, values[name]
+        elif environ.get(variable):
+            source, value = variable, environ[variable]
+        else:
+            continue
+        try:
+            values[name] = parse(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{source}={value!r}: {error}") from None
+    return Settings(**values)
+
+
+def _warn_of_unknown_variables(environ: Mapping[str, str]) -> None:
+    known = [variable.removeprefix(_PREFIX) for variable in VARIABLES]
+    for variable in environ:
+        if variable.startswith(_PREFIX) and variable not in VARIABLES:
+            name = variable.removeprefix(_PREFIX).upper()
+            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            warnings.warn(
+                f"{variable} is not a mixcomm setting; the nearest is {_PREFIX}{nearest}",
+                stacklevel=4,
+            )
