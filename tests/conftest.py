@@ -1,0 +1,27 @@
+import contextlib
+import functools
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(3)` is a pool shared by all tests, which must leave its communicator working."""
+    with _pools() as new_pool:
+        yield functools.cache(new_pool)
+
+
+@pytest.fixture
+def own_ranks():
+    """`own_ranks(3, **settings)` is a pool that one test is free to wreck."""
+    with _pools() as new_pool:
+        yield new_pool
+
+
+@contextlib.contextmanager
+def _pools():
+    # Imported late because it brings torch, which takes seconds and many tests do without.
+    from tests.support.pool import RankPool
+
+    with contextlib.ExitStack() as stack:
+        yield lambda size, **settings: stack.enter_context(RankPool(size, **settings))
