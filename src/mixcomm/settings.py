@@ -15,6 +15,7 @@ _PREFIX = "MIXCOMM_"
 class Settings:
     backend: str = "auto"
     timeout: float = 600.0
+    interface: str | None = None
     store: str | None = None
     secret: str | None = field(default=None, repr=False)
     # These have no variable: the launcher, or the program, knows them.
@@ -42,6 +43,7 @@ def _text(value: Any) -> str:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _text,
     "timeout": _seconds,
+    "interface": _text,
     "store": os.fspath,
     "secret": _text,
 }
