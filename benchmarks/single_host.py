@@ -1,0 +1,264 @@
+"""mixcomm on one host against its speed, memory and start-up targets.
+
+    python benchmarks/single_host.py                      # everything, in about two minutes
+    python benchmarks/single_host.py speed --op broadcast --size 4K --size 1M
+
+Calls are timed back to back from Python, on fp32 unless said otherwise. mixcomm gets torch tensors
+and mpi4py gets NumPy arrays over the same memory. They take turns, and the median round counts.
+Needs torch, mpi4py and Open MPI. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import numpy as np
+
+from mixcomm.bench.contenders import Choice, started
+from mixcomm.bench.devices import Host
+from mixcomm.bench.dtypes import DTYPES
+from mixcomm.bench.harness import Harness, Method
+from mixcomm.bench.operations import OPERATIONS, Case
+from mixcomm.bench.results import Result
+from mixcomm.bench.sizes import format_size, parse_size, with_bytes
+from mixcomm.launch.environment import detect
+from mixcomm.launch.local import run_mpi_ranks, run_ranks
+from mixcomm.startup import init
+
+OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+SIZES = (16, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20)
+OURS, PEER = Choice("mixcomm", "native"), Choice("mpi4py", "mpi")
+CORES = 2
+MEMORY_RANKS = 8
+ROUND_SECONDS = 0.03
+DTYPE_TURNS = 3
+MEMORY_NOISE_MIB = 1.0  # What the interpreter's own allocations add between two readings.
+RACE_COLUMNS = "microseconds for mixcomm, for mpi4py, and the speed-up"
+STARTUP = """
+import sys, time
+start = time.perf_counter()
+import mixcomm
+with mixcomm.init() as comm:
+    seconds = time.perf_counter() - start
+    with open(f"{sys.argv[1]}/{comm.rank}", "w") as file:
+        file.write(str(seconds))
+"""
+
+Figures = dict[str, list[float]]
+
+
+# What the ranks do. Each part gives its figures by a key of "op size".
+
+
+@contextmanager
+def open_harness(args: argparse.Namespace, *choices: Choice) -> Iterator[Harness]:
+    placement = detect()
+    assert placement is not None
+    if placement.size > CORES:
+        os.sched_setaffinity(0, args.cores)
+        os.environ.update(OMPI_MCA_mpi_yield_when_idle="1")  # MPI starts below, and reads it then.
+    method = Method(
+        seconds=args.rounds * ROUND_SECONDS,
+        rounds=args.rounds,
+        min_trials=args.rounds,
+        max_samples=1,  # Only the back-to-back figure is used.
+        warmups=2,
+        reuse_buffers=not args.rotate_buffers,
+    )
+    with started(choices, Host(), placement) as (contenders, _):
+        yield Harness(contenders, method)
+
+
+def time_calls(harness: Harness, op: str, size: int, dtype: str = "float32") -> list[float]:
+    """Microseconds a call for each contender, once its result has proved right."""
+    operation = OPERATIONS[op]
+    case = Case(operation, DTYPES[dtype], harness.referee.size, 0, operation.in_place)
+    times = []
+    for outcome in harness.measure(with_bytes(case, size)):
+        if not isinstance(outcome, Result) or outcome.wrong:
+            raise RuntimeError(f"no valid result: {outcome}")
+        times.append(outcome.time_us.back_to_back)
+    return times
+
+
+def race_mpi(args: argparse.Namespace) -> Figures:
+    with open_harness(args, OURS, PEER) as harness:
+        ops = args.op if harness.referee.size == CORES else ["all_reduce"]
+        return {f"{op} {size}": time_calls(harness, op, size) for op in ops for size in args.size}
+
+
+def race_dtypes(args: argparse.Namespace) -> Figures:
+    figures = {}
+    with open_harness(args, OURS) as harness:
+        for size in args.size:
+            turns = [
+                [
+                    time_calls(harness, "all_reduce", size, name)[0]
+                    for name in ("bfloat16", "float32")
+                ]
+                for _ in range(DTYPE_TURNS)
+            ]
+            figures[f"all_reduce {size}"] = [median(times) for times in zip(*turns, strict=True)]
+    return figures
+
+
+def weigh(args: argparse.Namespace) -> Figures:
+    """MiB that the heaviest rank has gained since before `init`, at its peak for each size."""
+    x, out = (np.ones(max(args.size) // 4 + MEMORY_RANKS, np.float32) for _ in range(2))
+    # Pss charges a shared page to its users in equal parts; VmRSS would charge it to each.
+    baseline = read_mib("smaps_rollup", "Pss")
+    figures = {}
+    with init(backend="native") as comm:
+        for size in args.size:
+            part = max(size // 4 // comm.size, 1)
+            whole = part * comm.size
+            Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+            for _ in range(3):
+                comm.all_reduce(x[:whole], op="avg")
+                comm.all_gather(out[:whole], x[:part])
+                comm.reduce_scatter(out[:part], x[:whole])
+                comm.all_to_all(out[:whole], x[:whole])
+                comm.broadcast(x[:whole], 0)
+            comm.barrier()
+            freed_again = read_mib("status", "VmHWM") - read_mib("status", "VmRSS")
+            extra = np.array([read_mib("smaps_rollup", "Pss") - baseline + freed_again])
+            comm.all_reduce(extra, op="max")
+            figures[f"all {size}"] = extra.tolist()
+    return figures
+
+
+def read_mib(file: str, field: str) -> float:
+    return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
+
+
+RANK_WORK = {work.__name__: work for work in (race_mpi, race_dtypes, weigh)}
+
+
+# What the command does with their figures. Each part yields whether each target is met.
+
+
+def on_ranks(work: Callable[..., Figures], ranks: int, args: argparse.Namespace) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "figures.json")
+        command = [sys.executable, __file__, *sys.argv[1:], "--work", work.__name__, str(output)]
+        command += ["--cores", *map(str, args.cores)]
+        launch = run_ranks if work is weigh else run_mpi_ranks
+        if status := launch(command, ranks):
+            sys.exit(status)
+        figures: Figures = json.loads(output.read_text())
+        return figures
+
+
+def judge(label: str, value: float, unit: str, relation: str, target: float) -> bool:
+    met = value >= target if relation == ">=" else value <= target
+    verdict = "met" if met else "MISSED"
+    print(
+        f"  {label:<52}{value:7.2f}{unit:<5} target {relation} {target:<4g} {verdict}", flush=True
+    )
+    return met
+
+
+def judge_ratio(op: str, size: int, times: list[float], relation: str, target: float) -> bool:
+    first, second = times
+    label = f"{op:<15}{format_size(size):>8}{first:13.2f}{second:13.2f}"
+    ratio = second / first if relation == ">=" else first / second
+    return judge(label, ratio, "x", relation, target)
+
+
+def speed(args: argparse.Namespace) -> Iterator[bool]:
+    print(f"2 ranks: {RACE_COLUMNS}")
+    figures = on_ranks(race_mpi, CORES, args)
+    for op in args.op:
+        rows = {size: figures[f"{op} {size}"] for size in args.size}
+        for size, times in rows.items():
+            target = 0.9 if op != "all_reduce" else 1.3 if size <= 16 else 2.0
+            yield judge_ratio(op, size, times, ">=", target)
+        if op != "all_reduce" and tuple(args.size) == SIZES:
+            mean = geometric_mean(peer / ours for ours, peer in rows.values())
+            yield judge(f"{op:<15}geometric mean", mean, "x", ">=", 1.2)
+
+
+def bf16(args: argparse.Namespace) -> Iterator[bool]:
+    print("2 ranks: microseconds for bf16, for fp32 of the same bytes, and their ratio")
+    figures = on_ranks(race_dtypes, CORES, args)
+    for size in args.size:
+        yield judge_ratio("all_reduce", size, figures[f"all_reduce {size}"], "<=", 1.5)
+
+
+def oversubscribed(args: argparse.Namespace) -> Iterator[bool]:
+    for ranks in args.ranks:
+        print(f"{ranks} ranks on {CORES} cores: {RACE_COLUMNS}")
+        figures = on_ranks(race_mpi, ranks, args)
+        for size in args.size:
+            yield judge_ratio("all_reduce", size, figures[f"all_reduce {size}"], ">=", 1.0)
+
+
+def memory(args: argparse.Namespace) -> Iterator[bool]:
+    print(f"{MEMORY_RANKS} ranks: extra memory on the heaviest rank, over all five operations")
+    extras = [extra for (extra,) in on_ranks(weigh, MEMORY_RANKS, args).values()]
+    for size, extra in zip(args.size, extras, strict=True):
+        yield judge(f"{format_size(size):>23}", extra, " MiB", "<=", 16)
+    if len(extras) > 1:  # Small messages leave most of the fixed buffers untouched.
+        span = f"growth from {format_size(args.size[-2])} to {format_size(args.size[-1])}"
+        yield judge(span, extras[-1] - extras[-2], " MiB", "<=", MEMORY_NOISE_MIB)
+
+
+def startup(args: argparse.Namespace) -> Iterator[bool]:
+    print("2 ranks: start-up on the slower rank")
+    seconds = []
+    for _ in range(args.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            if status := run_ranks([sys.executable, "-c", STARTUP, folder], CORES):
+                sys.exit(status)
+            seconds.append(max(float(path.read_text()) for path in Path(folder).iterdir()))
+    yield judge("import mixcomm, and init", median(seconds), " s", "<=", 0.5)
+
+
+PARTS = {part.__name__: part for part in (speed, bf16, oversubscribed, memory, startup)}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
+    add("--op", action="append", choices=OPS, help="for speed; may be repeated")
+    add("--size", action="append", type=parse_size, help="such as 4K; may be repeated")
+    add("--ranks", action="append", type=int, help="for oversubscribed (default: 4 and 8)")
+    add("--rounds", type=int, default=7, help="turns that each library takes (default: 7)")
+    add("--rotate-buffers", action="store_true", help="keep the data out of the cache")
+    add("--cores", type=int, nargs=CORES, help="where ranks crowd (default: the first two)")
+    add("--work", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    args.op, args.size = args.op or OPS, sorted(set(args.size or SIZES))
+    args.ranks = args.ranks or [4, 8]
+    args.cores = args.cores or sorted(os.sched_getaffinity(0))[:CORES]
+    if args.rounds < 1 or min(args.ranks) <= CORES:
+        parser.error(f"--rounds must be at least 1, and --ranks more than {CORES}")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    if args.work:
+        name, output = args.work
+        figures = RANK_WORK[name](args)
+        if (placement := detect()) and placement.rank == 0:
+            Path(output).write_text(json.dumps(figures))
+        return 0
+    verdicts = [met for name in args.parts or PARTS for met in PARTS[name](args)]
+    print(f"{sum(verdicts)} of {len(verdicts)} targets met")
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

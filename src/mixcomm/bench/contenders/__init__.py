@@ -1,0 +1,104 @@
+"""The libraries that can be measured: which a request means, and starting them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from mixcomm.bench.contenders.base import Contender, UnsupportedError
+from mixcomm.bench.devices import Device
+from mixcomm.launch.environment import Placement
+from mixcomm.settings import load_settings
+
+_TORCH_BACKENDS = ("gloo", "nccl", "mpi", "ccl", "xccl")
+_TORCH_DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
+_PEER_BACKENDS = {"torch": _TORCH_BACKENDS, "mpi4py": ("mpi",), "deepspeed": _TORCH_BACKENDS}
+
+
+class Choice(NamedTuple):
+    dist: str
+    backend: str
+
+    @property
+    def needs_mpi(self) -> bool:
+        return self.backend == "mpi"
+
+
+def choose(dists: Sequence[str], backends: Sequence[str], device: str) -> list[Choice]:
+    """Pair each library with those of `backends` that it has, or else with its default."""
+    dists = ["mixcomm" if dist == "mcr_dl" else dist for dist in dists]
+    offered = {dist: _backends_of(dist) for dist in dists}
+    known = dict.fromkeys(name for names in offered.values() for name in names)
+    for backend in backends:
+        if backend not in known:
+            raise ValueError(
+                f"--backend {backend} is not a backend of {' or '.join(dists)}; "
+                f"choose from {', '.join(known)}"
+            )
+    return [
+        Choice(dist, backend)
+        for dist, own in offered.items()
+        for backend in [name for name in backends if name in own] or [_default(dist, device)]
+    ]
+
+
+def _backends_of(dist: str) -> Sequence[str]:
+    if dist == "mixcomm":
+        from mixcomm.backends import NAMES
+
+        return ("auto", *NAMES)
+    if dist not in _PEER_BACKENDS:
+        raise ValueError(
+            f"unknown --dist {dist!r}; choose from mixcomm, {', '.join(_PEER_BACKENDS)}"
+        )
+    if find_spec(dist) is None:
+        raise ValueError(f"--dist {dist} is not installed: pip install {dist}")
+    return _PEER_BACKENDS[dist]
+
+
+def _default(dist: str, device: str) -> str:
+    if dist == "mixcomm":
+        return load_settings().backend
+    return "mpi" if dist == "mpi4py" else _TORCH_DEFAULTS[device]
+
+
+@contextmanager
+def started(
+    choices: Sequence[Choice], device: Device, placement: Placement
+) -> Iterator[tuple[list[Contender], list[str]]]:
+    """The contenders that can run, and a note on each that cannot. Collective."""
+    contenders, notes = [], []
+    with ExitStack() as stack:
+        for choice in choices:
+            try:
+                contenders.append(stack.enter_context(_closing(_start(choice, device, placement))))
+            except UnsupportedError as reason:
+                notes.append(f"{choice.dist}/{choice.backend} is skipped: {reason}")
+        if not contenders:
+            raise ValueError(f"nothing can run: {'; '.join(notes)}")
+        yield contenders, notes
+
+
+def _start(choice: Choice, device: Device, placement: Placement) -> Contender:
+    # Each library is imported only when asked for.
+    if choice.dist == "mixcomm":
+        from mixcomm.bench.contenders.runtime import Runtime
+
+        return Runtime(choice.backend, device)
+    if choice.dist == "mpi4py":
+        from mixcomm.bench.contenders.mpi import Mpi4py
+
+        return Mpi4py(device, placement.size)
+    from mixcomm.bench.contenders.pytorch import DeepSpeed, Torch
+
+    return (Torch if choice.dist == "torch" else DeepSpeed)(choice.backend, device, placement)
+
+
+@contextmanager
+def _closing(contender: Contender) -> Iterator[Contender]:
+    try:
+        yield contender
+    except BaseException:
+        contender.close(failed=True)
+        raise
+    contender.close(failed=False)

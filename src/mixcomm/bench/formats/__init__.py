@@ -1,0 +1,1 @@
+"""Ways to print a run: our own table, and the layouts that people's scripts already read."""

@@ -1,0 +1,77 @@
+"""The ranks' own traffic between measurements: lining up, and comparing notes."""
+
+import json
+import os
+import socket
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixcomm.bench.arena import Slot
+from mixcomm.bench.contenders.base import Contender
+from mixcomm.bench.dtypes import DTYPES
+from mixcomm.bench.operations import OPERATIONS, Case
+from mixcomm.errors import CommError
+
+
+class Referee:
+    """Borrows one contender's barrier and all_gather, and uses them for all contenders alike."""
+
+    def __init__(self, contender: Contender) -> None:
+        self._contender = contender
+        self.rank, self.size = contender.rank, contender.size
+        self.line_up = contender.bind(self._case("barrier", 0), Slot(None, None))
+        device = contender.device
+        self.places: list[dict[str, Any]] = self.share(
+            {
+                "host": socket.gethostname(),
+                "pid": os.getpid(),
+                "device_index": device.index,
+                "device_name": device.name,
+            }
+        )
+        # Containers on one machine differ in name, but draw on the same memory and clock.
+        self.machines: list[str] = self.share(Path("/proc/sys/kernel/random/boot_id").read_text())
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which JSON must be able to hold."""
+        text = json.dumps(value).encode()
+        header = np.array([len(text), zlib.crc32(text)], np.uint32)
+        headers = np.frombuffer(self._all_gather(header.tobytes()), np.uint32).reshape(-1, 2)
+        self._verify(bool((headers[self.rank] == header).all()))
+        width = int(headers[:, 0].max())
+        texts = self._all_gather(text.ljust(width))
+        values = []
+        for rank, (length, checksum) in enumerate(headers.tolist()):
+            text = texts[rank * width : rank * width + length]
+            self._verify(length > 0 and zlib.crc32(text) == checksum)
+            values.append(json.loads(text))
+        return values
+
+    def slowest(self, times: list[float]) -> list[float]:
+        """For each of `times`, the largest over the ranks."""
+        return [max(column) for column in zip(*self.share(times), strict=True)]
+
+    def first_complaint(self, complaint: str | None) -> str | None:
+        """The same answer on all ranks, so that they give something up together."""
+        return next(filter(None, self.share(complaint)), None)
+
+    def _verify(self, intact: bool) -> None:
+        # The contender is under test: it must not be able to hide its faults by garbling reports.
+        if not intact:
+            raise CommError(
+                f"all_gather of {self._contender.label} garbled the benchmark's own data",
+                range(self.size),
+            )
+
+    def _all_gather(self, data: bytes) -> bytes:
+        device = self._contender.device
+        slot = Slot(device.allocate(len(data)), device.allocate(len(data) * self.size))
+        device.write(slot.input, np.frombuffer(bytearray(data), np.uint8))
+        self._contender.bind(self._case("all_gather", len(data) * self.size), slot)()
+        return device.read(slot.output).tobytes()
+
+    def _case(self, name: str, size: int) -> Case:
+        return Case(OPERATIONS[name], DTYPES["uint8"], self.size, size, in_place=False)

@@ -1,0 +1,96 @@
+"""What a measurement yields, and the files that keep it."""
+
+import csv
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+FORMAT = "mixcomm-bench"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Times:
+    """Microseconds a call, on the slowest rank. All but `back_to_back` are of lined-up calls."""
+
+    mean: float
+    p50: float
+    p99: float
+    max: float
+    back_to_back: float
+
+    @classmethod
+    def summarise(cls, samples: Sequence[float], rounds: Sequence[float]) -> "Times":
+        ordered = sorted(samples)
+        p99 = ordered[math.ceil(0.99 * len(ordered)) - 1]  # By nearest rank.
+        mean = min(fmean(ordered), ordered[-1])  # Rounding may lift it over the maximum.
+        return cls(mean, median(ordered), p99, ordered[-1], median(rounds))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Who made which call. What does not apply to the operation is None."""
+
+    op: str
+    dist: str
+    backend: str
+    dtype: str | None
+    ranks: int
+    bytes: int
+    in_place: bool
+    reduction: str | None
+    root: int | None
+    async_op: bool
+    device: str
+
+    @property
+    def contender(self) -> str:
+        return f"{self.dist}/{self.backend}"
+
+
+@dataclass(frozen=True)
+class Result(Subject):
+    time_us: Times
+    algbw_GBps: float | None  # From the mean.
+    busbw_GBps: float | None
+    wrong: int | None  # Elements, over all ranks and checks. None where nothing was checked.
+    samples: int
+    back_to_back_calls: int
+
+
+@dataclass(frozen=True)
+class Skipped(Subject):
+    reason: str
+
+
+Outcome = Result | Skipped
+
+
+def write_json(path: Path, meta: dict[str, Any], outcomes: Sequence[Outcome]) -> None:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "meta": meta,
+        "results": [asdict(outcome) for outcome in outcomes if isinstance(outcome, Result)],
+        "skipped": [asdict(outcome) for outcome in outcomes if isinstance(outcome, Skipped)],
+    }
+    path.write_text(json.dumps(document, indent=1) + "\n")
+
+
+def write_csv(path: Path, outcomes: Sequence[Outcome]) -> None:
+    """One row a result, with the JSON's keys; `time_us` spreads over `mean_us` and so on."""
+    columns = [field.name for field in fields(Result)]
+    at = columns.index("time_us")
+    columns[at : at + 1] = [f"{field.name}_us" for field in fields(Times)]
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        for outcome in outcomes:
+            if isinstance(outcome, Result):
+                row = asdict(outcome)
+                times = {f"{name}_us": time for name, time in row.pop("time_us").items()}
+                writer.writerow(row | times)

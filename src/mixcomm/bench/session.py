@@ -1,0 +1,187 @@
+"""One rank's part in `mixcomm bench`. Every rank measures; rank 0 prints and writes the files."""
+
+import os
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from mixcomm.bench.arena import Slot
+from mixcomm.bench.contenders import Choice, started
+from mixcomm.bench.contenders.base import Contender
+from mixcomm.bench.devices import open_device
+from mixcomm.bench.formats.base import Printer, Style, describe
+from mixcomm.bench.formats.ds_bench import DsBench
+from mixcomm.bench.formats.nccl_tests import NcclTests
+from mixcomm.bench.formats.table import Table
+from mixcomm.bench.harness import Harness, Method
+from mixcomm.bench.operations import Case
+from mixcomm.bench.plan import Plan
+from mixcomm.bench.results import Outcome, Result, Skipped, write_csv, write_json
+from mixcomm.bench.sizes import format_size
+from mixcomm.launch.environment import Placement
+
+_PRINTERS: dict[str, type[Printer]] = {"table": Table, "ds_bench": DsBench, "nccl-tests": NcclTests}
+_DEBUG_ELEMENTS = 16
+# mpirun hands its ranks a terminal even when its own output goes to a file. So under it, colours
+# and the progress bar need this variable, from whoever has seen the real output.
+TERMINAL_MARKER = "_MIXCOMM_TERMINAL"
+
+
+@dataclass(frozen=True)
+class Request:
+    choices: Sequence[Choice]
+    plan: Plan
+    method: Method
+    style: Style
+    device: str
+    device_index: int | None  # None takes the local rank.
+    json: Path | None
+    csv: Path | None
+    debug: bool
+    argv: Sequence[str]
+
+    def check_files(self) -> None:
+        """Fail now, and not after the measuring."""
+        for path in filter(None, (self.json, self.csv)):
+            if path.is_dir():
+                raise ValueError(f"cannot write {path}: it is a directory")
+            if not path.parent.is_dir():
+                raise ValueError(f"cannot write {path}: there is no directory {path.parent}")
+            if not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise ValueError(f"cannot write {path}: permission denied")
+        if self.json and self.csv and self.json.resolve() == self.csv.resolve():
+            raise ValueError(f"--json and --csv both name {self.json}")
+
+
+def run_rank(request: Request, placement: Placement) -> int:
+    """Carry out `request` with the other ranks, and return the exit status."""
+    leads = placement.rank == 0
+    if leads:
+        request.check_files()
+    local_rank = placement.rank if placement.local_rank is None else placement.local_rank
+    index = local_rank if request.device_index is None else request.device_index
+    device = open_device(request.device, index)
+    with started(request.choices, device, placement) as (contenders, notes):
+        harness = Harness(contenders, request.method, _dump if request.debug else None)
+        cases = list(request.plan.cases(placement.size, harness.memory_limit))
+        if leads:
+            plain = placement.started_by_mpi and TERMINAL_MARKER not in os.environ
+            console = Console(force_terminal=False if plain else None)
+            outcomes = _lead(request, harness, cases, notes, console)
+        else:
+            outcomes = [outcome for case in cases for outcome in harness.measure(case)]
+        failures = list(_failures(outcomes))
+        if leads and failures:
+            print("\n".join(f"mixcomm bench: {line}" for line in failures), file=sys.stderr)
+        harness.referee.line_up()  # A launcher may end rank 0 as soon as another rank exits.
+    return 1 if failures else 0
+
+
+def _lead(
+    request: Request, harness: Harness, cases: list[Case], notes: list[str], console: Console
+) -> list[Outcome]:
+    meta = _meta(request, harness, notes)
+    outcomes: list[Outcome] = []
+    printer = _PRINTERS[request.style.format](console, request.style, meta)
+    printer.start()
+    try:
+        with _progress_bar(console) as progress:
+            task = progress.add_task("", total=len(cases))
+            for done, case in enumerate(cases):
+                label = f"{case.operation.name} {format_size(case.message_bytes)}"
+                progress.update(task, description=label, completed=done, refresh=True)
+                measured = harness.measure(case)
+                outcomes += measured
+                printer.show(measured)
+        meta["complete"] = True
+    finally:  # A run that breaks off keeps what it has measured.
+        if any(isinstance(outcome, Result) for outcome in outcomes):
+            if request.json:
+                write_json(request.json, meta, outcomes)
+            if request.csv:
+                write_csv(request.csv, outcomes)
+        printer.finish()
+    return outcomes
+
+
+@contextmanager
+def _progress_bar(output: Console) -> Iterator[Progress]:
+    console = output if output.is_terminal else Console(stderr=True)
+    progress = Progress(
+        "{task.description:<24}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        auto_refresh=False,  # A thread that redraws would disturb the timing.
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    if progress.disable:  # Some versions of rich print a blank line on stopping even so.
+        yield progress
+    else:
+        with progress:
+            yield progress
+
+
+def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any]:
+    asked = request.method.memory_fraction
+    if asked is not None and harness.memory_fraction < asked:
+        notes = [
+            *notes,
+            f"--mem-factor is lowered to {harness.memory_fraction:.2g}, to stay in memory",
+        ]
+    return {
+        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "complete": False,
+        "argv": list(request.argv),
+        "ranks": harness.referee.size,
+        "places": harness.referee.places,
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "contenders": [
+            {key: getattr(contender, key) for key in ("dist", "backend", "version", "arrays")}
+            for contender in harness.contenders
+        ],
+        "method": asdict(request.method),
+        "sizes": asdict(request.plan.sizes),
+        "memory_limit": harness.memory_limit,
+        "notes": notes,
+    }
+
+
+def _failures(outcomes: list[Outcome]) -> Iterator[str]:
+    results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
+    if not results:
+        reasons = dict.fromkeys(each.reason for each in outcomes if isinstance(each, Skipped))
+        yield f"nothing could be measured: {'; '.join(reasons)}"
+    sizes: dict[str, list[str]] = {}
+    for result in results:
+        if result.wrong:
+            call = f"{result.contender}, {describe(result)}"
+            sizes.setdefault(call, []).append(format_size(result.bytes))
+    for call, wrong in sizes.items():
+        yield f"WRONG results from {call}, at {', '.join(dict.fromkeys(wrong))}"
+
+
+def _dump(moment: str, contender: Contender, case: Case, slot: Slot) -> None:
+    """Print the start of this rank's input before a checked call, and of its output after."""
+    buffer = slot.input if moment == "before" else slot.output
+    if buffer is not None:
+        dtype = case.dtype
+        start = contender.device.read(buffer[: _DEBUG_ELEMENTS * dtype.itemsize])
+        values = np.array2string(dtype.decode(start.view(dtype.storage)), max_line_width=10_000)
+        more = " ..." * (len(start) < len(buffer))
+        call = f"{contender.label} {case.operation.name} {format_size(case.message_bytes)}"
+        sys.stderr.write(f"rank {contender.rank} {moment} {call}: {values}{more}\n")
+        sys.stderr.flush()
