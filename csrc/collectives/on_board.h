@@ -1,0 +1,62 @@
+#pragma once
+
+#include <vector>
+
+#include "control/group.h"
+#include "core/backend.h"
+#include "kernels/kernels.h"
+#include "transport/board.h"
+
+namespace mixcomm {
+
+// The collectives among the ranks of one host.
+//
+// A *part* is one rank's share of a tensor. Parts stream through the board a *piece* at a time,
+// so that what one rank writes is still in the cache when another reads it. A slot that holds a
+// different piece for each reader is divided into *lanes*.
+class BoardCollectives {
+ public:
+  BoardCollectives(std::byte* memory, Group& group, bool crowded);
+
+  void run(const FlatCall& flat);
+  // A rank that only sent has not yet seen that the others made the same call.
+  bool last_call_confirmed() const { return board_.all_verified(); }
+  void confirm_last_call() { board_.await(board_.step()); }
+
+ private:
+  struct Piece;
+  enum class Lanes { One, PerPeer };
+
+  template <class Fill, class Drain>
+  void stream(size_t longest, Lanes lanes, Fill fill, Drain drain);
+
+  void barrier();
+  void broadcast();
+  void gather();
+  void scatter();
+  void all_to_all();
+  size_t agree_on_counts();
+  void reduce_scatter();
+  void reduce_whole();
+  void reduce_by_parts();
+
+  void reduce(size_t bytes, std::byte* to, std::byte* also_to = nullptr);
+  void copy_out(std::byte* to, const std::byte* from, size_t bytes) const;
+  Parts parts() const { return {call_->counts, call_->signature, size_}; }
+  size_t whole_bytes() const { return call_->signature.count * call_->signature.dtype.size(); }
+  int root() const { return call_->signature.root; }
+
+  Group& group_;
+  Board board_;
+  const int rank_;
+  const int size_;
+  std::vector<int> peers_;  // starting after this rank, so that readers spread over the writers
+  std::vector<const std::byte*> sources_;
+
+  // The call in progress.
+  const Call* call_ = nullptr;
+  std::byte* out_ = nullptr;
+  const std::byte* in_ = nullptr;
+};
+
+}  // namespace mixcomm

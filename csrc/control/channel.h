@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/fork.h"
+#include "core/wait.h"
+
+namespace mixcomm {
+
+// A message from one rank's control thread to another's.
+struct Frame {
+  enum class Type : uint8_t { Note, Poison, Question, Answer, Closing, Left };
+
+  Type type;
+  std::string payload;
+  Descriptor attachment = {};  // crosses Unix sockets only
+};
+
+// One socket to every other rank of the job, apart from all backends, and a thread that serves
+// them whatever the program is doing. All communicators of one `init` share it.
+class Channel {
+ public:
+  // Called on the control thread, with world ranks.
+  class Listener {
+   public:
+    virtual void on_frame(int peer, Frame frame) = 0;
+    virtual void on_disconnect(int peer) = 0;
+    virtual void on_tick(Seconds elapsed) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  static constexpr size_t kMaxPayload = 16 << 20;
+
+  // Owns the connected `sockets`, which are indexed by world rank and -1 for this rank.
+  explicit Channel(const std::vector<int>& sockets);
+  ~Channel();
+
+  // The thread starts with the first listener. Frames for a group without one are dropped.
+  void attach(uint64_t group, Listener& listener);
+  void detach(uint64_t group);
+
+  // Never blocks.
+  void send(int peer, uint64_t group, Frame frame);
+  // Makes the next tick come now.
+  void hurry();
+
+ private:
+  struct Outgoing {
+    std::string bytes;
+    Descriptor attachment;
+  };
+  struct Link {
+    Descriptor socket;
+    std::deque<Outgoing> outbox;
+    std::string inbox;
+    std::deque<Descriptor> attachments;
+  };
+
+  void serve();
+  void poll_links(Seconds limit);
+  void flush(Link& link);
+  bool receive(Link& link);
+  bool deliver(int peer);
+  void disconnect(int peer);
+  void hang_up();
+
+  std::vector<Link> links_;
+  Descriptor wakeup_;
+  std::mutex links_mutex_;  // guards the sockets and outboxes; taken last
+  std::map<uint64_t, Listener*> listeners_;
+  std::vector<int> disconnected_;
+  std::mutex listeners_mutex_;  // held during every call of a listener
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace mixcomm

@@ -1,0 +1,40 @@
+// Turns what the ranks say about themselves into a failure that names the culprit.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "control/history.h"
+#include "core/failure.h"
+#include "core/wait.h"
+
+namespace mixcomm {
+
+struct Witness {
+  int world_rank;
+  std::optional<Position> position;  // absent until it answers
+  bool answered = false;             // whether it answered the latest question
+};
+
+// The earliest call, up to `number`, on which the witnesses disagree.
+std::optional<Failure> find_mismatch(std::span<const Witness> witnesses, uint32_t number);
+
+// Who keeps collective `call` waiting.
+Failure explain_stalled_call(std::span<const Witness> witnesses, const Signature& call,
+                             Seconds waited);
+
+// A send or receive that this rank waits for.
+struct StalledTransfer {
+  std::string description;
+  std::vector<int> peers;  // ranks in the group
+};
+Failure explain_stalled_transfer(std::span<const Witness> witnesses,
+                                 const StalledTransfer& transfer, Seconds waited);
+
+// `counts[r]` holds what rank r of an all_to_all sends to each rank, then what it expects of each.
+std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> counts,
+                                           std::span<const int> world_ranks, uint32_t number);
+
+}  // namespace mixcomm

@@ -1,0 +1,278 @@
+#include "control/group.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "control/wire.h"
+
+namespace mixcomm {
+namespace {
+
+struct Question {
+  uint32_t id;
+  uint32_t number;
+};
+
+std::string encode(const Failure& failure) {
+  std::string bytes = to_wire(failure.kind) + to_wire(static_cast<uint32_t>(failure.ranks.size()));
+  for (int rank : failure.ranks) bytes += to_wire(rank);
+  return bytes + failure.message;
+}
+
+Failure decode_failure(std::string_view bytes) {
+  Failure failure;
+  failure.kind = take<Failure::Kind>(bytes).value_or(Failure::Kind::Other);
+  for (uint32_t left = take<uint32_t>(bytes).value_or(0); left > 0; --left) {
+    const std::optional<int> rank = take<int>(bytes);
+    if (!rank) break;
+    failure.ranks.push_back(*rank);
+  }
+  failure.message = bytes;
+  return failure;
+}
+
+}  // namespace
+
+Group::TransferWatch::TransferWatch(Group& group, StalledTransfer transfer) : group_(group) {
+  std::lock_guard lock(group.mutex_);
+  id_ = group.next_transfer_id_++;
+  group.stalled_transfers_[id_] = std::move(transfer);
+}
+
+Group::TransferWatch::~TransferWatch() {
+  std::lock_guard lock(group_.mutex_);
+  group_.stalled_transfers_.erase(id_);
+}
+
+Group::Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> world_ranks, int rank,
+             Seconds timeout)
+    : id_(id),
+      world_ranks_(std::move(world_ranks)),
+      rank_(rank),
+      timeout_(timeout),
+      channel_(channel),
+      peers_(world_ranks_.size()),
+      watchdog_(*this, timeout) {
+  channel->attach(id_, *this);
+}
+
+Group::~Group() { leave(); }
+
+std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ranks,
+                                         int rank) const {
+  std::shared_ptr<Channel> shared = channel();
+  if (!shared) throw std::logic_error("the parent communicator is closed");
+  return make_fork_safe<Group>(std::move(shared), id, std::move(world_ranks), rank, timeout_);
+}
+
+void Group::enter(Signature& signature) {
+  check();
+  history_.add(signature);
+  if (signature.rejected) return;
+  if (anyone_closing_.load(std::memory_order_relaxed)) {
+    fail_if_deserted(signature);
+    check();
+  }
+  watch_last_call();
+}
+
+void Group::send_note(int to, Note note) {
+  send(to, {Frame::Type::Note, to_wire(history_.last()) + note.bytes, std::move(note.attachment)});
+}
+
+Group::Note Group::receive_note(int from) {
+  std::optional<Frame> frame;
+  const auto arrived = [&] {
+    std::lock_guard lock(mutex_);
+    std::deque<Frame>& notes = peers_[from].notes;
+    if (notes.empty()) return false;
+    frame = std::move(notes.front());
+    notes.pop_front();
+    return true;
+  };
+  while (!news_.sleep_unless(arrived, kNap)) {
+    check();
+    check_signals();
+  }
+  std::string_view bytes = frame->payload;
+  const Signature mine = history_.last(), theirs = take<Signature>(bytes).value_or(Signature{});
+  if (theirs != mine) raise_mismatch(mine, theirs);
+  return {std::string(bytes), std::move(frame->attachment)};
+}
+
+void Group::raise() {
+  std::lock_guard lock(mutex_);
+  failure_raised_ = true;
+  throw *failure_;
+}
+
+void Group::refuse(const char* reason) const {
+  throw Failed({Failure::Kind::Other, {world_rank()}, std::string("the communicator ") + reason});
+}
+
+void Group::abort(const std::string& reason) {
+  fail({Failure::Kind::Other, {world_rank()}, name_ranks({world_rank()}) + " " + reason});
+  std::lock_guard lock(mutex_);
+  failure_->mark_seen();
+}
+
+void Group::raise_mismatch(const Signature& mine, const Signature& theirs) {
+  {
+    std::lock_guard lock(mutex_);
+    disputed_ = precedes(theirs.number, mine.number) ? theirs.number : mine.number;
+    if (channel_) channel_->hurry();
+  }
+  while (!news_.sleep_unless([&] { return failed(); }, kNap)) check_signals();
+  raise();
+}
+
+std::optional<Failed> Group::unseen_failure() {
+  std::lock_guard lock(mutex_);
+  if (!failure_ || failure_->seen()) return std::nullopt;
+  // A rank that only sent cannot tell whether a mismatch concerned its message.
+  const bool concerns_us = failure_raised_ || failure_->failure().kind == Failure::Kind::Mismatch;
+  return concerns_us ? failure_ : std::nullopt;
+}
+
+void Group::announce_closing() {
+  if (peers_[rank_].presence.exchange(Presence::Closing) == Presence::Closing) return;
+  send_to_peers(Frame::Type::Closing, to_wire(history_.position_at(history_.next() - 1)));
+}
+
+void Group::leave() {
+  const std::shared_ptr<Channel> shared = channel();
+  if (!shared) return;
+  announce_closing();
+  send_to_peers(Frame::Type::Left, {});
+  record({Failure::Kind::Other, {world_rank()}, "the communicator is closed"}, false);
+  shared->detach(id_);
+  std::lock_guard lock(mutex_);
+  channel_.reset();
+}
+
+void Group::on_frame(int world_rank, Frame frame) {
+  const int from = find(world_rank);
+  if (from < 0) return;
+  Peer& peer = peers_[from];
+  std::string_view payload = frame.payload;
+  switch (frame.type) {
+    case Frame::Type::Note: {
+      std::lock_guard lock(mutex_);
+      peer.notes.push_back(std::move(frame));
+      news_.ring();
+      break;
+    }
+    case Frame::Type::Poison:
+      record(decode_failure(payload), false);
+      break;
+    case Frame::Type::Question:
+      if (const auto question = take<Question>(payload)) {
+        Position position = history_.position_at(question->number);
+        position.question = question->id;
+        send(from, {Frame::Type::Answer, to_wire(position)});
+      }
+      break;
+    case Frame::Type::Answer:
+      if (const auto position = take<Position>(payload)) watchdog_.hear(from, *position);
+      break;
+    case Frame::Type::Closing:
+      if (const auto position = take<Position>(payload)) {
+        std::lock_guard lock(mutex_);
+        peer.farewell = *position;
+        peer.presence = Presence::Closing;
+        anyone_closing_ = true;
+      }
+      break;
+    case Frame::Type::Left:
+      peer.presence = Presence::Left;
+      break;
+  }
+}
+
+void Group::on_disconnect(int world_rank) {
+  const int rank = find(world_rank);
+  if (rank < 0 || presence(rank) == Presence::Left) return;
+  fail({Failure::Kind::PeerLost,
+        {world_rank},
+        name_ranks({world_rank}) +
+            " died: it was killed, crashed or lost its connection, without closing"});
+}
+
+void Group::on_tick(Seconds elapsed) {
+  if (failed()) return;
+  // Read in this order, `call` is the watched one if the id has not changed meanwhile.
+  const uint64_t watched = watched_.load(std::memory_order_acquire);
+  const Signature call = history_.last();
+  std::optional<Watchdog::Wait> wait;
+  if (watched != 0 && watched == watched_.load(std::memory_order_acquire)) {
+    if (anyone_closing_) fail_if_deserted(call);
+    wait = {watched, call, std::nullopt};
+  }
+  std::unique_lock lock(mutex_);
+  if (!wait && !stalled_transfers_.empty()) {
+    const auto& [id, oldest] = *stalled_transfers_.begin();
+    wait = {id, call, oldest};
+  }
+  const std::optional<uint32_t> disputed = disputed_;
+  lock.unlock();
+  watchdog_.tick(elapsed, wait, disputed);
+}
+
+// This rank, and those that have left, answer without a message.
+void Group::ask(int rank, uint32_t question, uint32_t number) {
+  if (rank != rank_ && presence(rank) != Presence::Left) {
+    return send(rank, {Frame::Type::Question, to_wire(Question{question, number})});
+  }
+  Position position = rank == rank_ ? history_.position_at(number) : peers_[rank].farewell;
+  position.question = question;
+  watchdog_.hear(rank, position);
+}
+
+void Group::record(Failure failure, bool tell_peers) {
+  const std::string encoded = encode(failure);
+  std::lock_guard lock(mutex_);
+  if (failure_) return;
+  failure_.emplace(std::move(failure));
+  // The peers are told first, so that they hear the cause before they see this rank go.
+  for (int peer = 0; tell_peers && channel_ && peer < size(); ++peer) {
+    channel_->send(world_ranks_[peer], id_, {Frame::Type::Poison, encoded});
+  }
+  failed_.store(true, std::memory_order_release);
+  news_.ring();
+}
+
+void Group::fail_if_deserted(const Signature& call) {
+  std::vector<int> gone;
+  {
+    std::lock_guard lock(mutex_);
+    for (int rank = 0; rank < size(); ++rank) {
+      if (rank == rank_ || presence(rank) == Presence::Here) continue;
+      if (!peers_[rank].farewell.has_entered(call.number)) gone.push_back(world_ranks_[rank]);
+    }
+  }
+  if (gone.empty()) return;
+  fail({Failure::Kind::PeerLost, gone,
+        name_ranks(gone) + " exited or closed the communicator without making call " +
+            std::to_string(call.number) + ", " + call.describe()});
+}
+
+void Group::send(int to, Frame frame) {
+  std::lock_guard lock(mutex_);
+  if (channel_) channel_->send(world_ranks_[to], id_, std::move(frame));
+}
+
+void Group::send_to_peers(Frame::Type type, const std::string& payload) {
+  for (int peer = 0; peer < size(); ++peer) send(peer, {type, payload});
+}
+
+std::shared_ptr<Channel> Group::channel() const {
+  std::lock_guard lock(mutex_);
+  return channel_;
+}
+
+int Group::find(int world_rank) const {
+  const auto found = std::ranges::find(world_ranks_, world_rank);
+  return found == world_ranks_.end() ? -1 : static_cast<int>(found - world_ranks_.begin());
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <iterator>
+
+#include "core/call.h"
+
+namespace mixcomm {
+
+// A collective on contiguous memory. `out` and `in` are null where the call has none. They do
+// not overlap, except that one may be exactly this rank's part of the other, or all of it.
+struct FlatCall {
+  const Call& call;
+  std::byte* out;
+  const std::byte* in;
+};
+
+// Something that moves data. Its collectives are called one at a time, in the group's order.
+class Backend {
+ public:
+  struct Tally {
+    std::atomic<uint64_t> calls = 0, bytes = 0;
+  };
+
+  explicit Backend(BackendId id) : id_(id) {}
+  virtual ~Backend() = default;
+
+  virtual void run(const FlatCall& flat) = 0;
+  // Whether every call that has returned is also finished.
+  virtual bool is_idle() { return true; }
+  // Before the group is left: finishes whatever calls that have returned left undone.
+  virtual void flush() {}
+  // After it is left: no thread of the backend runs on.
+  virtual void stop() {}
+
+  BackendId id() const { return id_; }
+  const Tally& tally(Op op) const { return tallies_[static_cast<size_t>(op)]; }
+  void count(Op op, size_t bytes) {
+    Tally& tally = tallies_[static_cast<size_t>(op)];
+    tally.calls.fetch_add(1, std::memory_order_relaxed);
+    tally.bytes.fetch_add(bytes, std::memory_order_relaxed);
+  }
+
+ private:
+  const BackendId id_;
+  std::array<Tally, std::size(kOpNames)> tallies_;
+};
+
+}  // namespace mixcomm

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace mixcomm {
+
+// Grows by one in the child of each fork.
+unsigned fork_generation();
+
+// A forked child inherits our objects, but not their threads, and their locks in any state.
+// Objects made here are therefore never destroyed in a child.
+template <class T, class... Args>
+std::shared_ptr<T> make_fork_safe(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [born = fork_generation()](T* object) {
+            if (born == fork_generation()) delete object;
+          }};
+}
+
+// An owned file descriptor that a forked child closes at once. An orphan that held our
+// sockets open would hide its parent's death from the peers.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd);
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  static Descriptor duplicate(int fd);
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  int release();
+
+ private:
+  int fd_ = -1;
+};
+
+[[noreturn]] void throw_errno(const char* what);
+
+}  // namespace mixcomm

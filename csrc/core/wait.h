@@ -1,0 +1,93 @@
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <thread>
+
+namespace mixcomm {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// Lets a thread sleep until another, in any process that maps the bell, has news for it.
+// All zero bytes is a valid bell.
+class Doorbell {
+ public:
+  // Call after the news is stored. It costs one fence while nobody sleeps.
+  void ring() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    const uint32_t word = word_.load(std::memory_order_relaxed);
+    if (word & kArmed) wake(word);
+  }
+
+  // Returns true without sleeping if `ready()`; else false, after a ring or `limit`.
+  template <class Ready>
+  bool sleep_unless(Ready&& ready, Seconds limit) {
+    const uint32_t word = word_.fetch_or(kArmed) | kArmed;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (ready()) return true;
+    sleep(word, limit);
+    return false;
+  }
+
+ private:
+  static constexpr uint32_t kArmed = 1;  // the bits above it count the rings
+
+  void wake(uint32_t word);
+  void sleep(uint32_t word, Seconds limit);
+
+  std::atomic<uint32_t> word_ = 0;
+};
+
+// How long a waiter keeps its core before it sleeps.
+struct Patience {
+  int spins;
+  int yields;
+
+  // `crowded` says that ranks outnumber cores, so that spinning would hold up the rank awaited.
+  static Patience of_this_thread(bool crowded);
+};
+
+// A sleeper looks up this often, for failures and signals.
+inline constexpr Seconds kNap{0.02};
+
+// Runs the embedding language's signal handlers, which may throw.
+extern void (*check_signals)();
+
+// Starts a thread that gets no signals and that waits without holding on to a core.
+std::thread start_background_thread(const char* name, std::function<void()> body);
+
+inline void relax_cpu() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Spins, yields, then sleeps on `bell` until `ready()`. `before_nap()` throws to give up.
+template <class Ready, class BeforeNap>
+void wait_until(Ready&& ready, Doorbell& bell, bool crowded, BeforeNap&& before_nap) {
+  if (ready()) return;
+  const Patience patience = Patience::of_this_thread(crowded);
+  for (int i = 0; i < patience.spins; ++i) {
+    relax_cpu();
+    if (ready()) return;
+  }
+  for (int i = 0; i < patience.yields; ++i) {
+    sched_yield();
+    if (ready()) return;
+  }
+  do {
+    before_nap();
+    if (bell.sleep_unless(ready, kNap)) return;
+    if (ready()) return;
+    check_signals();
+  } while (!ready());
+}
+
+}  // namespace mixcomm

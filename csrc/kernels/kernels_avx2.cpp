@@ -1,0 +1,58 @@
+#include <immintrin.h>
+
+#include <cstddef>
+
+constexpr size_t kVectorBytes = 32;
+
+#include "kernels/reduce_loops.h"
+
+namespace mixcomm {
+namespace {
+
+constexpr size_t kLine = 64;
+
+struct Float16 {
+  using Element = float;
+  static constexpr int kWidth = 2;
+  static void decode(Bits bits, Floats* values) {
+    values[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)bits));
+    values[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1));
+  }
+  static Bits encode(const Floats* values) {
+    return (Bits)_mm256_set_m128i(_mm256_cvtps_ph(values[1], _MM_FROUND_TO_NEAREST_INT),
+                                  _mm256_cvtps_ph(values[0], _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+// Copies whole cache lines of the destination with `store`, and the ragged ends with memcpy.
+template <class Store>
+void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store) {
+  size_t at = -reinterpret_cast<uintptr_t>(to) % kLine;
+  std::memcpy(to, from, at);
+  for (; at + kLine <= bytes; at += kLine) {
+    const auto* source = reinterpret_cast<const __m256i*>(from + at);
+    const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
+    store(reinterpret_cast<__m256i*>(to + at), low);
+    store(reinterpret_cast<__m256i*>(to + at) + 1, high);
+  }
+  std::memcpy(to + at, from + at, bytes - at);
+}
+
+constexpr size_t kShortCopy = 1024;
+
+void copy(std::byte* to, const std::byte* from, size_t bytes) {
+  if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
+  copy_lines(to, from, bytes, [](__m256i* line, __m256i v) { _mm256_store_si256(line, v); });
+}
+
+void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
+  if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
+  copy_lines(to, from, bytes, [](__m256i* line, __m256i v) { _mm256_stream_si256(line, v); });
+  _mm_sfence();
+}
+
+}  // namespace
+
+const Kernels kAvx2Kernels{"avx2", find_reducer<Float16>, copy, copy_past_cache};
+
+}  // namespace mixcomm

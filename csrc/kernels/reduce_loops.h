@@ -1,0 +1,185 @@
+// The reductions, written once on the compiler's vector types and compiled per instruction set.
+// The including file defines kVectorBytes first. Everything here has internal linkage, so that
+// the linker cannot hand one set's instructions to another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/kernels.h"
+
+namespace mixcomm {
+namespace {
+
+template <class T>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kVectorBytes)));
+};
+template <class T>
+using Vector = typename VectorOf<T>::Type;
+using Bits = Vector<uint32_t>;
+using Floats = Vector<float>;
+
+// A format says how one vector of stored bits becomes kWidth vectors to compute on, and back.
+template <class T>
+struct Plain {
+  using Element = T;
+  static constexpr int kWidth = 1;
+  static void decode(Bits bits, Vector<T>* values) { values[0] = (Vector<T>)bits; }
+  static Bits encode(const Vector<T>* values) { return (Bits)values[0]; }
+};
+
+// Even and odd elements are widened where they lie, which needs no shuffle.
+struct BFloat16 {
+  using Element = float;
+  static constexpr int kWidth = 2;
+  static void decode(Bits bits, Floats* values) {
+    values[0] = (Floats)(bits << 16);
+    values[1] = (Floats)(bits & 0xffff0000);
+  }
+  // To nearest even. A NaN made from bfloat16 inputs has no low bits, so it cannot carry over.
+  static Bits round(Floats value) { return (Bits)value + 0x7fff + (((Bits)value >> 16) & 1); }
+  static Bits encode(const Floats* values) {
+    return (round(values[0]) >> 16) | (round(values[1]) & 0xffff0000);
+  }
+};
+
+// `b != b` lets a NaN win from either side, as in NumPy and torch.
+template <Reduction reduction, class V>
+V combine(V a, V b) {
+  using enum Reduction;
+  if constexpr (reduction == Sum || reduction == Avg) return a + b;
+  if constexpr (reduction == Prod) return a * b;
+  if constexpr (reduction == Min) return ((b < a) | (b != b)) ? b : a;
+  if constexpr (reduction == Max) return ((b > a) | (b != b)) ? b : a;
+  if constexpr (reduction == BAnd) return a & b;
+  if constexpr (reduction == BOr) return a | b;
+  if constexpr (reduction == BXor) return a ^ b;
+}
+
+// Reduces `Vectors` vectors at offset `at`, of which `used` bytes each are real.
+template <class Format, Reduction reduction, int Vectors>
+[[gnu::always_inline]] inline void reduce_block(const ReduceArgs& args, size_t at, size_t used) {
+  using Element = typename Format::Element;
+  constexpr int kValues = Vectors * Format::kWidth;
+  const auto load = [&](int source, Vector<Element>* values) {
+    for (int v = 0; v < Vectors; ++v) {
+      Bits bits{};
+      std::memcpy(&bits, args.sources[source] + at + v * kVectorBytes, used);
+      Format::decode(bits, values + v * Format::kWidth);
+    }
+  };
+
+  Vector<Element> total[kValues];
+  load(0, total);
+  for (int source = 1; source < args.source_count; ++source) {
+    Vector<Element> next[kValues];
+    load(source, next);
+    for (int i = 0; i < kValues; ++i) total[i] = combine<reduction>(total[i], next[i]);
+  }
+  if constexpr (reduction == Reduction::Avg) {
+    for (auto& value : total) value /= static_cast<Element>(args.source_count);
+  }
+  Bits result[Vectors];
+  for (int v = 0; v < Vectors; ++v) result[v] = Format::encode(total + v * Format::kWidth);
+  const auto store = [&](std::byte* destination) {
+    for (int v = 0; v < Vectors; ++v) {
+      std::memcpy(destination + at + v * kVectorBytes, &result[v], used);
+    }
+  };
+  store(args.destination);
+  if (args.second_destination) store(args.second_destination);
+}
+
+template <class Format, Reduction reduction>
+void reduce(const ReduceArgs& shared_args) {
+  const ReduceArgs args = shared_args;  // a local copy cannot alias the stores
+  constexpr int kUnroll = 4;
+  size_t at = 0;
+  for (; at + kUnroll * kVectorBytes <= args.bytes; at += kUnroll * kVectorBytes) {
+    reduce_block<Format, reduction, kUnroll>(args, at, kVectorBytes);
+  }
+  for (; at < args.bytes; at += kVectorBytes) {
+    const size_t left = args.bytes - at;
+    reduce_block<Format, reduction, 1>(args, at, left < kVectorBytes ? left : kVectorBytes);
+  }
+}
+
+template <class Real>
+void multiply_complex(const ReduceArgs& args) {
+  struct Complex {
+    Real re, im;
+  };
+  for (size_t at = 0; at < args.bytes; at += sizeof(Complex)) {
+    Complex a, b;
+    std::memcpy(&a, args.sources[0] + at, sizeof a);
+    for (int source = 1; source < args.source_count; ++source) {
+      std::memcpy(&b, args.sources[source] + at, sizeof b);
+      a = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    }
+    std::memcpy(args.destination + at, &a, sizeof a);
+    if (args.second_destination) std::memcpy(args.second_destination + at, &a, sizeof a);
+  }
+}
+
+template <class Format, Reduction... allowed>
+Reducer one_of(Reduction reduction) {
+  Reducer found = nullptr;
+  ((found = reduction == allowed ? reduce<Format, allowed> : found), ...);
+  return found;
+}
+
+template <class Format>
+Reducer for_float(Reduction reduction) {
+  using enum Reduction;
+  return one_of<Format, Sum, Avg, Prod, Min, Max>(reduction);
+}
+
+template <class T>
+Reducer for_integer(Reduction reduction) {
+  using enum Reduction;
+  if (reduction == Min || reduction == Max) return one_of<Plain<T>, Min, Max>(reduction);
+  // Unsigned arithmetic wraps to the same bits, without undefined behaviour.
+  return one_of<Plain<std::make_unsigned_t<T>>, Sum, Prod, BAnd, BOr, BXor>(reduction);
+}
+
+template <class Real>
+Reducer for_complex(Reduction reduction) {
+  using enum Reduction;
+  return reduction == Prod ? multiply_complex<Real> : one_of<Plain<Real>, Sum, Avg>(reduction);
+}
+
+Reducer for_bool(Reduction reduction) {
+  using enum Reduction;
+  if (reduction == Sum || reduction == Max) reduction = BOr;
+  if (reduction == Prod || reduction == Min) reduction = BAnd;
+  return one_of<Plain<uint8_t>, BAnd, BOr, BXor>(reduction);
+}
+
+template <class Float16>
+Reducer find_reducer(Scalar scalar, Reduction reduction) {
+  switch (scalar) {
+      // clang-format off
+    case Scalar::Bool:       return for_bool(reduction);
+    case Scalar::Int8:       return for_integer<int8_t>(reduction);
+    case Scalar::Int16:      return for_integer<int16_t>(reduction);
+    case Scalar::Int32:      return for_integer<int32_t>(reduction);
+    case Scalar::Int64:      return for_integer<int64_t>(reduction);
+    case Scalar::UInt8:      return for_integer<uint8_t>(reduction);
+    case Scalar::UInt16:     return for_integer<uint16_t>(reduction);
+    case Scalar::UInt32:     return for_integer<uint32_t>(reduction);
+    case Scalar::UInt64:     return for_integer<uint64_t>(reduction);
+    case Scalar::Float16:    return for_float<Float16>(reduction);
+    case Scalar::BFloat16:   return for_float<BFloat16>(reduction);
+    case Scalar::Float32:    return for_float<Plain<float>>(reduction);
+    case Scalar::Float64:    return for_float<Plain<double>>(reduction);
+    case Scalar::Complex64:  return for_complex<float>(reduction);
+    case Scalar::Complex128: return for_complex<double>(reduction);
+    default:                 return nullptr;
+      // clang-format on
+  }
+}
+
+}  // namespace
+}  // namespace mixcomm

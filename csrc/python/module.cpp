@@ -1,0 +1,95 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+#include <system_error>
+#include <vector>
+
+#include "core/failure.h"
+#include "core/fork.h"
+#include "core/wait.h"
+#include "kernels/kernels.h"
+#include "python/python.h"
+
+namespace mixcomm {
+namespace {
+
+// A worker never takes the GIL just to drop a reference: its next transfer would wait for it.
+struct Dropped {
+  std::mutex mutex;
+  std::vector<PyObject*> objects;
+};
+Dropped* dropped = new Dropped;
+
+void drop(void* object) {
+  if (PyGILState_Check()) return Py_DecRef(static_cast<PyObject*>(object));
+  std::lock_guard lock(dropped->mutex);
+  dropped->objects.push_back(static_cast<PyObject*>(object));
+  if (dropped->objects.size() > 1) return;
+  Py_AddPendingCall([](void*) { return release_dropped_objects(), 0; }, nullptr);
+}
+
+void run_signal_handlers() {
+  if (!PyGILState_GetThisThreadState() || gettid() != getpid()) return;
+  nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+const char* error_class(Failure::Kind kind) {
+  switch (kind) {
+    case Failure::Kind::Mismatch:
+      return "MismatchError";
+    case Failure::Kind::PeerLost:
+      return "PeerLostError";
+    case Failure::Kind::Timeout:
+      return "CommTimeoutError";
+    default:
+      return "CommError";
+  }
+}
+
+void translate(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Failed& failed) {
+    failed.mark_seen();
+    const Failure& failure = failed.failure();
+    const nb::object type = nb::module_::import_("mixcomm.errors").attr(error_class(failure.kind));
+    const nb::object message = nb::bytes(failure.message.data(), failure.message.size())
+                                   .attr("decode")("utf-8", "replace");
+    PyErr_SetObject(type.ptr(), type(message, failure.ranks).ptr());
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<void> keep_alive(nb::handle object) { return {object.inc_ref().ptr(), drop}; }
+
+void release_dropped_objects() {
+  std::vector<PyObject*> objects;
+  {
+    std::lock_guard lock(dropped->mutex);
+    objects.swap(dropped->objects);
+  }
+  for (PyObject* object : objects) Py_DecRef(object);
+}
+
+}  // namespace mixcomm
+
+NB_MODULE(_core, module) {
+  using namespace mixcomm;
+  // A communicator in a global, or in a daemon thread's frame, is no leak worth a warning.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  check_signals = run_signal_handlers;
+  pthread_atfork(nullptr, nullptr, [] { dropped = new Dropped; });  // its mutex may be held
+
+  module.def("kernel_level", [] { return kernels().name; });
+  module.def("use_portable_kernels", use_portable_kernels);
+  bind_tensors(module);
+  bind_control(module);
+  bind_runtime(module);
+  bind_shortcuts(module);
+}

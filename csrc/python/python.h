@@ -1,0 +1,32 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace nb = nanobind;
+
+namespace mixcomm {
+
+void bind_tensors(nb::module_& module);
+void bind_control(nb::module_& module);
+void bind_runtime(nb::module_& module);
+void bind_shortcuts(nb::module_& module);
+
+// A reference to `object` that any thread may drop, with or without the GIL.
+std::shared_ptr<void> keep_alive(nb::handle object);
+// Drops, with the GIL held, the references that other threads have let go of.
+void release_dropped_objects();
+
+// The enumerator that `names` spells as `name`.
+template <class Enum, size_t N>
+Enum parse(const std::string_view (&names)[N], std::string_view name) {
+  const auto found = std::ranges::find(names, name);
+  if (found == std::end(names)) throw nb::value_error(("unknown: " + std::string(name)).c_str());
+  return static_cast<Enum>(found - names);
+}
+
+}  // namespace mixcomm

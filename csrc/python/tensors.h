@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/buffer.h"
+#include "python/python.h"
+
+namespace mixcomm {
+
+// Reads a contiguous CPU tensor or array of a common type without running Python code, and leaves
+// `buffer.owner` alone. False, with no error set, for anything else.
+bool read_plain_tensor(PyObject* object, Buffer& buffer);
+
+}  // namespace mixcomm

@@ -1,0 +1,62 @@
+#include "runtime/native.h"
+
+#include <algorithm>
+
+namespace mixcomm {
+
+class Native::TransferWork final : public Work {
+ public:
+  TransferWork(std::shared_ptr<Native> native, std::shared_ptr<Courier::Batch> batch)
+      : native_(std::move(native)), batch_(std::move(batch)) {}
+
+  bool is_completed() override {
+    native_->group_->refuse_forked_child();
+    return native_->courier_.is_completed(*batch_);
+  }
+  bool wait(std::optional<Seconds> limit) override {
+    native_->group_->refuse_forked_child();
+    return native_->courier_.wait(*batch_, limit);
+  }
+  std::optional<int> sender() const override {
+    const auto receive = std::ranges::find(*batch_, false, &Transfer::sending);
+    return receive == batch_->end() ? std::nullopt : std::optional(receive->peer);
+  }
+
+ private:
+  std::shared_ptr<Native> native_;
+  std::shared_ptr<Courier::Batch> batch_;
+};
+
+Native::Native(std::shared_ptr<Group> group, int memory_fd, bool crowded)
+    : Backend(BackendId::Native),
+      group_(std::move(group)),
+      memory_(memory_fd, bytes_for(group_->size())),
+      collectives_(memory_.data(), *group_, crowded),
+      courier_(memory_.data() + Board::bytes_for(group_->size()), *group_, crowded) {}
+
+void Native::flush() {
+  courier_.flush();
+  if (collectives_.last_call_confirmed()) return;
+  group_->watch_last_call();
+  collectives_.confirm_last_call();
+  group_->exit();
+}
+
+std::shared_ptr<Work> Native::post(Courier::Batch batch, bool unattended) {
+  group_->refuse_if_unusable();
+  for (Transfer& transfer : batch) {
+    // A tensor may be sent and received into by one exchange.
+    const auto overwrites_it = [&](const Transfer& other) {
+      return !other.sending && other.buffer.overlaps(transfer.buffer);
+    };
+    transfer.flat = transfer.sending ? Flat::for_reading(transfer.buffer,
+                                                         std::ranges::any_of(batch, overwrites_it))
+                                     : Flat::for_writing(transfer.buffer);
+    count(transfer.sending ? Op::Send : Op::Recv, transfer.buffer.bytes());
+  }
+  auto shared = std::make_shared<Courier::Batch>(std::move(batch));
+  courier_.post(shared, unattended);
+  return std::make_shared<TransferWork>(shared_from_this(), std::move(shared));
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,215 @@
+#include "transport/mailbox.h"
+
+#include <algorithm>
+
+namespace mixcomm {
+namespace {
+
+using Kind = Envelope::Kind;
+
+// Bounds one pass over a pipe, so that a busy peer does not starve the others.
+constexpr int kPacketsPerPass = 8;
+
+bool wants(const Transfer& receive, int peer, const Envelope& envelope) {
+  return receive.tag == envelope.tag &&
+         (receive.peer == peer || receive.peer == Transfer::kAnyPeer);
+}
+
+Transfer& pop(std::deque<Transfer*>& queue) {
+  Transfer& first = *queue.front();
+  queue.pop_front();
+  return first;
+}
+
+bool holds(const std::deque<Transfer*>& queue, const Transfer& transfer) {
+  return std::ranges::find(queue, &transfer) != queue.end();
+}
+
+// Bells and cursors come first and lie close together, since all of them get polled.
+size_t rings_offset(size_t ranks) {
+  return round_up(ranks * kApart + ranks * ranks * sizeof(Pipe::Cursors), kPage);
+}
+
+}  // namespace
+
+size_t Mailbox::bytes_for(int ranks) { return rings_offset(ranks) + Pipe::kBytes * ranks * ranks; }
+
+Mailbox::Mailbox(std::byte* memory, Group& group)
+    : group_(group), bells_(reinterpret_cast<Bell*>(memory)) {
+  const size_t ranks = group.size(), me = group.rank();
+  auto* cursors = reinterpret_cast<Pipe::Cursors*>(bells_ + ranks);
+  const auto pipe = [&](size_t from, size_t to) {
+    const size_t index = to * ranks + from;
+    return Pipe(cursors[index], memory + rings_offset(ranks) + index * Pipe::kBytes);
+  };
+  routes_.reserve(ranks);
+  for (size_t peer = 0; peer < ranks; ++peer) routes_.push_back({pipe(me, peer), pipe(peer, me)});
+}
+
+void Mailbox::post(Transfer& transfer) {
+  ++pending_;
+  if (transfer.sending) return routes_[transfer.peer].unannounced.push_back(&transfer);
+  const auto early = std::ranges::find_if(early_, [&](const Early& message) {
+    return wants(transfer, message.peer, message.envelope);
+  });
+  if (early == early_.end()) return unmatched_.push_back(&transfer);
+  if (match(transfer, early->peer, early->envelope)) {
+    std::ranges::copy(early->payload, transfer.flat.data());
+    finish(transfer);
+  }
+  early_.erase(early);
+}
+
+bool Mailbox::progress() {
+  bool moved = false;
+  // Nothing is read while nothing is pending, which holds back a sender that runs ahead.
+  for (int peer = 0; peer < group_.size() && !idle(); ++peer) {
+    bool news = write(peer);
+    if (read(peer)) {
+      write(peer);
+      news = true;
+    }
+    if (news) bells_[peer].bell.ring();
+    moved |= news;
+  }
+  return moved;
+}
+
+bool Mailbox::write(int peer) {
+  Route& route = routes_[peer];
+  int packets = 0;
+  for (; !route.unaccepted.empty(); ++packets) {
+    const Envelope accept{.kind = Kind::Accept, .id = route.unaccepted.front()->offer};
+    if (!route.out.try_write(accept, nullptr)) return packets > 0;
+    route.filling.push_back(&pop(route.unaccepted));
+  }
+  for (; !route.unannounced.empty(); ++packets) {
+    Transfer& send = *route.unannounced.front();
+    const bool whole = send.buffer.bytes() <= Pipe::kMaxPayload;
+    const Envelope envelope{whole ? Kind::Whole : Kind::Offer,
+                            static_cast<uint32_t>(whole ? send.buffer.bytes() : 0),
+                            route.messages_sent,
+                            send.tag,
+                            send.buffer.dtype,
+                            send.buffer.count};
+    if (!route.out.try_write(envelope, send.flat.data())) return packets > 0;
+    route.unannounced.pop_front();
+    send.offer = route.messages_sent++;
+    whole ? finish(send) : route.offered.push_back(&send);
+  }
+  for (; !route.streaming.empty() && packets < kPacketsPerPass; ++packets) {
+    Transfer& send = *route.streaming.front();
+    const size_t bytes = std::min(Pipe::kMaxPayload, send.buffer.bytes() - send.moved);
+    const Envelope data{.kind = Kind::Data, .payload_bytes = static_cast<uint32_t>(bytes)};
+    if (!route.out.try_write(data, send.flat.data() + send.moved)) break;
+    send.moved += bytes;
+    if (send.moved == send.buffer.bytes()) finish(pop(route.streaming));
+  }
+  return packets > 0;
+}
+
+bool Mailbox::read(int peer) {
+  Route& route = routes_[peer];
+  int packets = 0;
+  for (; packets < kPacketsPerPass && !idle(); ++packets) {
+    const std::optional<Envelope> envelope = route.in.peek();
+    if (!envelope) break;
+    if (envelope->kind == Kind::Accept) {
+      const auto send = std::ranges::find(route.offered, envelope->id, &Transfer::offer);
+      if (send == route.offered.end()) throw std::runtime_error("shared memory is corrupt");
+      route.streaming.push_back(*send);
+      route.offered.erase(send);
+      route.in.read(*envelope, nullptr);
+    } else if (envelope->kind == Kind::Data) {
+      Transfer* receive = route.filling.empty() ? nullptr : route.filling.front();
+      if (!receive || envelope->payload_bytes > receive->buffer.bytes() - receive->moved) {
+        throw std::runtime_error("shared memory is corrupt");
+      }
+      route.in.read(*envelope, receive->flat.data() + receive->moved);
+      receive->moved += envelope->payload_bytes;
+      if (receive->moved == receive->buffer.bytes()) finish(pop(route.filling));
+    } else {
+      take_message(peer, *envelope);
+    }
+  }
+  return packets > 0;
+}
+
+void Mailbox::take_message(int peer, const Envelope& envelope) {
+  Pipe& pipe = routes_[peer].in;
+  const auto found = std::ranges::find_if(
+      unmatched_, [&](const Transfer* receive) { return wants(*receive, peer, envelope); });
+  if (found == unmatched_.end()) {
+    early_.push_back({peer, envelope, std::vector<std::byte>(envelope.payload_bytes)});
+    return pipe.read(envelope, early_.back().payload.data());
+  }
+  Transfer& receive = **found;
+  unmatched_.erase(found);
+  const bool whole = match(receive, peer, envelope);
+  pipe.read(envelope, receive.flat.data());
+  if (whole) finish(receive);
+}
+
+// Returns whether the envelope's payload is the whole message. Throws if the two sides differ.
+bool Mailbox::match(Transfer& receive, int peer, const Envelope& envelope) {
+  receive.peer = peer;
+  const Buffer& buffer = receive.buffer;
+  if (envelope.dtype != buffer.dtype || envelope.count != buffer.count) {
+    const int sender = group_.world_ranks()[peer], receiver = group_.world_rank();
+    group_.fail({Failure::Kind::Mismatch,
+                 sender == receiver ? std::vector{sender} : std::vector{sender, receiver},
+                 name_ranks({sender}) + " sent " +
+                     describe_elements(envelope.dtype, envelope.count) + " with tag " +
+                     std::to_string(envelope.tag) + ", but " + name_ranks({receiver}) +
+                     " receives " + describe_elements(buffer.dtype, buffer.count)});
+    finish(receive, Transfer::State::Abandoned);
+    group_.raise();
+  }
+  Route& route = routes_[peer];
+  route.in.messages_matched().fetch_add(1, std::memory_order_relaxed);
+  if (envelope.kind == Kind::Whole) return true;
+  receive.offer = envelope.id;
+  route.unaccepted.push_back(&receive);
+  return false;
+}
+
+void Mailbox::finish(Transfer& transfer, Transfer::State state) {
+  if (state == Transfer::State::Done && !transfer.sending)
+    transfer.flat.write_back(transfer.buffer);
+  transfer.flat = {};
+  transfer.buffer.owner.reset();
+  transfer.state = state;
+  --pending_;
+}
+
+bool Mailbox::is_matched(const Transfer& transfer) const {
+  if (transfer.state != Transfer::State::Pending) return true;
+  return transfer.sending ? holds(routes_[transfer.peer].streaming, transfer)
+                          : !holds(unmatched_, transfer);
+}
+
+bool Mailbox::all_sends_matched() const {
+  for (int peer = 0; peer < group_.size(); ++peer) {
+    const Route& route = routes_[peer];
+    if (route.messages_sent == 0 || group_.presence(peer) != Group::Presence::Here) continue;
+    const auto matched = static_cast<uint32_t>(route.out.messages_matched().load());
+    if (matched != route.messages_sent) return false;
+  }
+  return true;
+}
+
+void Mailbox::abandon_unmatched_receives() {
+  while (!unmatched_.empty()) finish(pop(unmatched_), Transfer::State::Abandoned);
+}
+
+void Mailbox::abandon_all() {
+  abandon_unmatched_receives();
+  for (Route& route : routes_) {
+    for (auto* stage : {&route.unannounced, &route.offered, &route.streaming, &route.unaccepted,
+                        &route.filling}) {
+      while (!stage->empty()) finish(pop(*stage), Transfer::State::Abandoned);
+    }
+  }
+}
+
+}  // namespace mixcomm

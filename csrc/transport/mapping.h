@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstddef>
+#include <stdexcept>
+
+#include "core/fork.h"
+
+namespace mixcomm {
+
+// Words written by different ranks are kept this far apart: CPUs fetch cache lines in pairs.
+inline constexpr size_t kApart = 128;
+inline constexpr size_t kCacheLine = 64;
+inline constexpr size_t kPage = 4096;
+
+constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+// A file of shared memory, mapped. It starts as zeros, and a page costs nothing until touched.
+class Mapping {
+ public:
+  Mapping(int fd, size_t bytes) : bytes_(bytes) {
+    struct stat file;
+    if (fstat(fd, &file) != 0) throw_errno("inspecting shared memory");
+    if (static_cast<size_t>(file.st_size) != bytes) {
+      throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
+    }
+    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (data_ == MAP_FAILED) throw_errno("mapping shared memory");
+    madvise(data_, bytes, MADV_DONTFORK);
+    madvise(data_, bytes, MADV_DONTDUMP);
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(data_, bytes_); }
+
+  std::byte* data() const { return static_cast<std::byte*>(data_); }
+
+ private:
+  void* data_;
+  size_t bytes_;
+};
+
+}  // namespace mixcomm

@@ -1,0 +1,352 @@
+"""The Communicator: a group of ranks, and the calls among them."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any
+
+from mixcomm import _core, backends, lifetime
+from mixcomm.backends import native
+from mixcomm.buffers import Tensor
+from mixcomm.calls import Checker, Counts, Message, integer
+from mixcomm.control import Control
+from mixcomm.settings import Settings
+from mixcomm.work import Work
+
+
+class Communicator:
+    """A group of ranks. `mixcomm.init` and `split` make one.
+
+    Every rank must make the same collectives in the same order. A call with `async_op=True`
+    returns a `Work` at once. A bad argument raises `TypeError` or `ValueError` and does no harm;
+    after a `CommError` the call's outputs are undefined, and all later calls raise.
+    """
+
+    def __init__(self, control: Control, engine: _core.Engine, settings: Settings) -> None:
+        group = control.group
+        self._control = control
+        self._engine = engine
+        self._settings = settings
+        self._check = Checker(group.rank, group.size)
+        self._shortcuts = _core.Shortcuts(engine)
+        self._repeat = self._shortcuts.run
+        self._native = native.start(control, engine)
+        self._finalizer = lifetime.close_eventually(self, engine, group)
+
+    @property
+    def rank(self) -> int:
+        return self._control.group.rank
+
+    @property
+    def size(self) -> int:
+        return self._control.group.size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the group's ranks on its host."""
+        hosts = self._control.hosts
+        return hosts[: self.rank].count(hosts[self.rank])
+
+    @property
+    def local_size(self) -> int:
+        hosts = self._control.hosts
+        return hosts.count(hosts[self.rank])
+
+    @property
+    def host_index(self) -> int:
+        """This host's place among the group's hosts, in order of their first ranks."""
+        hosts = self._control.hosts
+        return list(dict.fromkeys(hosts)).index(hosts[self.rank])
+
+    @property
+    def world_ranks(self) -> tuple[int, ...]:
+        """What each rank is called in the communicator that `init` returned."""
+        return tuple(self._control.group.world_ranks)
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The backends that every rank can use."""
+        return backends.NAMES
+
+    # Each collective first tries to repeat a call like it, which skips the checks in Python.
+
+    def all_reduce(
+        self, x: Tensor, *, op: str = "sum", backend: str | None = None, async_op: bool = False
+    ) -> Work | None:
+        """Replace `x` on every rank with the reduction of all ranks' `x`."""
+        if not async_op and self._repeat("all_reduce", x, x, op, None, backend):
+            return None
+        form = ("all_reduce", x, x, op, None, backend)
+        return self._collective(form, async_op, self._check.all_reduce, x, op)
+
+    def reduce(
+        self,
+        x: Tensor,
+        root: int,
+        *,
+        op: str = "sum",
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Replace `x` on `root` alone with the reduction of all ranks' `x`."""
+        if not async_op and self._repeat("reduce", x, x, op, root, backend):
+            return None
+        form = ("reduce", x, x, op, root, backend)
+        return self._collective(form, async_op, self._check.reduce, x, root, op)
+
+    def broadcast(
+        self, x: Tensor, root: int, *, backend: str | None = None, async_op: bool = False
+    ) -> Work | None:
+        """Copy `root`'s `x` into every other rank's."""
+        if not async_op and self._repeat("broadcast", x, x, None, root, backend):
+            return None
+        form = ("broadcast", x, x, None, root, backend)
+        return self._collective(form, async_op, self._check.broadcast, x, root)
+
+    def all_gather(
+        self,
+        out: Tensor,
+        x: Tensor,
+        *,
+        counts: Counts = None,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Fill `out` with every rank's `x` in rank order; rank r gives `counts[r]` elements."""
+        even = counts is None
+        if even and not async_op and self._repeat("all_gather", out, x, None, None, backend):
+            return None
+        form = ("all_gather", out, x, None, None, backend)
+        return self._collective(form, async_op, self._check.all_gather, out, x, counts)
+
+    def reduce_scatter(
+        self,
+        out: Tensor,
+        x: Tensor,
+        *,
+        op: str = "sum",
+        counts: Counts = None,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Reduce all ranks' `x`, and put part r of it, `counts[r]` elements, in rank r's `out`."""
+        even = counts is None
+        if even and not async_op and self._repeat("reduce_scatter", out, x, op, None, backend):
+            return None
+        form = ("reduce_scatter", out, x, op, None, backend)
+        return self._collective(form, async_op, self._check.reduce_scatter, out, x, op, counts)
+
+    def all_to_all(
+        self,
+        out: Tensor,
+        x: Tensor,
+        *,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Send part r of `x` to rank r, and receive part r of `out` from it.
+
+        Either every rank passes counts or none does.
+        """
+        even = send_counts is None and recv_counts is None
+        if even and not async_op and self._repeat("all_to_all", out, x, None, None, backend):
+            return None
+        form = ("all_to_all", out, x, None, None, backend)
+        check = self._check.all_to_all
+        return self._collective(form, async_op, check, out, x, send_counts, recv_counts)
+
+    def gather(
+        self,
+        out: Tensor | None,
+        x: Tensor,
+        root: int,
+        *,
+        counts: Counts = None,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Fill `root`'s `out` with every rank's `x`. Other ranks' `out` is not used."""
+        if counts is None and not async_op and self._repeat("gather", out, x, None, root, backend):
+            return None
+        form = ("gather", out, x, None, root, backend)
+        return self._collective(form, async_op, self._check.gather, out, x, root, counts)
+
+    def scatter(
+        self,
+        out: Tensor,
+        x: Tensor | None,
+        root: int,
+        *,
+        counts: Counts = None,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Put part r of `root`'s `x` in rank r's `out`. Other ranks' `x` is not used."""
+        if counts is None and not async_op and self._repeat("scatter", out, x, None, root, backend):
+            return None
+        form = ("scatter", out, x, None, root, backend)
+        return self._collective(form, async_op, self._check.scatter, out, x, root, counts)
+
+    def barrier(self, *, backend: str | None = None, async_op: bool = False) -> Work | None:
+        """Wait until every rank has got here."""
+        if not async_op and self._repeat("barrier", None, None, None, None, backend):
+            return None
+        form = ("barrier", None, None, None, None, backend)
+        return self._collective(form, async_op, self._check.barrier)
+
+    def send(
+        self,
+        x: Tensor,
+        dst: int,
+        *,
+        tag: int = 0,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Send `x` to `dst`. It may block until a receive with the same tag matches it."""
+        work = self._post([self._check.send(x, dst, tag)], [], backend, async_op)
+        return self._handle(work, async_op)
+
+    def recv(
+        self,
+        x: Tensor,
+        src: int | None,
+        *,
+        tag: int = 0,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | int | None:
+        """Receive into `x` from `src`, or from any rank if it is None; return the sender's rank."""
+        work = self._post([], [self._check.recv(x, src, tag)], backend, async_op)
+        handle = Work(work, self, returns_sender=True)
+        return handle if async_op else handle.wait()
+
+    def exchange(
+        self,
+        sends: Iterable[tuple[Tensor, int]],
+        recvs: Iterable[tuple[Tensor, int]],
+        *,
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Make all these sends and receives, each a (tensor, peer) with tag 0, at the same time."""
+        outgoing = [self._check.send(x, dst, 0) for x, dst in _pairs(sends, "sends")]
+        incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
+        return self._handle(self._post(outgoing, incoming, backend, async_op), async_op)
+
+    def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":
+        """Make a communicator of the ranks that pass the same `color`, ordered by `key`, then rank.
+
+        A rank that passes None takes part in the call, and gets None.
+        """
+        try:
+            color = None if color is None else integer(color, "color")
+            key = self.rank if key is None else integer(key, "key")
+        except TypeError:
+            self._engine.reject("split")
+            raise
+
+        def form_group() -> Control | None:
+            wishes = self._control.gather([color, key, secrets.randbits(63) + 1])
+            members = [rank for rank in range(self.size) if wishes[rank][0] == color]
+            members.sort(key=lambda rank: wishes[rank][1])
+            child = None if color is None else self._control.child(wishes[members[0]][2], members)
+            self._control.gather(None)
+            return child
+
+        child = self._engine.run_set_up("split", form_group)
+        return None if child is None else start(child.group, lambda: child, self._settings)
+
+    def stats(self) -> dict[str, Any]:
+        """Calls and bytes so far, by backend and by op. The keys are provisional."""
+        ops = {
+            op: {"calls": calls, "bytes": size}
+            for op, (calls, size) in self._native.tallies().items()
+        }
+        totals = {key: sum(tally[key] for tally in ops.values()) for key in ("calls", "bytes")}
+        return {"native": {**totals, "ops": ops}}
+
+    def abort(self) -> None:
+        """Make every call on this communicator raise, on all ranks. Any thread may call it."""
+        self._control.group.abort("aborted the communicator")
+
+    def close(self) -> None:
+        """Finish the calls in flight and leave the group. Receives not yet matched are given up.
+
+        It raises if one of this rank's calls failed and nothing has said so yet.
+        """
+        self._finalizer.detach()
+        self._engine.close()
+
+    def __enter__(self) -> "Communicator":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            lifetime.abandon_calls(self._engine, self._control.group, error)
+            self._finalizer()
+
+    def __repr__(self) -> str:
+        return f"<mixcomm.Communicator: rank {self.rank} of {self.size}>"
+
+    def _collective(
+        self,
+        form: tuple[Any, ...],
+        async_op: bool,
+        check: Callable[..., _core.Call],
+        *arguments: Any,
+    ) -> Work | None:
+        """Check and run a call. `form` is what `_repeat` was given."""
+        try:
+            call = check(*arguments)
+            backend = self._choose(form[-1])
+        except Exception:
+            self._engine.reject(form[0])
+            raise
+        if async_op:
+            return Work(self._engine.submit(call, backend), self, returns_sender=False)
+        self._shortcuts.learn(form, call, backend)
+        self._engine.run(call, backend)
+        return None
+
+    def _post(
+        self, sends: list[Message], recvs: list[Message], backend: str | None, async_op: bool
+    ) -> _core.Work:
+        return self._choose(backend).post(sends, recvs, bool(async_op))
+
+    def _handle(self, work: _core.Work, async_op: bool) -> Work | None:
+        if async_op:
+            return Work(work, self, returns_sender=False)
+        work.wait()
+        return None
+
+    def _choose(self, backend: str | None) -> _core.Native:
+        if backend is not None:
+            backends.check_name(backend)
+        return self._native
+
+
+def start(group: _core.Group, locate: Callable[[], Control], settings: Settings) -> Communicator:
+    """Make the communicator of a new group, as that group's first collective."""
+    engine = _core.Engine.create(group)
+    try:
+        return engine.run_set_up("init", lambda: Communicator(locate(), engine, settings))
+    except BaseException:
+        engine.close()
+        raise
+
+
+def _pairs(entries: Iterable[tuple[Tensor, int]], name: str) -> list[tuple[Tensor, int]]:
+    pairs = list(entries)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise TypeError(f"{name} must be a list of (tensor, peer) pairs")
+    return pairs

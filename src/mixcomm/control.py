@@ -1,0 +1,63 @@
+"""Agreement among a group's ranks over the control channel, which needs no backend."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from mixcomm import _core
+from mixcomm.errors import CommError, name_ranks
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Control:
+    """A group and where its ranks are. The methods are for use within a collective's turn."""
+
+    group: _core.Group
+    hosts: tuple[int, ...]
+    """A number for each rank's host, equal for ranks that can share memory."""
+    crowded: bool = False
+    """Whether the job's ranks on this host outnumber the cores that they may use."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, which must fit in JSON."""
+        group, note = self.group, json.dumps(value).encode()
+        for peer in range(group.size):
+            if peer != group.rank:
+                group.send_note(peer, note)
+        return [
+            json.loads(note if rank == group.rank else group.receive_note(rank)[0])
+            for rank in range(group.size)
+        ]
+
+    def together(self, what: str, step: Callable[[], T]) -> T:
+        """Run `step` on every rank. If it fails on any, all raise the same error."""
+        try:
+            result = step()
+        except CommError:
+            raise
+        except Exception as error:
+            raise self._blame(what, self.gather(f"{type(error).__name__}: {error}")) from error
+        problems = self.gather(None)
+        if any(problems):
+            raise self._blame(what, problems)
+        return result
+
+    def child(self, group_id: int, members: list[int]) -> "Control":
+        """The group of `members`. All must have made it before any of them uses it."""
+        world_ranks = self.group.world_ranks
+        group = self.group.make_child(
+            group_id, [world_ranks[rank] for rank in members], members.index(self.group.rank)
+        )
+        return replace(self, group=group, hosts=tuple(self.hosts[rank] for rank in members))
+
+    def _blame(self, what: str, problems: list[str | None]) -> CommError:
+        ranks_with: dict[str, list[int]] = {}
+        for rank, problem in zip(self.group.world_ranks, problems, strict=True):
+            if problem:
+                ranks_with.setdefault(problem, []).append(rank)
+        details = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_with.items())
+        culprits = [rank for ranks in ranks_with.values() for rank in ranks]
+        return CommError(f"{what} failed on {details}", culprits)
