@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.backends import BACKENDS
+
+JOBS = {f"{b.name}-{size}": (b, size) for b in BACKENDS for size in b.sizes}
+
+
+@pytest.fixture(scope="session", params=JOBS)
+def job(request):
+    return JOBS[request.param]
+
+
+@pytest.fixture(scope="session")
+def backend(job):
+    return job[0]
+
+
+@pytest.fixture(scope="session")
+def pool(job):
+    """Ranks whose communicator has the backend under test as its default."""
+    backend, size = job
+    with backend.pool(size) as pool:
+        yield pool
