@@ -9,6 +9,7 @@ No count of earlier meetings enters the keys, so ranks can meet again after any 
 versions must be able to read the roll and the answers, to report the difference.
 """
 
+import contextlib
 import hmac
 import os
 import time
@@ -55,7 +56,9 @@ class RollCall:
     def close(self) -> None:
         """Take this rank's notes out of the store, and close it."""
         for key in self._posted:
-            self._store.remove(key)
+            with contextlib.suppress(CommError):
+                if not self._overwritten(key):
+                    self._store.remove(key)
         self._posted.clear()
         self._store.close()
 
@@ -67,7 +70,8 @@ class RollCall:
         for now in _polls():
             if self._overwritten(key):
                 came[0]["error"] = wire.error_note(self._twin_error())
-            present = self._read_answers(call)
+                del self._posted[key]  # Post again, so that our twin finds out too.
+            present = {rank: e for rank, e in self._read_answers().items() if e["call"] == call}
             came |= {rank: e for rank, e in present.items() if "error" not in came.get(rank, ())}
             unseen = [rank for rank in range(self._size) if rank not in came]
             # A rank that came and gave up is to blame only when it alone is lacking.
@@ -85,7 +89,7 @@ class RollCall:
             self._post(key, roll)
         error = error or self._timeout_error(roll["absent"])
         self._post(key, roll | {"error": wire.error_note(error)})
-        self._linger(call, roll["heard"])
+        self._linger(roll["heard"])
         raise error
 
     def _answer(self, entry: Note) -> list[Any]:
@@ -113,11 +117,11 @@ class RollCall:
             raise wire.noted_error(entry["error"])
         raise self._timeout_error(absent, hint)
 
-    def _linger(self, call: str, heard: list[str]) -> None:
+    def _linger(self, heard: list[str]) -> None:
         """Keep the roll up until those on it have withdrawn their answers."""
         deadline = time.monotonic() + _LINGER_SECONDS
         for now in _polls():
-            answers = self._read_answers(call).values()
+            answers = self._read_answers().values()
             if now > deadline or not any(answer["nonce"] in heard for answer in answers):
                 return
 
@@ -127,12 +131,12 @@ class RollCall:
         terms = {"version": wire.WIRE_VERSION, "size": self._size, "secret": fingerprint.hex()}
         return entry | terms | {"call": call}
 
-    def _read_answers(self, call: str) -> dict[int, Note]:
+    def _read_answers(self) -> dict[int, Note]:
         answers = {}
         for rank in range(1, self._size):
             posted = self._store.get(self._key(rank))
             answer = wire.decode(posted, call=str, nonce=str, version=int, size=int, secret=str)
-            if answer and answer["call"] == call:
+            if answer:
                 answers[rank] = answer
         return answers
 

@@ -1,7 +1,7 @@
 """Meeting through a `torch.distributed` store: one that we are given, or a TCPStore."""
 
 import contextlib
-import errno
+import importlib
 import socket
 import threading
 from datetime import timedelta
@@ -51,11 +51,9 @@ class TcpStoreServer(TorchStore):
     """Rank 0's end. It shares the server of a process group that is on this port already."""
 
     def __init__(self, port: int) -> None:
-        from torch.distributed import TCPStore
-
         self._port = port
         try:
-            store = TCPStore(
+            store = _tcp_store_class()(
                 "localhost",
                 port,
                 is_master=True,
@@ -64,7 +62,7 @@ class TcpStoreServer(TorchStore):
                 multi_tenant=True,
             )
         except RuntimeError as error:
-            busy = errno.errorcode[errno.EADDRINUSE] in str(error) or "in use" in str(error)
+            busy = "EADDRINUSE" in str(error) or "in use" in str(error)
             cause = "it is in use; choose another MASTER_PORT" if busy else _first_line(error)
             raise CommError(f"rank 0 cannot listen on port {port}: {cause}", [0]) from None
         super().__init__(store)
@@ -80,10 +78,8 @@ class TcpStoreClient(TorchStore):
     """Looks empty while the server is not up, and connects again if the server is replaced."""
 
     def __init__(self, host: str, port: int) -> None:
-        from torch.distributed import TCPStore
-
         super().__init__(None)
-        self._open = TCPStore
+        self._open = _tcp_store_class()
         self._address = host, port
         self._connecting: threading.Thread | None = None
         self._trouble: str | None = "no answer"
@@ -131,6 +127,10 @@ class TcpStoreClient(TorchStore):
             self._trouble = error.strerror or str(error)
         except RuntimeError:
             pass  # The trouble is noted above.
+
+
+def _tcp_store_class() -> Any:
+    return importlib.import_module("torch.distributed").TCPStore
 
 
 def _first_line(error: Exception) -> str:

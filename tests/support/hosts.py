@@ -1,0 +1,162 @@
+"""Test hosts: network namespaces on one bridge, each with a host name of its own.
+
+    with Cluster(2, rate="1gbit") as cluster:
+        cluster[1].run(["ip", "address"])
+        subprocess.run(cluster.mpirun([sys.executable, "job.py"]))
+
+A namespace has no name, only a process that holds it open until our end of a pipe closes. So
+clusters cannot collide, none outlives its maker, and the machine's own network is never touched.
+"""
+
+import contextlib
+import functools
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from mixcomm.launch.local import find_mpirun
+
+INTERFACE = "eth0"
+SUBNET = "10.77.0.0/24"
+
+_TOOLS = ("ip", "tc", "unshare", "nsenter", "mount", "hostname")
+_SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+
+
+@functools.cache
+def unavailable():
+    """Why this machine cannot have test hosts, or None if it can: a reason to skip with."""
+    if os.geteuid() != 0:
+        return "test hosts are network namespaces, which need root"
+    if missing := [tool for tool in _TOOLS if not shutil.which(tool, path=_SEARCH_PATH)]:
+        return f"test hosts need {', '.join(missing)} (from iproute2 and util-linux)"
+    try:
+        with Cluster(1):
+            return None
+    except RuntimeError as error:
+        return f"cannot make test hosts: {error}"
+
+
+class Host:
+    def __init__(self, name, hosts_file, address=None, address6=None):
+        self.name, self.address, self.address6 = name, address, address6
+        self.hosts_file = hosts_file  # Its /etc/hosts, which a test may rewrite.
+        setup = (
+            f"hostname {name} && mount -t sysfs sysfs /sys && ip link set lo up"
+            f" && mount --bind {shlex.quote(str(hosts_file))} /etc/hosts && echo ready && exec cat"
+        )
+        self._holder = subprocess.Popen(
+            ["unshare", "--net", "--uts", "--mount", "sh", "-c", setup],
+            env={"PATH": _SEARCH_PATH},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        if (answer := self._holder.stdout.readline().strip()) != "ready":
+            self._holder.communicate()
+            raise RuntimeError(answer)
+        self.pid = self._holder.pid
+
+    def command(self, command):
+        """The command line that runs `command` here, in the caller's working directory."""
+        enter = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", "--wd=."]
+        return [*enter, *map(str, command)]
+
+    def run(self, command, *, timeout=60, **options):
+        return subprocess.run(
+            self.command(command), capture_output=True, text=True, timeout=timeout, **options
+        )
+
+    def configure(self, *lines):
+        """Run shell lines such as "ip link add ...", all of which must succeed."""
+        result = self.run(["sh", "-ec", "\n".join(lines)], env={"PATH": _SEARCH_PATH})
+        if result.returncode:
+            raise RuntimeError(f"on {self.name}, {lines}: {result.stderr.strip()}")
+
+    def close(self):
+        """End whatever still runs here, and with that the host."""
+        namespace = os.readlink(f"/proc/{self.pid}/ns/net")
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/ns/net") == namespace:
+                    os.kill(int(pid), signal.SIGKILL)
+        self._holder.communicate()
+
+
+class Cluster:
+    """`count` hosts. `rate`, such as "1gbit", limits each host's link in both directions."""
+
+    def __init__(self, count, *, rate=None, ipv4=True, ipv6=False):
+        self._count, self._rate, self._ipv4, self._ipv6 = count, rate, ipv4, ipv6
+        self.hosts = []
+
+    def __enter__(self):
+        with contextlib.ExitStack() as self._stack:
+            self._directory = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+            self._switch = self._new_host("switch")
+            self._switch.configure("ip link add bridge type bridge", "ip link set bridge up")
+            self.hosts = [self._plug_in(index) for index in range(self._count)]
+            names = "".join(f"{h.address or h.address6} {h.name}\n" for h in self.hosts)
+            for host in self.hosts:
+                host.hosts_file.write_text("127.0.0.1 localhost\n::1 localhost\n" + names)
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+
+    def __getitem__(self, index):
+        return self.hosts[index]
+
+    def __len__(self):
+        return len(self.hosts)
+
+    def mpirun(self, command, *, ranks_per_host=1, options=()):
+        """The Open MPI command line that runs `command` on all hosts, starting from the first."""
+        # Stands in for ssh: options, a host, and the words of a shell command.
+        cases = "".join(
+            f'{host.address}|{host.name}) exec {shlex.join(host.command(["sh", "-c"]))} "$*";;\n'
+            for host in self.hosts
+        )
+        agent = self._directory / "agent"
+        agent.write_text(
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift\n'
+            f'case "$host" in\n{cases}esac\necho "no test host $host" >&2; exit 255\n'
+        )
+        agent.chmod(0o700)
+        slots = ",".join(f"{host.address}:{ranks_per_host}" for host in self.hosts)
+        mpirun = [find_mpirun(), "--allow-run-as-root", "--bind-to", "none", "-H", slots]
+        mpirun += ["--mca", "plm_rsh_agent", agent, "--mca", "btl_tcp_if_include", SUBNET]
+        return self[0].command([*mpirun, *options, *command])
+
+    def _new_host(self, name, *addresses):
+        hosts_file = self._directory / f"{name}.hosts"
+        hosts_file.touch()
+        host = Host(name, hosts_file, *addresses)
+        self._stack.callback(host.close)
+        return host
+
+    def _plug_in(self, index):
+        address = SUBNET.replace("0/24", str(index + 1)) if self._ipv4 else None
+        address6 = f"fd77::{index + 1}" if self._ipv6 else None
+        host, port = self._new_host(f"host{index}", address, address6), f"port{index}"
+        self._switch.configure(
+            f"ip link add {port} type veth peer name {INTERFACE} netns {host.pid}",
+            f"ip link set {port} master bridge up",
+            *self._limit(port),
+        )
+        lines = [f"ip address add {address}/24 dev {INTERFACE}"] if address else []
+        lines += [f"ip address add {address6}/64 dev {INTERFACE} nodad"] if address6 else []
+        host.configure(*lines, f"ip link set {INTERFACE} up", *self._limit(INTERFACE))
+        return host
+
+    def _limit(self, device):
+        # The burst lets short transfers beat the rate, so measure with megabytes.
+        limit = f"tc qdisc add dev {device} root tbf rate {self._rate} burst 256kb latency 20ms"
+        return [limit] if self._rate else []
