@@ -107,6 +107,13 @@ def test_async(pool, op):
     pool.run(check_cases, cases)
 
 
+def test_the_same_call_again_with_other_values(pool, op):
+    cases = [
+        Case(op, count, libraries=LIBRARIES, seed=seed) for count in (2, 900) for seed in range(4)
+    ]
+    pool.run(check_cases, cases)
+
+
 @pytest.mark.parametrize("op", ROOTED)
 def test_every_root(pool, op):
     cases = [

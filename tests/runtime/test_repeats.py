@@ -1,0 +1,105 @@
+"""Decisions are cached, so a call that only looks like an earlier one must not inherit them."""
+
+import numpy as np
+import pytest
+import torch
+
+from mixcomm import MismatchError
+from tests.support.failures import assert_blame, error_of
+
+
+def follow_a_good_call_with_bad_ones(comm):
+    for x in (np.ones(4, np.float32), torch.ones(4)):
+        comm.all_reduce(x, op="avg")
+        comm.broadcast(x, 1)
+    frozen = np.frombuffer(bytes(16), np.float32)
+    for kind, call in [
+        (ValueError, lambda: comm.all_reduce(frozen, op="avg")),
+        (ValueError, lambda: comm.all_reduce(torch.ones(1).expand(4), op="avg")),
+        (ValueError, lambda: comm.all_reduce(x, op="avg", backend="pigeon")),
+        (TypeError, lambda: comm.all_reduce(x.int(), op="avg")),
+        (TypeError, lambda: comm.all_reduce(x.to_sparse(), op="avg")),
+        (TypeError, lambda: comm.broadcast(x, 1.0)),
+        ((TypeError, ValueError), lambda: comm.all_reduce(x.to("meta"), op="avg")),
+    ]:
+        with pytest.raises(kind):
+            call()
+    comm.barrier()
+
+
+def test_a_lookalike_is_still_checked(ranks):
+    ranks(2).run(follow_a_good_call_with_bad_ones)
+
+
+def change_one_tensor_between_calls(comm):
+    x = torch.zeros(4)
+    changes = [
+        lambda: x,
+        lambda: x.resize_(100),
+        lambda: x.resize_(2, 2),
+        x.t_,
+        lambda: x.set_(torch.zeros(9)[5:]),
+        lambda: setattr(x, "data", torch.zeros(4, dtype=torch.int32)),
+    ]
+    for change in changes:
+        change()
+        values = torch.arange(x.numel()).reshape(x.shape)
+        x.copy_(values + comm.rank)
+        out = torch.zeros(2, *x.shape, dtype=x.dtype)
+        comm.all_gather(out, x)
+        comm.all_reduce(x)
+        assert out.tolist() == [values.tolist(), (values + 1).tolist()]
+        assert x.tolist() == (2 * values + 1).tolist()
+
+
+def test_a_tensor_may_change_shape_storage_and_dtype(ranks):
+    ranks(2).run(change_one_tensor_between_calls)
+
+
+def alternate_plain_and_lazy_views(comm):
+    for view in (torch.clone, torch.conj, torch._neg_view, torch.clone):
+        x = torch.tensor([1 + 2j])
+        expected = view(x).item() + x.item()
+        x = view(x) if comm.rank == 0 else x
+        comm.all_reduce(x)
+        assert x.item() == expected
+
+
+def test_a_lazy_view_after_a_plain_tensor(ranks):
+    ranks(2).run(alternate_plain_and_lazy_views)
+
+
+def alternate_even_and_uneven(comm):
+    """Rank 0's tensors are the same size in all of these calls."""
+    for counts in (None, [2, 1, 3], None, [2, 3, 1], [2, 2, 2]):
+        sizes = counts or [2, 2, 2]
+        out = np.full(6, -1)
+        comm.all_gather(out, np.full(sizes[comm.rank], comm.rank), counts=counts)
+        assert out.tolist() == np.repeat(range(3), sizes).tolist()
+
+
+def test_counts_are_not_remembered(ranks):
+    ranks(3).run(alternate_even_and_uneven)
+
+
+def use_ever_new_sizes(comm):
+    x = np.empty(5000, np.int16)
+    for count in [*range(1, x.size), 1, 2]:
+        x[:] = 1
+        comm.all_reduce(x[:count])
+        assert (x[count - 1], x[count]) == (2, 1)
+
+
+def test_more_different_calls_than_a_cache_holds(ranks):
+    ranks(2).run(use_ever_new_sizes)
+
+
+def disagree_between_known_calls(comm):
+    x = np.ones(4)
+    comm.all_reduce(x, op="sum")
+    comm.all_reduce(x, op="max")
+    return error_of(comm, lambda _: comm.all_reduce(x, op="max" if comm.rank == 1 else "sum"))
+
+
+def test_a_mismatch_between_calls_that_all_have_made_before(own_ranks):
+    assert_blame(own_ranks(3).run(disagree_between_known_calls), MismatchError, [1])
