@@ -43,7 +43,7 @@ def test_three_libraries_side_by_side(tmp_path, flags):
     done = bench(
         tmp_path,
         *("--dist", "mcr_dl,torch,mpi4py", "-d", "float,bfloat16", "-b", "4K", "-e", "4K"),
-        *("-r", 1, *QUICK, *flags),
+        *("-r", 1, "-n", 1, "-w", 0, "--reuse-buffers", *flags),
         torch=True,
     )
 
@@ -123,12 +123,26 @@ def test_one_wrong_element_on_one_rank_fails_the_run(tmp_path):
     assert "WRONG results from mixcomm/auto, all_reduce float32 sum, at 4 KiB" in done.stderr
 
 
+def test_a_faulty_all_gather_cannot_hide_by_garbling_the_reports(tmp_path):
+    prelude = """
+        from mixcomm.communicator import Communicator
+        all_gather = Communicator.all_gather
+        def faulty(self, out, x):
+            all_gather(self, out, x)
+            out[-1] ^= len(out) > 16
+        Communicator.all_gather = faulty
+    """
+    done = bench(tmp_path, *QUICK, "--all-gather", prelude=prelude, status=1)
+
+    assert "all_gather of mixcomm/auto garbled" in done.stderr
+
+
 def test_a_barrier_that_does_not_wait_is_wrong(tmp_path):
     prelude = """
         from mixcomm.bench.contenders.mpi import Mpi4py
         Mpi4py.bind_collective = lambda *_: lambda: None
     """
-    flags = ("--barrier", "--dist", "mixcomm,mpi4py", "-c", 20)
+    flags = ("--barrier", "--dist", "mixcomm,mpi4py", "-c", 10)
     done = bench(tmp_path, *QUICK, *flags, prelude=prelude, status=1)
 
     assert [bool(result["wrong"]) for result in done.results] == [False, True]

@@ -114,8 +114,8 @@ class Check:
         if dtype.kind == "complex":
             numbers = numbers + 1j * numbers[::-1]
         takes_part = (np.arange(self._period) + rank) % ranks < contributors
-        numbers = np.where(takes_part, numbers, neutral)
-        return numbers.astype(bool) if dtype.kind == "bool" else numbers
+        values: NDArray[Any] = np.where(takes_part, numbers, neutral)
+        return values.astype(bool) if dtype.kind == "bool" else values
 
     def _fill(self, buffer: Buffer, period: NDArray[Any]) -> None:
         for block, stored in self._blocks(buffer, period):

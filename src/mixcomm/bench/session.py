@@ -65,12 +65,12 @@ class Request:
 def run_rank(request: Request, placement: Placement) -> int:
     """Carry out `request` with the other ranks, and return the exit status."""
     leads = placement.rank == 0
-    if leads:
-        request.check_files()
     local_rank = placement.rank if placement.local_rank is None else placement.local_rank
     index = local_rank if request.device_index is None else request.device_index
     device = open_device(request.device, index)
     with started(request.choices, device, placement) as (contenders, notes):
+        if leads:  # Only now, so that the others hear of a failure and do not wait for this rank.
+            request.check_files()
         harness = Harness(contenders, request.method, _dump if request.debug else None)
         cases = list(request.plan.cases(placement.size, harness.memory_limit))
         if leads:

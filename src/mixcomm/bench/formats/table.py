@@ -43,7 +43,7 @@ class Table(Printer):
                 self._explain(outcome)
 
     def finish(self) -> None:
-        if self._measured and not self._wrong:
+        if self._meta["complete"] and self._measured and not self._wrong:
             checked = self._meta["method"]["checks"] > 0
             verdict = "all checked and right" if checked else "not checked"
             self._line(f"\n{_count(self._measured, 'measurement')}, {verdict}.")
