@@ -67,6 +67,10 @@ void translate(const std::exception_ptr& exception, void*) {
 
 std::shared_ptr<void> keep_alive(nb::handle object) { return {object.inc_ref().ptr(), drop}; }
 
+PyObject* raise_in_python(const std::exception_ptr& exception) {
+  return PyObject_CallNoArgs(nb::cpp_function([&] { std::rethrow_exception(exception); }).ptr());
+}
+
 void release_dropped_objects() {
   std::vector<PyObject*> objects;
   {

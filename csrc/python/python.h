@@ -21,6 +21,9 @@ std::shared_ptr<void> keep_alive(nb::handle object);
 // Drops, with the GIL held, the references that other threads have let go of.
 void release_dropped_objects();
 
+// For code that nanobind does not wrap: sets the Python error for `exception`, and returns null.
+PyObject* raise_in_python(const std::exception_ptr& exception);
+
 // The enumerator that `names` spells as `name`.
 template <class Enum, size_t N>
 Enum parse(const std::string_view (&names)[N], std::string_view name) {

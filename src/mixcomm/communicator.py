@@ -1,9 +1,10 @@
 """The Communicator: a group of ranks, and the calls among them."""
 
+import functools
 import secrets
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from mixcomm import _core, backends, lifetime
 from mixcomm.backends import native
@@ -12,6 +13,17 @@ from mixcomm.calls import Checker, Counts, Message, integer
 from mixcomm.control import Control
 from mixcomm.settings import Settings
 from mixcomm.work import Work
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _shortcut(tensors: int) -> Callable[[Method], Method]:
+    """Run the method once for each kind of call: C++ then repeats what it told `_shortcuts`."""
+
+    def wrap(method: Method) -> Method:
+        return cast(Method, functools.wraps(method)(_core.with_shortcut(method, tensors)))
+
+    return wrap
 
 
 class Communicator:
@@ -29,7 +41,6 @@ class Communicator:
         self._settings = settings
         self._check = Checker(group.rank, group.size)
         self._shortcuts = _core.Shortcuts(engine)
-        self._repeat = self._shortcuts.run
         self._native = native.start(control, engine)
         self._finalizer = lifetime.close_eventually(self, engine, group)
 
@@ -68,17 +79,14 @@ class Communicator:
         """The backends that every rank can use."""
         return backends.NAMES
 
-    # Each collective first tries to repeat a call like it, which skips the checks in Python.
-
+    @_shortcut(tensors=1)
     def all_reduce(
         self, x: Tensor, *, op: str = "sum", backend: str | None = None, async_op: bool = False
-    ) -> Work | None:
+    ) -> Any:
         """Replace `x` on every rank with the reduction of all ranks' `x`."""
-        if not async_op and self._repeat("all_reduce", x, x, op, None, backend):
-            return None
-        form = ("all_reduce", x, x, op, None, backend)
-        return self._collective(form, async_op, self._check.all_reduce, x, op)
+        return self._collective(self._check.all_reduce, backend, async_op, x, op)
 
+    @_shortcut(tensors=1)
     def reduce(
         self,
         x: Tensor,
@@ -87,22 +95,18 @@ class Communicator:
         op: str = "sum",
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Replace `x` on `root` alone with the reduction of all ranks' `x`."""
-        if not async_op and self._repeat("reduce", x, x, op, root, backend):
-            return None
-        form = ("reduce", x, x, op, root, backend)
-        return self._collective(form, async_op, self._check.reduce, x, root, op)
+        return self._collective(self._check.reduce, backend, async_op, x, root, op)
 
+    @_shortcut(tensors=1)
     def broadcast(
         self, x: Tensor, root: int, *, backend: str | None = None, async_op: bool = False
-    ) -> Work | None:
+    ) -> Any:
         """Copy `root`'s `x` into every other rank's."""
-        if not async_op and self._repeat("broadcast", x, x, None, root, backend):
-            return None
-        form = ("broadcast", x, x, None, root, backend)
-        return self._collective(form, async_op, self._check.broadcast, x, root)
+        return self._collective(self._check.broadcast, backend, async_op, x, root)
 
+    @_shortcut(tensors=2)
     def all_gather(
         self,
         out: Tensor,
@@ -111,14 +115,11 @@ class Communicator:
         counts: Counts = None,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Fill `out` with every rank's `x` in rank order; rank r gives `counts[r]` elements."""
-        even = counts is None
-        if even and not async_op and self._repeat("all_gather", out, x, None, None, backend):
-            return None
-        form = ("all_gather", out, x, None, None, backend)
-        return self._collective(form, async_op, self._check.all_gather, out, x, counts)
+        return self._collective(self._check.all_gather, backend, async_op, out, x, counts)
 
+    @_shortcut(tensors=2)
     def reduce_scatter(
         self,
         out: Tensor,
@@ -128,14 +129,11 @@ class Communicator:
         counts: Counts = None,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Reduce all ranks' `x`, and put part r of it, `counts[r]` elements, in rank r's `out`."""
-        even = counts is None
-        if even and not async_op and self._repeat("reduce_scatter", out, x, op, None, backend):
-            return None
-        form = ("reduce_scatter", out, x, op, None, backend)
-        return self._collective(form, async_op, self._check.reduce_scatter, out, x, op, counts)
+        return self._collective(self._check.reduce_scatter, backend, async_op, out, x, op, counts)
 
+    @_shortcut(tensors=2)
     def all_to_all(
         self,
         out: Tensor,
@@ -145,18 +143,16 @@ class Communicator:
         recv_counts: Counts = None,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Send part r of `x` to rank r, and receive part r of `out` from it.
 
         Either every rank passes counts or none does.
         """
-        even = send_counts is None and recv_counts is None
-        if even and not async_op and self._repeat("all_to_all", out, x, None, None, backend):
-            return None
-        form = ("all_to_all", out, x, None, None, backend)
-        check = self._check.all_to_all
-        return self._collective(form, async_op, check, out, x, send_counts, recv_counts)
+        return self._collective(
+            self._check.all_to_all, backend, async_op, out, x, send_counts, recv_counts
+        )
 
+    @_shortcut(tensors=2)
     def gather(
         self,
         out: Tensor | None,
@@ -166,13 +162,11 @@ class Communicator:
         counts: Counts = None,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Fill `root`'s `out` with every rank's `x`. Other ranks' `out` is not used."""
-        if counts is None and not async_op and self._repeat("gather", out, x, None, root, backend):
-            return None
-        form = ("gather", out, x, None, root, backend)
-        return self._collective(form, async_op, self._check.gather, out, x, root, counts)
+        return self._collective(self._check.gather, backend, async_op, out, x, root, counts)
 
+    @_shortcut(tensors=2)
     def scatter(
         self,
         out: Tensor,
@@ -182,20 +176,16 @@ class Communicator:
         counts: Counts = None,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Put part r of `root`'s `x` in rank r's `out`. Other ranks' `x` is not used."""
-        if counts is None and not async_op and self._repeat("scatter", out, x, None, root, backend):
-            return None
-        form = ("scatter", out, x, None, root, backend)
-        return self._collective(form, async_op, self._check.scatter, out, x, root, counts)
+        return self._collective(self._check.scatter, backend, async_op, out, x, root, counts)
 
-    def barrier(self, *, backend: str | None = None, async_op: bool = False) -> Work | None:
+    @_shortcut(tensors=0)
+    def barrier(self, *, backend: str | None = None, async_op: bool = False) -> Any:
         """Wait until every rank has got here."""
-        if not async_op and self._repeat("barrier", None, None, None, None, backend):
-            return None
-        form = ("barrier", None, None, None, None, backend)
-        return self._collective(form, async_op, self._check.barrier)
+        return self._collective(self._check.barrier, backend, async_op)
 
+    @_shortcut(tensors=1)
     def send(
         self,
         x: Tensor,
@@ -204,11 +194,12 @@ class Communicator:
         tag: int = 0,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Send `x` to `dst`. It may block until a receive with the same tag matches it."""
-        work = self._post([self._check.send(x, dst, tag)], [], backend, async_op)
-        return self._handle(work, async_op)
+        work = self._transfer(self._check.send(x, dst, tag), True, backend, async_op)
+        return work if async_op else work.wait()
 
+    @_shortcut(tensors=1)
     def recv(
         self,
         x: Tensor,
@@ -217,11 +208,10 @@ class Communicator:
         tag: int = 0,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | int | None:
+    ) -> Any:
         """Receive into `x` from `src`, or from any rank if it is None; return the sender's rank."""
-        work = self._post([], [self._check.recv(x, src, tag)], backend, async_op)
-        handle = Work(work, self, returns_sender=True)
-        return handle if async_op else handle.wait()
+        work = self._transfer(self._check.recv(x, src, tag), False, backend, async_op)
+        return work if async_op else work.wait()
 
     def exchange(
         self,
@@ -230,11 +220,13 @@ class Communicator:
         *,
         backend: str | None = None,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> Any:
         """Make all these sends and receives, each a (tensor, peer) with tag 0, at the same time."""
         outgoing = [self._check.send(x, dst, 0) for x, dst in _pairs(sends, "sends")]
         incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
-        return self._handle(self._post(outgoing, incoming, backend, async_op), async_op)
+        posted = self._choose(backend).post(outgoing, incoming, bool(async_op))
+        work = Work(posted, self, returns_sender=False)
+        return work if async_op else work.wait()
 
     def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":
         """Make a communicator of the ranks that pass the same `color`, ordered by `key`, then rank.
@@ -299,35 +291,26 @@ class Communicator:
         return f"<mixcomm.Communicator: rank {self.rank} of {self.size}>"
 
     def _collective(
-        self,
-        form: tuple[Any, ...],
-        async_op: bool,
-        check: Callable[..., _core.Call],
-        *arguments: Any,
-    ) -> Work | None:
-        """Check and run a call. `form` is what `_repeat` was given."""
+        self, check: Callable[..., _core.Call], name: str | None, async_op: bool, *arguments: Any
+    ) -> Any:
         try:
             call = check(*arguments)
-            backend = self._choose(form[-1])
+            backend = self._choose(name)
         except Exception:
-            self._engine.reject(form[0])
+            self._engine.reject(check.__name__)
             raise
         if async_op:
             return Work(self._engine.submit(call, backend), self, returns_sender=False)
-        self._shortcuts.learn(form, call, backend)
+        self._shortcuts.learn(call, backend)
         self._engine.run(call, backend)
         return None
 
-    def _post(
-        self, sends: list[Message], recvs: list[Message], backend: str | None, async_op: bool
-    ) -> _core.Work:
-        return self._choose(backend).post(sends, recvs, bool(async_op))
-
-    def _handle(self, work: _core.Work, async_op: bool) -> Work | None:
-        if async_op:
-            return Work(work, self, returns_sender=False)
-        work.wait()
-        return None
+    def _transfer(self, message: Message, sending: bool, name: str | None, async_op: bool) -> Work:
+        backend = self._choose(name)
+        if not async_op:
+            self._shortcuts.learn_transfer(sending, message[1], message[2], backend)
+        sends, recvs = ([message], []) if sending else ([], [message])
+        return Work(backend.post(sends, recvs, bool(async_op)), self, returns_sender=not sending)
 
     def _choose(self, backend: str | None) -> _core.Native:
         if backend is not None:
