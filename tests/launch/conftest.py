@@ -18,12 +18,12 @@ def _no_launcher(monkeypatch):
 
 
 @pytest.fixture
-def start():
+def start(short_tmp):
     """`start(command, NAME=value)` is a Job that does not outlive the test."""
     with contextlib.ExitStack() as stack:
 
         def start(command, **options):
-            job = Job(command, **options)
+            job = Job(command, TMPDIR=short_tmp, **options)
             stack.callback(job.stop)
             return job
 
@@ -40,6 +40,6 @@ def start_rank(start, tmp_path):
 
 @pytest.fixture
 def short_tmp():
-    """A directory with a path short enough to hold Unix sockets."""
+    """The jobs' temporary directory, with a path short enough to hold Unix sockets."""
     with tempfile.TemporaryDirectory() as directory:
         yield directory

@@ -23,9 +23,9 @@ sys.exit(run_mpi_ranks(sys.argv[2:], int(sys.argv[1])))
 
 
 @pytest.fixture
-def mpirun(start, short_tmp):
+def mpirun(start):
     return lambda count, command, **variables: start(
-        [sys.executable, "-c", LAUNCH, count, *command], TMPDIR=short_tmp, **variables
+        [sys.executable, "-c", LAUNCH, count, *command], **variables
     )
 
 

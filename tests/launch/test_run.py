@@ -40,9 +40,9 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def run(start, short_tmp):
+def run(start):
     return lambda count, *program, **options: start(
-        [*MIXCOMM, "run", "-np", count, *program], TMPDIR=short_tmp, **options
+        [*MIXCOMM, "run", "-np", count, *program], **options
     )
 
 
@@ -116,6 +116,22 @@ def test_the_rest_get_three_seconds_to_report_a_failure(run, script):
     assert time.monotonic() - started > 3
     assert job.out == "unflushed"
     assert job.err == "rank 2 reports\nmixcomm: rank 1 exited with status 7; stopped rank 0\n"
+
+
+def test_a_rank_that_only_lost_its_peer_is_not_the_first_to_fail(run, script):
+    source = """
+        import mixcomm
+        comm = mixcomm.init()
+        if rank == 1:
+            comm.close()
+            time.sleep(0.5)
+            sys.exit(7)
+        comm.barrier()
+    """
+    job = run(2, script(source))
+    assert job.finish() == 7
+    assert "PeerLostError" in job.err
+    assert job.err.endswith("mixcomm: rank 1 exited with status 7\n")
 
 
 def test_death_by_a_signal(run, script):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mixcomm.errors import CommError
-from mixcomm.launch.mpi import abort_at_exit
+from mixcomm.launch.exits import prepare_to_fail
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`; its docstring is its help.
 _COMMANDS = ("run", "info", "bench")
@@ -24,14 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.argv = argv[1:]
     try:
         status: int = args.run_command(args)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         status = 128 + signal.SIGINT
+        prepare_to_fail(interrupt, status)
     except (ValueError, TypeError, CommError, OSError) as error:
         sys.stderr.write(f"mixcomm {argv[0]}: {error}\n")
         status = 1
-    else:
-        return status
-    abort_at_exit(status)
+        prepare_to_fail(error, status)
     return status
 
 

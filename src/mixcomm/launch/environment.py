@@ -10,6 +10,7 @@ from mixcomm.launch import slurm
 
 Environ = Mapping[str, str]
 
+# Set by `mixcomm run`, to the job's private directory.
 RUN_MARKER = "_MIXCOMM_RUN"
 # The ports that DeepSpeed uses on Azure ML, and that SageMaker's PyTorch containers use.
 _AZURE_ONE_HOST_PORT, _AZURE_PORT, _SAGEMAKER_PORT = 54965, 6105, 7777

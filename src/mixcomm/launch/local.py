@@ -21,7 +21,7 @@ def run_ranks(command: list[str], count: int) -> int:
     """Run `count` ranks of `command`. Return 0, or the status of the first rank to fail."""
     directory = _unused_directory()
     environ = _job_environment(count) | {
-        RUN_MARKER: "1",
+        RUN_MARKER: directory,
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
         "MASTER_ADDR": "127.0.0.1",

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mixcomm.errors import CommError
-from mixcomm.launch import interfaces, mpi, torch_store
-from mixcomm.launch.environment import Placement, detect, with_master
+from mixcomm.launch import exits, interfaces, mpi, torch_store
+from mixcomm.launch.environment import RUN_MARKER, Placement, detect, with_master
 from mixcomm.launch.mesh import MAX_STRANGERS, Mesh, Route
 from mixcomm.launch.rollcall import RollCall
 from mixcomm.launch.stores import DirectoryStore, Store
@@ -46,8 +46,8 @@ def join(settings: Settings, store: Any = None) -> Membership:
     )
     if place.size == 1:
         return alone
-    if place.started_by_mpi:
-        mpi.abort_on_uncaught_exception()
+    if place.started_by_mpi or RUN_MARKER in os.environ:
+        exits.watch_uncaught_exceptions()
     deadline = time.monotonic() + settings.timeout
     secret = os.fsencode(settings.secret or "")
     meeting_place = _open_store(place, settings, store)

@@ -102,17 +102,6 @@ def abort_at_exit(status: int) -> None:
         set_abort_status(status)
 
 
-@functools.cache
-def abort_on_uncaught_exception() -> None:
-    report = sys.excepthook
-
-    def report_and_abort(*exception: Any) -> None:
-        abort_at_exit(1)
-        report(*exception)
-
-    sys.excepthook = report_and_abort
-
-
 def _loaded_mpi() -> Any:
     return sys.modules.get("mpi4py.MPI")
 

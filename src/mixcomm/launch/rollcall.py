@@ -3,7 +3,8 @@
 Rank 0 posts the *roll*, with a fresh nonce, the *call*. Each other rank posts an *answer* that
 repeats the call and adds a fresh nonce of its own, and answers again if the call changes. Rank 0
 believes only answers to its call; the others believe only a roll that lists their nonce. The roll
-says who is still absent, and at last holds either all the values or the error that all raise.
+says who is still absent and any objection so far, and at last holds either all the values or the
+error that all raise.
 
 No count of earlier meetings enters the keys, so ranks can meet again after any failure. Other
 versions must be able to read the roll and the answers, to report the difference.
@@ -66,11 +67,13 @@ class RollCall:
         key, call = self._key(0), entry["nonce"]
         came = {0: self._with_terms(entry, call)}
         roll: Note = {"nonce": call, "size": self._size}
-        deadline, error = self._deadline, None
+        deadline, error, has_twin = self._deadline, None, False
         for now in _polls():
             if self._overwritten(key):
                 came[0]["error"] = wire.error_note(self._twin_error())
-                del self._posted[key]  # Post again, so that our twin finds out too.
+                # Post again, and stay a while, so that our twin finds out too.
+                del self._posted[key]
+                has_twin = True
             present = {rank: e for rank, e in self._read_answers().items() if e["call"] == call}
             came |= {rank: e for rank, e in present.items() if "error" not in came.get(rank, ())}
             unseen = [rank for rank in range(self._size) if rank not in came]
@@ -78,13 +81,14 @@ class RollCall:
             absent = unseen or [rank for rank in range(1, self._size) if rank not in present]
             roll |= {"heard": [e["nonce"] for e in came.values()], "absent": absent}
             if error := _objection(came):
+                roll["objection"] = wire.error_note(error)
                 deadline = min(deadline, now + _LATECOMER_SECONDS)
             elif not absent:
                 values = [came[rank].get("value") for rank in range(self._size)]
                 self._post(key, roll | {"values": values})
                 self._store.flush(self._deadline)
                 return values
-            if now > deadline or (error and not unseen):
+            if now > deadline or (error and not unseen and not has_twin):
                 break
             self._post(key, roll)
         error = error or self._timeout_error(roll["absent"])
@@ -94,7 +98,7 @@ class RollCall:
 
     def _answer(self, entry: Note) -> list[Any]:
         key, deadline = self._key(self._rank), self._deadline
-        absent, hint = [0], ""
+        absent, hint, objection = [0], "", None
         for now in _polls():
             posted = self._store.get(self._key(0))
             roll = wire.decode(posted, nonce=str, size=int, heard=list, absent=list)
@@ -104,18 +108,21 @@ class RollCall:
                 if isinstance(values := roll.get("values"), list) and len(values) == self._size:
                     return values
                 absent, hint = [r for r in range(self._size) if r in roll["absent"]], ""
+                objection = roll.get("objection", objection)
             elif roll and roll["size"] != self._size:
                 hint = f"; a job of size {roll['size']} was seen there, but ours is {self._size}"
+            elif roll and "values" in roll:
+                hint = f"; a job met there without us: do two processes claim rank {self._rank}?"
             if self._overwritten(key):
-                entry["error"] = wire.error_note(self._twin_error())
+                objection = entry["error"] = wire.error_note(self._twin_error())
+            if objection:
                 deadline = min(deadline, now + _LATECOMER_SECONDS + _LINGER_SECONDS)
             if now > deadline:
                 break
             if roll:
                 self._post(key, self._with_terms(entry, roll["nonce"]))
-        if "error" in entry:
-            raise wire.noted_error(entry["error"])
-        raise self._timeout_error(absent, hint)
+        objection = objection or entry.get("error")
+        raise wire.noted_error(objection) if objection else self._timeout_error(absent, hint)
 
     def _linger(self, heard: list[str]) -> None:
         """Keep the roll up until those on it have withdrawn their answers."""

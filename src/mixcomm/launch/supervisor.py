@@ -80,11 +80,13 @@ class _Relay(threading.Thread):
 
 
 class _Job:
-    def __init__(self, lifeline: int) -> None:
+    def __init__(self, lifeline: int, directory: str) -> None:
         self.status = 0
         self.verdict = ""
         self.relay = _Relay()
         self._lifeline = lifeline
+        self._directory = directory
+        self._failures: list[tuple[str, int]] = []  # In order, up to any signal to end the job.
         self._running: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._prctl = ctypes.CDLL(None).prctl
         self._prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
@@ -119,11 +121,11 @@ class _Job:
 
     def watch(self) -> None:
         """Return when all ranks have exited, or have had their time."""
-        while self._running and not self.status:
+        while self._running and not self._failures and not self.status:
             self._wait(None)
         self._wait_for_ranks(_REPORT_SECONDS)
-        if self._running and self.verdict:
-            self.verdict += "; stopped " + ", ".join(name for name, _ in self._running.values())
+        if self._failures:
+            self._blame()
         self._signal_ranks(signal.SIGTERM)
         self._signal_ranks(signal.SIGCONT)
         self._wait_for_ranks(_TERMINATE_SECONDS)
@@ -156,21 +158,25 @@ class _Job:
         return ending
 
     def _reap(self) -> None:
-        failures = []
         while self._running and (child := os.waitpid(-1, os.WNOHANG))[0]:
             if child[0] in self._running:
                 name, process = self._running.pop(child[0])
                 process.returncode = os.waitstatus_to_exitcode(child[1])
-                if process.returncode:
-                    failures.append((name, process.returncode))
-        if failures and not self.status:
-            # Of those that ended together, one with Python's catch-all status is likely a victim.
-            name, code = min(failures, key=lambda failure: failure[1] == 1)
-            self.status = shell_status(code)
-            fate = f"exited with status {code}"
-            if code < 0:
-                fate = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            self.verdict = f"{name} {fate}"
+                if process.returncode and not self.status:
+                    self._failures.append((name, process.returncode))
+
+    def _blame(self) -> None:
+        """Blame the first rank that failed, other than for having lost a peer (see exits.py)."""
+        name, code = min(
+            self._failures,
+            key=lambda failure: os.path.exists(f"{self._directory}/{failure[0]} lost a peer"),
+        )
+        self.status = shell_status(code)
+        self.verdict = f"{name} exited with status {code}"
+        if code < 0:
+            self.verdict = f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
+        if self._running:
+            self.verdict += "; stopped " + ", ".join(name for name, _ in self._running.values())
 
     def _signal_ranks(self, number: int) -> None:
         for pid in self._running:
@@ -202,7 +208,7 @@ def _children() -> set[int]:
 
 def _main(description: str, *command: str) -> int:
     plan = json.loads(description)
-    job = _Job(plan["lifeline"])
+    job = _Job(plan["lifeline"], plan["directory"])
     try:
         os.mkdir(plan["directory"], 0o700)
         for name, variables in plan["ranks"].items():

@@ -1,0 +1,34 @@
+"""What a rank owes its launcher when an error ends it."""
+
+import contextlib
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from mixcomm.errors import PeerLostError
+from mixcomm.launch.environment import RUN_MARKER
+from mixcomm.launch.mpi import abort_at_exit
+
+
+def prepare_to_fail(error: BaseException, status: int) -> None:
+    """Call this when `error` is about to end the process with `status`."""
+    abort_at_exit(status)
+    # We may exit before the peer that we lost does. This note keeps the supervisor of
+    # `mixcomm run` from taking us for the first rank to fail.
+    directory, rank = os.environ.get(RUN_MARKER), os.environ.get("RANK")
+    if isinstance(error, PeerLostError) and directory:
+        with contextlib.suppress(OSError):
+            Path(directory, f"rank {rank} lost a peer").touch()
+
+
+@functools.cache
+def watch_uncaught_exceptions() -> None:
+    report = sys.excepthook
+
+    def prepare_and_report(kind: Any, error: BaseException, traceback: Any) -> None:
+        prepare_to_fail(error, 1)
+        report(kind, error, traceback)
+
+    sys.excepthook = prepare_and_report
