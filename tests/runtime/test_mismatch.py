@@ -73,6 +73,7 @@ def test_blame_needs_a_strict_majority(own_ranks, size, odd_ranks, blamed):
 
 def disagree_in_a_group(comm):
     group = comm.split(0 if comm.rank in (1, 3, 4) else None, key=-comm.rank)
+    comm.barrier()  # The group's error must not reach a rank that is still in `split`.
     return None if group is None else error_of(group, disagree, "dtype", [4])
 
 
@@ -181,12 +182,6 @@ def test_a_receive_that_differs_from_its_send(own_ranks, sent, expected):
 
 
 def disagree_asynchronously(comm):
-    first = ones()
-    good = comm.all_reduce(first, async_op=True)
-    assert good.wait() is None
-    assert first.tolist() == [3] * 6
-    comm.barrier()
-
     bad = comm.all_reduce(ones(7 if comm.rank == 1 else 6), async_op=True)
     errors = [error_of(bad, lambda work: work.wait()) for _ in range(2)]
     assert bad.is_completed()

@@ -94,12 +94,12 @@ def test_more_different_calls_than_a_cache_holds(ranks):
     ranks(2).run(use_ever_new_sizes)
 
 
-def disagree_between_known_calls(comm):
-    x = np.ones(4)
-    comm.all_reduce(x, op="sum")
-    comm.all_reduce(x, op="max")
-    return error_of(comm, lambda _: comm.all_reduce(x, op="max" if comm.rank == 1 else "sum"))
+def all_reduce(comm, ops):
+    comm.all_reduce(np.ones(4), op=ops[comm.rank])
 
 
 def test_a_mismatch_between_calls_that_all_have_made_before(own_ranks):
-    assert_blame(own_ranks(3).run(disagree_between_known_calls), MismatchError, [1])
+    pool = own_ranks(3)
+    pool.run(all_reduce, ["sum"] * 3)
+    pool.run(all_reduce, ["max"] * 3)
+    assert_blame(pool.run(error_of, all_reduce, ["sum", "max", "sum"]), MismatchError, [1])

@@ -109,7 +109,7 @@ def make_many_calls(comm):
 def test_calls_leave_nothing_behind(own_ranks):
     for grown_bytes, new_objects in own_ranks(2).run(make_many_calls):
         assert grown_bytes < MIB / 2
-        assert new_objects < 100
+        assert new_objects < 1000  # A leak would add one for each of 10,000 rounds.
 
 
 def shared_names(_):
