@@ -1,40 +1,30 @@
 #include "collectives/on_board.h"
 
 #include <algorithm>
-#include <cstring>
+#include <stdexcept>
 
 #include "control/diagnosis.h"
 
 namespace mixcomm {
 namespace {
 
-size_t tune(const char* name, size_t fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}
-const size_t kPieceBytes = tune("T_PIECE", 64 << 10);
-const size_t kWholeReduceBytes = tune("T_WHOLE", 8 << 10);
-const size_t kPastCacheBytes = tune("T_PAST", 8 << 20);
-
-// The lane in `writer`'s slot that is meant for `reader`. A rank needs none for itself.
-size_t lane_of(int writer, int reader) { return reader - (reader > writer); }
-
-size_t piece_width(size_t lanes) {
-  return std::min(kPieceBytes,
-                  Board::kSlotBytes / std::max<size_t>(lanes, 1) / kCacheLine * kCacheLine);
-}
-
-void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
-  if (bytes > 0 && to != from) kernels().copy(to, from, bytes);
-}
+// A reduction takes one step while a rank has at most this much of its peers' data to read. On
+// two ranks, one step measured faster at 4 KiB and two at 64 KiB; at 16 KiB they were level.
+constexpr size_t kWholeReduceBytes = 8 << 10;
+// An output this large is written past the cache. Measured on all_to_all: level at 4 MiB, and
+// 1.4 times as fast at 16 MiB.
+constexpr size_t kLargeOutputBytes = 8 << 20;
 
 }  // namespace
 
 // Bytes `at` to `at + width` of every part, as far as each part reaches.
 struct BoardCollectives::Piece {
-  size_t at, width, slot_bytes;
+  size_t at, width;
 
-  size_t length_in(size_t part) const { return part > at ? std::min(width, part - at) : 0; }
+  size_t length(const Parts& parts, int rank) const {
+    return parts.length(rank) > at ? std::min(width, parts.length(rank) - at) : 0;
+  }
+  size_t offset(const Parts& parts, int rank) const { return parts.offset(rank) + at; }
 };
 
 BoardCollectives::BoardCollectives(std::byte* memory, Group& group, bool crowded)
@@ -52,12 +42,20 @@ void BoardCollectives::run(const FlatCall& flat) {
   in_ = flat.in;
   const uint64_t previous_call = board_.step();
   switch (call_->signature.op) {
+    case Op::Barrier:
+      board_.open(Path::Slot, 0);
+      publish_and_await();
+      break;
     case Op::AllReduce:
     case Op::Reduce:
-      whole_bytes() * (size_ - 1) <= kWholeReduceBytes ? reduce_whole() : reduce_by_parts();
+      // One root and one sender leave no work to share out.
+      if ((size_ == 2 && has_root()) || whole_bytes() * (size_ - 1) <= kWholeReduceBytes) {
+        reduce_whole();
+      } else {
+        reduce_by_parts();
+      }
       break;
       // clang-format off
-    case Op::Barrier:       barrier(); break;
     case Op::Broadcast:     broadcast(); break;
     case Op::AllGather:
     case Op::Gather:        gather(); break;
@@ -71,115 +69,91 @@ void BoardCollectives::run(const FlatCall& flat) {
   board_.await(previous_call);
 }
 
-// For each piece: `fill(slot, piece)`, publish, and on a rank that receives, `drain(piece)`.
+// For each piece: `fill(piece)`, publish, and on a rank that has an output, `drain(piece)`.
 // Even an empty call takes one step, in which the signatures are compared.
 template <class Fill, class Drain>
-void BoardCollectives::stream(size_t longest, Lanes lanes, Fill fill, Drain drain) {
-  const size_t lane_count = lanes == Lanes::One ? 1 : size_ - 1;
-  const size_t full_width = piece_width(lane_count);
-  const bool receives = call_->out && !(call_->signature.op == Op::Scatter && rank_ == root());
+void BoardCollectives::stream(size_t longest, Path path, Fill fill, Drain drain) {
   size_t at = 0;
   do {
-    const size_t width = std::min(full_width, longest - at);
-    const Piece piece{at, width, width * lane_count};
-    fill(board_.claim(piece.slot_bytes), piece);
+    const Piece piece{at, std::min(board_.capacity(path), longest - at)};
+    board_.open(path, piece.width);
+    fill(piece);
     board_.publish(call_->signature);
-    if (receives) {
-      board_.await(board_.step());
-      drain(piece);
-    }
-    at += width;
+    if (call_->out || path == Path::Lanes) board_.await(board_.step());
+    if (call_->out) drain(piece);
+    at += piece.width;
   } while (at < longest);
 }
 
-void BoardCollectives::barrier() {
-  board_.claim(0);
+void BoardCollectives::publish_and_await() {
   board_.publish(call_->signature);
   board_.await(board_.step());
 }
 
 void BoardCollectives::broadcast() {
   stream(
-      whole_bytes(), Lanes::One,
-      [&](std::byte* slot, Piece piece) {
-        if (rank_ == root()) copy_bytes(slot, in_ + piece.at, piece.width);
-      },
+      whole_bytes(), Path::Slot,
       [&](Piece piece) {
-        copy_out(out_ + piece.at, board_.slot(root(), piece.slot_bytes), piece.width);
-      });
+        if (rank_ == root()) share(in_ + piece.at, piece.width);
+      },
+      [&](Piece piece) { copy_out(out_ + piece.at, board_.from(root()), piece.width); });
 }
 
 // all_gather too: there every rank has an output.
 void BoardCollectives::gather() {
   const Parts parts = this->parts();
   stream(
-      parts.longest(), Lanes::One,
-      [&](std::byte* slot, Piece piece) {
-        if (rank_ != root()) copy_bytes(slot, in_ + piece.at, piece.length_in(parts.length(rank_)));
+      parts.longest(), path_to_all(),
+      [&](Piece piece) {
+        if (rank_ != root()) share(in_ + piece.at, piece.length(parts, rank_));
       },
       [&](Piece piece) {
         const auto take = [&](int rank, const std::byte* from) {
-          copy_out(out_ + parts.offset(rank) + piece.at, from, piece.length_in(parts.length(rank)));
+          copy_out(out_ + piece.offset(parts, rank), from, piece.length(parts, rank));
         };
         take(rank_, in_ + piece.at);
-        for (int peer : peers_) take(peer, board_.slot(peer, piece.slot_bytes));
+        for (int peer : peers_) take(peer, board_.from(peer));
       });
 }
 
 void BoardCollectives::scatter() {
   const Parts parts = this->parts();
-  const size_t my_length = parts.length(rank_);
   stream(
-      parts.longest(), Lanes::PerPeer,
-      [&](std::byte* slot, Piece piece) {
-        if (rank_ != root()) return;
-        for (int peer : peers_) {
-          copy_bytes(slot + lane_of(rank_, peer) * piece.width, in_ + parts.offset(peer) + piece.at,
-                     piece.length_in(parts.length(peer)));
-        }
-        copy_out(out_ + piece.at, in_ + parts.offset(rank_) + piece.at, piece.length_in(my_length));
+      parts.longest(), Path::Lanes,
+      [&](Piece piece) {
+        if (rank_ == root()) deal(parts, piece);
       },
       [&](Piece piece) {
-        copy_out(out_ + piece.at,
-                 board_.slot(root(), piece.slot_bytes) + lane_of(root(), rank_) * piece.width,
-                 piece.length_in(my_length));
+        const auto* from = rank_ == root() ? in_ + piece.offset(parts, rank_) : board_.from(root());
+        copy_out(out_ + piece.at, from, piece.length(parts, rank_));
       });
 }
 
 void BoardCollectives::all_to_all() {
   const Parts sent = parts(), received(call_->recv_counts, call_->signature, size_);
   stream(
-      call_->counts.empty() ? sent.longest() : agree_on_counts(), Lanes::PerPeer,
-      [&](std::byte* slot, Piece piece) {
-        for (int peer : peers_) {
-          copy_bytes(slot + lane_of(rank_, peer) * piece.width, in_ + sent.offset(peer) + piece.at,
-                     piece.length_in(sent.length(peer)));
-        }
-      },
+      call_->counts.empty() ? sent.longest() : agree_on_counts(), Path::Lanes,
+      [&](Piece piece) { deal(sent, piece); },
       [&](Piece piece) {
         const auto take = [&](int rank, const std::byte* from) {
-          copy_out(out_ + received.offset(rank) + piece.at, from,
-                   piece.length_in(received.length(rank)));
+          copy_out(out_ + piece.offset(received, rank), from, piece.length(received, rank));
         };
-        take(rank_, in_ + sent.offset(rank_) + piece.at);
-        for (int peer : peers_) {
-          take(peer, board_.slot(peer, piece.slot_bytes) + lane_of(peer, rank_) * piece.width);
-        }
+        for (int peer : peers_) take(peer, board_.from(peer));
+        take(rank_, in_ + piece.offset(sent, rank_));
       });
 }
 
 // Each rank knows only its own counts. Returns the longest part that any rank sends.
 size_t BoardCollectives::agree_on_counts() {
-  const size_t bytes = 2 * size_ * sizeof(uint64_t);
-  auto* mine = reinterpret_cast<uint64_t*>(board_.claim(bytes));
+  board_.open(Path::Slot, 2 * size_ * sizeof(uint64_t));
+  auto* mine = reinterpret_cast<uint64_t*>(board_.to(rank_));
   std::ranges::copy(call_->recv_counts, std::ranges::copy(call_->counts, mine).out);
-  board_.publish(call_->signature);
-  board_.await(board_.step());
+  publish_and_await();
 
   std::vector<const uint64_t*> counts;
   uint64_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) {
-    counts.push_back(reinterpret_cast<const uint64_t*>(board_.slot(rank, bytes)));
+    counts.push_back(reinterpret_cast<const uint64_t*>(board_.from(rank)));
     longest = std::max(longest, *std::max_element(counts.back(), counts.back() + size_));
   }
   if (auto mismatch = find_count_mismatch(counts, group_.world_ranks(), call_->signature.number)) {
@@ -192,79 +166,90 @@ size_t BoardCollectives::agree_on_counts() {
 void BoardCollectives::reduce_scatter() {
   const Parts parts = this->parts();
   stream(
-      parts.longest(), Lanes::PerPeer,
-      [&](std::byte* slot, Piece piece) {
-        for (int peer : peers_) {
-          copy_bytes(slot + lane_of(rank_, peer) * piece.width, in_ + parts.offset(peer) + piece.at,
-                     piece.length_in(parts.length(peer)));
-        }
-      },
+      parts.longest(), Path::Lanes, [&](Piece piece) { deal(parts, piece); },
       [&](Piece piece) {
-        for (int peer : peers_) {
-          sources_[peer] = board_.slot(peer, piece.slot_bytes) + lane_of(peer, rank_) * piece.width;
-        }
-        sources_[rank_] = in_ + parts.offset(rank_) + piece.at;
-        reduce(piece.length_in(parts.length(rank_)), out_ + piece.at);
+        collect_sources(in_ + piece.offset(parts, rank_));
+        reduce(piece.length(parts, rank_), out_ + piece.at);
       });
 }
 
 // Whoever wants the result reduces everything: the fewest steps, but the most reading.
 void BoardCollectives::reduce_whole() {
   stream(
-      whole_bytes(), Lanes::One,
-      [&](std::byte* slot, Piece piece) {
-        if (rank_ != root()) copy_bytes(slot, in_ + piece.at, piece.width);
+      whole_bytes(), path_to_all(),
+      [&](Piece piece) {
+        if (rank_ != root()) share(in_ + piece.at, piece.width);
       },
       [&](Piece piece) {
-        for (int peer : peers_) sources_[peer] = board_.slot(peer, piece.slot_bytes);
-        sources_[rank_] = in_ + piece.at;
+        collect_sources(in_ + piece.at);
         reduce(piece.width, out_ + piece.at);
       });
 }
 
-// Each rank reduces one part and shares the result. A slot has a lane per rank: the owner's lane
-// carries its result for one piece, and the others its input for the next, so a piece costs one
-// step rather than two.
+// Each rank reduces one part, and sends the result back in the lanes that brought the inputs.
 void BoardCollectives::reduce_by_parts() {
-  const size_t whole = whole_bytes();
-  const size_t part = round_up((whole + size_ - 1) / size_, kCacheLine);
-  const size_t width = std::min(part, piece_width(size_));
-  const size_t slot_bytes = width * size_;
-  const auto start = [&](int rank, size_t at) { return std::min(whole, rank * part + at); };
-  const auto length = [&](int rank, size_t at) {
-    return start(rank, std::min(part, at + width)) - start(rank, std::min(part, at));
-  };
+  const Parts parts(whole_bytes(), round_up((whole_bytes() + size_ - 1) / size_, kCacheLine));
+  const size_t capacity = board_.capacity(Path::Lanes);
+  for (size_t at = 0; at < parts.longest(); at += capacity) {
+    const Piece piece{at, std::min(capacity, parts.longest() - at)};
+    const size_t offset = piece.offset(parts, rank_), length = piece.length(parts, rank_);
+    board_.open(Path::Lanes, piece.width);
+    deal(parts, piece);
+    publish_and_await();
+    collect_sources(in_ + offset);
 
-  for (size_t next = 0; next < part + width; next += width) {
-    std::byte* slot = board_.claim(slot_bytes);
-    const size_t at = next - width;
-    if (next > 0) {
-      for (int peer : peers_) sources_[peer] = board_.slot(peer, slot_bytes) + rank_ * width;
-      sources_[rank_] = in_ + start(rank_, at);
-      reduce(length(rank_, at), slot + rank_ * width, out_ ? out_ + start(rank_, at) : nullptr);
+    board_.open(Path::Lanes, piece.width);
+    if (has_root()) {
+      reduce(length, rank_ == root() ? out_ + offset : board_.to(root()));
+    } else {
+      reduce(length, out_ + offset, board_.to(peers_[0]));
+      for (int peer : std::span(peers_).subspan(1)) {
+        copy_bytes(board_.to(peer), out_ + offset, length);
+      }
     }
-    for (int peer : peers_)
-      copy_bytes(slot + peer * width, in_ + start(peer, next), length(peer, next));
-    board_.publish(call_->signature);
-    board_.await(board_.step());
-    if (next == 0 || !out_) continue;
+    publish_and_await();
+    if (!call_->out) continue;
     for (int peer : peers_) {
-      copy_bytes(out_ + start(peer, at), board_.slot(peer, slot_bytes) + peer * width,
-                 length(peer, at));
+      copy_bytes(out_ + piece.offset(parts, peer), board_.from(peer), piece.length(parts, peer));
     }
   }
 }
 
-// Always in rank order, so the bits do not depend on who reduces, or on the size.
+// For data that is the same for all readers. Two ranks that both send lose nothing by lanes.
+Board::Path BoardCollectives::path_to_all() const {
+  return size_ == 2 && !has_root() ? Path::Lanes : Path::Slot;
+}
+
+void BoardCollectives::share(const std::byte* from, size_t bytes) {
+  if (!peers_.empty()) copy_in(board_.to(peers_[0]), from, bytes);
+}
+
+// Writes each peer's piece of the input to it.
+void BoardCollectives::deal(const Parts& parts, Piece piece) {
+  for (int peer : peers_) {
+    copy_in(board_.to(peer), in_ + piece.offset(parts, peer), piece.length(parts, peer));
+  }
+}
+
+void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t bytes) const {
+  const bool one_way = has_root() && (call_->signature.op != Op::Reduce || size_ == 2);
+  copy_bytes(to, from, bytes, one_way && bytes >= kOneWayBytes);
+}
+
+void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) const {
+  copy_bytes(to, from, bytes, call_->out->bytes() >= kLargeOutputBytes && in_ != out_);
+}
+
+void BoardCollectives::collect_sources(const std::byte* mine) {
+  for (int peer : peers_) sources_[peer] = board_.from(peer);
+  sources_[rank_] = mine;
+}
+
+// Always in rank order, so the bits depend neither on who reduces nor on the size.
 void BoardCollectives::reduce(size_t bytes, std::byte* to, std::byte* also_to) {
   const Signature& signature = call_->signature;
   const Reducer reducer = kernels().find_reducer(signature.dtype.scalar(), signature.reduction);
   reducer({sources_.data(), size_, bytes, to, also_to});
-}
-
-void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) const {
-  if (call_->out->bytes() < kPastCacheBytes || in_ == out_) return copy_bytes(to, from, bytes);
-  if (bytes > 0 && to != from) kernels().copy_past_cache(to, from, bytes);
 }
 
 }  // namespace mixcomm

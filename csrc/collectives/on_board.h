@@ -12,8 +12,7 @@ namespace mixcomm {
 // The collectives among the ranks of one host.
 //
 // A *part* is one rank's share of a tensor. Parts stream through the board a *piece* at a time,
-// so that what one rank writes is still in the cache when another reads it. A slot that holds a
-// different piece for each reader is divided into *lanes*.
+// so that what one rank writes is still in the cache when another reads it.
 class BoardCollectives {
  public:
   BoardCollectives(std::byte* memory, Group& group, bool crowded);
@@ -25,12 +24,12 @@ class BoardCollectives {
 
  private:
   struct Piece;
-  enum class Lanes { One, PerPeer };
+  using Path = Board::Path;
 
   template <class Fill, class Drain>
-  void stream(size_t longest, Lanes lanes, Fill fill, Drain drain);
+  void stream(size_t longest, Path path, Fill fill, Drain drain);
+  void publish_and_await();
 
-  void barrier();
   void broadcast();
   void gather();
   void scatter();
@@ -40,11 +39,18 @@ class BoardCollectives {
   void reduce_whole();
   void reduce_by_parts();
 
-  void reduce(size_t bytes, std::byte* to, std::byte* also_to = nullptr);
+  Path path_to_all() const;
+  void share(const std::byte* from, size_t bytes);
+  void deal(const Parts& parts, Piece piece);
+  void copy_in(std::byte* to, const std::byte* from, size_t bytes) const;
   void copy_out(std::byte* to, const std::byte* from, size_t bytes) const;
+  void collect_sources(const std::byte* mine);
+  void reduce(size_t bytes, std::byte* to, std::byte* also_to = nullptr);
+
   Parts parts() const { return {call_->counts, call_->signature, size_}; }
   size_t whole_bytes() const { return call_->signature.count * call_->signature.dtype.size(); }
   int root() const { return call_->signature.root; }
+  bool has_root() const { return root() != Signature::kNoRoot; }
 
   Group& group_;
   Board board_;

@@ -52,8 +52,6 @@ Channel::Channel(const std::vector<int>& sockets) : links_(sockets.size()) {
   for (size_t peer = 0; peer < sockets.size(); ++peer) {
     links_[peer].socket = Descriptor(sockets[peer]);
   }
-  wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!wakeup_) throw_errno("creating an eventfd");
 }
 
 Channel::~Channel() {
@@ -64,8 +62,11 @@ Channel::~Channel() {
 
 void Channel::attach(uint64_t group, Listener& listener) {
   std::lock_guard lock(listeners_mutex_);
-  if (!thread_.joinable())
+  if (!thread_.joinable()) {
+    wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!wakeup_) throw_errno("creating an eventfd");
     thread_ = start_background_thread("mixcomm-control", [this] { serve(); });
+  }
   listeners_[group] = &listener;
   for (int peer : disconnected_) listener.on_disconnect(peer);
 }

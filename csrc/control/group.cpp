@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <system_error>
 
 #include "control/wire.h"
 
@@ -53,7 +54,12 @@ Group::Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> wor
       channel_(channel),
       peers_(world_ranks_.size()),
       watchdog_(*this, timeout) {
-  channel->attach(id_, *this);
+  try {
+    channel->attach(id_, *this);
+  } catch (const std::system_error& error) {
+    abort(std::string("cannot start a thread (see ulimit -u, -v and -n): ") + error.what());
+    raise();
+  }
 }
 
 Group::~Group() { leave(); }

@@ -26,13 +26,18 @@ class Parts {
     }
   }
 
+  // Parts of `longest` bytes, for as long as `total` bytes last.
+  Parts(size_t total, size_t longest) : total_(total), longest_(longest) {}
+
   size_t offset(int rank) const {
-    return ends_.empty() ? rank * longest_ : rank == 0 ? 0 : ends_[rank - 1];
+    if (ends_.empty()) return std::min(total_, rank * longest_);
+    return rank == 0 ? 0 : ends_[rank - 1];
   }
   size_t length(int rank) const { return offset(rank + 1) - offset(rank); }
   size_t longest() const { return longest_; }
 
  private:
+  size_t total_ = SIZE_MAX;
   size_t longest_ = 0;
   std::vector<size_t> ends_;
 };

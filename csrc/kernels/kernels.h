@@ -31,6 +31,18 @@ extern const Kernels kAvx2Kernels;
 
 // The best set that this CPU runs.
 const Kernels& kernels();
+
+// Shared memory that only ever flows one way is best written past the cache from this size: each
+// ordinary store would first take its line back from the reader. Measured on a broadcast, this is
+// level between cores with one L3 cache, and three times as fast between cores without.
+inline constexpr size_t kOneWayBytes = 16 << 10;
+
+inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes,
+                       bool past_cache = false) {
+  if (bytes == 0 || to == from) return;
+  (past_cache ? kernels().copy_past_cache : kernels().copy)(to, from, bytes);
+}
+
 // Lets the tests compare the sets.
 void use_portable_kernels(bool portable);
 

@@ -9,8 +9,6 @@ constexpr size_t kVectorBytes = 32;
 namespace mixcomm {
 namespace {
 
-constexpr size_t kLine = 64;
-
 struct Float16 {
   using Element = float;
   static constexpr int kWidth = 2;
@@ -24,12 +22,26 @@ struct Float16 {
   }
 };
 
+// Rounds all sixteen elements at once, which takes fewer instructions than twice eight.
+struct BlendedBFloat16 : BFloat16 {
+  static Bits encode(const Floats* values) {
+    using Halves = Vector<uint16_t>;
+    const Bits even = (Bits)values[0], odd = (Bits)values[1];
+    const auto kept = (Halves)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xaa);
+    const auto cut = (Halves)_mm256_blend_epi16((__m256i)even, (__m256i)(odd << 16), 0xaa);
+    // Up if more than a half is cut off; an odd last bit tips an exact half over.
+    const auto round_up = (Vector<int16_t>)((cut | (kept & 1)) ^ 0x8000) > 0;
+    return (Bits)(kept - (Halves)round_up);
+  }
+};
+
 // Copies whole cache lines of the destination with `store`, and the ragged ends with memcpy.
 template <class Store>
 void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store) {
   size_t at = -reinterpret_cast<uintptr_t>(to) % kLine;
   std::memcpy(to, from, at);
   for (; at + kLine <= bytes; at += kLine) {
+    __builtin_prefetch(from + at + kPrefetchBytes);
     const auto* source = reinterpret_cast<const __m256i*>(from + at);
     const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
     store(reinterpret_cast<__m256i*>(to + at), low);
@@ -38,6 +50,7 @@ void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store)
   std::memcpy(to + at, from + at, bytes - at);
 }
 
+// Below this, aligning the destination costs more than it gains.
 constexpr size_t kShortCopy = 1024;
 
 void copy(std::byte* to, const std::byte* from, size_t bytes) {
@@ -53,6 +66,6 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
 
 }  // namespace
 
-const Kernels kAvx2Kernels{"avx2", find_reducer<Float16>, copy, copy_past_cache};
+const Kernels kAvx2Kernels{"avx2", find_reducer<Float16, BlendedBFloat16>, copy, copy_past_cache};
 
 }  // namespace mixcomm

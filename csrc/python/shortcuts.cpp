@@ -20,8 +20,7 @@ constexpr size_t kMostPlans = 4096;
 
 // Wraps a method of the Communicator whose first `tensors` arguments are (), (x) or (out, x).
 struct Method {
-  PyObject_HEAD
-  vectorcallfunc vectorcall;
+  PyObject_HEAD vectorcallfunc vectorcall;
   PyObject* function;
   PyObject* dict;
   size_t tensors;

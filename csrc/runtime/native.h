@@ -23,7 +23,10 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
   void run(const FlatCall& flat) override { collectives_.run(flat); }
   bool is_idle() override { return collectives_.last_call_confirmed() && courier_.is_idle(); }
   void flush() override;
-  void stop() override { courier_.stop(); }
+  void stop() override {
+    courier_.stop();
+    memory_.release();
+  }
 
   // Starts the transfers, whose `flat` it sets. `unattended`: the caller will not wait at once.
   std::shared_ptr<Work> post(Courier::Batch batch, bool unattended);

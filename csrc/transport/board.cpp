@@ -1,21 +1,34 @@
 #include "transport/board.h"
 
+#include <algorithm>
+
 namespace mixcomm {
 
+// A lane, and the tensor's bytes on their way in and out, should stay in the L2 cache. Two ranks
+// were fastest at 64 KiB; many ranks get narrower lanes, which bounds a rank's memory.
+size_t Board::lane_bytes_for(int ranks) {
+  constexpr size_t kWidest = 64 << 10, kAllOfOneRank = 1 << 20;
+  return std::min(kWidest, round_up(kAllOfOneRank / ranks, kPage));
+}
+
 size_t Board::bytes_for(int ranks) {
-  return round_up(ranks * sizeof(Desk), kPage) + ranks * kSlots * kSlotBytes;
+  return round_up(ranks * sizeof(Desk), kPage) + ranks * kSlots * kSlotBytes +
+         lane_bytes_for(ranks) * ranks * ranks;
 }
 
 Board::Board(std::byte* memory, Group& group, bool crowded)
     : group_(group),
       rank_(group.rank()),
+      size_(group.size()),
       crowded_(crowded),
+      lane_bytes_(lane_bytes_for(size_)),
       desks_(reinterpret_cast<Desk*>(memory)),
-      slots_(memory + round_up(group.size() * sizeof(Desk), kPage)) {}
+      slots_(memory + round_up(size_ * sizeof(Desk), kPage)),
+      lanes_(slots_ + size_ * kSlots * kSlotBytes) {}
 
 void Board::verify(uint64_t step) {
   const Signature& mine = signatures_[step % kHeaders];
-  for (int peer = 0; peer < group_.size(); ++peer) {
+  for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
     const Header& theirs = header(peer, step);
     wait_until([&] { return theirs.step.load(std::memory_order_acquire) == step; },

@@ -34,6 +34,12 @@ class Mapping {
   Mapping(const Mapping&) = delete;
   ~Mapping() { munmap(data_, bytes_); }
 
+  // Gives the memory back. Private zeros take its place, in case a thread is still looking.
+  void release() {
+    mmap(data_, bytes_, PROT_READ | PROT_WRITE,
+         MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  }
+
   std::byte* data() const { return static_cast<std::byte*>(data_); }
 
  private:

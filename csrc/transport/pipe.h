@@ -51,7 +51,7 @@ class Pipe {
     if (end - other_end_ > kBytes) return false;
     std::memcpy(ring_ + position_ % kBytes, &envelope, sizeof envelope);
     for_payload(envelope, [&](std::byte* ring, size_t at, size_t bytes) {
-      kernels().copy(ring, payload + at, bytes);
+      copy_bytes(ring, payload + at, bytes, envelope.payload_bytes >= kOneWayBytes);
     });
     cursors_->written.store(position_ = end, std::memory_order_release);
     return true;
@@ -69,7 +69,7 @@ class Pipe {
   // Takes the packet that `peek` showed.
   void read(const Envelope& envelope, std::byte* payload) {
     for_payload(envelope, [&](const std::byte* ring, size_t at, size_t bytes) {
-      kernels().copy(payload + at, ring, bytes);
+      copy_bytes(payload + at, ring, bytes);
     });
     position_ += packet_bytes(envelope);
     cursors_->read.store(position_, std::memory_order_release);
@@ -87,7 +87,7 @@ class Pipe {
   void for_payload(const Envelope& envelope, Copy copy) const {
     const size_t start = (position_ + sizeof envelope) % kBytes;
     const size_t first = std::min<size_t>(envelope.payload_bytes, kBytes - start);
-    if (first > 0) copy(ring_ + start, 0, first);
+    copy(ring_ + start, 0, first);
     if (first < envelope.payload_bytes) copy(ring_, first, envelope.payload_bytes - first);
   }
 
