@@ -23,6 +23,10 @@ void bind_control(nb::module_& module) {
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("world_ranks", &Group::world_ranks)
       .def("check", &Group::check)
+      .def("fail",
+           [](Group& group, std::string message, std::vector<int> ranks) {
+             group.fail({Failure::Kind::Other, std::move(ranks), std::move(message)});
+           })
       .def("abort",
            [](Group& group, const std::string& reason) {
              if (!group.inherited_by_fork()) group.abort(reason);

@@ -39,10 +39,9 @@ class Control:
         except CommError:
             raise
         except Exception as error:
-            raise self._blame(what, self.gather(f"{type(error).__name__}: {error}")) from error
-        problems = self.gather(None)
-        if any(problems):
-            raise self._blame(what, problems)
+            self._agree(what, f"{type(error).__name__}: {error}")
+            raise
+        self._agree(what, None)
         return result
 
     def child(self, group_id: int, members: list[int]) -> "Control":
@@ -53,11 +52,15 @@ class Control:
         )
         return replace(self, group=group, hosts=tuple(self.hosts[rank] for rank in members))
 
-    def _blame(self, what: str, problems: list[str | None]) -> CommError:
+    def _agree(self, what: str, my_problem: str | None) -> None:
         ranks_with: dict[str, list[int]] = {}
-        for rank, problem in zip(self.group.world_ranks, problems, strict=True):
+        for rank, problem in zip(self.group.world_ranks, self.gather(my_problem), strict=True):
             if problem:
                 ranks_with.setdefault(problem, []).append(rank)
+        if not ranks_with:
+            return
         details = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_with.items())
         culprits = [rank for ranks in ranks_with.values() for rank in ranks]
-        return CommError(f"{what} failed on {details}", culprits)
+        # Through the group, so that a rank that hears of it early still raises the same error.
+        self.group.fail(f"{what} failed on {details}", culprits)
+        self.group.check()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class CommError(RuntimeError):
-    """Communication failed. `ranks` holds the world ranks to blame, or all where none stands out."""
+    """Communication failed. `ranks` holds the world ranks to blame: all, if none stands out."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
