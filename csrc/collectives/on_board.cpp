@@ -11,8 +11,8 @@ namespace {
 // A reduction takes one step while a rank has at most this much of its peers' data to read. On
 // two ranks, one step measured faster at 4 KiB and two at 64 KiB; at 16 KiB they were level.
 constexpr size_t kWholeReduceBytes = 8 << 10;
-// An output this large is written past the cache. Measured on all_to_all: level at 4 MiB, and
-// 1.4 times as fast at 16 MiB.
+// The output of a call with a root is written past the cache from this size. Measured on a
+// broadcast: level at 4 MiB, and 1.2 times as fast at 16 MiB.
 constexpr size_t kLargeOutputBytes = 8 << 20;
 
 }  // namespace
@@ -65,6 +65,7 @@ void BoardCollectives::run(const FlatCall& flat) {
     default:                throw std::logic_error("not a collective");
       // clang-format on
   }
+  copies_.flush();
   // A rank that only sends does not wait for the others, but it stays within one call of them.
   board_.await(previous_call);
 }
@@ -78,15 +79,20 @@ void BoardCollectives::stream(size_t longest, Path path, Fill fill, Drain drain)
     const Piece piece{at, std::min(board_.capacity(path), longest - at)};
     board_.open(path, piece.width);
     fill(piece);
-    board_.publish(call_->signature);
+    publish();
     if (call_->out || path == Path::Lanes) board_.await(board_.step());
     if (call_->out) drain(piece);
     at += piece.width;
   } while (at < longest);
 }
 
-void BoardCollectives::publish_and_await() {
+void BoardCollectives::publish() {
+  copies_.flush();
   board_.publish(call_->signature);
+}
+
+void BoardCollectives::publish_and_await() {
+  publish();
   board_.await(board_.step());
 }
 
@@ -204,13 +210,13 @@ void BoardCollectives::reduce_by_parts() {
     } else {
       reduce(length, out_ + offset, board_.to(peers_[0]));
       for (int peer : std::span(peers_).subspan(1)) {
-        copy_bytes(board_.to(peer), out_ + offset, length);
+        copies_.add(board_.to(peer), out_ + offset, length);
       }
     }
     publish_and_await();
     if (!call_->out) continue;
     for (int peer : peers_) {
-      copy_bytes(out_ + piece.offset(parts, peer), board_.from(peer), piece.length(parts, peer));
+      copies_.add(out_ + piece.offset(parts, peer), board_.from(peer), piece.length(parts, peer));
     }
   }
 }
@@ -231,13 +237,14 @@ void BoardCollectives::deal(const Parts& parts, Piece piece) {
   }
 }
 
-void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t bytes) const {
-  const bool one_way = has_root() && (call_->signature.op != Op::Reduce || size_ == 2);
-  copy_bytes(to, from, bytes, one_way && bytes >= kOneWayBytes);
+void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t bytes) {
+  const bool answered = !has_root() || (call_->signature.op == Op::Reduce && size_ > 2);
+  answered ? copies_.add(to, from, bytes) : one_way_.write(to, from, bytes);
 }
 
-void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) const {
-  copy_bytes(to, from, bytes, call_->out->bytes() >= kLargeOutputBytes && in_ != out_);
+void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
+  if (!has_root()) return copies_.add(to, from, bytes);
+  copy_bytes(to, from, bytes, call_->out->bytes() >= kLargeOutputBytes);
 }
 
 void BoardCollectives::collect_sources(const std::byte* mine) {

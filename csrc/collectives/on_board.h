@@ -4,7 +4,7 @@
 
 #include "control/group.h"
 #include "core/backend.h"
-#include "kernels/kernels.h"
+#include "kernels/copies.h"
 #include "transport/board.h"
 
 namespace mixcomm {
@@ -28,6 +28,7 @@ class BoardCollectives {
 
   template <class Fill, class Drain>
   void stream(size_t longest, Path path, Fill fill, Drain drain);
+  void publish();
   void publish_and_await();
 
   void broadcast();
@@ -42,8 +43,8 @@ class BoardCollectives {
   Path path_to_all() const;
   void share(const std::byte* from, size_t bytes);
   void deal(const Parts& parts, Piece piece);
-  void copy_in(std::byte* to, const std::byte* from, size_t bytes) const;
-  void copy_out(std::byte* to, const std::byte* from, size_t bytes) const;
+  void copy_in(std::byte* to, const std::byte* from, size_t bytes);
+  void copy_out(std::byte* to, const std::byte* from, size_t bytes);
   void collect_sources(const std::byte* mine);
   void reduce(size_t bytes, std::byte* to, std::byte* also_to = nullptr);
 
@@ -58,6 +59,8 @@ class BoardCollectives {
   const int size_;
   std::vector<int> peers_;  // starting after this rank, so that readers spread over the writers
   std::vector<const std::byte*> sources_;
+  CopyBatch copies_;  // empty whenever a step is published, and between calls
+  OneWayWriter one_way_;
 
   // The call in progress.
   const Call* call_ = nullptr;

@@ -6,6 +6,15 @@
 
 namespace mixcomm {
 
+inline constexpr size_t kCacheLine = 64;
+// Below this, preparing a vector loop costs more than it gains over memcpy.
+inline constexpr size_t kShortCopy = 1024;
+
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+};
+
 // Combines `bytes` of each source, in order. A destination may be exactly one of the sources.
 struct ReduceArgs {
   const std::byte* const* sources;
@@ -22,7 +31,9 @@ struct Kernels {
   // Null where the reduction has no meaning for the type.
   Reducer (*find_reducer)(Scalar, Reduction);
   void (*copy)(std::byte* to, const std::byte* from, size_t bytes);
-  // For a destination too large to stay in the cache, which is then not read first.
+  // Makes two or three copies, of whole cache lines, a line of each in turn.
+  void (*copy_together)(const Copy* copies, size_t count, size_t bytes);
+  // The destination is not read first, and does not stay in the cache.
   void (*copy_past_cache)(std::byte* to, const std::byte* from, size_t bytes);
 };
 
@@ -31,11 +42,6 @@ extern const Kernels kAvx2Kernels;
 
 // The best set that this CPU runs.
 const Kernels& kernels();
-
-// Shared memory that only ever flows one way is best written past the cache from this size: each
-// ordinary store would first take its line back from the reader. Measured on a broadcast, this is
-// level between cores with one L3 cache, and three times as fast between cores without.
-inline constexpr size_t kOneWayBytes = 16 << 10;
 
 inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes,
                        bool past_cache = false) {

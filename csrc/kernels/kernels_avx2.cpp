@@ -4,7 +4,7 @@
 
 constexpr size_t kVectorBytes = 32;
 
-#include "kernels/reduce_loops.h"
+#include "kernels/loops.h"
 
 namespace mixcomm {
 namespace {
@@ -38,9 +38,9 @@ struct BlendedBFloat16 : BFloat16 {
 // Copies whole cache lines of the destination with `store`, and the ragged ends with memcpy.
 template <class Store>
 void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store) {
-  size_t at = -reinterpret_cast<uintptr_t>(to) % kLine;
+  size_t at = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
   std::memcpy(to, from, at);
-  for (; at + kLine <= bytes; at += kLine) {
+  for (; at + kCacheLine <= bytes; at += kCacheLine) {
     __builtin_prefetch(from + at + kPrefetchBytes);
     const auto* source = reinterpret_cast<const __m256i*>(from + at);
     const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
@@ -49,9 +49,6 @@ void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store)
   }
   std::memcpy(to + at, from + at, bytes - at);
 }
-
-// Below this, aligning the destination costs more than it gains.
-constexpr size_t kShortCopy = 1024;
 
 void copy(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
@@ -66,6 +63,7 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
 
 }  // namespace
 
-const Kernels kAvx2Kernels{"avx2", find_reducer<Float16, BlendedBFloat16>, copy, copy_past_cache};
+const Kernels kAvx2Kernels{"avx2", find_reducer<Float16, BlendedBFloat16>, copy, copy_together,
+                           copy_past_cache};
 
 }  // namespace mixcomm

@@ -3,7 +3,7 @@
 // What SSE2 and NEON both have.
 constexpr size_t kVectorBytes = 16;
 
-#include "kernels/reduce_loops.h"
+#include "kernels/loops.h"
 
 namespace mixcomm {
 namespace {
@@ -50,6 +50,6 @@ void copy(std::byte* to, const std::byte* from, size_t bytes) { std::memcpy(to, 
 
 }  // namespace
 
-const Kernels kPortableKernels{"portable", find_reducer<Float16>, copy, copy};
+const Kernels kPortableKernels{"portable", find_reducer<Float16>, copy, copy_together, copy};
 
 }  // namespace mixcomm

@@ -8,6 +8,7 @@
 #include "control/group.h"
 #include "core/signature.h"
 #include "core/wait.h"
+#include "kernels/kernels.h"
 #include "transport/mapping.h"
 
 namespace mixcomm {

@@ -12,7 +12,6 @@ namespace mixcomm {
 
 // Words written by different ranks are kept this far apart: CPUs fetch cache lines in pairs.
 inline constexpr size_t kApart = 128;
-inline constexpr size_t kCacheLine = 64;
 inline constexpr size_t kPage = 4096;
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }

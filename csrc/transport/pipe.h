@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "core/dtype.h"
-#include "kernels/kernels.h"
+#include "kernels/copies.h"
 #include "transport/mapping.h"
 
 namespace mixcomm {
@@ -51,7 +51,7 @@ class Pipe {
     if (end - other_end_ > kBytes) return false;
     std::memcpy(ring_ + position_ % kBytes, &envelope, sizeof envelope);
     for_payload(envelope, [&](std::byte* ring, size_t at, size_t bytes) {
-      copy_bytes(ring, payload + at, bytes, envelope.payload_bytes >= kOneWayBytes);
+      writer_.write(ring, payload + at, bytes);
     });
     cursors_->written.store(position_ = end, std::memory_order_release);
     return true;
@@ -93,6 +93,7 @@ class Pipe {
 
   Cursors* cursors_;
   std::byte* ring_;
+  OneWayWriter writer_;
   uint64_t position_ = 0;
   uint64_t other_end_ = 0;  // as last seen
 };

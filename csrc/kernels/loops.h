@@ -1,4 +1,4 @@
-// The reductions, written once on the compiler's vector types and compiled per instruction set.
+// The loops, written once on the compiler's vector types and compiled per instruction set.
 // The including file defines kVectorBytes first. Everything here has internal linkage, so that
 // the linker cannot hand one set's instructions to another.
 #pragma once
@@ -61,7 +61,6 @@ V combine(V a, V b) {
 // How far ahead of a stream its lines are asked for. The CPU's own prefetcher stops at each
 // page's end: with this, a 16 MiB all-reduce measured 10% faster.
 constexpr size_t kPrefetchBytes = 1024;
-constexpr size_t kLine = 64;
 
 // A stretch of whole vectors.
 struct Whole {
@@ -69,7 +68,8 @@ struct Whole {
   typedef uint32_t Unaligned __attribute__((vector_size(kVectorBytes), aligned(1), may_alias));
 
   Bits load(const std::byte* from, int v) const {
-    if (v * kVectorBytes % kLine == 0) __builtin_prefetch(from + v * kVectorBytes + kPrefetchBytes);
+    if (v * kVectorBytes % kCacheLine == 0)
+      __builtin_prefetch(from + v * kVectorBytes + kPrefetchBytes);
     return reinterpret_cast<const Unaligned*>(from)[v];
   }
   void store(std::byte* to, int v, Bits bits) const { reinterpret_cast<Unaligned*>(to)[v] = bits; }
@@ -133,6 +133,29 @@ void reduce(const ReduceArgs& shared_args) {
     const size_t left = args.bytes - at;
     reduce_stretch<Format, reduction>(args, at, Ragged{left < kVectorBytes ? left : kVectorBytes});
   }
+}
+
+template <size_t Count>
+void copy_streams(const Copy* shared_copies, size_t bytes) {
+  Copy copies[Count];
+  std::memcpy(copies, shared_copies, sizeof copies);
+  constexpr size_t kPerLine = kCacheLine / kVectorBytes;
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
+    // Loads come first: one that follows a store at the same offset in a page would stall.
+    Bits line[Count * kPerLine];
+#pragma GCC unroll 12
+    for (size_t i = 0; i < Count * kPerLine; ++i) {
+      line[i] = Whole{}.load(copies[i / kPerLine].from + at, i % kPerLine);
+    }
+#pragma GCC unroll 12
+    for (size_t i = 0; i < Count * kPerLine; ++i) {
+      Whole{}.store(copies[i / kPerLine].to + at, i % kPerLine, line[i]);
+    }
+  }
+}
+
+void copy_together(const Copy* copies, size_t count, size_t bytes) {
+  count == 2 ? copy_streams<2>(copies, bytes) : copy_streams<3>(copies, bytes);
 }
 
 template <class Real>
