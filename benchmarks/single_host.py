@@ -38,6 +38,7 @@ CORES = 2
 MEMORY_RANKS = 8
 ROUND_SECONDS = 0.03
 DTYPE_TURNS = 3
+HUGE_ARRAY = 16 << 20  # NumPy asks for huge pages from 4 MiB, and they speed up MPI's kernel copy.
 MEMORY_NOISE_MIB = 1.0  # What the interpreter's own allocations add between two readings.
 RACE_COLUMNS = "microseconds for mixcomm, for mpi4py, and the speed-up"
 STARTUP = """
@@ -88,9 +89,15 @@ def time_calls(harness: Harness, op: str, size: int, dtype: str = "float32") -> 
 
 
 def race_mpi(args: argparse.Namespace) -> Figures:
-    with open_harness(args, OURS, PEER) as harness:
-        ops = args.op if harness.referee.size == CORES else ["all_reduce"]
-        return {f"{op} {size}": time_calls(harness, op, size) for op in ops for size in args.size}
+    figures = {}
+    with open_harness(args, OURS, PEER) as shared:
+        if args.huge_pages:
+            time_calls(shared, "all_gather", HUGE_ARRAY)  # The harness keeps this allocation.
+        for op in args.op if shared.referee.size == CORES else ["all_reduce"]:
+            for size in args.size:
+                own = shared if args.huge_pages else Harness(shared.contenders, shared.method)
+                figures[f"{op} {size}"] = time_calls(own, op, size)
+    return figures
 
 
 def race_dtypes(args: argparse.Namespace) -> Figures:
@@ -234,6 +241,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", action="append", type=int, help="for oversubscribed (default: 4 and 8)")
     add("--rounds", type=int, default=7, help="turns that each library takes (default: 7)")
     add("--rotate-buffers", action="store_true", help="keep the data out of the cache")
+    add("--huge-pages", action="store_true", help="cut small buffers from a large array")
     add("--cores", type=int, nargs=CORES, help="where ranks crowd (default: the first two)")
     add("--work", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
