@@ -16,7 +16,7 @@ namespace mixcomm {
 
 // A message from one rank's control thread to another's.
 struct Frame {
-  enum class Type : uint8_t { Note, Poison, Question, Answer, Closing, Left };
+  enum class Type : uint8_t { Note, Notice, Poison, Question, Answer, Closing, Left };
 
   Type type;
   std::string payload;

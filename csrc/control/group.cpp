@@ -1,6 +1,9 @@
 #include "control/group.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
 #include <stdexcept>
 #include <system_error>
 
@@ -8,6 +11,9 @@
 
 namespace mixcomm {
 namespace {
+
+// How long an uncancellable call gets to end by itself after the group has failed.
+constexpr Seconds kLastChance{1};
 
 struct Question {
   uint32_t id;
@@ -86,20 +92,43 @@ void Group::send_note(int to, Note note) {
   send(to, {Frame::Type::Note, to_wire(history_.last()) + note.bytes, std::move(note.attachment)});
 }
 
+template <class Ready>
+void Group::await_news(Ready ready) {
+  const auto ready_under_lock = [&] {
+    std::lock_guard lock(mutex_);
+    return ready();
+  };
+  while (!news_.sleep_unless(ready_under_lock, kNap)) {
+    check();
+    check_signals();
+  }
+}
+
+void Group::post_notice(const std::string& key, const std::string& value) {
+  send_to_peers(Frame::Type::Notice, to_wire(key.size()) + key + value);
+  std::lock_guard lock(mutex_);
+  notices_[key] = value;
+  news_.ring();
+}
+
+std::optional<std::string> Group::read_notice(const std::string& key, bool wait) {
+  std::optional<std::string> value;
+  await_news([&] {
+    if (const auto found = notices_.find(key); found != notices_.end()) value = found->second;
+    return value || !wait;
+  });
+  return value;
+}
+
 Group::Note Group::receive_note(int from) {
   std::optional<Frame> frame;
-  const auto arrived = [&] {
-    std::lock_guard lock(mutex_);
+  await_news([&] {
     std::deque<Frame>& notes = peers_[from].notes;
     if (notes.empty()) return false;
     frame = std::move(notes.front());
     notes.pop_front();
     return true;
-  };
-  while (!news_.sleep_unless(arrived, kNap)) {
-    check();
-    check_signals();
-  }
+  });
   std::string_view bytes = frame->payload;
   const Signature mine = history_.last(), theirs = take<Signature>(bytes).value_or(Signature{});
   if (theirs != mine) raise_mismatch(mine, theirs);
@@ -168,6 +197,13 @@ void Group::on_frame(int world_rank, Frame frame) {
       news_.ring();
       break;
     }
+    case Frame::Type::Notice:
+      if (const auto length = take<size_t>(payload); length && *length <= payload.size()) {
+        std::lock_guard lock(mutex_);
+        notices_[std::string(payload.substr(0, *length))] = payload.substr(*length);
+        news_.ring();
+      }
+      break;
     case Frame::Type::Poison:
       record(decode_failure(payload), false);
       break;
@@ -205,7 +241,7 @@ void Group::on_disconnect(int world_rank) {
 }
 
 void Group::on_tick(Seconds elapsed) {
-  if (failed()) return;
+  if (failed()) return end_process_if_stuck(elapsed);
   // Read in this order, `call` is the watched one if the id has not changed meanwhile.
   const uint64_t watched = watched_.load(std::memory_order_acquire);
   const Signature call = history_.last();
@@ -222,6 +258,18 @@ void Group::on_tick(Seconds elapsed) {
   const std::optional<uint32_t> disputed = disputed_;
   lock.unlock();
   watchdog_.tick(elapsed, wait, disputed);
+}
+
+void Group::end_process_if_stuck(Seconds elapsed) {
+  if (!uncancellable_) return;
+  if (stuck_for_ < kLastChance) return void(stuck_for_ += elapsed);
+  std::lock_guard lock(mutex_);
+  std::fprintf(stderr,
+               "mixcomm: %s: %s\nmixcomm: rank %d is in %s, which cannot be cancelled, so it ends "
+               "the job\n",
+               failure_->failure().error_class(), failure_->what(), world_rank(),
+               history_.last().describe().c_str());
+  _exit(1);
 }
 
 // This rank, and those that have left, answer without a message.

@@ -66,9 +66,17 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   void enter(Signature& signature);
   void watch_last_call() { watched_.store(++waits_, std::memory_order_release); }
   void exit() { watched_.store(0, std::memory_order_release); }
+  Signature current_call() const { return history_.last(); }
+  // While this is set, a failure of the group cannot be raised, so it ends the process.
+  void set_uncancellable(bool uncancellable) {
+    uncancellable_.store(uncancellable, std::memory_order_relaxed);
+  }
   // Notes belong to the call in progress, and arrive in the order sent.
   void send_note(int to, Note note);
   Note receive_note(int from);
+  // Notices go to all ranks, at any time, for libraries that meet through a key-value store.
+  void post_notice(const std::string& key, const std::string& value);
+  std::optional<std::string> read_notice(const std::string& key, bool wait);
 
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   // Throws the group's failure, if it has one.
@@ -107,6 +115,9 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   void on_tick(Seconds elapsed) override;
 
   [[noreturn]] void refuse(const char* reason) const;
+  template <class Ready>
+  void await_news(Ready ready);
+  void end_process_if_stuck(Seconds elapsed);
   void ask(int rank, uint32_t question, uint32_t number);
   void record(Failure failure, bool tell_peers);
   void fail_if_deserted(const Signature& call);
@@ -126,19 +137,23 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   std::atomic<uint64_t> watched_ = 0;  // the id of the collective's wait, or 0 between calls
   std::atomic<bool> failed_ = false;
   std::atomic<bool> closed_to_calls_ = false;
+  std::atomic<bool> uncancellable_ = false;
   std::atomic<bool> anyone_closing_ = false;
   Doorbell news_;
 
   mutable std::mutex mutex_;  // guards what follows, down to the watchdog
   std::shared_ptr<Channel> channel_;
   std::vector<Peer> peers_;
+  std::map<std::string, std::string> notices_;
   std::optional<Failed> failure_;
   bool failure_raised_ = false;
   std::optional<uint32_t> disputed_;
   std::map<uint64_t, StalledTransfer> stalled_transfers_;
   uint64_t next_transfer_id_ = uint64_t{1} << 63;  // apart from the collectives' ids
 
-  Watchdog watchdog_;  // the control thread's alone
+  // The control thread's alone.
+  Watchdog watchdog_;
+  Seconds stuck_for_{};
 };
 
 }  // namespace mixcomm

@@ -29,6 +29,10 @@ class Backend {
   virtual void run(const FlatCall& flat) = 0;
   // Whether every call that has returned is also finished.
   virtual bool is_idle() { return true; }
+  // False if `out` and `in` must not overlap at all, except in a reduction of one tensor.
+  virtual bool works_in_place() const { return true; }
+  // The first step of closing: gives up the receives that nothing has matched.
+  virtual void stop_receiving() {}
   // Before the group is left: finishes whatever calls that have returned left undone.
   virtual void flush() {}
   // After it is left: no thread of the backend runs on.

@@ -4,13 +4,14 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "core/dtype.h"
 
 namespace mixcomm {
 
-// A caller's tensor in host memory, with any strides.
+// A caller's tensor, with any strides.
 struct Buffer {
   struct Axis {
     int64_t length;
@@ -20,6 +21,7 @@ struct Buffer {
   std::byte* data = nullptr;
   size_t count = 0;
   DType dtype;
+  int device = -1;  // a GPU's index, if it lies there: then only Python may touch the data
   bool readonly = false;
   std::vector<Axis> axes;  // outermost first; empty when the elements lie in order
   // torch negates and conjugates lazily: the values then differ from what memory holds.
@@ -60,6 +62,7 @@ class Flat {
 
  private:
   Flat(const Buffer& buffer, bool force_copy) : data_(buffer.data) {
+    if (buffer.device >= 0) throw std::logic_error("a GPU tensor was not staged");
     if (buffer.is_flat() && !force_copy) return;
     copy_.reset(new std::byte[buffer.bytes()]);
     data_ = copy_.get();

@@ -50,6 +50,7 @@ struct Call {
   // Elements per rank, empty when even. For all_to_all, `counts` are the ones sent.
   std::vector<size_t> counts;
   std::vector<size_t> recv_counts;
+  std::vector<Buffer> fused;  // if any, an all_reduce of these, end to end, with no `out` or `in`
 };
 
 }  // namespace mixcomm

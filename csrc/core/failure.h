@@ -12,10 +12,16 @@ namespace mixcomm {
 // Why a communicator stopped working. Becomes a CommError in Python.
 struct Failure {
   enum class Kind : uint8_t { Other, Mismatch, PeerLost, Timeout };
+  static constexpr const char* kErrorClasses[] = {"CommError", "MismatchError", "PeerLostError",
+                                                  "CommTimeoutError"};
 
   Kind kind = Kind::Other;
   std::vector<int> ranks;  // the world ranks to blame
   std::string message;
+
+  const char* error_class() const {
+    return kErrorClasses[static_cast<size_t>(kind) % std::size(kErrorClasses)];
+  }
 };
 
 class Failed : public std::exception {

@@ -14,7 +14,8 @@ std::string Signature::describe() const {
     text += dtype.name() + ", with counts";
   } else if (op > Op::Barrier) {
     text += describe_elements(dtype, count);
-    if (counts_digest != 0) text += ", uneven counts #" + std::to_string(counts_digest);
+    const char* digested = op == Op::AllReduce ? ", fused from list #" : ", uneven counts #";
+    if (counts_digest != 0) text += digested + std::to_string(counts_digest);
   }
   if (reduction != Reduction::None) text += ", op=" + name_in(kReductionNames, reduction);
   if (root != kNoRoot) text += ", root=" + std::to_string(root);

@@ -1,6 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "control/group.h"
@@ -10,6 +11,7 @@ namespace mixcomm {
 
 void bind_control(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<Group::TransferWatch>(module, "TransferWatch");
   nb::class_<Group>(module, "Group")
       .def_static("world",
                   [](const std::vector<int>& sockets, int rank, double timeout) {
@@ -24,8 +26,39 @@ void bind_control(nb::module_& module) {
       .def_prop_ro("world_ranks", &Group::world_ranks)
       .def("check", &Group::check)
       .def("fail",
-           [](Group& group, std::string message, std::vector<int> ranks) {
-             group.fail({Failure::Kind::Other, std::move(ranks), std::move(message)});
+           [](Group& group, std::string_view kind, std::string message, std::vector<int> ranks) {
+             const auto found = std::ranges::find(Failure::kErrorClasses, kind);
+             group.fail({static_cast<Failure::Kind>(found - Failure::kErrorClasses),
+                         std::move(ranks), std::move(message)});
+           })
+      .def_prop_ro("failed", &Group::failed)
+      .def("refuse_if_unusable", &Group::refuse_if_unusable)
+      .def("refuse_forked_child", &Group::refuse_forked_child)
+      .def("set_uncancellable", &Group::set_uncancellable)
+      .def("is_closing",
+           [](Group& group, int rank) { return group.presence(rank) != Group::Presence::Here; })
+      .def("has_left",
+           [](Group& group, int rank) { return group.presence(rank) == Group::Presence::Left; })
+      .def(
+          "watch_transfer",
+          [](Group& group, std::string description, std::vector<int> peers) {
+            return make_fork_safe<Group::TransferWatch>(
+                group, StalledTransfer{std::move(description), std::move(peers)});
+          },
+          nb::keep_alive<0, 1>())
+      .def("post_notice",
+           [](Group& group, const std::string& key, const nb::bytes& value) {
+             group.post_notice(key, std::string(value.c_str(), value.size()));
+           })
+      .def("read_notice",
+           [](Group& group, const std::string& key, bool wait) -> std::optional<nb::bytes> {
+             std::optional<std::string> value;
+             {
+               nb::gil_scoped_release released;
+               value = group.read_notice(key, wait);
+             }
+             if (!value) return std::nullopt;
+             return nb::bytes(value->data(), value->size());
            })
       .def("abort",
            [](Group& group, const std::string& reason) {

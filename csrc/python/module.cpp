@@ -35,26 +35,13 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-const char* error_class(Failure::Kind kind) {
-  switch (kind) {
-    case Failure::Kind::Mismatch:
-      return "MismatchError";
-    case Failure::Kind::PeerLost:
-      return "PeerLostError";
-    case Failure::Kind::Timeout:
-      return "CommTimeoutError";
-    default:
-      return "CommError";
-  }
-}
-
 void translate(const std::exception_ptr& exception, void*) {
   try {
     std::rethrow_exception(exception);
   } catch (const Failed& failed) {
     failed.mark_seen();
     const Failure& failure = failed.failure();
-    const nb::object type = nb::module_::import_("mixcomm.errors").attr(error_class(failure.kind));
+    const nb::object type = nb::module_::import_("mixcomm.errors").attr(failure.error_class());
     const nb::object message = nb::bytes(failure.message.data(), failure.message.size())
                                    .attr("decode")("utf-8", "replace");
     PyErr_SetObject(type.ptr(), type(message, failure.ranks).ptr());
@@ -66,6 +53,16 @@ void translate(const std::exception_ptr& exception, void*) {
 }  // namespace
 
 std::shared_ptr<void> keep_alive(nb::handle object) { return {object.inc_ref().ptr(), drop}; }
+
+void rethrow_comm_error(const nb::python_error& error) {
+  const nb::object errors = nb::module_::import_("mixcomm.errors");
+  for (size_t kind = std::size(Failure::kErrorClasses); kind-- > 0;) {
+    if (!error.matches(errors.attr(Failure::kErrorClasses[kind]))) continue;
+    throw Failed({static_cast<Failure::Kind>(kind),
+                  nb::cast<std::vector<int>>(error.value().attr("ranks")),
+                  nb::str(error.value()).c_str()});
+  }
+}
 
 PyObject* raise_in_python(const std::exception_ptr& exception) {
   return PyObject_CallNoArgs(nb::cpp_function([&] { std::rethrow_exception(exception); }).ptr());
@@ -94,6 +91,8 @@ NB_MODULE(_core, module) {
   module.def("use_portable_kernels", use_portable_kernels);
   bind_tensors(module);
   bind_control(module);
+  bind_calls(module);
   bind_runtime(module);
+  bind_libraries(module);
   bind_shortcuts(module);
 }

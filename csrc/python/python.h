@@ -13,6 +13,8 @@ namespace mixcomm {
 
 void bind_tensors(nb::module_& module);
 void bind_control(nb::module_& module);
+void bind_calls(nb::module_& module);
+void bind_libraries(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_shortcuts(nb::module_& module);
 
@@ -23,6 +25,25 @@ void release_dropped_objects();
 
 // For code that nanobind does not wrap: sets the Python error for `exception`, and returns null.
 PyObject* raise_in_python(const std::exception_ptr& exception);
+
+// Throws `error` as a Failed if it is a CommError.
+void rethrow_comm_error(const nb::python_error& error);
+
+// Runs `body`, which calls into Python, from any thread.
+template <class Body>
+auto with_gil(const Body& body) {
+  nb::gil_scoped_acquire gil;
+  try {
+    return body();
+  } catch (const nb::python_error& error) {
+    rethrow_comm_error(error);
+    throw;
+  }
+}
+
+inline nb::handle object_in(const std::shared_ptr<void>& kept) {
+  return static_cast<PyObject*>(kept.get());
+}
 
 // The enumerator that `names` spells as `name`.
 template <class Enum, size_t N>

@@ -4,7 +4,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/hash.h"
 #include "python/python.h"
 #include "runtime/engine.h"
 #include "runtime/native.h"
@@ -15,22 +14,26 @@ namespace {
 using namespace nb::literals;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
-void make_call(Call* self, std::string_view op, std::optional<Buffer> out, std::optional<Buffer> in,
-               uint64_t count, std::string_view reduction, int root, std::vector<size_t> counts,
-               std::vector<size_t> recv_counts) {
-  Signature signature{.count = count,
-                      .dtype = out  ? out->dtype
-                               : in ? in->dtype
-                                    : DType(),
-                      .root = root,
-                      .op = parse<Op>(kOpNames, op),
-                      .reduction = parse<Reduction>(kReductionNames, reduction)};
-  if (!counts.empty()) {
-    // The counts of an all_to_all differ from rank to rank.
-    signature.counts_digest = signature.op == Op::AllToAll ? 1 : hash_of(counts) | 1;
-  }
-  new (self)
-      Call{signature, std::move(out), std::move(in), std::move(counts), std::move(recv_counts)};
+// Makes `body` callable from any thread.
+std::function<void()> as_task(nb::handle body) {
+  return [kept = keep_alive(body)] { with_gil([&] { object_in(kept)(); }); };
+}
+
+Signature signature_on(const Call& call, std::string_view backend) {
+  Signature signature = call.signature;
+  signature.backend = parse<BackendId>(kBackendNames, backend);
+  return signature;
+}
+
+void then(Work& work, nb::callable callback) {
+  work.then([kept = keep_alive(callback)] {
+    nb::gil_scoped_acquire gil;
+    try {
+      object_in(kept)();
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(object_in(kept));
+    }
+  });
 }
 
 nb::dict tallies(const Backend& backend) {
@@ -70,17 +73,17 @@ bool wait(Work& work, std::optional<double> seconds) {
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
-  nb::class_<Call>(module, "Call")
-      .def("__init__", make_call, "op"_a, "out"_a = nb::none(), "x"_a = nb::none(), "count"_a = 0,
-           "reduction"_a = "none", "root"_a = Signature::kNoRoot,
-           "counts"_a = std::vector<size_t>(), "recv_counts"_a = std::vector<size_t>());
-
   nb::class_<Work>(module, "Work")
       .def("is_completed", &Work::is_completed, ReleaseGil())
       .def("wait", wait, "timeout"_a = nb::none())
+      .def("then", then)
       .def("sender", &Work::sender);
 
-  nb::class_<Backend>(module, "Backend").def("tallies", tallies);
+  nb::class_<Backend>(module, "Backend")
+      .def("tallies", tallies)
+      .def("count", [](Backend& backend, std::string_view op, size_t bytes) {
+        backend.count(parse<Op>(kOpNames, op), bytes);
+      });
 
   nb::class_<Native, Backend>(module, "Native")
       .def_static("bytes_for", Native::bytes_for)
@@ -95,28 +98,32 @@ void bind_runtime(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def_static("create",
                   [](Group& group) { return make_fork_safe<Engine>(group.shared_from_this()); })
-      .def("run", &Engine::run, ReleaseGil())
+      .def("run", nb::overload_cast<Call&, Backend&>(&Engine::run), ReleaseGil())
       .def("submit",
-           [](Engine& engine, const Call& call, Backend& backend) {
+           [](Engine& engine, Call call, Backend& backend) {
              release_dropped_objects();
-             return engine.submit(call, backend);
+             // It runs at once within a callback.
+             std::optional<nb::gil_scoped_release> released;
+             if (engine.is_running_here()) released.emplace();
+             return engine.submit(std::move(call), backend);
            })
-      .def("run_set_up",
-           [](Engine& engine, std::string_view name, nb::callable body) {
-             const Op op = parse<Op>(kOpNames, name);
+      .def("run_body",
+           [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
              nb::object result;
              {
                nb::gil_scoped_release released;
-               engine.run_set_up(op, [&] {
-                 nb::gil_scoped_acquire gil;
-                 result = body();
-               });
+               engine.run(signature_on(call, backend), [&] { with_gil([&] { result = body(); }); });
              }
              return result;
            })
+      .def("submit_body",
+           [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
+             return engine.submit(signature_on(call, backend), as_task(body));
+           })
+      .def("perform", &Engine::perform, ReleaseGil())
       .def("reject",
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })
-      .def("is_idle", &Engine::is_idle)
+      .def("is_idle", &Engine::is_idle, ReleaseGil())
       .def("close", &Engine::close, ReleaseGil());
 }
 

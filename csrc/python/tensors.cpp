@@ -188,18 +188,19 @@ void bind_tensors(nb::module_& module) {
           "__init__",
           [](Buffer* self, nb::handle owner, uintptr_t address, std::string_view dtype,
              uint32_t itemsize, std::vector<int64_t> shape, std::vector<int64_t> strides,
-             bool readonly, bool negated, bool conjugated) {
+             bool readonly, bool negated, bool conjugated, int device) {
             Buffer& buffer = *new (self) Buffer;
             buffer.data = reinterpret_cast<std::byte*>(address);
             buffer.dtype = DType(dtype, itemsize);
             buffer.set_layout(shape, strides);
             buffer.readonly = readonly;
+            buffer.device = device;
             buffer.negated = negated;
             buffer.conjugated = conjugated;
             buffer.owner = keep_alive(owner);
           },
           "owner"_a, "address"_a, "dtype"_a, "itemsize"_a, "shape"_a, "strides"_a,
-          "readonly"_a = false, "negated"_a = false, "conjugated"_a = false)
+          "readonly"_a = false, "negated"_a = false, "conjugated"_a = false, "device"_a = -1)
       .def_static("plain",
                   [](nb::handle object, nb::handle owner) -> std::optional<Buffer> {
                     Buffer buffer;
@@ -209,6 +210,10 @@ void bind_tensors(nb::module_& module) {
                   })
       .def_static("from_dlpack", from_dlpack)
       .def_ro("count", &Buffer::count)
+      .def_ro("device", &Buffer::device)
+      .def_prop_ro("owner",
+                   [](const Buffer& buffer) { return nb::borrow(object_in(buffer.owner)); })
+      .def("overlaps", &Buffer::overlaps)
       .def_ro("readonly", &Buffer::readonly)
       .def_prop_ro("dtype", [](const Buffer& buffer) { return buffer.dtype.name(); })
       .def_prop_ro("nbytes", &Buffer::bytes)

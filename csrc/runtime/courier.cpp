@@ -97,14 +97,17 @@ bool Courier::is_idle() {
   return mailbox_.idle();
 }
 
-void Courier::flush() {
-  std::unique_lock lock(mutex_);
+void Courier::stop_receiving() {
+  std::lock_guard lock(mutex_);
   while (advance()) {
   }
   mailbox_.abandon_unmatched_receives();
+}
+
+void Courier::flush() {
+  std::unique_lock lock(mutex_);
   const auto batches = in_flight_;
   lock.unlock();
-  group_.announce_closing();
   for (const auto& batch : batches) {
     try {
       wait(*batch, std::nullopt);

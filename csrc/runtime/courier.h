@@ -28,7 +28,9 @@ class Courier {
   bool wait(const Batch& batch, std::optional<Seconds> limit);
 
   bool is_idle();
-  // Delivers what has been sent, and gives up the receives that nothing has matched.
+  // Gives up the receives that nothing has matched.
+  void stop_receiving();
+  // Delivers what has been sent.
   void flush();
   // After this, no transfer is pending and the shared memory is not touched again.
   void stop();

@@ -23,24 +23,84 @@ bool is_in_place(const Call& call, int rank, int size) {
 
 class Engine::TaskWork final : public Work {
  public:
-  TaskWork(std::shared_ptr<Engine> engine, std::shared_ptr<Sequencer::Task> task)
-      : engine_(std::move(engine)), task_(std::move(task)) {}
+  struct Outcome {
+    bool succeeded = false;
+    std::optional<Failed> refusal;
+  };
+
+  TaskWork(std::shared_ptr<Engine> engine, std::shared_ptr<Sequencer::Task> task,
+           std::shared_ptr<Outcome> outcome)
+      : engine_(std::move(engine)), task_(std::move(task)), outcome_(std::move(outcome)) {}
 
   bool is_completed() override {
     engine_->group_->refuse_forked_child();
     return task_->done;
   }
+
   bool wait(std::optional<Seconds> limit) override {
-    engine_->group_->refuse_forked_child();
-    return engine_->wait(*task_, limit);
+    Group& group = *engine_->group_;
+    group.refuse_forked_child();
+    const Deadline deadline(limit);
+    const auto over = [&] {
+      // A task that we start here could not be left running at the deadline.
+      if (!limit && !task_->done) engine_->sequencer_.help(*task_);
+      return task_->done || deadline.passed();
+    };
+    try {
+      // As if crowded: the worker needs a core more than this thread does.
+      wait_until(over, engine_->sequencer_.bell(), true, [] {});
+    } catch (const std::exception& error) {
+      group.abort("broke off a wait: " + describe_error(error));
+      wait_for_the_end();
+      throw;
+    }
+    if (!task_->done) return false;
+    if (outcome_->refusal) throw *outcome_->refusal;
+    if (!outcome_->succeeded) group.raise();
+    return true;
+  }
+
+  void then(std::function<void()> callback) override {
+    engine_->sequencer_.then(*task_, std::move(callback));
   }
 
  private:
+  // The group has failed, so this is brief. Afterwards the caller's memory is left alone.
+  void wait_for_the_end() {
+    Sequencer& sequencer = engine_->sequencer_;
+    while (!sequencer.bell().sleep_unless([&] { return task_->done.load(); }, kNap)) {
+      sequencer.help(*task_);
+      if (sequencer.is_running_here()) return;
+    }
+  }
+
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Sequencer::Task> task_;
+  std::shared_ptr<Outcome> outcome_;
 };
 
-void Engine::adopt(std::shared_ptr<Backend> backend) { backends_.push_back(std::move(backend)); }
+void Engine::adopt(std::shared_ptr<Backend> backend) {
+  std::lock_guard lock(backends_mutex_);
+  backends_.push_back(std::move(backend));
+}
+
+std::vector<std::shared_ptr<Backend>> Engine::backends() {
+  std::lock_guard lock(backends_mutex_);
+  return backends_;
+}
+
+std::shared_ptr<Engine::TaskWork> Engine::enqueue(std::function<void()> body) {
+  auto outcome = std::make_shared<TaskWork::Outcome>();
+  auto task = sequencer_.submit([outcome, body = std::move(body)] {
+    try {
+      body();
+      outcome->succeeded = true;
+    } catch (const Failed& failed) {
+      outcome->refusal = failed;
+    }
+  });
+  return std::make_shared<TaskWork>(shared_from_this(), std::move(task), std::move(outcome));
+}
 
 template <class Body>
 void Engine::in_turn(const Body& body) {
@@ -48,16 +108,7 @@ void Engine::in_turn(const Body& body) {
   if (sequencer_.is_running_here()) {
     throw std::runtime_error("a signal handler cannot wait for the communicator it interrupted");
   }
-  const auto task = sequencer_.submit(body);
-  try {
-    wait(*task, std::nullopt);
-  } catch (...) {
-    // `body` refers to our caller's stack. The group has failed, so the task ends soon.
-    while (!sequencer_.bell().sleep_unless([&] { return task->done.load(); }, kNap)) {
-      sequencer_.help(*task);
-    }
-    throw;
-  }
+  enqueue(body)->wait(std::nullopt);
 }
 
 template <class Body>
@@ -66,9 +117,11 @@ void Engine::as_collective(Signature& signature, const Body& body) {
   try {
     body();
   } catch (const Failed&) {
+    group_->exit();
     throw;
   } catch (const std::exception& error) {
     group_->abort("broke off " + signature.describe() + ": " + describe_error(error));
+    group_->exit();
     throw;
   }
   group_->exit();
@@ -81,15 +134,24 @@ void Engine::run(Call& call, Backend& backend) {
 
 std::shared_ptr<Work> Engine::submit(Call call, Backend& backend) {
   group_->refuse_if_unusable();
-  auto task = sequencer_.submit(
-      [this, &backend, call = std::move(call)]() mutable { execute(call, backend); });
-  return std::make_shared<TaskWork>(shared_from_this(), std::move(task));
+  return enqueue([this, &backend, call = std::move(call)]() mutable { execute(call, backend); });
 }
 
-void Engine::run_set_up(Op op, const std::function<void()>& body) {
+void Engine::run(Signature signature, const std::function<void()>& body) {
   group_->refuse_if_unusable();
-  Signature signature{.dtype = {}, .op = op};
   in_turn([&] { as_collective(signature, body); });
+}
+
+std::shared_ptr<Work> Engine::submit(Signature signature, std::function<void()> body) {
+  group_->refuse_if_unusable();
+  return enqueue(
+      [this, signature, body = std::move(body)]() mutable { as_collective(signature, body); });
+}
+
+void Engine::perform(Call& call, Backend& backend) {
+  if (!sequencer_.is_running_here()) throw std::logic_error("it is not this call's turn");
+  call.signature = group_->current_call();
+  move_data(call, backend);
 }
 
 void Engine::reject(Op op) {
@@ -99,64 +161,62 @@ void Engine::reject(Op op) {
     if (!group_->failed()) group_->enter(signature);
   };
   if (const Sequencer::Turn turn(sequencer_); turn) return hold_place();
-  sequencer_.submit(hold_place);
+  enqueue(hold_place);
+}
+
+void Engine::execute(Call& call, Backend& backend) {
+  call.signature.backend = backend.id();
+  as_collective(call.signature, [&] { move_data(call, backend); });
 }
 
 // Strides and overlaps are dealt with here, when the call's turn has come, since an earlier call
 // may still have been writing the same tensor when it was issued.
-void Engine::execute(Call& call, Backend& backend) {
-  Signature& signature = call.signature;
-  signature.backend = backend.id();
-  as_collective(signature, [&] {
-    const bool one_tensor = signature.op == Op::AllReduce || signature.op == Op::Reduce;
-    Flat in, out;
-    if (call.in) {
-      const bool clobbered = !one_tensor && call.out && call.out->is_flat() &&
-                             call.in->overlaps(*call.out) &&
-                             !is_in_place(call, group_->rank(), group_->size());
-      in = Flat::for_reading(*call.in, clobbered);
-    }
-    if (call.out && !one_tensor) out = Flat::for_writing(*call.out);
-    const Flat& result = one_tensor ? in : out;
-    backend.run({call, call.out ? result.data() : nullptr, in.data()});
-    if (call.out) result.write_back(*call.out);
-    backend.count(signature.op,
-                  std::max(call.in ? call.in->bytes() : 0, call.out ? call.out->bytes() : 0));
-  });
+void Engine::move_data(const Call& call, Backend& backend) {
+  if (!call.fused.empty()) return reduce_fused(call, backend);
+  const Op op = call.signature.op;
+  const bool one_tensor = op == Op::AllReduce || op == Op::Reduce;
+  Flat in, out;
+  if (call.in) {
+    const bool clobbered =
+        !one_tensor && call.out && call.out->is_flat() && call.in->overlaps(*call.out) &&
+        !(backend.works_in_place() && is_in_place(call, group_->rank(), group_->size()));
+    in = Flat::for_reading(*call.in, clobbered);
+  }
+  if (call.out && !one_tensor) out = Flat::for_writing(*call.out);
+  const Flat& result = one_tensor ? in : out;
+  backend.run({call, call.out ? result.data() : nullptr, in.data()});
+  if (call.out) result.write_back(*call.out);
+  backend.count(op, std::max(call.in ? call.in->bytes() : 0, call.out ? call.out->bytes() : 0));
 }
 
-bool Engine::wait(Sequencer::Task& task, std::optional<Seconds> limit) {
-  const Deadline deadline(limit);
-  const auto over = [&] {
-    // A task that we start here could not be left running at the deadline.
-    if (!limit && !task.done) sequencer_.help(task);
-    return task.done || deadline.passed();
-  };
-  try {
-    // The worker needs a core more than this thread does.
-    wait_until(over, sequencer_.bell(), true, [] {});
-  } catch (const std::exception& error) {
-    group_->abort("broke off a wait: " + describe_error(error));
-    throw;
-  }
-  if (!task.done) return false;
-  if (task.error) std::rethrow_exception(task.error);
-  return true;
+void Engine::reduce_fused(const Call& call, Backend& backend) {
+  Buffer bucket;
+  bucket.count = call.signature.count;
+  bucket.dtype = call.signature.dtype;
+  bucket_.resize(std::max(bucket_.size(), bucket.bytes()));
+  std::byte* at = bucket.data = bucket_.data();
+  for (const Buffer& tensor : call.fused) tensor.pack(std::exchange(at, at + tensor.bytes()));
+  move_data({call.signature, bucket, bucket, {}, {}, {}}, backend);
+  at = bucket.data;
+  for (const Buffer& tensor : call.fused) tensor.unpack(std::exchange(at, at + tensor.bytes()));
 }
 
 bool Engine::is_idle() {
   if (group_->inherited_by_fork()) return true;
   const Sequencer::Turn turn(sequencer_);
-  return turn && std::ranges::all_of(backends_, &Backend::is_idle);
+  return turn && std::ranges::all_of(backends(), &Backend::is_idle);
 }
 
 void Engine::close() {
-  if (group_->inherited_by_fork() || !group_->begin_closing()) return;
+  if (group_->inherited_by_fork()) return;
   if (sequencer_.is_running_here()) return group_->abort("closed the communicator during a call");
+  if (!group_->begin_closing()) return;
   std::exception_ptr interruption;
   try {
     in_turn([&] {
-      for (const auto& backend : backends_) backend->flush();
+      for (const auto& backend : backends()) backend->stop_receiving();
+      group_->announce_closing();
+      for (const auto& backend : backends()) backend->flush();
     });
   } catch (const Failed&) {
     // The group holds it.
@@ -167,7 +227,8 @@ void Engine::close() {
   const std::optional<Failed> failure = group_->unseen_failure();
   group_->leave();
   sequencer_.stop();
-  for (const auto& backend : backends_) backend->stop();
+  for (const auto& backend : backends()) backend->stop();
+  bucket_ = std::vector<std::byte>();
   if (interruption) std::rethrow_exception(interruption);
   if (failure) throw *failure;
 }

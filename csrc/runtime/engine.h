@@ -12,7 +12,8 @@
 namespace mixcomm {
 
 // Runs one communicator's collectives, on any backend, in the order they were issued.
-// Whatever goes wrong inside one fails the group.
+// An exception inside one fails the group, unless it is a `Failed`: that has either done so
+// already, or is a refusal that all ranks have agreed on.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
   explicit Engine(std::shared_ptr<Group> group) : group_(std::move(group)) {}
@@ -21,8 +22,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   void run(Call& call, Backend& backend);
   std::shared_ptr<Work> submit(Call call, Backend& backend);
-  // Runs `body` as a collective of the control channel.
-  void run_set_up(Op op, const std::function<void()>& body);
+
+  // The same for a collective that `body` carries out. It may use `perform`, once.
+  void run(Signature signature, const std::function<void()>& body);
+  std::shared_ptr<Work> submit(Signature signature, std::function<void()> body);
+  void perform(Call& call, Backend& backend);
+
   // Uses up a place in the order, so that the peers' call is not paired with our next.
   void reject(Op op);
 
@@ -31,6 +36,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Finishes what was issued, and leaves. Throws a failure that the program has not seen.
   void close();
 
+  bool is_running_here() const { return sequencer_.is_running_here(); }
   const std::shared_ptr<Group>& group() const { return group_; }
 
  private:
@@ -41,10 +47,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
   template <class Body>
   void as_collective(Signature& signature, const Body& body);
   void execute(Call& call, Backend& backend);
-  bool wait(Sequencer::Task& task, std::optional<Seconds> limit);
+  void move_data(const Call& call, Backend& backend);
+  void reduce_fused(const Call& call, Backend& backend);
+  std::shared_ptr<TaskWork> enqueue(std::function<void()> body);
+  std::vector<std::shared_ptr<Backend>> backends();
 
   const std::shared_ptr<Group> group_;
+  std::mutex backends_mutex_;
   std::vector<std::shared_ptr<Backend>> backends_;
+  std::vector<std::byte> bucket_;
   Sequencer sequencer_;
 };
 

@@ -22,6 +22,7 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
 
   void run(const FlatCall& flat) override { collectives_.run(flat); }
   bool is_idle() override { return collectives_.last_call_confirmed() && courier_.is_idle(); }
+  void stop_receiving() override { courier_.stop_receiving(); }
   void flush() override;
   void stop() override {
     courier_.stop();

@@ -6,35 +6,49 @@ namespace mixcomm {
 
 Sequencer::Turn::Turn(Sequencer& sequencer) {
   std::lock_guard lock(sequencer.mutex_);
-  if (sequencer.is_running() || !sequencer.queue_.empty()) return;
+  within_callback_ = sequencer.in_callback_here();
+  if (!within_callback_ && (sequencer.is_running() || !sequencer.queue_.empty())) return;
   sequencer.runner_ = std::this_thread::get_id();
+  sequencer.in_callback_ = false;
   sequencer_ = &sequencer;
 }
 
 Sequencer::Turn::~Turn() {
   if (!sequencer_) return;
   std::lock_guard lock(sequencer_->mutex_);
+  sequencer_->in_callback_ = within_callback_;
+  if (within_callback_) return;
   sequencer_->runner_ = {};
   if (!sequencer_->queue_.empty()) sequencer_->changed_.notify_one();
 }
 
 std::shared_ptr<Sequencer::Task> Sequencer::submit(std::function<void()> body) {
-  auto task = std::make_shared<Task>(std::move(body));
-  {
-    std::lock_guard lock(mutex_);
-    if (!worker_.joinable() && !stopping_) {
-      worker_ = start_background_thread("mixcomm-worker", [this] { serve(); });
-    }
-    queue_.push_back(task);
+  auto task = std::make_shared<Task>();
+  task->body = std::move(body);
+  std::unique_lock lock(mutex_);
+  if (in_callback_here()) {
+    run(*task, lock);
+    return task;
   }
+  if (!worker_.joinable() && !stopping_) {
+    worker_ = start_background_thread("mixcomm-worker", [this] { serve(); });
+  }
+  queue_.push_back(task);
+  lock.unlock();
   changed_.notify_one();
   return task;
 }
 
+void Sequencer::then(Task& task, std::function<void()> callback) {
+  std::unique_lock lock(mutex_);
+  if (!task.done) return task.callbacks.push_back(std::move(callback));
+  lock.unlock();
+  callback();
+}
+
 void Sequencer::help(const Task& task) {
   std::unique_lock lock(mutex_);
-  while (!task.done && !is_running() && !queue_.empty()) run_next(lock);
-  if (!queue_.empty()) changed_.notify_one();
+  while (!task.done && !queue_.empty() && (!is_running() || in_callback_here())) run_next(lock);
 }
 
 bool Sequencer::is_running_here() const {
@@ -51,28 +65,49 @@ void Sequencer::stop() {
   if (worker.joinable()) worker.join();
 }
 
-void Sequencer::run_next(std::unique_lock<std::mutex>& lock) {
-  std::shared_ptr<Task> task = std::move(queue_.front());
-  queue_.pop_front();
-  runner_ = std::this_thread::get_id();
+void Sequencer::run(Task& task, std::unique_lock<std::mutex>& lock) {
+  const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
+  const bool outer_callback = std::exchange(in_callback_, false);
   lock.unlock();
+  std::exception_ptr error;
   try {
-    task->body();
+    task.body();
   } catch (...) {
-    task->error = std::current_exception();
+    error = std::current_exception();
   }
-  task->body = nullptr;  // lets go of the tensors
+  task.body = nullptr;  // lets go of the tensors
+
   lock.lock();
-  runner_ = {};
-  task->done = true;
+  task.done = true;
   bell_.ring();
+  if (!task.callbacks.empty()) {
+    in_callback_ = true;
+    lock.unlock();
+    for (const auto& callback : std::exchange(task.callbacks, {})) callback();
+    lock.lock();
+  }
+  runner_ = outer_runner;
+  in_callback_ = outer_callback;
+  if (!queue_.empty() || stopping_) changed_.notify_one();
+  if (error) std::rethrow_exception(error);
+}
+
+void Sequencer::run_next(std::unique_lock<std::mutex>& lock) {
+  const std::shared_ptr<Task> task = std::move(queue_.front());
+  queue_.pop_front();
+  run(*task, lock);
 }
 
 void Sequencer::serve() {
-  for (std::unique_lock lock(mutex_);;) {
-    changed_.wait(lock, [&] { return queue_.empty() ? stopping_ : !is_running(); });
-    if (queue_.empty()) return;
-    run_next(lock);
+  for (;;) {
+    try {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [&] { return queue_.empty() ? stopping_ : !is_running(); });
+      if (queue_.empty()) return;
+      run_next(lock);
+    } catch (const std::exception&) {
+      // The task has noted its failure for whoever waits for it.
+    }
   }
 }
 

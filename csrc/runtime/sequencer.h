@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "core/wait.h"
 
@@ -14,15 +15,18 @@ namespace mixcomm {
 
 // Runs tasks one at a time, first in, first out: on a caller's thread when it would otherwise
 // wait, which saves two hand-offs, and else on a worker.
+//
+// A task's callbacks run before the next task, and what they start runs at once, ahead of the
+// queue. So its place in the order does not depend on how full the queue was on this rank.
 class Sequencer {
  public:
   struct Task {
     std::function<void()> body;
     std::atomic<bool> done = false;
-    std::exception_ptr error;
+    std::vector<std::function<void()>> callbacks;
   };
 
-  // The right to run on the calling thread. False if a task is running or queued.
+  // The right to run on the calling thread. False if another task comes first.
   class Turn {
    public:
     explicit Turn(Sequencer& sequencer);
@@ -32,29 +36,36 @@ class Sequencer {
 
    private:
     Sequencer* sequencer_ = nullptr;
+    bool within_callback_ = false;
   };
 
   ~Sequencer() { stop(); }
 
+  // What `body` throws goes to the thread that runs it; the worker drops it.
   std::shared_ptr<Task> submit(std::function<void()> body);
+  // Runs `callback`, which must not throw, once `task` is done: here and now if it already is.
+  void then(Task& task, std::function<void()> callback);
   // Runs queued tasks here until `task` is done, or another thread has the turn.
   void help(const Task& task);
   // Rung after each task.
   Doorbell& bell() { return bell_; }
-  // True in a signal handler that interrupted a task, which must not wait for another.
+  // Whether this thread has the turn: it is in a callback, or in a signal handler within a task.
   bool is_running_here() const;
   // Finishes the queue. Later tasks run only if somebody helps.
   void stop();
 
  private:
+  void run(Task& task, std::unique_lock<std::mutex>& lock);
   void run_next(std::unique_lock<std::mutex>& lock);
   void serve();
   bool is_running() const { return runner_ != std::thread::id(); }
+  bool in_callback_here() const { return in_callback_ && runner_ == std::this_thread::get_id(); }
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<Task>> queue_;
   std::thread::id runner_;
+  bool in_callback_ = false;
   bool stopping_ = false;
   Doorbell bell_;
   std::thread worker_;

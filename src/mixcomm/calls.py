@@ -4,6 +4,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from mixcomm._core import Buffer, Call
 from mixcomm.buffers import Tensor, readable, writable
 
@@ -28,6 +30,20 @@ class Checker:
     def all_reduce(self, x: Tensor, op: str) -> Call:
         both = writable(x, "x")
         return Call("all_reduce", both, both, both.count, _reduction(op, both, x))
+
+    def all_reduce_many(self, tensors: Iterable[Tensor], op: str, bucket_bytes: int) -> list[Call]:
+        if hasattr(tensors, "dtype") or not isinstance(tensors, Iterable):
+            raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}")
+        # An empty list still takes a place in the order.
+        listed = list(tensors) or [np.empty(0, np.float32)]
+
+        def check(index: int) -> Buffer:
+            buffer = writable(listed[index], f"tensors[{index}]")
+            _reduction(op, buffer, listed[index])
+            return buffer
+
+        check(0)
+        return Call.fuse(listed, op, bucket_bytes, check)
 
     def reduce(self, x: Tensor, root: int, op: str) -> Call:
         root = self._rank_in_group(root, "root")

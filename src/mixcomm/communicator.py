@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from mixcomm import _core, backends, lifetime
-from mixcomm.backends import native
+from mixcomm import _core, lifetime
 from mixcomm.buffers import Tensor
 from mixcomm.calls import Checker, Counts, Message, integer
 from mixcomm.control import Control
+from mixcomm.dispatch import Dispatcher
+from mixcomm.routing import Table
 from mixcomm.settings import Settings
-from mixcomm.work import Work
+from mixcomm.work import Series, Work
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -34,14 +35,17 @@ class Communicator:
     after a `CommError` the call's outputs are undefined, and all later calls raise.
     """
 
-    def __init__(self, control: Control, engine: _core.Engine, settings: Settings) -> None:
+    def __init__(
+        self, control: Control, engine: _core.Engine, settings: Settings, table: Table | None
+    ) -> None:
         group = control.group
         self._control = control
         self._engine = engine
         self._settings = settings
         self._check = Checker(group.rank, group.size)
-        self._shortcuts = _core.Shortcuts(engine)
-        self._native = native.start(control, engine)
+        self._table = table
+        self._dispatcher = Dispatcher(control, engine, settings, table)
+        self._shortcuts = self._dispatcher.shortcuts
         self._finalizer = lifetime.close_eventually(self, engine, group)
 
     @property
@@ -77,7 +81,7 @@ class Communicator:
     @property
     def backends(self) -> tuple[str, ...]:
         """The backends that every rank can use."""
-        return backends.NAMES
+        return self._dispatcher.roster.usable
 
     @_shortcut(tensors=1)
     def all_reduce(
@@ -85,6 +89,29 @@ class Communicator:
     ) -> Any:
         """Replace `x` on every rank with the reduction of all ranks' `x`."""
         return self._collective(self._check.all_reduce, backend, async_op, x, op)
+
+    def all_reduce_many(
+        self,
+        tensors: Iterable[Tensor],
+        *,
+        op: str = "sum",
+        backend: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """`all_reduce` each of `tensors`, with the small ones fused into few calls."""
+        dispatcher = self._dispatcher
+        try:
+            calls = self._check.all_reduce_many(tensors, op, dispatcher.bucket_bytes(backend))
+            routed = [(c, dispatcher.choose(backend, c.op, c.device, c.nbytes)) for c in calls]
+        except Exception:
+            self._engine.reject("all_reduce")
+            raise
+        if async_op:
+            handles = [dispatcher.submit(call, name) for call, name in routed]
+            return Work(Series(handles), self, returns_sender=False)
+        for call, name in routed:
+            dispatcher.run(call, name)
+        return None
 
     @_shortcut(tensors=1)
     def reduce(
@@ -224,7 +251,7 @@ class Communicator:
         """Make all these sends and receives, each a (tensor, peer) with tag 0, at the same time."""
         outgoing = [self._check.send(x, dst, 0) for x, dst in _pairs(sends, "sends")]
         incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
-        posted = self._choose(backend).post(outgoing, incoming, bool(async_op))
+        posted = self._dispatcher.post(outgoing, incoming, backend, bool(async_op))
         work = Work(posted, self, returns_sender=False)
         return work if async_op else work.wait()
 
@@ -248,17 +275,14 @@ class Communicator:
             self._control.gather(None)
             return child
 
-        child = self._engine.run_set_up("split", form_group)
-        return None if child is None else start(child.group, lambda: child, self._settings)
+        child = self._engine.run_body(_core.Call("split"), "none", form_group)
+        if child is None:
+            return None
+        return start(child.group, lambda: (child, self._table), self._settings)
 
     def stats(self) -> dict[str, Any]:
-        """Calls and bytes so far, by backend and by op. The keys are provisional."""
-        ops = {
-            op: {"calls": calls, "bytes": size}
-            for op, (calls, size) in self._native.tallies().items()
-        }
-        totals = {key: sum(tally[key] for tally in ops.values()) for key in ("calls", "bytes")}
-        return {"native": {**totals, "ops": ops}}
+        """Calls and bytes by backend and op, and the routes of `auto`. The keys are provisional."""
+        return self._dispatcher.stats()
 
     def abort(self) -> None:
         """Make every call on this communicator raise, on all ranks. Any thread may call it."""
@@ -295,34 +319,32 @@ class Communicator:
     ) -> Any:
         try:
             call = check(*arguments)
-            backend = self._choose(name)
+            name = self._dispatcher.choose(name, call.op, call.device, call.nbytes)
         except Exception:
             self._engine.reject(check.__name__)
             raise
         if async_op:
-            return Work(self._engine.submit(call, backend), self, returns_sender=False)
-        self._shortcuts.learn(call, backend)
-        self._engine.run(call, backend)
-        return None
+            return Work(self._dispatcher.submit(call, name), self, returns_sender=False)
+        return self._dispatcher.run(call, name)
 
     def _transfer(self, message: Message, sending: bool, name: str | None, async_op: bool) -> Work:
-        backend = self._choose(name)
-        if not async_op:
-            self._shortcuts.learn_transfer(sending, message[1], message[2], backend)
         sends, recvs = ([message], []) if sending else ([], [message])
-        return Work(backend.post(sends, recvs, bool(async_op)), self, returns_sender=not sending)
-
-    def _choose(self, backend: str | None) -> _core.Native:
-        if backend is not None:
-            backends.check_name(backend)
-        return self._native
+        posted = self._dispatcher.post(sends, recvs, name, bool(async_op))
+        return Work(posted, self, returns_sender=not sending)
 
 
-def start(group: _core.Group, locate: Callable[[], Control], settings: Settings) -> Communicator:
+def start(
+    group: _core.Group, prepare: Callable[[], tuple[Control, Table | None]], settings: Settings
+) -> Communicator:
     """Make the communicator of a new group, as that group's first collective."""
     engine = _core.Engine.create(group)
+
+    def make() -> Communicator:
+        control, table = prepare()
+        return Communicator(control, engine, settings, table)
+
     try:
-        return engine.run_set_up("init", lambda: Communicator(locate(), engine, settings))
+        return engine.run_body(_core.Call("init"), "none", make)
     except BaseException:
         engine.close()
         raise

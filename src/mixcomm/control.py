@@ -1,7 +1,7 @@
 """Agreement among a group's ranks over the control channel, which needs no backend."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,10 @@ class Control:
     group: _core.Group
     hosts: tuple[int, ...]
     """A number for each rank's host, equal for ranks that can share memory."""
+    timeout: float
+    address: str | None = None
+    """This rank's address on the network between the job's hosts, if there is one."""
+    interface: str | None = None
     crowded: bool = False
     """Whether the job's ranks on this host outnumber the cores that they may use."""
 
@@ -36,10 +40,10 @@ class Control:
         """Run `step` on every rank. If it fails on any, all raise the same error."""
         try:
             result = step()
-        except CommError:
-            raise
         except Exception as error:
-            self._agree(what, f"{type(error).__name__}: {error}")
+            self.group.check()
+            plain = isinstance(error, RuntimeError | ValueError)
+            self._agree(what, str(error) if plain else f"{type(error).__name__}: {error}")
             raise
         self._agree(what, None)
         return result
@@ -53,14 +57,16 @@ class Control:
         return replace(self, group=group, hosts=tuple(self.hosts[rank] for rank in members))
 
     def _agree(self, what: str, my_problem: str | None) -> None:
-        ranks_with: dict[str, list[int]] = {}
-        for rank, problem in zip(self.group.world_ranks, self.gather(my_problem), strict=True):
-            if problem:
-                ranks_with.setdefault(problem, []).append(rank)
-        if not ranks_with:
-            return
-        details = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_with.items())
-        culprits = [rank for ranks in ranks_with.values() for rank in ranks]
-        # Through the group, so that a rank that hears of it early still raises the same error.
-        self.group.fail(f"{what} failed on {details}", culprits)
-        self.group.check()
+        details, culprits = blame(self.group.world_ranks, self.gather(my_problem))
+        if culprits:
+            raise CommError(f"{what} failed on {details}", culprits)
+
+
+def blame(ranks: Sequence[int], problems: Sequence[str | None]) -> tuple[str, list[int]]:
+    """Say who has which problem, and list those that have one."""
+    ranks_with: dict[str, list[int]] = {}
+    for rank, problem in zip(ranks, problems, strict=True):
+        if problem:
+            ranks_with.setdefault(problem, []).append(rank)
+    details = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_with.items())
+    return details, [rank for ranks in ranks_with.values() for rank in ranks]

@@ -16,6 +16,7 @@ class Settings:
     backend: str = "auto"
     timeout: float = 600.0
     interface: str | None = None
+    tuning: str | None = None
     store: str | None = None
     secret: str | None = field(default=None, repr=False)
     # These have no variable: the launcher, or the program, knows them.
@@ -44,6 +45,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _text,
     "timeout": _seconds,
     "interface": _text,
+    "tuning": os.fsdecode,
     "store": os.fspath,
     "secret": _text,
 }

@@ -1,14 +1,17 @@
 """`init`: from a process that a launcher started to a working Communicator."""
 
 import os
+import warnings
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 from mixcomm import _core, launch
 from mixcomm.backends import check_name
 from mixcomm.communicator import Communicator, start
 from mixcomm.control import Control
-from mixcomm.errors import CommError
-from mixcomm.settings import load_settings
+from mixcomm.routing import Table
+from mixcomm.settings import Settings, load_settings
 
 
 def init(
@@ -21,6 +24,7 @@ def init(
     store: str | os.PathLike[str] | None = None,
     secret: str | None = None,
     interface: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Communicator:
     """Meet the job's other ranks and return a new communicator of them all.
 
@@ -38,22 +42,45 @@ def init(
         store=store,
         secret=secret,
         interface=interface,
+        tuning=tuning,
     )
+    return connect(settings)
+
+
+def connect(settings: Settings, store: Any = None) -> Communicator:
+    """`init` with its settings read. Ranks meet in the `torch.distributed` store, if given one."""
     for name in (settings.backend, *settings.backends):
         check_name(name)
-    member = launch.join(settings)
+    member = launch.join(settings, store)
     sockets = [
         -1 if peer == member.rank else member.links[peer].detach() for peer in range(member.size)
     ]
     group = _core.Group.world(sockets, member.rank, settings.timeout)
 
-    def locate() -> Control:
-        if len(set(member.hosts)) > 1:
-            raise CommError("the job spans hosts, but `native` needs all ranks on one")
-        # A launcher may bind each rank to a core of its own, so one rank's mask does not tell.
-        masks = Control(group, member.hosts).gather(sorted(os.sched_getaffinity(0)))
-        here = member.hosts[member.rank]
-        local = [mask for mask, host in zip(masks, member.hosts, strict=True) if host == here]
-        return Control(group, member.hosts, crowded=len(local) > len(set().union(*local)))
+    control = Control(group, member.hosts, settings.timeout, member.address, member.interface)
+    comm = start(group, lambda: (_count_cores(control), _share_table(control, settings)), settings)
+    if (objection := comm._dispatcher.router.set_aside) and member.rank == 0:
+        warnings.warn(f"the tuning table {settings.tuning} is not used: {objection}", stacklevel=3)
+    return comm
 
-    return start(group, locate, settings)
+
+def _count_cores(control: Control) -> Control:
+    # A launcher may bind each rank to a core of its own, so one rank's mask does not tell.
+    masks = control.gather(sorted(os.sched_getaffinity(0)))
+    here = control.hosts[control.group.rank]
+    local = [mask for mask, host in zip(masks, control.hosts, strict=True) if host == here]
+    return replace(control, crowded=len(local) > len(set().union(*local)))
+
+
+def _share_table(control: Control, settings: Settings) -> Table | None:
+    """Rank 0's table: the file need not exist anywhere else."""
+    document = problem = None
+    if control.group.rank == 0 and settings.tuning:
+        try:
+            document = replace(Table.read(settings.tuning), meta={}).to_json()
+        except ValueError as error:
+            problem = str(error)
+    document, problem = control.gather([document, problem])[0]
+    if problem:
+        raise ValueError(problem)
+    return None if document is None else Table.from_json(document)

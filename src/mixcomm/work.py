@@ -1,6 +1,39 @@
 """The handle of a call that was made with `async_op=True`."""
 
-from mixcomm import _core
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Handle(Protocol):
+    """What a backend gives for a call in flight."""
+
+    def is_completed(self) -> bool: ...
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the call has ended in time. It raises the call's failure."""
+
+    def sender(self) -> int | None: ...
+
+
+class Series:
+    """Collectives that were issued one after another, as one."""
+
+    def __init__(self, handles: Sequence[Handle]) -> None:
+        self.handles = handles
+
+    def is_completed(self) -> bool:
+        return all(handle.is_completed() for handle in self.handles)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        start = time.monotonic()
+        return all(
+            handle.wait(None if timeout is None else max(0, start + timeout - time.monotonic()))
+            for handle in self.handles
+        )
+
+    def sender(self) -> None:
+        return None
 
 
 class Work:
@@ -8,7 +41,7 @@ class Work:
 
     __slots__ = ("_communicator", "_returns_sender", "_work")
 
-    def __init__(self, work: _core.Work, communicator: object, returns_sender: bool) -> None:
+    def __init__(self, work: Handle, communicator: object, returns_sender: bool) -> None:
         self._work = work
         self._communicator = communicator  # which would close if it were collected
         self._returns_sender = returns_sender

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.pool import RankPool, fork_ranks
+from tests.support.pool import RankPool, fork_ranks, mpirun_ranks
 
 
 @dataclass(frozen=True)
@@ -26,4 +26,6 @@ class Backend:
 
 BACKENDS = [
     Backend("native"),
+    Backend("mpi", sizes=(1, 3), launch=mpirun_ranks),
+    Backend("gloo", sizes=(1, 3), lacks=("self-send",)),
 ]

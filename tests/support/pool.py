@@ -1,14 +1,18 @@
 """A pool of real rank processes that many tests can share."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+from mixcomm.launch.local import find_mpirun
 from tests.support.rank import serve
 from tests.support.scripts import rank_environment
 
@@ -24,8 +28,8 @@ _FORK_SERVER.set_forkserver_preload(["torch", "ml_dtypes", "hypothesis", "pytest
 
 
 @contextlib.contextmanager
-def fork_ranks(size, address, store):
-    """Keep `size` ranks running on this host.
+def fork_ranks(size, address, store, hosts=None):
+    """Keep `size` ranks running on this host, or each beside the process that `hosts` gives it.
 
     This is the default `launch` of a pool. Another one, for mpirun or for several hosts, runs
     `python -m tests.support.rank ADDRESS` for each rank and reaps what it started on the way out.
@@ -33,11 +37,51 @@ def fork_ranks(size, address, store):
     with contextlib.ExitStack() as stack:
         for rank in range(size):
             environment = rank_environment(rank, size, store)
-            process = _FORK_SERVER.Process(target=serve, args=(address, environment))
+            process = _FORK_SERVER.Process(
+                target=serve, args=(address, environment, hosts and hosts[rank])
+            )
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
         yield
+
+
+@contextlib.contextmanager
+def mpirun_ranks(size, address, store):
+    """The same, started by Open MPI."""
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(size)]
+    with _running([find_mpirun(), *options, *_rank_command(address)]):
+        yield
+
+
+def ranks_on(cluster, ranks_per_host):
+    """A `launch` that puts `ranks_per_host[i]` ranks on the cluster's host i."""
+    hosts = [
+        h for h, count in zip(cluster.hosts, ranks_per_host, strict=False) for _ in range(count)
+    ]
+    return functools.partial(fork_ranks, hosts=[host.pid for host in hosts])
+
+
+def mpirun_ranks_on(cluster, ranks_per_host=1):
+    """A `launch` that has Open MPI start ranks on all the cluster's hosts."""
+    return lambda size, address, store: _running(
+        cluster.mpirun(_rank_command(address), ranks_per_host=ranks_per_host)
+    )
+
+
+def _rank_command(address):
+    return [sys.executable, "-m", "tests.support.rank", address]
+
+
+@contextlib.contextmanager
+def _running(command):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("MIXCOMM_")}
+    process = subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2])
+    try:
+        yield
+    finally:
+        process.terminate()  # mpirun passes it on to the ranks.
+        process.wait()
 
 
 class RankPool:

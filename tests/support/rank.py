@@ -1,6 +1,7 @@
 """One rank of a RankPool. Any launcher can start it: `python -m tests.support.rank ADDRESS`."""
 
 import contextlib
+import ctypes
 import os
 import reprlib
 import signal
@@ -13,11 +14,13 @@ import torch
 import mixcomm
 
 
-def serve(address, environment=None):
+def serve(address, environment=None, host=None):
     """Join the job, then run the functions that the pool sends until it hangs up."""
     if environment is not None:
         os.environ.clear()
         os.environ.update(environment)
+    if host is not None:
+        _move_to_network_of(host)
     # A shell starts its background jobs with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
@@ -37,6 +40,12 @@ def serve(address, environment=None):
                 pool.send((True, function(comm, *args)))
             except BaseException as error:  # pytest's own failures are not Exceptions.
                 pool.send((False, _describe(error)))
+
+
+def _move_to_network_of(pid):
+    with open(f"/proc/{pid}/ns/net") as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+            raise OSError(ctypes.get_errno(), "cannot enter a test host")
 
 
 def _describe(error):

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixcomm.errors import CommError
-from mixcomm.launch.environment import Placement
+from mixcomm.launch.environment import Placement, detect
 from mixcomm.launch.stores import MAX_VALUE_BYTES, Store
 
 # Duplicating MPI_COMM_WORLD would be a collective, which cannot tell who is missing. So we use it
 # as it is, with a tag near the highest that every MPI allows.
-_TAG = 32749
+STORE_TAG = 32749
 
 _WATCHDOG = """
 import os, select, signal, sys
@@ -45,13 +45,13 @@ class MpiStore(Store):
         self._values[key] = value
         message = key.encode() + b"\0" + value
         readers = range(1, world.size) if world.rank == 0 else [0]
-        self._sends += [world.Isend(message, reader, _TAG) for reader in readers]
+        self._sends += [world.Isend(message, reader, STORE_TAG) for reader in readers]
 
     def get(self, key: str) -> bytes | None:
         status = self._mpi.Status()
-        while pending := self._mpi.COMM_WORLD.Improbe(self._mpi.ANY_SOURCE, _TAG, status):
+        while pending := self._mpi.COMM_WORLD.Improbe(self._mpi.ANY_SOURCE, STORE_TAG, status):
             if status.Get_count() > MAX_VALUE_BYTES:
-                raise CommError(f"the program uses tag {_TAG} on {self}, which mixcomm needs")
+                raise CommError(f"the program uses tag {STORE_TAG} on {self}, which mixcomm needs")
             message = bytearray(status.Get_count())
             pending.Recv(message)
             name, _, value = bytes(message).partition(b"\0")
@@ -73,7 +73,21 @@ class MpiStore(Store):
 _shared_store = functools.cache(MpiStore)
 
 
+def placement() -> Placement | None:
+    """This process's place in MPI_COMM_WORLD, if an MPI launcher started it."""
+    try:
+        place = detect()
+    except ValueError:
+        return None
+    return place if place and place.started_by_mpi else None
+
+
 def open_store(placement: Placement, timeout: float) -> Store:
+    initialise(placement, timeout)
+    return _shared_store()
+
+
+def initialise(placement: Placement, timeout: float) -> Any:
     """Initialise MPI unless the program has, and check that it is the launcher's MPI."""
     try:
         with contextlib.nullcontext() if _loaded_mpi() else _watched(placement.rank, timeout):
@@ -90,7 +104,7 @@ def open_store(placement: Placement, timeout: float) -> Store:
             f"uses {MPI.get_vendor()[0]}, so start the job with that library's mpirun",
             range(placement.size),
         )
-    return _shared_store()
+    return MPI
 
 
 def abort_at_exit(status: int) -> None:

@@ -1,0 +1,68 @@
+"""Puts a library under a communicator's engine, and its failures under the group's diagnosis."""
+
+from collections.abc import Callable
+
+from mixcomm import _core
+from mixcomm.backends.library import Library
+from mixcomm.backends.memory import Bytes
+from mixcomm.backends.plans import Plan, make_plan
+from mixcomm.backends.transfers import Postman, report_failure
+from mixcomm.control import Control
+
+
+def start(
+    name: str, find: Callable[[], type[Library]], control: Control, engine: _core.Engine
+) -> "Adapter":
+    """Connect all ranks, within a collective's turn. A refusal to load leaves the group usable."""
+    group = control.group
+    for step in (lambda: find().check(control), lambda: find().load(control)):
+        control.together(f"starting {name}", step)
+    kind = find()
+    group.set_uncancellable(not kind.cancellable)
+    try:
+        library = kind(control)
+    except Exception as error:
+        report_failure(group, kind.name, error)
+        group.check()
+        raise
+    finally:
+        group.set_uncancellable(False)
+    return Adapter(library, engine)
+
+
+class Adapter:
+    """The engine calls `plan`, `is_idle`, `flush` and `stop`."""
+
+    def __init__(self, library: Library, engine: _core.Engine) -> None:
+        self._library = library
+        self.backend = _core.adopt_library(engine, library.name, self)
+        self.postman = Postman(library, self.backend.count)
+
+    def plan(self, call: _core.Call) -> Plan:
+        library, steps = self._library, make_plan(call, self._library)
+        group, uncancellable = library.group, not library.cancellable
+        set_uncancellable = group.set_uncancellable
+
+        def run(out: Bytes, x: Bytes) -> None:
+            set_uncancellable(uncancellable)
+            try:
+                steps(out, x)
+            except Exception as error:
+                set_uncancellable(False)
+                report_failure(group, library.name, error)
+                group.check()
+            finally:
+                set_uncancellable(False)
+
+        return run
+
+    def is_idle(self) -> bool:
+        return self.postman.is_idle()
+
+    def flush(self) -> None:
+        self.postman.flush()
+        self._library.flush()
+
+    def stop(self) -> None:
+        self.postman.stop()
+        self._library.close()

@@ -1,0 +1,148 @@
+"""The `gloo` backend."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+
+from mixcomm.backends.library import Letter
+from mixcomm.backends.memory import Bytes
+from mixcomm.backends.process_group import NO_TIMEOUT, NoticeStore, ProcessGroupLibrary
+from mixcomm.backends.transfers import NAP
+from mixcomm.calls import MAX_TAG
+from mixcomm.control import Control
+
+# Seconds that a closing rank stays, since its sockets may not have delivered all they hold.
+_LINGER = 1.0
+
+
+class Gloo(ProcessGroupLibrary):
+    name = "gloo"
+
+    @classmethod
+    def check(cls, control: Control) -> None:
+        if not c10d.is_available() or not c10d.is_gloo_available():
+            raise RuntimeError("this torch was built without Gloo: pip install torch")
+        _devices(control)
+
+    def __init__(self, control: Control) -> None:
+        super().__init__(control)
+        kind: Any = c10d.ProcessGroupGloo
+        options = kind._Options()
+        options._devices = _devices(control)
+        options._timeout = timedelta(seconds=min(control.timeout, NO_TIMEOUT.total_seconds()))
+        options._threads = 1
+        self._store = NoticeStore(self.group, self.name)
+        self.process_group = kind(self._store, self.rank, self.size, options)
+        self.process_group._set_default_timeout(NO_TIMEOUT)
+
+    def tensor(self, x: Bytes, dtype: str = "uint8") -> torch.Tensor:
+        kind = getattr(torch, dtype)
+        return (
+            torch.frombuffer(x, dtype=kind) if len(x) else torch.empty(0, dtype=kind, device="cpu")
+        )
+
+    def finish(self, work: Any) -> None:
+        try:
+            while not _ends_soon(work):
+                self.group.check()
+        except BaseException:
+            self.disconnect()
+            with contextlib.suppress(RuntimeError):
+                work.wait()  # So that it lets go of the caller's memory.
+            raise
+        work.wait()
+
+    def check_letter(self, peer: int | None, tag: int) -> None:
+        if peer == self.rank or self.size == 1:
+            raise ValueError("gloo: a rank cannot send to itself; use another backend for that")
+        if tag == MAX_TAG:
+            raise ValueError(f"gloo: tag={tag} is reserved")
+
+    def post(self, sends: Sequence[Letter], receives: Sequence[Letter]) -> "_Requests":
+        group = self.process_group
+        incoming = [
+            group.recv_anysource([self.tensor(x)], tag)
+            if peer is None
+            else group.recv([self.tensor(x)], peer, tag)
+            for x, peer, tag in receives
+        ]
+        outgoing = [group.send([self.tensor(x)], peer, tag) for x, peer, tag in sends]
+        return _Requests(incoming, outgoing, self.disconnect)
+
+    def disconnect(self) -> None:
+        """End all that is in flight. Gloo cannot abort, but a timeout closes its connections."""
+        for peer in range(self.size):
+            if peer != self.rank and self.process_group is not None:
+                with contextlib.suppress(RuntimeError):
+                    unmatched = self.process_group.recv(
+                        [torch.empty(1, device="cpu")], peer, MAX_TAG
+                    )
+                    unmatched.wait(timedelta(milliseconds=1))
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + _LINGER
+        while not self.group.failed and time.monotonic() < deadline:
+            if all(map(self.group.is_closing, range(self.size))):
+                return
+            time.sleep(0.001)
+
+    def close(self) -> None:
+        self.process_group = None
+
+
+class _Requests:
+    """Gloo tells that a transfer has ended only to a thread that waits for it without a limit."""
+
+    def __init__(
+        self, incoming: list[Any], outgoing: list[Any], disconnect: Callable[[], None]
+    ) -> None:
+        self.sender: int | None = None
+        self._disconnect = disconnect
+        self._error: RuntimeError | None = None
+        self._waiter = threading.Thread(
+            target=self._wait_all, args=(incoming, outgoing), name="mixcomm-gloo", daemon=True
+        )
+        self._waiter.start()
+
+    def wait(self, seconds: float) -> bool:
+        self._waiter.join(seconds)
+        if self._waiter.is_alive():
+            return False
+        if self._error:
+            raise self._error
+        return True
+
+    def cancel(self) -> None:
+        self._disconnect()
+        self._waiter.join(_LINGER)
+
+    def _wait_all(self, incoming: list[Any], outgoing: list[Any]) -> None:
+        try:
+            for work in incoming + outgoing:
+                work.wait(NO_TIMEOUT)
+            if incoming:
+                self.sender = incoming[0]._source_rank()
+        except RuntimeError as error:
+            self._error = error
+
+
+def _ends_soon(work: Any) -> bool:
+    try:
+        work.wait(timedelta(seconds=NAP))
+    except RuntimeError:  # Either the call's own error, or that it has not ended.
+        return bool(work.is_completed())
+    return True
+
+
+def _devices(control: Control) -> list[Any]:
+    create: Any = c10d.ProcessGroupGloo.create_device
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return [create(interface=name) for name in names.split(",")]
+    return [create(hostname=control.address or "127.0.0.1")]

@@ -1,0 +1,125 @@
+"""The tuning table, and its file."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mixcomm.backends import NAMES
+
+FORMAT, VERSION = "mixcomm-tuning", 1
+DEVICES = ("cpu", "cuda")
+SIZED_OPS = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "gather",
+    "scatter",
+)
+UNSIZED_OPS = ("barrier", "uneven_all_to_all", "pt2pt")
+"""These have no size that all ranks know, so each takes one backend."""
+
+_MOST_BYTES = 1 << 20
+
+Layout = tuple[int, ...]
+"""The ranks on each host, largest first."""
+
+
+class Range(NamedTuple):
+    up_to_bytes: int | None
+    """Inclusive. The last range of a route has no end."""
+    backend: str
+
+
+@dataclass(frozen=True)
+class Table:
+    layout: Layout
+    routes: Mapping[str, Mapping[str, Sequence[Range]]]
+    """By device type, then by op."""
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    """How it was measured. Nothing depends on it."""
+
+    def backends(self) -> set[str]:
+        return {r.backend for ops in self.routes.values() for rs in ops.values() for r in rs}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "ranks_per_host": list(self.layout),
+            "routes": routes_to_json(self.routes),
+            "meta": dict(self.meta),
+        }
+
+    @classmethod
+    def read(cls, path: str) -> "Table":
+        """Raises `ValueError`, naming the file, for whatever is wrong with it."""
+        try:
+            with Path(path).open("rb") as file:
+                text = file.read(_MOST_BYTES + 1)
+            _expect(len(text) <= _MOST_BYTES, "it is too large to be one")
+            return cls.from_json(json.loads(text))
+        except OSError as error:
+            raise ValueError(f"cannot read the tuning table {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"the tuning table {path} is damaged: {error}. Run `mixcomm tune` for a new one"
+            ) from None
+
+    @classmethod
+    def from_json(cls, document: Any) -> "Table":
+        is_table = isinstance(document, dict) and document.get("format") == FORMAT
+        _expect(is_table, f'its "format" is not "{FORMAT}"')
+        version = document.get("version")
+        _expect(version == VERSION, f"it has version {version!r}, and this mixcomm reads {VERSION}")
+        layout, routes = document.get("ranks_per_host"), document.get("routes")
+        is_layout = isinstance(layout, list) and layout and all(map(_is_count, layout))
+        _expect(is_layout, '"ranks_per_host" is not a list of counts')
+        _expect(isinstance(routes, dict), 'it has no "routes"')
+        for device, ops in routes.items():
+            _expect(device in DEVICES and isinstance(ops, dict), f"unknown device {device!r}")
+        meta = document.get("meta")
+        return cls(
+            tuple(sorted(layout, reverse=True)),
+            {d: {op: _ranges(op, rs) for op, rs in ops.items()} for d, ops in routes.items()},
+            meta if isinstance(meta, dict) else {},
+        )
+
+
+def layout_of(hosts: Sequence[int]) -> Layout:
+    return tuple(sorted(Counter(hosts).values(), reverse=True))
+
+
+def routes_to_json(routes: Mapping[str, Mapping[str, Sequence[Range]]]) -> dict[str, Any]:
+    return {
+        device: {op: [r._asdict() for r in ranges] for op, ranges in ops.items()}
+        for device, ops in routes.items()
+    }
+
+
+def _ranges(op: str, entries: Any) -> list[Range]:
+    _expect(op in SIZED_OPS + UNSIZED_OPS, f"unknown op {op!r}")
+    are_objects = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
+    _expect(are_objects and entries, f"{op} has no list of ranges")
+    ranges = [Range(entry.get("up_to_bytes"), entry.get("backend")) for entry in entries]
+    for entry in ranges:
+        _expect(entry.backend in NAMES, f"{op} has the unknown backend {entry.backend!r}")
+    ends: list[Any] = [entry.up_to_bytes for entry in ranges]
+    rise = ends.pop() is None and all(map(_is_count, ends)) and ends == sorted(set(ends))
+    _expect(rise, f'the "up_to_bytes" of {op} must rise, and end with null')
+    _expect(op in SIZED_OPS or not ends, f"{op} cannot be routed by size")
+    return ranges
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
