@@ -25,11 +25,12 @@ nb::object view_of(const std::byte* data, size_t bytes) {
 // Hands each collective to an adapter in Python.
 class PythonBackend final : public Backend {
  public:
-  PythonBackend(BackendId id, nb::handle adapter) : Backend(id), adapter_(keep_alive(adapter)) {}
+  PythonBackend(BackendId id, std::shared_ptr<Group> group, nb::handle adapter)
+      : Backend(id), group_(std::move(group)), adapter_(keep_alive(adapter)) {}
 
   void run(const FlatCall& flat) override {
     const Call& call = flat.call;
-    with_gil([&] {
+    in_python([&] {
       const nb::object out = call.out ? view_of(flat.out, call.out->bytes()) : nb::none();
       const nb::object in = call.in ? view_of(flat.in, call.in->bytes()) : nb::none();
       object_in(plan_for(call))(out, in);
@@ -41,8 +42,11 @@ class PythonBackend final : public Backend {
     return with_gil(
         [&] { return !adapter_ || nb::cast<bool>(object_in(adapter_).attr("is_idle")()); });
   }
+  void stop_receiving() override {
+    in_python([&] { object_in(adapter_).attr("stop_receiving")(); });
+  }
   void flush() override {
-    with_gil([&] { object_in(adapter_).attr("flush")(); });
+    in_python([&] { object_in(adapter_).attr("flush")(); });
   }
   void stop() override {
     with_gil([&] {
@@ -53,6 +57,19 @@ class PythonBackend final : public Backend {
 
  private:
   static constexpr size_t kMostPlans = 1024;
+
+  // A failure counts as seen by the program once it has been raised in Python, and `close` would
+  // then keep quiet about it. So the adapter raises a CommError of its own, in place of the
+  // group's.
+  template <class Body>
+  void in_python(const Body& body) {
+    try {
+      with_gil(body);
+    } catch (const Failed&) {
+      group_->check();
+      throw;
+    }
+  }
 
   // The adapter works out once how to make a kind of call. Counts are too various to keep.
   std::shared_ptr<void> plan_for(const Call& call) {
@@ -67,6 +84,7 @@ class PythonBackend final : public Backend {
     return plan;
   }
 
+  const std::shared_ptr<Group> group_;
   std::shared_ptr<void> adapter_;
   std::unordered_map<std::string, std::shared_ptr<void>> plans_;
 };
@@ -98,8 +116,8 @@ void reduce_locally(nb::handle out, nb::handle x, int parts, const std::string& 
 
 void bind_libraries(nb::module_& module) {
   module.def("adopt_library", [](Engine& engine, std::string_view name, nb::handle adapter) {
-    std::shared_ptr<Backend> backend =
-        make_fork_safe<PythonBackend>(parse<BackendId>(kBackendNames, name), adapter);
+    std::shared_ptr<Backend> backend = make_fork_safe<PythonBackend>(
+        parse<BackendId>(kBackendNames, name), engine.group(), adapter);
     engine.adopt(backend);
     return backend;
   });

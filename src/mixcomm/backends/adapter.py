@@ -8,6 +8,7 @@ from mixcomm.backends.memory import Bytes
 from mixcomm.backends.plans import Plan, make_plan
 from mixcomm.backends.transfers import Postman, report_failure
 from mixcomm.control import Control
+from mixcomm.errors import CommError
 
 
 def start(
@@ -31,7 +32,10 @@ def start(
 
 
 class Adapter:
-    """The engine calls `plan`, `is_idle`, `flush` and `stop`."""
+    """The engine calls `plan`, `is_idle`, `stop_receiving`, `flush` and `stop`.
+
+    Where they raise a `CommError`, it raises the group's failure instead.
+    """
 
     def __init__(self, library: Library, engine: _core.Engine) -> None:
         self._library = library
@@ -50,7 +54,7 @@ class Adapter:
             except Exception as error:
                 set_uncancellable(False)
                 report_failure(group, library.name, error)
-                group.check()
+                raise CommError(f"{library.name} failed: {error}") from error
             finally:
                 set_uncancellable(False)
 
@@ -59,9 +63,14 @@ class Adapter:
     def is_idle(self) -> bool:
         return self.postman.is_idle()
 
+    def stop_receiving(self) -> None:
+        self.postman.finish_matched_receives()
+
     def flush(self) -> None:
-        self.postman.flush()
+        delivered = self.postman.flush()
         self._library.flush()
+        if not delivered:
+            raise CommError(f"{self._library.name} could not deliver a send")
 
     def stop(self) -> None:
         self.postman.stop()

@@ -51,7 +51,8 @@ class Gloo(ProcessGroupLibrary):
     def finish(self, work: Any) -> None:
         try:
             while not _ends_soon(work):
-                self.group.check()
+                if self.group.failed:
+                    raise RuntimeError("the call was given up")
         except BaseException:
             self.disconnect()
             with contextlib.suppress(RuntimeError):

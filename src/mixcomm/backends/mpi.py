@@ -63,13 +63,15 @@ class Mpi(Library):
         }
         names = ("sum", "prod", "min", "max", "band", "bor", "bxor")
         self._ops = {name: getattr(mpi, name.upper()) for name in names}
-        # The tag keeps apart groups that other threads are making at the same time.
-        cards = control.gather([mpi.COMM_WORLD.rank, secrets.randbelow(launcher.STORE_TAG)])
+        self._last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
+        # The tag keeps apart groups that other threads are making at the same time. Open MPI
+        # sends with it on MPI_COMM_WORLD, so it is far above those that programs use there.
+        tag = self._last_tag // 2 + secrets.randbelow(self._last_tag // 4)
+        cards = control.gather([mpi.COMM_WORLD.rank, tag])
         world = mpi.COMM_WORLD.Get_group()
         members = world.Incl([rank for rank, _ in cards])
         self._comm = mpi.COMM_WORLD.Create_group(members, cards[0][1])
         self._mail = self._comm.Dup()
-        self._last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         members.Free()
         world.Free()
 

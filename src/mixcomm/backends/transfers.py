@@ -15,7 +15,8 @@ NAP = 0.02
 # How long the control channel gets to name the cause of a library's error, and how long the
 # data of a rank that has left may still be on its way.
 GRACE = 0.5
-_POLL_INTERVAL = 0.0005
+# How often unattended transfers are polled: briskly, until nothing has happened for a while.
+_BRISK_POLL, _BRISK_TIME, _IDLE_POLL = 0.0005, 1.0, 0.005
 
 
 def report_failure(group: _core.Group, name: str, error: Exception) -> None:
@@ -39,6 +40,7 @@ class Postman:
         self._unattended: list[Batch] = []
         self._thread: threading.Thread | None = None
         self._stopped = False
+        self._lost_a_send = False
 
     def post(
         self, sends: Sequence[Message], receives: Sequence[Message], unattended: bool
@@ -62,13 +64,26 @@ class Postman:
         return batch
 
     def is_idle(self) -> bool:
-        return all(batch.is_completed() for batch in self._in_flight())
+        return all(batch.poll() for batch in self._in_flight())
 
-    def flush(self) -> None:
-        """Deliver the sends. A library does not say whether a receive has been matched."""
+    def finish_matched_receives(self) -> None:
+        """A library does not say whether a receive has been matched, so the senders are asked."""
         deadline = time.monotonic() + GRACE
-        for batch in self._in_flight():
-            batch.settle(math.inf if batch.sends else deadline)
+        waiting = [batch for batch in self._in_flight() if batch.receives and not batch.poll()]
+        if waiting:
+            _Claims(self._library).invite()
+        while waiting and time.monotonic() < deadline:
+            time.sleep(_BRISK_POLL)
+            waiting = [batch for batch in waiting if not batch.poll()]
+            if any(batch.is_claimed() for batch in waiting):
+                deadline = time.monotonic() + GRACE
+
+    def flush(self) -> bool:
+        """Deliver the sends, and return whether that worked."""
+        sending = [batch for batch in self._in_flight() if batch.sends]
+        for batch in sending:
+            batch.settle(math.inf)
+        return not self._lost_a_send and all(batch.succeeded for batch in sending)
 
     def stop(self) -> None:
         with self._changed:
@@ -86,14 +101,57 @@ class Postman:
 
     def _serve(self) -> None:
         """MPI moves data only while somebody is in one of its calls."""
+        batches: list[Batch] = []
+        last_news = time.monotonic()
         while True:
             with self._changed:
-                self._unattended = [batch for batch in self._unattended if not batch.ended]
                 self._changed.wait_for(lambda: self._unattended or self._stopped)
                 if self._stopped:
                     return
-            if not any([batch.is_completed() for batch in self._in_flight()]):  # noqa: C419
-                time.sleep(_POLL_INTERVAL)
+                if batches != self._unattended:
+                    batches, last_news = list(self._unattended), time.monotonic()
+            if any([batch.poll() for batch in batches]):  # noqa: C419
+                self._forget_ended()
+                batches = []  # which would keep their tensors alive
+            else:
+                brisk = time.monotonic() - last_news < _BRISK_TIME
+                time.sleep(_BRISK_POLL if brisk else _IDLE_POLL)
+
+    def _forget_ended(self) -> None:
+        with self._changed:
+            ended = {batch for batch in self._unattended if batch.ended}
+            self._lost_a_send |= any(batch.sends and not batch.succeeded for batch in ended)
+            self._unattended = [batch for batch in self._unattended if batch not in ended]
+
+
+class _Claims:
+    """A closing rank invites its peers to claim those of its receives that they are sending to."""
+
+    def __init__(self, library: Library) -> None:
+        self._name, self._group = library.name, library.group
+        self._made: set[str] = set()
+
+    def invite(self) -> None:
+        self._group.post_notice(f"{self._name}/closing/{self._group.rank}", b"1")
+
+    def make_if_invited(self, peer: int | None, tag: int) -> None:
+        if self._group.read_notice(f"{self._name}/closing/{peer}", False):
+            key = self._key(self._group.rank, peer, tag)
+            self._made.add(key)
+            if not self._group.read_notice(key, False):
+                self._group.post_notice(key, b"1")
+
+    def withdraw(self) -> None:
+        while self._made:
+            self._group.post_notice(self._made.pop(), b"")
+
+    def is_made(self, peer: int | None, tag: int) -> bool:
+        senders = range(self._group.size) if peer is None else [peer]
+        keys = (self._key(sender, self._group.rank, tag) for sender in senders)
+        return any(self._group.read_notice(key, False) for key in keys)
+
+    def _key(self, sender: int, receiver: int | None, tag: int) -> str:
+        return f"{self._name}/claim/{sender}/{receiver}/{tag}"
 
 
 class Batch:
@@ -102,12 +160,14 @@ class Batch:
     def __init__(
         self, library: Library, sends: Sequence[Message], receives: Sequence[Message]
     ) -> None:
-        self.sends = bool(sends)
-        self.ended = False
-        self._succeeded = False
+        self.sends = [(peer, tag) for _, peer, tag in sends]
+        self.receives = [(peer, tag) for _, peer, tag in receives]
+        self.ended = self.succeeded = False
+        self._error: Exception | None = None
+        self._claims = _Claims(library)
         self._name, self._group = library.name, library.group
         self._messages = [("recv", *m) for m in receives] + [("send", *m) for m in sends]
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer may close the communicator on any thread.
         self._deserted_at = math.inf
         # A tensor may be sent and received into by one exchange.
         self._outgoing = [
@@ -122,22 +182,29 @@ class Batch:
             )
         except Exception as error:
             _ABANDONED.append(self)
-            report_failure(self._group, self._name, error)
+            self._report(error)
             self._group.check()
 
     def is_completed(self) -> bool:
         self._group.refuse_forked_child()
+        return self.poll(attended=True)
+
+    def poll(self, attended: bool = False) -> bool:
+        """Whether it has ended. A peer's leaving is no failure until the program asks."""
         if self._lock.acquire(blocking=False):
             try:
-                self._advance(0)
+                self._advance(0, attended)
             finally:
                 self._lock.release()
         return self.ended
 
+    def is_claimed(self) -> bool:
+        return any(self._claims.is_made(peer, tag) for peer, tag in self.receives)
+
     def wait(self, timeout: float | None = None) -> bool:
         self._group.refuse_forked_child()
         self.settle(math.inf if timeout is None else time.monotonic() + timeout)
-        if self.ended and not self._succeeded:
+        if self.ended and not self.succeeded:
             self._group.check()
             raise CommError("the communicator is closed", self._world_ranks([self._group.rank]))
         return self.ended
@@ -150,7 +217,7 @@ class Batch:
         try:
             while True:
                 with self._lock:
-                    self._advance(max(0, min(NAP, deadline - time.monotonic())))
+                    self._advance(max(0, min(NAP, deadline - time.monotonic())), attended=True)
                 if self.ended or time.monotonic() >= deadline:
                     return
                 watch = watch or self._group.watch_transfer(self._describe(), self._peers())
@@ -165,26 +232,41 @@ class Batch:
         with self._lock:
             self._give_up()
 
-    def _advance(self, seconds: float) -> None:
+    def _advance(self, seconds: float, attended: bool) -> None:
         if self.ended:
             return
         try:
-            done = self._request.wait(seconds)
+            done = self._error is None and self._request.wait(seconds)
         except Exception as error:
-            # A library sees a broken connection where a rank has merely left.
-            time.sleep(NAP)
-            self._fail_if_deserted(patience=0)
-            report_failure(self._group, self._name, error)
-            done = False
+            self._error, done = error, False
         if done:
             for staged in self._incoming:
                 staged.write_back()
             self._outgoing = self._incoming = []
-            self._succeeded = self.ended = True
+            self.succeeded = self.ended = True
+            self._claims.withdraw()
             return
-        self._fail_if_deserted(patience=GRACE)
+        if self._error is None:
+            for peer, tag in self.sends:
+                self._claims.make_if_invited(peer, tag)
+            if attended and self._is_deserted():
+                self._deserted_at = min(self._deserted_at, time.monotonic())
+                if time.monotonic() - self._deserted_at >= GRACE:
+                    self._blame(self._peers())
+        elif attended or isinstance(self._error, CommError):
+            self._report(self._error)
         if self._group.failed:
             self._give_up()
+
+    def _report(self, error: Exception) -> None:
+        if not isinstance(error, CommError):
+            # A library sees a broken connection where a rank has merely left.
+            deadline = time.monotonic() + GRACE
+            while not self._group.failed and time.monotonic() < deadline:
+                time.sleep(NAP)
+                if gone := list(filter(self._group.has_left, self._peers())):
+                    self._blame(gone)
+        report_failure(self._group, self._name, error)
 
     def _give_up(self) -> None:
         if not self.ended:
@@ -192,18 +274,19 @@ class Batch:
             self._request.cancel()
             self.ended = True
 
-    def _fail_if_deserted(self, patience: float) -> None:
+    def _is_deserted(self) -> bool:
+        # A closing rank matches nothing more, but it still delivers its sends.
+        is_gone = self._group.has_left if self.receives else self._group.is_closing
         peers = self._peers()
-        if not peers or not all(map(self._group.has_left, peers)):
-            return
-        self._deserted_at = min(self._deserted_at, time.monotonic())
-        if time.monotonic() - self._deserted_at >= patience:
-            gone, me = self._world_ranks(peers), self._world_ranks([self._group.rank])
-            message = (
-                f"{name_ranks(gone)} exited or closed the communicator without matching the "
-                f"{self._describe()} of {name_ranks(me)}"
-            )
-            self._group.fail("PeerLostError", message, gone)
+        return bool(peers) and all(map(is_gone, peers))
+
+    def _blame(self, peers: Sequence[int]) -> None:
+        gone, me = self._world_ranks(peers), self._world_ranks([self._group.rank])
+        message = (
+            f"{name_ranks(gone)} exited or closed the communicator without matching the "
+            f"{self._describe()} of {name_ranks(me)}"
+        )
+        self._group.fail("PeerLostError", message, gone)
 
     def _peers(self) -> list[int]:
         named = {peer for _, _, peer, _ in self._messages}
