@@ -21,6 +21,9 @@ _MOST_BYTES = 2**30
 # Seconds that a transfer is polled without a pause, and the pause after that.
 _SPIN_TIME, _PAUSE = 0.002, 0.0001
 
+# Communicators of all ranks that the program cannot reach, by the tag that made them.
+_PRIVATE_WORLDS: dict[int, Any] = {}
+
 
 def why_missing() -> str | None:
     if not importlib.util.find_spec("mpi4py"):
@@ -64,16 +67,8 @@ class Mpi(Library):
         names = ("sum", "prod", "min", "max", "band", "bor", "bxor")
         self._ops = {name: getattr(mpi, name.upper()) for name in names}
         self._last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
-        # The tag keeps apart groups that other threads are making at the same time. Open MPI
-        # sends with it on MPI_COMM_WORLD, so it is far above those that programs use there.
-        tag = self._last_tag // 2 + secrets.randbelow(self._last_tag // 4)
-        cards = control.gather([mpi.COMM_WORLD.rank, tag])
-        world = mpi.COMM_WORLD.Get_group()
-        members = world.Incl([rank for rank, _ in cards])
-        self._comm = mpi.COMM_WORLD.Create_group(members, cards[0][1])
+        self._comm = self._create_communicator(control)
         self._mail = self._comm.Dup()
-        members.Free()
-        world.Free()
 
     def barrier(self) -> None:
         self._comm.Barrier()
@@ -139,6 +134,24 @@ class Mpi(Library):
         if not self._mpi.Is_finalized():
             self._mail.Free()
             self._comm.Free()
+
+    def _create_communicator(self, control: Control) -> Any:
+        """Open MPI sends on the parent to do this, where the program's receives could match."""
+        world = self._mpi.COMM_WORLD
+        # The tag keeps apart groups that other threads are making at the same time.
+        high_tag = self._last_tag // 2 + secrets.randbelow(self._last_tag // 4)
+        cards = control.gather([world.rank, high_tag, list(_PRIVATE_WORLDS)])
+        ranks, (tag, *_), private = zip(*cards, strict=True)
+        common = set(private[0]).intersection(*private)
+        parent = _PRIVATE_WORLDS[min(common)] if common else world
+        everyone = world.Get_group()
+        members = everyone.Incl(ranks)
+        comm = parent.Create_group(members, tag)
+        members.Free()
+        everyone.Free()
+        if not common and comm.size == world.size:
+            _PRIVATE_WORLDS[tag] = comm.Dup()
+        return comm
 
 
 class _Requests:
