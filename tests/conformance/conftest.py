@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
 from tests.support.backends import BACKENDS
 
-JOBS = {f"{b.name}-{size}": (b, size) for b in BACKENDS for size in b.sizes}
+# For example CONFORMANCE_RANKS="2 5 8", in place of each backend's usual sizes.
+SIZES = [int(size) for size in os.environ.get("CONFORMANCE_RANKS", "").split()]
+JOBS = {f"{b.name}-{size}": (b, size) for b in BACKENDS for size in SIZES or b.sizes}
 
 
 @pytest.fixture(scope="session", params=JOBS)

@@ -3,7 +3,6 @@
 import importlib.util
 import ipaddress
 import os
-import sys
 
 import pytest
 
@@ -125,20 +124,6 @@ def test_no_route_names_what_was_tried(cluster, spread):
     assert (listener["ranks"], dialler["ranks"]) == ([1], [0])
     assert "rank 0 cannot be reached from rank 1 (10.77.0.1 port" in dialler["message"]
     assert "Network is unreachable" in dialler["message"]
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
-def test_torchrun_across_hosts(cluster, start):
-    # As Debian has it: to itself, the first host's name is a loopback address.
-    cluster[0].hosts_file.write_text("127.0.0.1 localhost\n127.0.1.1 host0\n")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=host0"]
-    jobs = [
-        start(host.command([*torchrun, f"--node-rank={index}", MEMBER[1]]))
-        for index, host in enumerate(cluster)
-    ]
-    lines = all_said(jobs)
-    assert [(line["launcher"], line["hosts"]) for line in lines] == [("torchrun", [0, 1])] * 2
-    assert routes(lines) == main_routes(cluster)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")

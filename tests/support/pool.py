@@ -12,9 +12,8 @@ import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from mixcomm.launch.local import find_mpirun
 from tests.support.rank import serve
-from tests.support.scripts import rank_environment
+from tests.support.scripts import mpirun, rank_environment
 
 # Seconds. The ranks' own timeout is the longer, so that it never passes for the error under test.
 RUN_TIMEOUT = 45
@@ -48,9 +47,8 @@ def fork_ranks(size, address, store, hosts=None):
 
 @contextlib.contextmanager
 def mpirun_ranks(size, address, store):
-    """The same, started by Open MPI."""
-    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(size)]
-    with _running([find_mpirun(), *options, *_rank_command(address)]):
+    """The same, started by MPI."""
+    with _running([*mpirun(size), *_rank_command(address)]):
         yield
 
 

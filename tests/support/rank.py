@@ -27,8 +27,13 @@ def serve(address, environment=None, host=None):
 
     with Client(address) as pool, contextlib.suppress(EOFError, ConnectionError):
         pool.send(os.getpid())
+        settings = pool.recv()
+        if "gloo" in (settings.get("backend"), *settings.get("backends", ())):
+            # Woken on a busy core, Gloo's socket thread preempts the holder of a lock and then
+            # spins on it for a time slice. Without preemption on wake-up it is 3 to 4x as fast.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
-            comm = mixcomm.init(**pool.recv())
+            comm = mixcomm.init(**settings)
         except Exception as error:
             pool.send((False, _describe(error)))
             return

@@ -1,6 +1,7 @@
 """Run a script on fresh interpreters, for tests of what happens at import and at exit."""
 
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import tempfile
 import textwrap
 import time
 from pathlib import Path
+
+from mixcomm.launch.local import find_mpirun
 
 
 def rank_environment(rank, size, store):
@@ -47,6 +50,15 @@ def run_script(source, size, *, env=None, timeout=30):
         if any(result.returncode is None for result in results):
             raise AssertionError(f"the script did not end within {timeout} s: {results}")
         return results
+
+
+@functools.cache
+def mpirun(size):
+    """The start of a command line that runs `size` ranks here, on Open MPI or MPICH."""
+    program = find_mpirun()
+    version = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    return (program, *(options if "Open MPI" in version else []), "-np", str(size))
 
 
 def _kill_group(process):

@@ -1,0 +1,1 @@
+"""The mpi and gloo backends, alone and mixed with the others."""

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.support import hosts
+from tests.support.pool import RankPool, mpirun_ranks
+
+
+@pytest.fixture(scope="session")
+def mixed():
+    """Three ranks that have every host backend. Tests wreck only communicators that they made."""
+    with RankPool(3, launch=mpirun_ranks, backends=["mpi", "gloo"]) as pool:
+        yield pool
+
+
+@pytest.fixture(params=["mpi", "gloo"])
+def library(request):
+    return request.param
+
+
+@pytest.fixture
+def cluster():
+    if reason := hosts.unavailable():
+        pytest.skip(reason)
+    with hosts.Cluster(2) as cluster:
+        yield cluster
