@@ -9,26 +9,32 @@ Needs torch, mpi4py and Open MPI. The exit status is 1 if a target is missed.
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
+from common import (
+    Figures,
+    Work,
+    judge,
+    main,
+    new_parser,
+    on_ranks,
+    one_host,
+    open_harness,
+    time_calls,
+)
 
-from mixcomm.bench.contenders import Choice, started
-from mixcomm.bench.devices import Host
-from mixcomm.bench.dtypes import DTYPES
-from mixcomm.bench.harness import Harness, Method
-from mixcomm.bench.operations import OPERATIONS, Case
-from mixcomm.bench.results import Result
-from mixcomm.bench.sizes import format_size, parse_size, with_bytes
+from mixcomm.bench.contenders import Choice
+from mixcomm.bench.harness import Harness
+from mixcomm.bench.sizes import format_size, parse_size
 from mixcomm.launch.environment import detect
-from mixcomm.launch.local import run_mpi_ranks, run_ranks
+from mixcomm.launch.local import run_ranks
 from mixcomm.startup import init
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
@@ -51,46 +57,22 @@ with mixcomm.init() as comm:
         file.write(str(seconds))
 """
 
-Figures = dict[str, list[float]]
-
 
 # What the ranks do. Each part gives its figures by a key of "op size".
 
 
-@contextmanager
-def open_harness(args: argparse.Namespace, *choices: Choice) -> Iterator[Harness]:
+def harness_for(args: argparse.Namespace, *choices: Choice) -> AbstractContextManager[Harness]:
     placement = detect()
     assert placement is not None
     if placement.size > CORES:
         os.sched_setaffinity(0, args.cores)
         os.environ.update(OMPI_MCA_mpi_yield_when_idle="1")  # MPI starts below, and reads it then.
-    method = Method(
-        seconds=args.rounds * ROUND_SECONDS,
-        rounds=args.rounds,
-        min_trials=args.rounds,
-        max_samples=1,  # Only the back-to-back figure is used.
-        warmups=2,
-        reuse_buffers=not args.rotate_buffers,
-    )
-    with started(choices, Host(), placement) as (contenders, _):
-        yield Harness(contenders, method)
-
-
-def time_calls(harness: Harness, op: str, size: int, dtype: str = "float32") -> list[float]:
-    """Microseconds a call for each contender, once its result has proved right."""
-    operation = OPERATIONS[op]
-    case = Case(operation, DTYPES[dtype], harness.referee.size, 0, operation.in_place)
-    times = []
-    for outcome in harness.measure(with_bytes(case, size)):
-        if not isinstance(outcome, Result) or outcome.wrong:
-            raise RuntimeError(f"no valid result: {outcome}")
-        times.append(outcome.time_us.back_to_back)
-    return times
+    return open_harness(choices, args.rounds, ROUND_SECONDS, reuse_buffers=not args.rotate_buffers)
 
 
 def race_mpi(args: argparse.Namespace) -> Figures:
     figures = {}
-    with open_harness(args, OURS, PEER) as shared:
+    with harness_for(args, OURS, PEER) as shared:
         if args.huge_pages:
             time_calls(shared, "all_gather", HUGE_ARRAY)  # The harness keeps this allocation.
         for op in args.op if shared.referee.size == CORES else ["all_reduce"]:
@@ -102,7 +84,7 @@ def race_mpi(args: argparse.Namespace) -> Figures:
 
 def race_dtypes(args: argparse.Namespace) -> Figures:
     figures = {}
-    with open_harness(args, OURS) as harness:
+    with harness_for(args, OURS) as harness:
         for size in args.size:
             turns = [
                 [
@@ -144,31 +126,11 @@ def read_mib(file: str, field: str) -> float:
     return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
 
 
-RANK_WORK = {work.__name__: work for work in (race_mpi, race_dtypes, weigh)}
-
-
 # What the command does with their figures. Each part yields whether each target is met.
 
 
-def on_ranks(work: Callable[..., Figures], ranks: int, args: argparse.Namespace) -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "figures.json")
-        command = [sys.executable, __file__, *sys.argv[1:], "--work", work.__name__, str(output)]
-        command += ["--cores", *map(str, args.cores)]
-        launch = run_ranks if work is weigh else run_mpi_ranks
-        if status := launch(command, ranks):
-            sys.exit(status)
-        figures: Figures = json.loads(output.read_text())
-        return figures
-
-
-def judge(label: str, value: float, unit: str, relation: str, target: float) -> bool:
-    met = value >= target if relation == ">=" else value <= target
-    verdict = "met" if met else "MISSED"
-    print(
-        f"  {label:<52}{value:7.2f}{unit:<5} target {relation} {target:<4g} {verdict}", flush=True
-    )
-    return met
+def gather_figures(work: Work, ranks: int, args: argparse.Namespace) -> Figures:
+    return on_ranks(work, one_host(ranks, mpi=work is not weigh), "--cores", *args.cores)
 
 
 def judge_ratio(op: str, size: int, times: list[float], relation: str, target: float) -> bool:
@@ -180,7 +142,7 @@ def judge_ratio(op: str, size: int, times: list[float], relation: str, target: f
 
 def speed(args: argparse.Namespace) -> Iterator[bool]:
     print(f"2 ranks: {RACE_COLUMNS}")
-    figures = on_ranks(race_mpi, CORES, args)
+    figures = gather_figures(race_mpi, CORES, args)
     for op in args.op:
         rows = {size: figures[f"{op} {size}"] for size in args.size}
         for size, times in rows.items():
@@ -193,7 +155,7 @@ def speed(args: argparse.Namespace) -> Iterator[bool]:
 
 def bf16(args: argparse.Namespace) -> Iterator[bool]:
     print("2 ranks: microseconds for bf16, for fp32 of the same bytes, and their ratio")
-    figures = on_ranks(race_dtypes, CORES, args)
+    figures = gather_figures(race_dtypes, CORES, args)
     for size in args.size:
         yield judge_ratio("all_reduce", size, figures[f"all_reduce {size}"], "<=", 1.5)
 
@@ -201,14 +163,14 @@ def bf16(args: argparse.Namespace) -> Iterator[bool]:
 def oversubscribed(args: argparse.Namespace) -> Iterator[bool]:
     for ranks in args.ranks:
         print(f"{ranks} ranks on {CORES} cores: {RACE_COLUMNS}")
-        figures = on_ranks(race_mpi, ranks, args)
+        figures = gather_figures(race_mpi, ranks, args)
         for size in args.size:
             yield judge_ratio("all_reduce", size, figures[f"all_reduce {size}"], ">=", 1.0)
 
 
 def memory(args: argparse.Namespace) -> Iterator[bool]:
     print(f"{MEMORY_RANKS} ranks: extra memory on the heaviest rank, over all five operations")
-    extras = [extra for (extra,) in on_ranks(weigh, MEMORY_RANKS, args).values()]
+    extras = [extra for (extra,) in gather_figures(weigh, MEMORY_RANKS, args).values()]
     for size, extra in zip(args.size, extras, strict=True):
         yield judge(f"{format_size(size):>23}", extra, " MiB", "<=", 16)
     if len(extras) > 1:  # Small messages leave most of the fixed buffers untouched.
@@ -227,15 +189,9 @@ def startup(args: argparse.Namespace) -> Iterator[bool]:
     yield judge("import mixcomm, and init", median(seconds), " s", "<=", 0.5)
 
 
-PARTS = {part.__name__: part for part in (speed, bf16, oversubscribed, memory, startup)}
-
-
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = new_parser(__doc__, (speed, bf16, oversubscribed, memory, startup))
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     add("--op", action="append", choices=OPS, help="for speed; may be repeated")
     add("--size", action="append", type=parse_size, help="such as 4K; may be repeated")
     add("--ranks", action="append", type=int, help="for oversubscribed (default: 4 and 8)")
@@ -243,10 +199,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rotate-buffers", action="store_true", help="keep the data out of the cache")
     add("--huge-pages", action="store_true", help="cut small buffers from a large array")
     add("--cores", type=int, nargs=CORES, help="where ranks crowd (default: the first two)")
-    add("--work", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     args.op, args.size = args.op or OPS, sorted(set(args.size or SIZES))
     args.ranks = args.ranks or [4, 8]
     args.cores = args.cores or sorted(os.sched_getaffinity(0))[:CORES]
@@ -255,18 +208,5 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def main() -> int:
-    args = parse_arguments()
-    if args.work:
-        name, output = args.work
-        figures = RANK_WORK[name](args)
-        if (placement := detect()) and placement.rank == 0:
-            Path(output).write_text(json.dumps(figures))
-        return 0
-    verdicts = [met for name in args.parts or PARTS for met in PARTS[name](args)]
-    print(f"{sum(verdicts)} of {len(verdicts)} targets met")
-    return 0 if all(verdicts) else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(parse_arguments(), (race_mpi, race_dtypes, weigh)))

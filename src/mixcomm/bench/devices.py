@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mixcomm.bench.memory import available_memory
 from mixcomm.bench.timing import Call, EventTimer, HostTimer, Timer
+from mixcomm.launch.environment import Placement
 
 Buffer = Any
 _PAGE = 4096
@@ -96,5 +97,8 @@ class Accelerator:
         return partial(target.copy_, source)
 
 
-def open_device(kind: str, index: int) -> Device:
+def open_device(kind: str, index: int | None, placement: Placement) -> Device:
+    """Without an `index`, the local rank picks the accelerator."""
+    if index is None:
+        index = placement.rank if placement.local_rank is None else placement.local_rank
     return Host() if kind == "cpu" else Accelerator(kind, index)

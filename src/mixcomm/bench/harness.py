@@ -13,7 +13,7 @@ from mixcomm.bench.arena import Arena, Slot
 from mixcomm.bench.checking import Check
 from mixcomm.bench.contenders.base import Contender, UnsupportedError
 from mixcomm.bench.operations import Case
-from mixcomm.bench.referee import Referee
+from mixcomm.bench.referee import PlayerReferee, Referee
 from mixcomm.bench.results import Outcome, Result, Skipped, Times
 from mixcomm.bench.sizes import format_size, with_bytes
 from mixcomm.bench.timing import Call
@@ -31,8 +31,10 @@ class Method:
     trials: int | None = None  # Calls timed each way. None leaves that to the next three.
     seconds: float = 0.03
     min_trials: int = 10
-    max_samples: int = 2000  # Enough for a p99 with 20 samples above it.
+    max_samples: int = 2000  # Enough for a p99 with 20 samples above it. With 0, rounds stand in.
     warmups: int = 5
+    # Untimed calls before each turn too, so that a link's burst allowance is spent.
+    lead_in_seconds: float = 0.0
     checks: int = 1
     rounds: int = 5  # The most turns that a contender's trials are spread over.
     reuse_buffers: bool = False
@@ -48,6 +50,7 @@ class _Entry:
     wrong: int | None
     rounds: int = 0
     trials: int = 0
+    lead_in: int = 0
     sample_count: int = 0
     round_times: list[float] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
@@ -64,9 +67,11 @@ class Harness:
         contenders: Sequence[Contender],
         method: Method,
         inspect: Callable[[str, Contender, Case, Slot], None] | None = None,
+        referee: Referee | None = None,
     ) -> None:
         self.contenders, self.method, self._inspect = contenders, method, inspect
-        self.referee = referee = Referee(min(contenders, key=lambda each: each.referee_order))
+        referee = referee or PlayerReferee(min(contenders, key=lambda each: each.referee_order))
+        self.referee = referee
         self.device = contenders[0].device
         self._arena = Arena(self.device, referee.rank)
         self._seeds = count()
@@ -80,9 +85,10 @@ class Harness:
         self.memory_fraction = min(method.memory_fraction or 1.0, ceiling)
         self.memory_limit = int(self.available_memory * self.memory_fraction)
 
-    def measure(self, case: Case) -> list[Outcome]:
-        """One outcome for each contender, in their order."""
-        reasons = {contender: self._refusal(contender, case) for contender in self.contenders}
+    def measure(self, case: Case, among: Sequence[Contender] | None = None) -> list[Outcome]:
+        """One outcome for each contender, or each of `among`, in their order."""
+        contenders = self.contenders if among is None else among
+        reasons = {contender: self._refusal(contender, case) for contender in contenders}
         able = [contender for contender, reason in reasons.items() if reason is None]
         results = {}
         if able:
@@ -190,14 +196,17 @@ class Harness:
             affordable = int(budget_us / (call_us + self._line_up_us))
             entry.sample_count = min(max(affordable, method.min_trials), method.max_samples)
             entry.rounds = min(entry.trials, method.rounds)
+            entry.lead_in = int(method.lead_in_seconds * 1e6 / call_us)
         else:
             entry.trials = entry.sample_count = method.trials
             entry.rounds = min(max(entry.trials // _CALLS_A_ROUND, 1), method.rounds)
 
     def _estimate(self, calls: Iterator[Call]) -> float:
+        timer, referee = self.device.timer, self.referee
+
         def run(number: int) -> float:
-            elapsed = self.device.timer.back_to_back(islice(calls, number), self.referee.line_up)
-            return self.referee.slowest([elapsed])[0]
+            elapsed = timer.back_to_back(islice(calls, number), referee.spread_out)
+            return referee.slowest([elapsed])[0]
 
         number = 1
         while (elapsed := run(number)) < _ESTIMATE_US:
@@ -209,12 +218,14 @@ class Harness:
         trials, samples = (
             len(range(turn, total, entry.rounds)) for total in (entry.trials, entry.sample_count)
         )
+        timer.back_to_back(islice(entry.calls, entry.lead_in), self.referee.spread_out)
         entry.round_times.append(timer.back_to_back(islice(entry.calls, trials), line_up) / trials)
         entry.samples += timer.one_by_one(islice(entry.calls, samples), line_up)
 
     def _result(self, entry: _Entry, case: Case) -> Result:
         slowest = self.referee.slowest
-        times = Times.summarise(slowest(entry.samples), slowest(entry.round_times))
+        rounds = slowest(entry.round_times)
+        times = Times.summarise(slowest(entry.samples) or rounds, rounds)
         name, size, has_bandwidth = (
             case.operation.name,
             case.message_bytes,

@@ -46,6 +46,7 @@ class Operation:
     in_parts: bool = False  # The message must divide among the ranks.
     reduces: bool = False
     rooted: bool = False
+    counted: bool = False  # It is passed counts, as for uneven parts. Only the tuner sets this.
 
     @property
     def moves_data(self) -> bool:

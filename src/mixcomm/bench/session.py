@@ -1,10 +1,8 @@
 """One rank's part in `mixcomm bench`. Every rank measures; rank 0 prints and writes the files."""
 
-import os
 import platform
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mixcomm.bench.arena import Slot
 from mixcomm.bench.contenders import Choice, started
@@ -24,6 +21,7 @@ from mixcomm.bench.formats.nccl_tests import NcclTests
 from mixcomm.bench.formats.table import Table
 from mixcomm.bench.harness import Harness, Method
 from mixcomm.bench.operations import Case
+from mixcomm.bench.output import check_writable, open_console, progress_bar
 from mixcomm.bench.plan import Plan
 from mixcomm.bench.results import Outcome, Result, Skipped, write_csv, write_json
 from mixcomm.bench.sizes import format_size
@@ -31,9 +29,6 @@ from mixcomm.launch.environment import Placement
 
 _PRINTERS: dict[str, type[Printer]] = {"table": Table, "ds_bench": DsBench, "nccl-tests": NcclTests}
 _DEBUG_ELEMENTS = 16
-# mpirun hands its ranks a terminal even when its own output goes to a file. So under it, colours
-# and the progress bar need this variable, from whoever has seen the real output.
-TERMINAL_MARKER = "_MIXCOMM_TERMINAL"
 
 
 @dataclass(frozen=True)
@@ -52,12 +47,7 @@ class Request:
     def check_files(self) -> None:
         """Fail now, and not after the measuring."""
         for path in filter(None, (self.json, self.csv)):
-            if path.is_dir():
-                raise ValueError(f"cannot write {path}: it is a directory")
-            if not path.parent.is_dir():
-                raise ValueError(f"cannot write {path}: there is no directory {path.parent}")
-            if not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise ValueError(f"cannot write {path}: permission denied")
+            check_writable(path)
         if self.json and self.csv and self.json.resolve() == self.csv.resolve():
             raise ValueError(f"--json and --csv both name {self.json}")
 
@@ -65,18 +55,14 @@ class Request:
 def run_rank(request: Request, placement: Placement) -> int:
     """Carry out `request` with the other ranks, and return the exit status."""
     leads = placement.rank == 0
-    local_rank = placement.rank if placement.local_rank is None else placement.local_rank
-    index = local_rank if request.device_index is None else request.device_index
-    device = open_device(request.device, index)
+    device = open_device(request.device, request.device_index, placement)
     with started(request.choices, device, placement) as (contenders, notes):
         if leads:  # Only now, so that the others hear of a failure and do not wait for this rank.
             request.check_files()
         harness = Harness(contenders, request.method, _dump if request.debug else None)
         cases = list(request.plan.cases(placement.size, harness.memory_limit))
         if leads:
-            plain = placement.started_by_mpi and TERMINAL_MARKER not in os.environ
-            console = Console(force_terminal=False if plain else None)
-            outcomes = _lead(request, harness, cases, notes, console)
+            outcomes = _lead(request, harness, cases, notes, open_console(placement))
         else:
             outcomes = [outcome for case in cases for outcome in harness.measure(case)]
         failures = list(_failures(outcomes))
@@ -94,7 +80,7 @@ def _lead(
     printer = _PRINTERS[request.style.format](console, request.style, meta)
     printer.start()
     try:
-        with _progress_bar(console) as progress:
+        with progress_bar(console) as progress:
             task = progress.add_task("", total=len(cases))
             for done, case in enumerate(cases):
                 label = f"{case.operation.name} {format_size(case.message_bytes)}"
@@ -111,27 +97,6 @@ def _lead(
                 write_csv(request.csv, outcomes)
         printer.finish()
     return outcomes
-
-
-@contextmanager
-def _progress_bar(output: Console) -> Iterator[Progress]:
-    console = output if output.is_terminal else Console(stderr=True)
-    progress = Progress(
-        "{task.description:<24}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        console=console,
-        auto_refresh=False,  # A thread that redraws would disturb the timing.
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
-    if progress.disable:  # Some versions of rich print a blank line on stopping even so.
-        yield progress
-    else:
-        with progress:
-            yield progress
 
 
 def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any]:

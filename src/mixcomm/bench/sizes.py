@@ -93,3 +93,10 @@ def scale_size(size: float) -> tuple[float, str]:
 def format_size(size: float) -> str:
     value, prefix = scale_size(size)
     return f"{value:.4g} {prefix}{'iB' if prefix else 'B'}"
+
+
+def describe_route(ranges: Iterable[tuple[int | None, str]]) -> str:
+    """Such as "mpi up to 96 KiB, then gloo"."""
+    return ", then ".join(
+        backend if end is None else f"{backend} up to {format_size(end)}" for end, backend in ranges
+    )

@@ -10,7 +10,7 @@ from mixcomm.errors import CommError
 from mixcomm.launch.exits import prepare_to_fail
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`; its docstring is its help.
-_COMMANDS = ("run", "info", "bench")
+_COMMANDS = ("run", "info", "bench", "tune")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Launchers put this flag first, ahead of the command that it is meant for.
     if len(argv) > 1 and argv[0].startswith(("--local_rank=", "--local-rank=")):
         flag = "--local_rank=" + argv.pop(0).partition("=")[2]
-        argv += [flag] if argv[0] == "bench" else []
+        argv += [flag] if argv[0] in ("bench", "tune") else []
     args = _parser(argv[0] if argv else None).parse_args(argv)
     args.argv = argv[1:]
     try:

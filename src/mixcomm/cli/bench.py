@@ -5,19 +5,24 @@ and of nccl-tests.
 """
 
 import argparse
-import os
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mixcomm.bench.operations import OPERATIONS
-from mixcomm.bench.sizes import ByteRange, Largest, Scan, Sizes, parse_size
+from mixcomm.bench.sizes import ByteRange, Largest, Scan, Sizes
+from mixcomm.cli.common import (
+    DEFAULT_RANKS,
+    add_list,
+    integer,
+    launched_as,
+    names,
+    size,
+    start_ranks,
+)
 
 if TYPE_CHECKING:
     from mixcomm.bench.session import Request
 
-_DEFAULT_RANKS = 2
 _DEFAULT_SWEEP = ByteRange(16, 16 << 20, factor=4)
 _NCCL_TESTS_MAXBYTES = 32 << 20
 _DS_BENCH_MAXSIZE = 24
@@ -27,29 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "who runs (a LIST is separated by commas or spaces)"
     ).add_argument
-    add("-np", type=_integer(1), metavar="N", help="local ranks to start (default: 2)")
-    _add_list(add, "--dist", help="mixcomm (the default; also mcr_dl), torch, mpi4py, deepspeed")
-    _add_list(add, "--backend", help="each library runs on those it has, or else on its default")
+    add("-np", type=integer(1), metavar="N", help="local ranks to start (default: 2)")
+    add_list(add, "--dist", help="mixcomm (the default; also mcr_dl), torch, mpi4py, deepspeed")
+    add_list(add, "--backend", help="each library runs on those it has, or else on its default")
     add("--device", choices=["cpu", "cuda", "xpu"], help="default: cpu, or cuda for NCCL")
     add("--local_rank", "--local-rank", type=int, metavar="N", help="index of this rank's device")
 
     add = parser.add_argument_group("what to call (default: every operation)").add_argument
     for name in OPERATIONS:
         add(f"--{name.replace('_', '-')}", dest="operations", action="append_const", const=name)
-    _add_list(add, "-d", "--dtype", "--datatype", help="torch's or nccl-tests' names, or all")
-    _add_list(
-        add, "-o", "--op", help="sum (the default), prod, max, min, avg, band, bor, bxor, all"
-    )
+    add_list(add, "-d", "--dtype", "--datatype", help="torch's or nccl-tests' names, or all")
+    add_list(add, "-o", "--op", help="sum (the default), prod, max, min, avg, band, bor, bxor, all")
     add("-r", "--root", type=_root, default=0, metavar="RANK", help="-1 or all: each in turn")
     add("--async-op", action="store_true", help="start each call asynchronously, then wait for it")
 
     add = parser.add_argument_group("sizes (default: -b 16 -e 16M -f 4)").add_argument
-    add("-b", "--minbytes", type=_size, metavar="SIZE", help="first size, such as 8 or 64K")
-    add("-e", "--maxbytes", type=_size, metavar="SIZE", help="last size")
-    add("-i", "--stepbytes", type=_size, metavar="SIZE", help="add this from size to size")
-    add("-f", "--stepfactor", type=_integer(1), metavar="N", help="or multiply by this")
+    add("-b", "--minbytes", type=size, metavar="SIZE", help="first size, such as 8 or 64K")
+    add("-e", "--maxbytes", type=size, metavar="SIZE", help="last size")
+    add("-i", "--stepbytes", type=size, metavar="SIZE", help="add this from size to size")
+    add("-f", "--stepfactor", type=integer(1), metavar="N", help="or multiply by this")
     add("--scan", action="store_true", help="inputs of ranks * 2^p elements, 0 < p < MAXSIZE")
-    add("--maxsize", type=_integer(2, 63), help="default: 24; implies --scan")
+    add("--maxsize", type=integer(2, 63), help="default: 24; implies --scan")
     add(
         "--mem-factor",
         type=_fraction,
@@ -58,17 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("how to measure").add_argument
-    add("-n", "--trials", "--iters", type=_integer(1), metavar="N", help="default: 30 ms' worth")
+    add("-n", "--trials", "--iters", type=integer(1), metavar="N", help="default: 30 ms' worth")
     add(
         *("-w", "--warmups", "--warmup", "--warmup_iters"),
-        type=_integer(0),
+        type=integer(0),
         default=5,
         metavar="N",
         help="untimed calls at each size (default: 5)",
     )
-    add(
-        "-c", "--check", type=_integer(0), default=1, metavar="N", help="checked calls (default: 1)"
-    )
+    add("-c", "--check", type=integer(0), default=1, metavar="N", help="checked calls (default: 1)")
     add("--reuse-buffers", action="store_true", help="let data stay in the cache from call to call")
 
     add = parser.add_argument_group("output").add_argument
@@ -81,25 +82,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mixcomm.bench.session import TERMINAL_MARKER, run_rank
-    from mixcomm.launch.environment import detect
-    from mixcomm.launch.local import run_mpi_ranks, run_ranks
+    from mixcomm.bench.session import run_rank
 
     request = make_request(args)
-    if (placement := detect()) is not None:
-        if args.np not in (None, placement.size) and placement.rank == 0:
-            print(f"mixcomm bench: joining a job of {placement.size}, despite -np", file=sys.stderr)
+    if placement := launched_as("bench", args):
         return run_rank(request, placement)
-    ranks = args.np or _DEFAULT_RANKS
-    request.plan.check_ranks(ranks)  # Said once here, not by every rank.
+    request.plan.check_ranks(args.np or DEFAULT_RANKS)  # Said once here, not by every rank.
     request.check_files()
-    if sys.stdout.isatty():
-        os.environ[TERMINAL_MARKER] = "1"
-    launch = run_mpi_ranks if any(each.needs_mpi for each in request.choices) else run_ranks
-    return launch([sys.executable, "-m", "mixcomm", "bench", *args.argv], ranks)
+    return start_ranks("bench", args, mpi=any(each.needs_mpi for each in request.choices))
 
 
 def make_request(args: argparse.Namespace) -> "Request":
+    from mixcomm.backends import KINDS
     from mixcomm.bench.contenders import choose
     from mixcomm.bench.dtypes import find_dtypes, find_reductions
     from mixcomm.bench.formats.base import Style
@@ -111,16 +105,17 @@ def make_request(args: argparse.Namespace) -> "Request":
         raise ValueError("--format nccl-tests is always in GB/s; leave out --bw-unit Gbps")
     if args.debug and not args.check:
         raise ValueError("--debug prints the checked calls, and -c 0 makes none")
-    backends = _names(args.backend)
-    device = args.device or ("cuda" if {"nccl", "torch-nccl"} & set(backends) else "cpu")
+    backends = names(args.backend)
+    on_gpu = any(name in KINDS and KINDS[name].gpu_only for name in backends)
+    device = args.device or ("cuda" if on_gpu else "cpu")
     unit = args.bw_unit or ("Gbps" if args.format == "ds_bench" else "GBps")
     return Request(
-        choices=choose(_names(args.dist) or ["mixcomm"], backends, device),
+        choices=choose(names(args.dist) or ["mixcomm"], backends, device),
         plan=Plan(
             [each for name, each in OPERATIONS.items() if name in (args.operations or OPERATIONS)],
             _sizes(args),
-            find_dtypes(_names(args.dtype) or ["float32"]),
-            find_reductions(_names(args.op) or ["sum"]),
+            find_dtypes(names(args.dtype) or ["float32"]),
+            find_reductions(names(args.op) or ["sum"]),
             args.root,
             args.async_op,
             both_placements=args.format == "nccl-tests",
@@ -161,39 +156,12 @@ def _sizes(args: argparse.Namespace) -> Sizes:
     return ByteRange(first, last, factor or 1, ByteRange.step if step is None else step)
 
 
-def _add_list(add: Callable[..., object], *flags: str, help: str) -> None:
-    add(*flags, action="extend", nargs="+", metavar="LIST", help=help)
-
-
-def _names(given: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(name.strip() for item in given or [] for name in item.split(",")))
-
-
-def _integer(least: int, most: int | None = None) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        number = int(text)
-        if number < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {number}")
-        if most is not None and number > most:
-            raise argparse.ArgumentTypeError(f"must be at most {most}, not {number}")
-        return number
-
-    return integer
-
-
 def _root(text: str) -> int | None:
     if text in ("all", "-1"):
         return None
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a rank, -1 or all, not {text!r}")
     return int(text)
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _fraction(text: str) -> float:

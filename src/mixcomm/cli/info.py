@@ -8,7 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from mixcomm.launch.environment import detect
+from mixcomm.bench.sizes import describe_route
+from mixcomm.launch.environment import Placement, detect
 from mixcomm.launch.local import find_mpirun
 from mixcomm.settings import VARIABLES, load_settings
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         return 0  # One report a job is enough.
     from mixcomm import _core, backends
 
-    facts = {
+    facts: dict[str, Any] = {
         "format": "mixcomm-info",
         "version": 1,
         "mixcomm": version(),
@@ -39,9 +40,17 @@ def run(args: argparse.Namespace) -> int:
         "backends": [_item(b.name, b.available, b.detail) for b in backends.survey()],
         "packages": [*map(_package, _PACKAGES), _mpirun()],
     }
+    usable = [item["name"] for item in facts["backends"] if item["available"]]
+    damage = None
+    try:
+        facts["routing"] = _routing(placement, usable)
+    except ValueError as error:  # The other facts are still of use.
+        facts["routing"], damage = None, error
     print(_as_text(facts))
     if args.json:
         args.json.write_text(json.dumps(facts, indent=2) + "\n")
+    if damage:
+        raise damage
     return 0
 
 
@@ -60,6 +69,44 @@ def _settings() -> dict[str, Any]:
     if math.isinf(settings.timeout):
         shown["timeout"] = None  # JSON has no infinity.
     return shown
+
+
+def _routing(placement: Placement | None, usable: list[str]) -> dict[str, Any]:
+    """The routes of `auto` in this job or, outside a job, in one that the table was made for."""
+    from mixcomm.routing import Router, Table
+    from mixcomm.routing.router import describe_layout
+    from mixcomm.routing.table import routes_to_json
+
+    settings = load_settings()
+    table = Table.read(settings.tuning) if settings.tuning else None
+    layout = _likely_layout(placement, table.layout if table else None)
+    notes = []
+    if table and not placement:
+        if lacking := sorted(table.backends() - set(usable)):
+            notes.append(f"a job that lacks {' or '.join(lacking)} sets the table aside")
+        usable = [*usable, *lacking]
+    router = Router(table, layout, usable)
+    if router.set_aside:
+        notes.append(f"{settings.tuning} is not used: {router.set_aside}")
+    if settings.backend != "auto":
+        notes.append(f"MIXCOMM_BACKEND gives {settings.backend} every call that names no backend")
+    return {
+        "table": settings.tuning if table and not router.set_aside else None,
+        "layout": describe_layout(layout),
+        "routes": routes_to_json(router.routes),
+        "notes": notes,
+    }
+
+
+def _likely_layout(placement: Placement | None, tuned: tuple[int, ...] | None) -> tuple[int, ...]:
+    """From the launcher's variables alone, since this command does not meet the other ranks."""
+    if placement is None:
+        return tuned or (1,)
+    size, here = placement.size, placement.local_size
+    if tuned and sum(tuned) == size and here in (None, *tuned):
+        return tuned
+    here = here or size
+    return tuple(min(here, size - first) for first in range(0, size, here))
 
 
 def _item(name: str, available: bool, detail: str) -> dict[str, Any]:
@@ -93,4 +140,22 @@ def _as_text(facts: dict[str, Any]) -> str:
         for item in facts[section]:
             state = "available" if item["available"] else "missing"
             lines.append(f"  {item['name']:<12}{state:<11}{item['detail']}".rstrip())
+    if facts["routing"]:
+        lines += _routing_as_text(**facts["routing"])
     return "\n".join(lines)
+
+
+def _routing_as_text(
+    table: str | None, layout: str, routes: dict[str, dict[str, Any]], notes: list[str]
+) -> list[str]:
+    source = f"from {table}" if table else "untuned: see `mixcomm tune`"
+    lines = ["", f"routes of auto, for {layout} ({source})"]
+    for device, ops in routes.items():
+        described = {
+            op: describe_route((each["up_to_bytes"], each["backend"]) for each in ranges)
+            for op, ranges in ops.items()
+        }
+        if len(set(described.values())) == 1:
+            described = {"every call": described["barrier"]}
+        lines += [f"  {device:<6}{op:<19}{route}" for op, route in described.items()]
+    return lines + [f"  note: {note}" for note in notes]

@@ -39,9 +39,9 @@ def describe_layout(layout: Layout) -> str:
 def _untuned(device: str, layout: Layout, usable: Collection[str]) -> str:
     if device == "cuda":
         return "torch-nccl"
-    if len(layout) == 1:
-        return "native"
-    return "mpi" if "mpi" in usable else "gloo"
+    if len(layout) > 1 and "mpi" in usable:
+        return "mpi"
+    return "native" if "native" in usable else "gloo"
 
 
 def _objection(table: Table, layout: Layout, usable: Collection[str]) -> str | None:

@@ -1,13 +1,15 @@
 """The tuning table, and its file."""
 
 import json
+import os
+import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mixcomm.backends import NAMES
+from mixcomm.backends import KINDS, NAMES
 
 FORMAT, VERSION = "mixcomm-tuning", 1
 DEVICES = ("cpu", "cuda")
@@ -56,6 +58,23 @@ class Table:
             "meta": dict(self.meta),
         }
 
+    def write(self, path: Path) -> None:
+        """Replace the file in one step, so that a failure leaves the old one as it was."""
+        target = path.resolve()
+        draft = target.with_name(f".mixcomm-{os.urandom(8).hex()}")
+        try:
+            with draft.open("x") as file:
+                file.write(json.dumps(self.to_json(), indent=1) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        except OSError as error:
+            raise ValueError(f"cannot write the tuning table {path}: {error.strerror}") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
     @classmethod
     def read(cls, path: str) -> "Table":
         """Raises `ValueError`, naming the file, for whatever is wrong with it."""
@@ -78,7 +97,7 @@ class Table:
         version = document.get("version")
         _expect(version == VERSION, f"it has version {version!r}, and this mixcomm reads {VERSION}")
         layout, routes = document.get("ranks_per_host"), document.get("routes")
-        is_layout = isinstance(layout, list) and layout and all(map(_is_count, layout))
+        is_layout = isinstance(layout, list) and layout and all(_is_count(n) and n for n in layout)
         _expect(is_layout, '"ranks_per_host" is not a list of counts')
         _expect(isinstance(routes, dict), 'it has no "routes"')
         for device, ops in routes.items():
@@ -86,7 +105,7 @@ class Table:
         meta = document.get("meta")
         return cls(
             tuple(sorted(layout, reverse=True)),
-            {d: {op: _ranges(op, rs) for op, rs in ops.items()} for d, ops in routes.items()},
+            {d: {op: _ranges(d, op, rs) for op, rs in ops.items()} for d, ops in routes.items()},
             meta if isinstance(meta, dict) else {},
         )
 
@@ -102,13 +121,15 @@ def routes_to_json(routes: Mapping[str, Mapping[str, Sequence[Range]]]) -> dict[
     }
 
 
-def _ranges(op: str, entries: Any) -> list[Range]:
+def _ranges(device: str, op: str, entries: Any) -> list[Range]:
     _expect(op in SIZED_OPS + UNSIZED_OPS, f"unknown op {op!r}")
     are_objects = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
     _expect(are_objects and entries, f"{op} has no list of ranges")
     ranges = [Range(entry.get("up_to_bytes"), entry.get("backend")) for entry in entries]
     for entry in ranges:
         _expect(entry.backend in NAMES, f"{op} has the unknown backend {entry.backend!r}")
+        suits = device != "cpu" or not KINDS[entry.backend].gpu_only
+        _expect(suits, f"{op} gives host tensors to {entry.backend}")
     ends: list[Any] = [entry.up_to_bytes for entry in ranges]
     rise = ends.pop() is None and all(map(_is_count, ends)) and ends == sorted(set(ends))
     _expect(rise, f'the "up_to_bytes" of {op} must rise, and end with null')

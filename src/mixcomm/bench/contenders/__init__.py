@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mixcomm.bench.contenders.base import Contender, UnsupportedError
 from mixcomm.bench.devices import Device
 from mixcomm.launch.environment import Placement
+from mixcomm.routing import Table
 from mixcomm.settings import load_settings
 
 _TORCH_BACKENDS = ("gloo", "nccl", "mpi", "ccl", "xccl")
@@ -21,6 +22,8 @@ class Choice(NamedTuple):
 
     @property
     def needs_mpi(self) -> bool:
+        if self.backend == "auto" and (tuning := load_settings().tuning):
+            return "mpi" in Table.read(tuning).backends()
         return self.backend == "mpi"
 
 
@@ -71,7 +74,7 @@ def started(
     with ExitStack() as stack:
         for choice in choices:
             try:
-                contenders.append(stack.enter_context(_closing(_start(choice, device, placement))))
+                contenders.append(stack.enter_context(closing(_start(choice, device, placement))))
             except UnsupportedError as reason:
                 notes.append(f"{choice.dist}/{choice.backend} is skipped: {reason}")
         if not contenders:
@@ -95,7 +98,7 @@ def _start(choice: Choice, device: Device, placement: Placement) -> Contender:
 
 
 @contextmanager
-def _closing(contender: Contender) -> Iterator[Contender]:
+def closing(contender: Contender) -> Iterator[Contender]:
     try:
         yield contender
     except BaseException:

@@ -20,7 +20,7 @@ class Contender(ABC):
 
     dist: ClassVar[str]
     # The lowest referees. The closer together a barrier lets the ranks go, the truer the samples.
-    referee_order: ClassVar[int]
+    referee_order: int
     # The exceptions with which the library turns down a dtype, a reduction or an operation.
     refusals: tuple[type[Exception], ...]
     # What it may allocate during a call, as a multiple of the call's buffers. MPI and Gloo make up
@@ -68,7 +68,8 @@ class Contender(ABC):
         if case.operation.name != "pt2pt":
             call = self.bind_collective(case, input, output)
         elif input is not None:
-            call = self.bind_transfer(case, input, 1, sending=True)
+            (peer,) = (r for r in range(case.ranks) if case.operation.receivers(r, case.root))
+            call = self.bind_transfer(case, input, peer, sending=True)
         elif output is not None:
             call = self.bind_transfer(case, output, 0, sending=False)
         else:

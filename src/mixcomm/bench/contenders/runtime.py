@@ -13,15 +13,17 @@ from mixcomm.bench.operations import Case
 from mixcomm.bench.timing import Call
 from mixcomm.startup import init
 
+# Gloo's barrier lets ranks go as much as a millisecond apart.
+_REFEREE_ORDER = {"native": 0, "gloo": 2}
+
 
 class Runtime(Contender):
     """A communicator of its own with `backend` as its default, so that calls need not name it."""
 
     dist = "mixcomm"
-    referee_order = 0
     refusals = (TypeError,)
 
-    def __init__(self, backend: str, device: Device) -> None:
+    def __init__(self, backend: str, device: Device, tuning: str | None = None) -> None:
         self._has_torch = find_spec("torch") is not None
         if self._has_torch:
             import_module("torch")  # Here all ranks wait for it together, and none in a barrier.
@@ -30,10 +32,14 @@ class Runtime(Contender):
             self.version = version("mixcomm")
         except PackageNotFoundError:
             self.version = "from source"
-        self._comm = comm = init(backend=backend, backends=[] if backend == "auto" else [backend])
+        gpu = device.index if device.kind == "cuda" else None
+        self._comm = comm = init(backend=backend, tuning=tuning, device=gpu)
         super().__init__(backend, device, comm.rank, comm.size)
-        one_host = comm.local_size == comm.size and device.kind == "cpu"
-        if backend == "native" or (backend == "auto" and one_host):
+        routes = comm.stats()["routes"].get(device.kind, {}) if backend == "auto" else {}
+        used = {entry["backend"] for ranges in routes.values() for entry in ranges} or {backend}
+        barrier = routes["barrier"][0]["backend"] if routes else backend
+        self.referee_order = _REFEREE_ORDER.get(barrier, 1)
+        if used == {"native"} and device.kind == "cpu":
             self.scratch = 0.0  # Data streams through buffers of a fixed size.
 
     def wrap(self, buffer: Buffer, dtype: DType) -> Any:
@@ -65,4 +71,8 @@ def _keywords(case: Case) -> dict[str, Any]:
     keywords: dict[str, Any] = {"async_op": True} if case.async_op else {}
     if case.operation.reduces and case.reduction != "sum":
         keywords["op"] = case.reduction
+    if case.operation.counted:
+        keywords["send_counts"] = keywords["recv_counts"] = [
+            case.elements // case.ranks
+        ] * case.ranks
     return keywords

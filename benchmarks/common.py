@@ -1,0 +1,157 @@
+"""What the benchmark scripts share: running on ranks and on test hosts, timing, and verdicts.
+
+A script is its own rank program. `on_ranks` starts it again with `--work NAME FILE`, which `main`
+answers by calling that function and having rank 0 write its figures to the file.
+"""
+
+import argparse
+import importlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from mixcomm.bench.contenders import Choice, started
+from mixcomm.bench.contenders.base import Contender
+from mixcomm.bench.devices import Host
+from mixcomm.bench.dtypes import DTYPES
+from mixcomm.bench.harness import Harness, Method
+from mixcomm.bench.operations import OPERATIONS, Case
+from mixcomm.bench.results import Result
+from mixcomm.bench.sizes import with_bytes
+from mixcomm.bench.timing import Call, HostTimer
+from mixcomm.communicator import Communicator
+from mixcomm.launch.environment import detect
+from mixcomm.launch.local import run_mpi_ranks, run_ranks
+
+Figures = dict[str, list[float]]
+Work = Callable[[argparse.Namespace], Figures]
+"""What each rank does."""
+Part = Callable[[argparse.Namespace], Iterator[bool]]
+"""What the command does: it yields whether each target is met."""
+Launch = Callable[[list[str]], int]
+"""Runs a command on all ranks, and returns its status."""
+
+
+def one_host(ranks: int, *, mpi: bool = True) -> Launch:
+    return partial(run_mpi_ranks if mpi else run_ranks, count=ranks)
+
+
+@contextmanager
+def several_hosts(count: int = 2, *, ranks_per_host: int = 1, **link: object) -> Iterator[Launch]:
+    """Ranks that Open MPI starts on the tests' hosts. `link` is for `Cluster`: rate="1gbit"."""
+    if (root := str(Path(__file__).parents[1])) not in sys.path:
+        sys.path.append(root)
+    hosts = importlib.import_module("tests.support.hosts")
+    if reason := hosts.unavailable():
+        sys.exit(reason)
+    with hosts.Cluster(count, **link) as cluster:
+        yield lambda command: subprocess.call(
+            cluster.mpirun(command, ranks_per_host=ranks_per_host), stdin=subprocess.DEVNULL
+        )
+
+
+def on_ranks(work: Work, launch: Launch, *flags: object) -> Figures:
+    """The ranks get this command's own arguments, and then `flags`."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "figures.json")
+        command = [sys.executable, *sys.argv, "--work", work.__name__, str(output)]
+        if status := launch([*command, *map(str, flags)]):
+            sys.exit(status)
+        figures: Figures = json.loads(output.read_text())
+        return figures
+
+
+@contextmanager
+def open_harness(
+    choices: Sequence[Choice], rounds: int, round_seconds: float, **method: Any
+) -> Iterator[Harness]:
+    placement = detect()
+    assert placement is not None
+    usual = Method(
+        seconds=rounds * round_seconds,
+        rounds=rounds,
+        min_trials=rounds,
+        max_samples=0,  # Only the back-to-back figure is used.
+        warmups=2,
+        reuse_buffers=True,
+    )
+    with started(choices, Host(), placement) as (contenders, _):
+        yield Harness(contenders, replace(usual, **method))
+
+
+def time_calls(
+    harness: Harness,
+    op: str,
+    size: int,
+    dtype: str = "float32",
+    among: Sequence[Contender] | None = None,
+) -> list[float]:
+    """Microseconds a call for each contender, once its result has proved right."""
+    operation = OPERATIONS[op]
+    case = Case(operation, DTYPES[dtype], harness.referee.size, 0, operation.in_place)
+    times = []
+    for outcome in harness.measure(with_bytes(case, size), among):
+        if not isinstance(outcome, Result) or outcome.wrong:
+            raise RuntimeError(f"no valid result: {outcome}")
+        times.append(outcome.time_us.back_to_back)
+    return times
+
+
+def time_in_turns(comm: Communicator, steps: Sequence[Call], rounds: int) -> list[float]:
+    """Microseconds for each of `steps`: its median round on the slowest rank, after a warm-up."""
+    timer = HostTimer()
+    times = np.array(
+        [[timer.back_to_back([step], comm.barrier) for step in steps] for _ in range(1 + rounds)]
+    )
+    comm.all_reduce(times, op="max")
+    return [median(column) for column in times[1:].T.tolist()]
+
+
+def judge(label: str, value: float, unit: str, relation: str, target: float) -> bool:
+    met = value >= target if relation == ">=" else value <= target
+    verdict = "met" if met else "MISSED"
+    print(
+        f"  {label:<52}{value:7.2f}{unit:<5} target {relation} {target:<4g} {verdict}", flush=True
+    )
+    return met
+
+
+def new_parser(description: str, parts: Iterable[Part]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    by_name = {part.__name__: part for part in parts}
+
+    def part(name: str) -> Part:
+        if name not in by_name:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(by_name)}")
+        return by_name[name]
+
+    add = parser.add_argument
+    listed = f"{', '.join(by_name)} (default: all)"
+    add("parts", nargs="*", type=part, default=list(by_name.values()), metavar="PART", help=listed)
+    add("--work", nargs=2, help=argparse.SUPPRESS)
+    return parser
+
+
+def main(args: argparse.Namespace, works: Iterable[Work]) -> int:
+    """Be a rank, or else run the chosen parts. The status is 1 if a target is missed."""
+    if args.work:
+        name, output = args.work
+        figures = next(work for work in works if work.__name__ == name)(args)
+        if (placement := detect()) and placement.rank == 0:
+            Path(output).write_text(json.dumps(figures))
+        return 0
+    verdicts = [met for part in args.parts for met in part(args)]
+    print(f"{sum(verdicts)} of {len(verdicts)} targets met")
+    return 0 if all(verdicts) else 1

@@ -1,0 +1,1 @@
+"""`mixcomm tune`: `tournament` measures, `verdicts` decides, and `session` runs a rank's part."""

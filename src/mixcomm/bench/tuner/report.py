@@ -1,0 +1,33 @@
+"""What the tuner shows."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from mixcomm.bench.sizes import describe_route, format_size
+from mixcomm.bench.tuner.verdicts import Contest
+from mixcomm.routing import Range
+
+
+def show_times(
+    console: Console, contests: Mapping[str, Sequence[Contest]], backends: Sequence[str]
+) -> None:
+    console.out("Microseconds a call, back to back. * marks each size's winner.", highlight=False)
+    for op, rows in contests.items():
+        heading = f"\n{op:<17}" + "".join(f"{name:>12} " for name in backends)
+        console.out(heading.rstrip(), style="bold", highlight=False)
+        for contest in rows:
+            times, line = contest.times(), Text(f"{format_size(contest.nbytes):>17}")
+            for name in backends:
+                figure = f"{times[name]:.2f}" if name in times else "-"
+                won = name == contest.winner()
+                line.append(f"{figure:>12}{'*' if won else ' '}", "green" if won else "")
+            line.rstrip()
+            console.print(line, soft_wrap=True)
+
+
+def show_routes(console: Console, routes: Mapping[str, Sequence[Range]]) -> None:
+    console.out("\nRoutes", style="bold")
+    for op, ranges in routes.items():
+        console.out(f"  {op:<19}{describe_route(ranges)}", highlight=False)

@@ -1,0 +1,122 @@
+"""`mixcomm tune` on real ranks."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import pytest
+
+from mixcomm import Communicator
+from mixcomm.cli import main
+from mixcomm.routing import Table
+from mixcomm.routing.table import SIZED_OPS, UNSIZED_OPS
+from tests.bench.running import bench, environment
+from tests.tuning.tables import route, sample_with
+
+
+def test_from_tuning_to_using_the_table(tmp_path):
+    (tmp_path / "my table.json").write_text("damaged")
+    done = subprocess.run(
+        [sys.executable, "-m", "mixcomm", "tune", "-np", "2", "-e", "64", "-o", "my table.json"],
+        env=environment(tmp_path) | {"MIXCOMM_TUNING": "my table.json"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode == 0, done.stderr
+    path = tmp_path / "my table.json"
+    assert done.stdout.splitlines()[-1] == f"export MIXCOMM_TUNING='{path}'"
+    assert "this job lacks gloo" in done.stderr
+    table = Table.read(path)
+    assert (table.layout, set(table.routes["cpu"])) == ((2,), {*SIZED_OPS, *UNSIZED_OPS})
+    assert {"native", "mpi"} <= set(table.meta["cpu"]["time_us"]["all_reduce"]["64"])
+
+    path = sample_with(tmp_path, routes={"cpu": {"all_reduce": route("mpi")}})
+    prelude = f"import os; os.environ['MIXCOMM_TUNING'] = {str(path)!r}"
+    flags = ["--all-reduce", "-e", 16, "-n", 3, "--backend", "native,auto"]
+    done = bench(tmp_path, *flags, prelude=prelude)
+    assert [(r["backend"], r["wrong"]) for r in done.results] == [("native", 0), ("auto", 0)]
+    assert "not used" not in done.stderr  # It knew to start mpirun.
+
+
+def tune(_world, fault, *flags):
+    """Run the command in this rank, with `fault` after every all_gather of the backend it names."""
+    all_gather = Communicator.all_gather
+
+    def faulty(comm, out, x):
+        all_gather(comm, out, x)
+        fault(comm._settings.backend, comm.rank, out)
+
+    output = io.StringIO()
+    with (
+        mock.patch.object(Communicator, "all_gather", faulty),
+        mock.patch("mixcomm.cli.prepare_to_fail"),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        return main(["tune", "--seconds", "2", *map(str, flags)]), output.getvalue()
+
+
+def native_is_wrong_at_64_bytes(backend, rank, out):
+    if backend == "native" and rank == 1 and out.nbytes == 64:
+        out[-1] += 1
+
+
+def native_is_slow_from_64_bytes(backend, rank, out):
+    if backend == "native" and rank == 1 and out.nbytes >= 64:
+        time.sleep(0.03)
+
+
+def test_a_wrong_candidate_is_dropped_from_every_route(ranks, tmp_path):
+    path = tmp_path / "table.json"
+    flags = ["--backend", "native,gloo", "-e", 64, "-o", path]
+    (status, text), other = ranks(2).run(tune, native_is_wrong_at_64_bytes, *flags)
+    assert (status, other) == (0, (0, ""))
+    assert "native is dropped: it gave a WRONG result for all_gather 64 B" in text
+    assert Table.read(path).backends() == {"gloo"}
+
+
+def test_the_slowest_rank_decides_and_other_devices_routes_stay(ranks, tmp_path):
+    path = sample_with(tmp_path, routes={"cuda": {"reduce": route("nccl")}})
+    flags = ["--backend", "native,gloo", "-e", 64, "-o", path, "--seconds", 30]
+    (status, text), _ = ranks(2).run(tune, native_is_slow_from_64_bytes, *flags)
+    assert status == 0
+    assert "all_gather         native up to 48 B, then gloo" in text
+    routes = json.loads(path.read_text())["routes"]
+    assert routes["cpu"]["all_gather"] == route("native", 48, "gloo")
+    assert routes["cuda"] == {"reduce": route("nccl")}
+
+
+@pytest.mark.parametrize(
+    ("backend", "complaint"),
+    [("native", "no candidate is left"), ("mpi", "'mpi' is not available")],
+)
+def test_a_failure_leaves_the_old_table(ranks, tmp_path, backend, complaint):
+    path = sample_with(tmp_path)
+    before = path.read_text()
+    flags = ["--backend", backend, "-e", 64, "-o", path]
+    for status, text in ranks(2).run(tune, native_is_wrong_at_64_bytes, *flags):
+        assert status == 1
+        assert complaint in text
+    assert path.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--backend", "auto"], "choose from native"),
+        (["--backend", "nccl", "--device", "cpu"], "only GPU tensors"),
+        (["--dtype", "all"], "one type"),
+        (["-o", "."], "is a directory"),
+        (["-o", "/dev/null"], "not a regular file"),
+        (["-o", "no/such/folder.json"], "no directory no/such"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_rank_starts(capsys, flags, complaint):
+    assert main(["tune", *flags]) == 1
+    assert complaint in capsys.readouterr().err
