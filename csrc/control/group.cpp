@@ -70,11 +70,12 @@ Group::Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> wor
 
 Group::~Group() { leave(); }
 
-std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ranks,
-                                         int rank) const {
+std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ranks, int rank,
+                                         std::optional<Seconds> timeout) const {
   std::shared_ptr<Channel> shared = channel();
   if (!shared) throw std::logic_error("the parent communicator is closed");
-  return make_fork_safe<Group>(std::move(shared), id, std::move(world_ranks), rank, timeout_);
+  return make_fork_safe<Group>(std::move(shared), id, std::move(world_ranks), rank,
+                               timeout.value_or(timeout_));
 }
 
 void Group::enter(Signature& signature) {

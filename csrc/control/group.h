@@ -44,7 +44,8 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> world_ranks, int rank,
         Seconds timeout);
   ~Group();
-  std::shared_ptr<Group> make_child(uint64_t id, std::vector<int> world_ranks, int rank) const;
+  std::shared_ptr<Group> make_child(uint64_t id, std::vector<int> world_ranks, int rank,
+                                    std::optional<Seconds> timeout) const;
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(world_ranks_.size()); }

@@ -1,3 +1,4 @@
+#include <nanobind/stl/chrono.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -20,7 +21,8 @@ void bind_control(nb::module_& module) {
                     return make_fork_safe<Group>(make_fork_safe<Channel>(sockets), 0,
                                                  std::move(ranks), rank, Seconds(timeout));
                   })
-      .def("make_child", &Group::make_child)
+      .def("make_child", &Group::make_child, "id"_a, "world_ranks"_a, "rank"_a,
+           "timeout"_a = nb::none())
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("world_ranks", &Group::world_ranks)

@@ -120,6 +120,11 @@ void bind_runtime(nb::module_& module) {
            [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
              return engine.submit(signature_on(call, backend), as_task(body));
            })
+      .def("submit_callback",
+           [](Engine& engine, nb::callable callback) {
+             release_dropped_objects();
+             return engine.submit_callback(as_task(callback));
+           })
       .def("perform", &Engine::perform, ReleaseGil())
       .def("reject",
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })

@@ -89,16 +89,17 @@ std::vector<std::shared_ptr<Backend>> Engine::backends() {
   return backends_;
 }
 
-std::shared_ptr<Engine::TaskWork> Engine::enqueue(std::function<void()> body) {
+std::shared_ptr<Engine::TaskWork> Engine::enqueue(std::function<void()> body, bool is_callback) {
   auto outcome = std::make_shared<TaskWork::Outcome>();
-  auto task = sequencer_.submit([outcome, body = std::move(body)] {
+  auto noted = [outcome, body = std::move(body)] {
     try {
       body();
       outcome->succeeded = true;
     } catch (const Failed& failed) {
       outcome->refusal = failed;
     }
-  });
+  };
+  auto task = sequencer_.submit(std::move(noted), is_callback);
   return std::make_shared<TaskWork>(shared_from_this(), std::move(task), std::move(outcome));
 }
 
@@ -146,6 +147,11 @@ std::shared_ptr<Work> Engine::submit(Signature signature, std::function<void()> 
   group_->refuse_if_unusable();
   return enqueue(
       [this, signature, body = std::move(body)]() mutable { as_collective(signature, body); });
+}
+
+std::shared_ptr<Work> Engine::submit_callback(std::function<void()> callback) {
+  group_->refuse_if_unusable();
+  return enqueue(std::move(callback), true);
 }
 
 void Engine::perform(Call& call, Backend& backend) {

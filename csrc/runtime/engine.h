@@ -28,6 +28,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Work> submit(Signature signature, std::function<void()> body);
   void perform(Call& call, Backend& backend);
 
+  // Runs `callback` after all that has been issued. It is no collective, so the peers need not do
+  // the same; the collectives that it makes run at once.
+  std::shared_ptr<Work> submit_callback(std::function<void()> callback);
+
   // Uses up a place in the order, so that the peers' call is not paired with our next.
   void reject(Op op);
 
@@ -49,7 +53,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void execute(Call& call, Backend& backend);
   void move_data(const Call& call, Backend& backend);
   void reduce_fused(const Call& call, Backend& backend);
-  std::shared_ptr<TaskWork> enqueue(std::function<void()> body);
+  std::shared_ptr<TaskWork> enqueue(std::function<void()> body, bool is_callback = false);
   std::vector<std::shared_ptr<Backend>> backends();
 
   const std::shared_ptr<Group> group_;

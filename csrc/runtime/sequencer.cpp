@@ -22,9 +22,10 @@ Sequencer::Turn::~Turn() {
   if (!sequencer_->queue_.empty()) sequencer_->changed_.notify_one();
 }
 
-std::shared_ptr<Sequencer::Task> Sequencer::submit(std::function<void()> body) {
+std::shared_ptr<Sequencer::Task> Sequencer::submit(std::function<void()> body, bool is_callback) {
   auto task = std::make_shared<Task>();
   task->body = std::move(body);
+  task->is_callback = is_callback;
   std::unique_lock lock(mutex_);
   if (in_callback_here()) {
     run(*task, lock);
@@ -67,7 +68,7 @@ void Sequencer::stop() {
 
 void Sequencer::run(Task& task, std::unique_lock<std::mutex>& lock) {
   const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
-  const bool outer_callback = std::exchange(in_callback_, false);
+  const bool outer_callback = std::exchange(in_callback_, task.is_callback);
   lock.unlock();
   std::exception_ptr error;
   try {

@@ -22,6 +22,7 @@ class Sequencer {
  public:
   struct Task {
     std::function<void()> body;
+    bool is_callback = false;  // whether what `body` starts runs at once
     std::atomic<bool> done = false;
     std::vector<std::function<void()>> callbacks;
   };
@@ -42,7 +43,7 @@ class Sequencer {
   ~Sequencer() { stop(); }
 
   // What `body` throws goes to the thread that runs it; the worker drops it.
-  std::shared_ptr<Task> submit(std::function<void()> body);
+  std::shared_ptr<Task> submit(std::function<void()> body, bool is_callback);
   // Runs `callback`, which must not throw, once `task` is done: here and now if it already is.
   void then(Task& task, std::function<void()> callback);
   // Runs queued tasks here until `task` is done, or another thread has the turn.
