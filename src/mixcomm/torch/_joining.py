@@ -1,0 +1,80 @@
+"""From what torch hands to a backend to the Communicator of a new process group."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from mixcomm.backends import check_name
+from mixcomm.communicator import Communicator, start
+from mixcomm.errors import CommError
+from mixcomm.launch.rollcall import RollCall
+from mixcomm.launch.torch_store import TorchStore
+from mixcomm.settings import Settings, gpu_index, load_settings
+from mixcomm.startup import connect
+from mixcomm.torch._group import Group
+
+_PG_OPTIONS = ("backend", "backends", "device")
+
+
+def create_group(request: Any, pg_options: Any) -> Group:
+    """torch calls this on the members of a new group alone."""
+    chosen = _read_options(pg_options)
+    # torch fills in its default, so that is all there is to tell that no timeout was given.
+    if request.timeout != dist.default_pg_timeout or not os.environ.get("MIXCOMM_TIMEOUT"):
+        chosen["timeout"] = request.timeout.total_seconds()
+    settings = load_settings(rank=request.group_rank, size=request.group_size, **chosen)
+    world = dist.group.WORLD
+    if not isinstance(world, Group):
+        return Group(connect(settings, request.store), request.store)
+    inherited = {name: getattr(world.comm._settings, name) for name in _PG_OPTIONS}
+    settings = replace(settings, **(inherited | chosen))
+    comm = _subgroup(world.comm, request.global_ranks_in_group, settings, request.store)
+    return Group(comm, request.store)
+
+
+def _read_options(pg_options: Any) -> dict[str, Any]:
+    if pg_options is None:
+        return {}
+    if not isinstance(pg_options, Mapping) or not set(pg_options) <= set(_PG_OPTIONS):
+        raise TypeError(
+            f"pg_options={pg_options!r}: expected a dict with any of {', '.join(_PG_OPTIONS)}"
+        )
+    chosen = {name: value for name, value in pg_options.items() if value is not None}
+    if (names := chosen.get("backends")) is not None:
+        chosen["backends"] = (names,) if isinstance(names, str) else tuple(names)
+    if "device" in chosen:
+        chosen["device"] = gpu_index(chosen["device"])
+    for name in (chosen.get("backend", "auto"), *chosen.get("backends", ())):
+        check_name(name)
+    return chosen
+
+
+def _subgroup(
+    world: Communicator, members: Sequence[int], settings: Settings, store: dist.Store
+) -> Communicator:
+    """`split`, but agreed in the store, since the ranks that are left out take no part.
+
+    So it shares the world's sockets and tuning table, and its errors name global ranks.
+    """
+    rank, timeout = members.index(world.rank), settings.timeout
+    secret, deadline = os.fsencode(settings.secret or ""), time.monotonic() + timeout
+    roll = RollCall(TorchStore(store), rank, len(members), secret, timeout, deadline)
+    with contextlib.closing(roll):
+        try:
+            group_id = roll.gather(secrets.randbits(63) + 1)[0]
+            group = world._control.group.make_child(group_id, members, rank, timeout)
+            roll.gather(None)  # All must have made it before any of them uses it.
+        except CommError as error:
+            raise type(error)(
+                f"new_group({members}) failed; counting within that list, {error}",
+                [members[index] for index in error.ranks],
+            ) from None
+    hosts = tuple(world._control.hosts[member] for member in members)
+    control = replace(world._control, group=group, hosts=hosts, timeout=timeout)
+    return start(group, lambda: (control, world._table), settings)
