@@ -75,8 +75,9 @@ def _of_torch(torch: Any, tensor: Any, name: str) -> Buffer:
     _meet_torch(torch)
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError(f"{name} is sparse, quantized or nested: only dense tensors can be sent")
-    if not tensor.is_cpu:
-        raise ValueError(f"{name} is on {tensor.device}: only CPU tensors can be sent")
+    on_gpu = not tensor.is_cpu
+    if on_gpu and not tensor.is_cuda:  # which ROCm's tensors are too
+        raise ValueError(f"{name} is on {tensor.device}: only CPU and CUDA tensors can be sent")
     try:
         # Holding the storage keeps the memory even if `tensor.data` is replaced during the call.
         storage = tensor.untyped_storage()
@@ -90,7 +91,8 @@ def _of_torch(torch: Any, tensor: Any, name: str) -> Buffer:
                 "pass the plain tensor that holds its values"
             )
         storage = None
-    owner = (tensor, storage)
+    # On a GPU torch does the copying, and `data` is a view of which autograd knows nothing.
+    owner = tensor.data if on_gpu else (tensor, storage)
     if plain := Buffer.plain(tensor, owner):
         return plain
     size = tensor.element_size()
@@ -103,12 +105,13 @@ def _of_torch(torch: Any, tensor: Any, name: str) -> Buffer:
         [stride * size for stride in tensor.stride()],
         negated=tensor.is_neg(),
         conjugated=tensor.is_conj(),
+        device=tensor.get_device() if on_gpu else -1,
     )
 
 
 def _of_dlpack(tensor: Any, name: str) -> Buffer:
     if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
-        raise ValueError(f"{name} is not in host memory: only CPU tensors can be sent")
+        raise ValueError(f"{name} is not in host memory: pass torch.from_dlpack({name}) instead")
     try:
         try:
             capsule = tensor.__dlpack__(max_version=(1, 0))

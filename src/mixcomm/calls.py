@@ -1,7 +1,7 @@
 """Checks the arguments of each call, and says what this rank reads and writes in it."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,10 @@ class Checker:
         both = writable(x, "x")
         return Call("all_reduce", both, both, both.count, _reduction(op, both, x))
 
-    def all_reduce_many(self, tensors: Iterable[Tensor], op: str, bucket_bytes: int) -> list[Call]:
+    def all_reduce_many(
+        self, tensors: Iterable[Tensor], op: str, bucket_bytes: Callable[[int], int]
+    ) -> list[Call]:
+        """`bucket_bytes` is asked about the first tensor's device."""
         if hasattr(tensors, "dtype") or not isinstance(tensors, Iterable):
             raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}")
         # An empty list still takes a place in the order.
@@ -42,8 +45,7 @@ class Checker:
             _reduction(op, buffer, listed[index])
             return buffer
 
-        check(0)
-        return Call.fuse(listed, op, bucket_bytes, check)
+        return Call.fuse(listed, op, bucket_bytes(check(0).device), check)
 
     def reduce(self, x: Tensor, root: int, op: str) -> Call:
         root = self._rank_in_group(root, "root")

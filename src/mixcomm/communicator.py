@@ -101,7 +101,8 @@ class Communicator:
         """`all_reduce` each of `tensors`, with the small ones fused into few calls."""
         dispatcher = self._dispatcher
         try:
-            calls = self._check.all_reduce_many(tensors, op, dispatcher.bucket_bytes(backend))
+            bucket_bytes = functools.partial(dispatcher.bucket_bytes, backend)
+            calls = self._check.all_reduce_many(tensors, op, bucket_bytes)
             routed = [(c, dispatcher.choose(backend, c.op, c.device, c.nbytes)) for c in calls]
         except Exception:
             self._engine.reject("all_reduce")

@@ -1,11 +1,14 @@
 """Takes a checked call to its backend, which it starts if this is the first."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from mixcomm import _core
-from mixcomm.backends import NAMES, check_name
-from mixcomm.backends.roster import Carrier, Roster
+from mixcomm.backends import KINDS, NAMES, check_name, cuda_mpi
+from mixcomm.backends.library import Library
+from mixcomm.backends.roster import Carrier, Roster, Running
+from mixcomm.backends.transfers import Postman
 from mixcomm.calls import Message
 from mixcomm.control import Control
 from mixcomm.routing import Router, Table
@@ -13,8 +16,12 @@ from mixcomm.routing.table import layout_of, routes_to_json
 from mixcomm.settings import Settings
 from mixcomm.work import Handle
 
+if TYPE_CHECKING:
+    from mixcomm.gpu import GpuFront
+
 # In shared memory a call costs about as much as packing 16 KiB; elsewhere far more.
 _LOCAL_BUCKET_BYTES, _BUCKET_BYTES = 128 << 10, 8 << 20
+_GPU_ONLY = frozenset(name for name, kind in KINDS.items() if kind.gpu_only)
 
 
 class Dispatcher:
@@ -23,18 +30,44 @@ class Dispatcher:
     def __init__(
         self, control: Control, engine: _core.Engine, settings: Settings, table: Table | None
     ) -> None:
+        self._control = control
         self._engine = engine
+        self._settings = settings
         self._default = settings.backend
         self.shortcuts = _core.Shortcuts(engine)
-        self.roster = Roster(control, engine, {settings.backend, *settings.backends})
+        named = {settings.backend, *settings.backends}
+        if settings.device is not None and "auto" in named:
+            named.add("auto on a GPU")
+        self.roster = Roster(control, engine, named)
+        self._mpi_platforms: set[str] = set()
         self.router = Router(table, layout_of(control.hosts), self.roster.usable)
         self._first_calls: dict[str, Handle] = {}
         needed = set(self.roster.named)
         if "auto" in needed:
             needed |= self.router.backends("cpu")
+        if "auto on a GPU" in needed:
+            needed |= self.router.backends("cuda")
         for name in NAMES:
             if name in needed:
+                self.start(name)
+
+    def start(self, name: str, device: int = -1) -> Running:
+        """Within a collective's turn. A GPU library starts on `device`, if that is known."""
+        if name not in self.roster.running:
+            if name in _GPU_ONLY:
+                self.roster.require(name)
+                self.roster.running[name] = self._gpu.start(name, device)
+            else:
                 self.roster.start(name)
+            if name == "mpi":
+                self._mpi_platforms = cuda_mpi.agree_on_platforms(self._control)
+        return self.roster.running[name]
+
+    def aware_library(self, name: str, platform: str) -> Library | None:
+        carrier = self.roster.running[name].carrier
+        if name == "mpi" and platform in self._mpi_platforms and isinstance(carrier, Postman):
+            return carrier._library
+        return None
 
     def choose(self, name: str | None, op: str, device: int, nbytes: int | None) -> str:
         """The backend of a call whose `backend=` is `name`."""
@@ -43,24 +76,40 @@ class Dispatcher:
         if name == "auto":
             name = self.router.choose(op, "cpu" if device < 0 else "cuda", nbytes)
         self.roster.require(name)
+        if device >= 0:
+            self._gpu.check(device, name)
+        elif name in _GPU_ONLY and nbytes != 0:
+            raise ValueError(
+                f"backend {name!r} takes only GPU tensors: move these to the GPU, "
+                'or pass backend="auto"'
+            )
         return name
 
-    def bucket_bytes(self, name: str | None) -> int:
+    def bucket_bytes(self, name: str | None, device: int) -> int:
+        if device >= 0 or (name or self._default) in _GPU_ONLY:
+            return _BUCKET_BYTES
         small_calls_take = self.choose(name, "all_reduce", -1, _LOCAL_BUCKET_BYTES)
         return _LOCAL_BUCKET_BYTES if small_calls_take == "native" else _BUCKET_BYTES
 
     def run(self, call: _core.Call, name: str) -> None:
-        if running := self.roster.running.get(name):
+        if call.device >= 0 or name in _GPU_ONLY:
+            self._gpu.run(call, name)
+        elif running := self.roster.running.get(name):
             self.shortcuts.learn(call, running.backend)
             self._engine.run(call, running.backend)
         else:
             self._engine.run_body(call, name, lambda: self._start_and_perform(call, name))
 
     def submit(self, call: _core.Call, name: str) -> Handle:
-        if running := self.roster.running.get(name):
+        running = self.roster.running.get(name)
+        if call.device >= 0 or name in _GPU_ONLY:
+            work = self._gpu.submit(call, name)
+        elif running:
             return self._engine.submit(call, running.backend)
-        work = self._engine.submit_body(call, name, lambda: self._start_and_perform(call, name))
-        self._first_calls[name] = work
+        else:
+            work = self._engine.submit_body(call, name, lambda: self._start_and_perform(call, name))
+        if not running:
+            self._first_calls[name] = work
         return work
 
     def post(
@@ -73,7 +122,11 @@ class Dispatcher:
         devices = {buffer.device for buffer, _, _ in (*sends, *receives)} or {-1}
         if len(devices) > 1:
             raise ValueError("the tensors of an exchange must all be on one device")
-        carrier = self._carrier(self.choose(name, "pt2pt", devices.pop(), None))
+        device = devices.pop()
+        name = self.choose(name, "pt2pt", device, None if sends or receives else 0)
+        carrier = self._carrier(name)
+        if device >= 0 and name not in _GPU_ONLY:
+            return self._gpu.stage(name, carrier, sends, receives, unattended)
         if not unattended and len(sends) + len(receives) == 1 and isinstance(carrier, _core.Native):
             ((_, peer, tag),) = *sends, *receives
             self.shortcuts.learn_transfer(bool(sends), peer, tag, carrier)
@@ -88,8 +141,14 @@ class Dispatcher:
             stats[name] = {**totals, "ops": ops}
         return {**stats, "routes": routes_to_json(self.router.routes)}
 
+    @cached_property
+    def _gpu(self) -> "GpuFront":
+        from mixcomm.gpu import GpuFront
+
+        return GpuFront(self._control, self._engine, self._settings, self)
+
     def _start_and_perform(self, call: _core.Call, name: str) -> None:
-        self._engine.perform(call, self.roster.start(name).backend)
+        self._engine.perform(call, self.start(name).backend)
 
     def _carrier(self, name: str) -> Carrier:
         if name not in self.roster.running and name in self._first_calls:

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ class Settings:
     rank: int | None = None
     size: int | None = None
     backends: tuple[str, ...] = ()
+    device: int | None = None
+    """The index of this rank's GPU."""
 
 
 def _seconds(value: Any) -> float:
@@ -33,6 +36,15 @@ def _seconds(value: Any) -> float:
     if not seconds > 0:
         raise ValueError("expected a positive number of seconds")
     return seconds
+
+
+def gpu_index(device: Any) -> int | None:
+    """Read `init`'s `device`: an index, "cuda:1", "cpu", or a `torch.device`."""
+    if device is None or str(device) == "cpu":
+        return None
+    if not (match := re.fullmatch(r"(?:cuda:)?([0-9]+)", str(device))):
+        raise ValueError(f"device={device!r}: expected a GPU's index, 'cuda:INDEX' or 'cpu'")
+    return int(match[1])
 
 
 def _text(value: Any) -> str:

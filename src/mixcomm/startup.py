@@ -11,7 +11,7 @@ from mixcomm.backends import check_name
 from mixcomm.communicator import Communicator, start
 from mixcomm.control import Control
 from mixcomm.routing import Table
-from mixcomm.settings import Settings, load_settings
+from mixcomm.settings import Settings, gpu_index, load_settings
 
 
 def init(
@@ -25,11 +25,12 @@ def init(
     secret: str | None = None,
     interface: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
+    device: Any = None,
 ) -> Communicator:
     """Meet the job's other ranks and return a new communicator of them all.
 
     A process that no launcher started is a group of one. A setting that is not given is taken
-    from its `MIXCOMM_*` variable.
+    from its `MIXCOMM_*` variable. `device` names this rank's GPU, such as "cuda:1".
     """
     if isinstance(backends, str):
         backends = [backends]
@@ -43,6 +44,7 @@ def init(
         secret=secret,
         interface=interface,
         tuning=tuning,
+        device=gpu_index(device),
     )
     return connect(settings)
 

@@ -7,10 +7,10 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from mixcomm import _core
-from mixcomm.backends import mpi
-from mixcomm.backends.library import Library
+from mixcomm.backends import gpu_probes, mpi
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,12 @@ class Kind:
     """How to get it, if this process cannot use it."""
     library: str | None = None
     """Where its `Library` is, as "module.Class". Our own backends have none."""
+    gpu_only: bool = False
+    """Whether it is a `GpuLibrary`, which takes no host tensors."""
 
-    def library_class(self) -> type[Library]:
+    def library_class(self) -> Any:
         module, _, name = str(self.library).partition(".")
-        kind: type[Library] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        return kind
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def _without_torch() -> str | None:
@@ -35,6 +36,10 @@ KINDS = {
     "native": Kind(f"shared memory, {_core.kernel_level()} kernels", lambda: None),
     "mpi": Kind("the site's MPI, through mpi4py", mpi.why_missing, "mpi.Mpi"),
     "gloo": Kind("torch's Gloo", _without_torch, "gloo.Gloo"),
+    "nccl": Kind("NCCL, through nccl4py", gpu_probes.why_no_nccl, "nccl.Nccl", gpu_only=True),
+    "torch-nccl": Kind(
+        "torch's NCCL or RCCL", gpu_probes.why_no_torch_nccl, "torch_nccl.TorchNccl", gpu_only=True
+    ),
 }
 NAMES = tuple(KINDS)
 

@@ -27,7 +27,7 @@ class Request(Protocol):
         """Give up as much as the library can."""
 
 
-class Library(ABC):
+class Collectives(ABC):
     """One group's connection through a library. All ranks construct it together.
 
     Strides, overlaps, `avg` and the reductions that it lacks are dealt with above. Only
@@ -48,10 +48,6 @@ class Library(ABC):
     @abstractmethod
     def check(cls, control: Control) -> None:
         """Raise the reason why this rank cannot connect, without waiting for other ranks."""
-
-    @classmethod  # noqa: B027
-    def load(cls, control: Control) -> None:
-        """Whatever else may fail before connecting. All ranks have passed `check`."""
 
     def can_reduce(self, dtype: str, op: str) -> bool:
         """Whether it gives the same answers as `native`.
@@ -103,21 +99,29 @@ class Library(ABC):
         received = self._only(root, len(out))
         self.all_to_all(out, out[:0] if x is None else x, received, sent, even=False)
 
-    def check_letter(self, peer: int | None, tag: int) -> None:  # noqa: B027
+    def _only(self, rank: int, length: int) -> Parts:
+        return [length if other == rank else 0 for other in range(self.size)]
+
+
+class Library(Collectives):
+    """A library that runs on the host: its collectives have ended when they return."""
+
+    @classmethod
+    def load(cls, control: Control) -> None:
+        """Whatever else may fail before connecting. All ranks have passed `check`."""
+
+    def check_letter(self, peer: int | None, tag: int) -> None:
         """Raise `ValueError` for a send or receive of a kind that the library lacks."""
 
     @abstractmethod
     def post(self, sends: Sequence[Letter], receives: Sequence[Letter]) -> Request: ...
 
-    def flush(self) -> None:  # noqa: B027
+    def flush(self) -> None:
         """Stay for as long as peers may need this rank to finish a call that it has left."""
 
     @abstractmethod
     def close(self) -> None:
         """Let go of threads and connections, without waiting for other ranks."""
-
-    def _only(self, rank: int, length: int) -> Parts:
-        return [length if other == rank else 0 for other in range(self.size)]
 
 
 def is_even(parts: Parts) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from mixcomm._core import Call
-from mixcomm.backends.library import Library, Parts
+from mixcomm.backends.library import Collectives, Parts
 from mixcomm.backends.memory import Bytes
 
 Plan = Callable[[Bytes, Bytes], None]
@@ -14,7 +14,7 @@ _SUMS_LIKE = {"complex64": "float32", "complex128": "float64"}
 _WRAPS_LIKE = {"uint32": "int32", "uint64": "int64"}
 
 
-def make_plan(call: Call, library: Library) -> Plan:
+def make_plan(call: Call, library: Collectives) -> Plan:
     """The plan does not hold on to `call` or its tensors."""
     root = call.root
     parts = _parts(call.counts, call, library.size)
@@ -42,7 +42,7 @@ def _parts(counts: Sequence[int], call: Call, size: int) -> Parts:
     return [(each + (rank < left_over)) * call.itemsize for rank in range(size)]
 
 
-def _own_reduction(call: Call, parts: Parts, library: Library) -> Plan | None:
+def _own_reduction(call: Call, parts: Parts, library: Collectives) -> Plan | None:
     """The library's own reduction, if it has one that serves."""
     dtype, op, root = call.dtype, "sum" if call.reduction == "avg" else call.reduction, call.root
     if op in ("band", "bor", "bxor") and dtype != "bool":
@@ -51,7 +51,8 @@ def _own_reduction(call: Call, parts: Parts, library: Library) -> Plan | None:
         dtype = _SUMS_LIKE.get(dtype, dtype)
     if op in ("sum", "prod"):
         dtype = _WRAPS_LIKE.get(dtype, dtype)
-    if not library.can_reduce(dtype, op):
+    # A sum of float16 may overflow where the average does not.
+    if not library.can_reduce(dtype, op) or (call.reduction, dtype) == ("avg", "float16"):
         return None
     plans: dict[str, Plan] = {
         "all_reduce": lambda _out, x: library.all_reduce(x, dtype, op),
@@ -68,15 +69,15 @@ def _own_reduction(call: Call, parts: Parts, library: Library) -> Plan | None:
     return average if call.reduction == "avg" else reduce
 
 
-def _borrowed_reduction(call: Call, parts: Parts, library: Library) -> Plan:
+def _borrowed_reduction(call: Call, parts: Parts, library: Collectives) -> Plan:
     """The library only moves the data: each rank reduces one part with our kernels."""
     dtype, op, root = call.dtype, call.reduction, call.root
     if call.op == "reduce_scatter":
-        return lambda out, x: Library.reduce_scatter(library, out, x, parts, dtype, op)
+        return lambda out, x: Collectives.reduce_scatter(library, out, x, parts, dtype, op)
 
     def reduce_by_parts(out: Bytes, x: Bytes) -> None:
         mine = library.memory.empty(parts[library.rank])
-        Library.reduce_scatter(library, mine, x, parts, dtype, op)
+        Collectives.reduce_scatter(library, mine, x, parts, dtype, op)
         if root < 0:
             library.all_gather(out, mine, parts)
         else:

@@ -3,19 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch._C import _distributed_c10d as bindings
 
 from mixcomm import _core
-from mixcomm.backends.library import Library, Parts, is_even
+from mixcomm.backends.library import Collectives, Library, Parts, is_even
 from mixcomm.backends.memory import Bytes
 
 # The group's watchdog times every call, and knows whom to blame.
 NO_TIMEOUT = timedelta(days=20)
 
-_OPS = {
+OPS = {
     "sum": bindings.ReduceOp.SUM,
     "prod": bindings.ReduceOp.PRODUCT,
     "min": bindings.ReduceOp.MIN,
@@ -49,10 +49,12 @@ class NoticeStore(bindings.Store):
         return all(self._group.read_notice(self._prefix + key, False) is not None for key in keys)
 
 
-class ProcessGroupLibrary(Library):
-    """The collectives. A subclass makes `process_group`, and says how to wait for it."""
+class ProcessGroupCollectives(Collectives):
+    """A subclass makes `process_group`, and says how to wait for it."""
 
     process_group: Any
+    reduce_spares_inputs: ClassVar[bool] = False
+    """Gloo uses every rank's tensor as scratch space."""
 
     @abstractmethod
     def tensor(self, x: Bytes, dtype: str = "uint8") -> torch.Tensor:
@@ -71,15 +73,15 @@ class ProcessGroupLibrary(Library):
 
     def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
         options: Any = bindings.AllreduceOptions()
-        options.reduceOp = _OPS[op]
+        options.reduceOp = OPS[op]
         self.finish(self.process_group.allreduce([self.tensor(x, dtype)], options))
 
     def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
         options: Any = bindings.ReduceOptions()
-        options.rootRank, options.reduceOp = root, _OPS[op]
+        options.rootRank, options.reduceOp = root, OPS[op]
         tensor = self.tensor(x, dtype)
-        # Gloo uses every rank's tensor as scratch space.
-        tensor = tensor if self.rank == root else tensor.clone()
+        if self.rank != root and not self.reduce_spares_inputs:
+            tensor = tensor.clone()
         self.finish(self.process_group.reduce([tensor], options))
 
     def all_gather(self, out: Bytes, x: Bytes, parts: Parts) -> None:
@@ -93,3 +95,7 @@ class ProcessGroupLibrary(Library):
         options = bindings.AllToAllOptions()
         tensors = self.tensor(out), self.tensor(x)
         self.finish(self.process_group.alltoall_base(*tensors, *splits, options))
+
+
+class ProcessGroupLibrary(ProcessGroupCollectives, Library):
+    """A process group that runs on the host."""

@@ -1,0 +1,109 @@
+"""The `nccl` backend: NCCL itself, through the low-level bindings of NVIDIA's nccl4py."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from nccl.bindings import nccl
+
+from mixcomm.backends.gpu_library import GpuLibrary, Parcel
+from mixcomm.backends.memory import ITEMSIZES, Bytes
+from mixcomm.backends.polling import poll
+from mixcomm.control import Control
+
+# 2.14 brought communicators that do not block, which are the only ones safe to abort.
+_OLDEST_VERSION = 21400
+_BYTE = nccl.DataType.Uint8
+
+
+class Nccl(GpuLibrary):
+    name = "nccl"
+
+    @classmethod
+    def check(cls, control: Control) -> None:
+        super().check(control)
+        if (version := nccl.get_version()) < _OLDEST_VERSION:
+            raise RuntimeError(f"it needs NCCL 2.14 or newer, and found version code {version}")
+
+    def __init__(self, control: Control, device: int) -> None:
+        super().__init__(control, device)
+        # NCCL must not be aborted while another thread is in it.
+        self._lock = threading.RLock()
+        mine = bytes(nccl.get_unique_id()).hex() if self.rank == 0 else None
+        unique_id = bytearray.fromhex(control.gather(mine)[0])
+        config = nccl.Config()
+        config.blocking = 0
+        self._comm: Any = nccl.comm_init_rank_config(self.size, unique_id, self.rank, config.ptr)
+        try:
+            self._await_nccl()
+        except BaseException:
+            self.abort()
+            raise
+
+    def broadcast(self, x: Bytes, root: int) -> None:
+        self._call(nccl.broadcast, x.data_ptr(), x.data_ptr(), len(x), _BYTE, root)
+
+    def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
+        self._call(nccl.all_reduce, x.data_ptr(), x.data_ptr(), *_reduction(x, dtype, op))
+
+    def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
+        self._call(nccl.reduce, x.data_ptr(), x.data_ptr(), *_reduction(x, dtype, op), root)
+
+    def all_gather_evenly(self, out: Bytes, x: Bytes) -> None:
+        self._call(nccl.all_gather, x.data_ptr(), out.data_ptr(), len(x), _BYTE)
+
+    def reduce_scatter_evenly(self, out: Bytes, x: Bytes, dtype: str, op: str) -> None:
+        self._call(nccl.reduce_scatter, x.data_ptr(), out.data_ptr(), *_reduction(out, dtype, op))
+
+    def transfer_grouped(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+        def as_one_group(comm: Any, stream: int) -> None:
+            nccl.group_start()
+            try:
+                for function, parcels in ((nccl.send, sends), (nccl.recv, receives)):
+                    for data, peer in parcels:
+                        function(data.data_ptr(), len(data), _BYTE, peer, comm, stream)
+            finally:
+                nccl.group_end()
+
+        self._call(as_one_group)
+
+    def raise_background_error(self) -> None:
+        self._is_ready()
+
+    def abort(self) -> None:
+        with self._lock:
+            comm, self._comm = self._comm, None
+            if comm is not None:
+                with torch.cuda.device(self.device):
+                    nccl.comm_abort(comm)
+
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
+        with self._lock:
+            self.group.check()
+            function(*arguments, self._comm, torch.cuda.current_stream().cuda_stream)
+        self._await_nccl()
+
+    def _await_nccl(self) -> None:
+        """Until then a thread of NCCL's may be connecting, and the kernel is not on the stream."""
+        poll(lambda: self.group.failed or self._is_ready())
+        self.group.check()
+
+    def _is_ready(self) -> bool:
+        with self._lock:
+            if self._comm is None:
+                return True
+            state = nccl.comm_get_async_error(self._comm)
+            if state not in (nccl.Result.Success, nccl.Result.InProgress):
+                raise RuntimeError(
+                    f"{nccl.get_error_string(state)}: {nccl.get_last_error(self._comm)}"
+                )
+            return bool(state == nccl.Result.Success)
+
+
+def _reduction(x: Bytes, dtype: str, op: str) -> tuple[int, int, int]:
+    return (
+        len(x) // ITEMSIZES[dtype],
+        nccl.DataType[dtype.capitalize()],
+        nccl.RedOp[op.capitalize()],
+    )

@@ -1,0 +1,23 @@
+"""Waiting for something that can only be asked after, such as a GPU."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+# Seconds. A sleep oversleeps by about 0.1 ms, so short waits are made without one.
+_SPIN_TIME, _LONGEST_PAUSE = 0.001, 0.002
+
+
+def poll(ready: Callable[[], object], timeout: float | None = None) -> bool:
+    """Whether `ready()` came true in time. Pauses add at most a tenth to the wait."""
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited >= (math.inf if timeout is None else timeout):
+            return False
+        if waited < _SPIN_TIME:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 10, _LONGEST_PAUSE))
+    return True

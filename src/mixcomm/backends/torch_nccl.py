@@ -1,0 +1,107 @@
+"""The `torch-nccl` backend: torch's ProcessGroupNCCL, which is RCCL on ROCm."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+
+from mixcomm.backends.gpu_library import GpuLibrary, Parcel
+from mixcomm.backends.memory import Bytes
+from mixcomm.backends.process_group import NO_TIMEOUT, OPS, NoticeStore, ProcessGroupCollectives
+from mixcomm.control import Control
+
+# torch reads these as it makes a group. Left alone, its watchdog would end the process at an
+# error before ours had named the cause, and a blocking wait would hold up asynchronous calls.
+_GROUP_VARIABLES = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+_serial_numbers = itertools.count()
+
+
+class TorchNccl(GpuLibrary, ProcessGroupCollectives):
+    name = "torch-nccl"
+    # torch's communicators block while they connect, and cannot always be aborted there.
+    cancellable = False
+    reduce_spares_inputs = True
+
+    @classmethod
+    def check(cls, control: Control) -> None:
+        super().check(control)
+        if not c10d.is_nccl_available():
+            raise RuntimeError("this torch was built without NCCL: pip install torch")
+        if not hasattr(c10d.ProcessGroupNCCL, "abort"):
+            raise RuntimeError(f"it needs torch 2.6 or newer, not {torch.__version__}")
+
+    def __init__(self, control: Control, device: int) -> None:
+        super().__init__(control, device)
+        kind: Any = c10d.ProcessGroupNCCL
+        options = kind.Options()
+        options._timeout = NO_TIMEOUT
+        options.group_name = f"mixcomm-{next(_serial_numbers)}"
+        self._store = NoticeStore(self.group, self.name)
+        self._aborting = threading.RLock()
+        self._aborted = False
+        with _variables(_GROUP_VARIABLES):
+            self.process_group = kind(self._store, self.rank, self.size, options)
+        # Else the first send would have to connect all ranks.
+        self.process_group.eager_connect_single_device(torch.device("cuda", device))
+
+    def tensor(self, x: Bytes, dtype: str = "uint8") -> torch.Tensor:
+        typed: torch.Tensor = x.view(getattr(torch, dtype))
+        return typed
+
+    def finish(self, work: Any) -> None:
+        """This makes the current stream wait, not the host."""
+        if work is not None:
+            work.wait()
+
+    def all_gather_evenly(self, out: Bytes, x: Bytes) -> None:
+        self.finish(self.process_group._allgather_base(out, x))
+
+    def reduce_scatter_evenly(self, out: Bytes, x: Bytes, dtype: str, op: str) -> None:
+        options: Any = c10d.ReduceScatterOptions()
+        options.reduceOp = OPS[op]
+        tensors = self.tensor(out, dtype), self.tensor(x, dtype)
+        self.finish(self.process_group._reduce_scatter_base(*tensors, options))
+
+    def transfer_grouped(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+        group = self.process_group
+        group._start_coalescing()
+        try:
+            for function, parcels in ((group.send, sends), (group.recv, receives)):
+                for data, peer in parcels:
+                    function([data], peer, 0)
+        finally:
+            work = group._end_coalescing()
+        self.finish(work)
+
+    def raise_background_error(self) -> None:
+        # Older versions of torch do not tell, which leaves it to the timeout.
+        ask = getattr(self.process_group, "get_error", None)
+        if ask and (error := ask().name) != "SUCCESS":
+            raise RuntimeError(f"torch reports {error}; NCCL_DEBUG=WARN shows NCCL's reason")
+
+    def abort(self) -> None:
+        with self._aborting:
+            if not self._aborted:
+                self._aborted = True
+                self.process_group.abort()
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -1,0 +1,64 @@
+"""The process's two streams on each GPU, apart from the program's own."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from mixcomm import _core
+from mixcomm.backends.polling import poll
+
+Event = Any
+cuda: Any = torch.cuda  # Most of it has no type annotations.
+
+_launching = threading.RLock()
+
+
+def mark(device: int) -> Event:
+    """An event for all that the calling thread's stream has been given so far."""
+    return cuda.current_stream(device).record_event()
+
+
+def await_event(event: Event, group: _core.Group) -> None:
+    """Unlike `synchronize`, this ends when the group fails or a signal comes."""
+    poll(lambda: group.failed or event.query())
+    group.check()
+
+
+@contextlib.contextmanager
+def launching(device: int, after: Event) -> Iterator[None]:
+    """Queue calls of GPU libraries.
+
+    All communicators and libraries share the stream. Their kernels wait for peers while they
+    hold part of the GPU, so ranks that started two in different orders could deadlock.
+    """
+    stream = _stream(device, urgent=True)
+    with _launching, _on(device, stream):
+        stream.wait_event(after)
+        yield
+
+
+@contextlib.contextmanager
+def copying(device: int) -> Iterator[None]:
+    """Queue local work, which is finished on leaving. This stream never waits for another."""
+    stream = _stream(device, urgent=False)
+    with _on(device, stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()
+
+
+@cache
+def _stream(device: int, urgent: bool) -> Any:
+    return cuda.Stream(device, priority=-1 if urgent else 0)
+
+
+@contextlib.contextmanager
+def _on(device: int, stream: Any) -> Iterator[None]:
+    # Only in inference mode may a tensor that was made in it be written.
+    with cuda.device(device), cuda.stream(stream), torch.inference_mode():
+        yield

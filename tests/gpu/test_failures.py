@@ -1,0 +1,139 @@
+"""A kernel that waits for a peer that will not come must be aborted, and the cause named."""
+
+import signal
+import time
+
+import pytest
+import torch
+
+import mixcomm
+from tests.gpu import simulation
+from tests.gpu.jobs import NCCLS, Job, on_shared_communicator, upload
+from tests.support.pool import RankPool
+
+pytestmark = pytest.mark.backends(*NCCLS)
+
+
+@pytest.fixture(autouse=True)
+def _a_rank_needs_a_peer(job):
+    if job.size == 1:
+        pytest.skip("it needs two GPUs")
+
+
+def failure_of(comm, call):
+    """The stream must come free by itself, with the host outside mixcomm."""
+    with pytest.raises(mixcomm.CommError) as caught:  # noqa: PT012
+        call()
+        torch.cuda.current_stream().synchronize()
+        comm.barrier()
+        comm.close()  # A rank whose own kernels all ended hears of a mismatch only here.
+    return type(caught.value).__name__, list(caught.value.ranks), str(caught.value)
+
+
+def meet(comm):
+    comm.barrier()
+
+
+def reduce_without_rank_0(comm):
+    return failure_of(comm, lambda: comm.all_reduce(upload([1.0])))
+
+
+def test_a_rank_dies(job):
+    with RankPool(job.size) as pool:
+        Job(pool, job.setup).run(meet)
+        survivors = range(1, job.size)
+        pool.start(on_shared_communicator, job.setup, reduce_without_rank_0, on=survivors)
+        time.sleep(0.1)
+        pool.signal(0, signal.SIGKILL)
+        for kind, ranks, _ in pool.results(on=survivors):
+            assert (kind, ranks) == ("PeerLostError", [0])
+
+
+def close_early(comm, op):
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(0.1)
+        return comm.close()
+    if op == "recv":
+        return failure_of(comm, lambda: comm.recv(upload([1.0]), 0))
+    return reduce_without_rank_0(comm)
+
+
+@pytest.mark.parametrize("op", ["all_reduce", "recv"])
+def test_a_rank_closes_without_making_the_call(job, op):
+    for kind, ranks, message in job.run_fresh(close_early, op)[1:]:
+        assert (kind, ranks) == ("PeerLostError", [0])
+        assert op in message
+
+
+def disagree(comm):
+    return failure_of(comm, lambda: comm.all_reduce(upload([1.0] * (1 << 20 if comm.rank else 1))))
+
+
+@pytest.mark.backends("nccl")
+def test_ranks_disagree(job):
+    for kind, _, message in job.run_fresh(disagree):
+        assert kind == "MismatchError"
+        assert f"all_reduce(float32[1], op=sum) on {job.setup.backend}" in message
+
+
+def receive_from_each_other(comm):
+    return failure_of(comm, lambda: comm.recv(upload([1.0]), (comm.rank + 1) % comm.size))
+
+
+@pytest.mark.backends("nccl")
+def test_a_deadlock_times_out(job):
+    # The timeout also limits connecting, which takes real GPUs a while.
+    timeout = 1.5 if job.setup.stand_in else 20
+    for kind, _, message in job.run_fresh(receive_from_each_other, timeout=timeout):
+        assert kind == "CommTimeoutError"
+        assert "recv(float32[1]) on nccl" in message
+
+
+def break_the_network(comm):
+    comm.barrier()
+
+    def call():
+        if comm.rank == 0:
+            simulation.libnccl.standInBreakNetwork()
+        comm.recv(upload([1.0]), (comm.rank + 1) % comm.size)
+
+    return failure_of(comm, call)
+
+
+def test_nccl_reports_an_error(job):
+    if not job.setup.stand_in:
+        pytest.skip("only the stand-in can be made to fail")
+    for kind, ranks, message in job.run_fresh(break_the_network):
+        assert (kind, ranks) == ("CommError", [0])
+        assert f"{job.setup.backend} failed on rank 0" in message
+
+
+def only_close_after_a_failure(comm):
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(0.3)
+        return comm.abort()
+    with pytest.raises(mixcomm.CommError, match="rank 0 aborted"):  # noqa: PT012
+        comm.all_reduce(upload([1.0]))
+        comm.close()
+    return None
+
+
+def test_close_raises_for_a_call_that_failed_after_it_returned(job):
+    job.run_fresh(only_close_after_a_failure)
+
+
+def close_before_the_peer_receives(comm):
+    x = upload([comm.rank] * 3)
+    if comm.rank == 0:
+        comm.exchange([(x, 1), (x, 1)], [])
+    elif comm.rank == 1:
+        time.sleep(0.1)
+        torch.cuda._sleep(10**8)
+        assert [comm.recv(x, 0), comm.recv(x, 0)] == [0, 0]
+        assert x.tolist() == [0] * 3
+
+
+def test_a_sender_that_closes_first_is_not_taken_for_lost(job):
+    job.run_fresh(close_before_the_peer_receives)

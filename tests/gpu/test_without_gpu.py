@@ -1,0 +1,69 @@
+"""What a job sees of the GPU backends when it has no GPU, or no use for one."""
+
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import mixcomm
+from mixcomm.backends import gpu_probes
+from mixcomm.backends.gpu_library import configure_sockets
+from mixcomm.settings import Settings, gpu_index
+from tests.gpu.jobs import upload
+from tests.support.scripts import run_script
+
+
+def test_a_job_on_host_tensors_loads_nothing_for_gpus():
+    source = """
+        import sys, numpy, mixcomm
+        with mixcomm.init() as comm:
+            comm.all_reduce_many([numpy.ones(3)])
+        print([name for name in sys.modules if name.startswith(("torch", "nccl", "mixcomm.gpu"))])
+    """
+    assert [(r.stdout, r.stderr) for r in run_script(source, 2)] == [("[]\n", "")] * 2
+
+
+def reduce_where_rank_1_has_a_cpu_torch(world):
+    has = mock.patch.object(gpu_probes, "_torch_has", return_value=world.rank != 1)
+    drivers = mock.patch.object(gpu_probes, "_DRIVERS", ["/dev/null"])
+    with has, drivers, mixcomm.init() as comm:
+        assert "torch-nccl" not in comm.backends
+        x = upload([1.0])
+        with pytest.raises(mixcomm.CommError) as caught:
+            comm.all_reduce(x)
+        comm.all_reduce(x, backend="native")
+        assert x.tolist() == [comm.size]
+        return str(caught.value)
+
+
+@pytest.mark.backends("native")
+def test_every_rank_hears_what_to_do_when_one_lacks_torch_nccl(job):
+    (message,) = set(job.run(reduce_where_rank_1_has_a_cpu_torch))
+    assert "'torch-nccl' is not available on rank 1: install a CUDA or ROCm build" in message
+    assert 'backend="native"' in message
+
+
+@pytest.mark.parametrize(
+    ("device", "index"),
+    [(None, None), ("cpu", None), (2, 2), ("cuda:1", 1), (torch.device("cuda", 3), 3)],
+)
+def test_ways_to_name_a_device(device, index):
+    assert gpu_index(device) == index
+
+
+@pytest.mark.parametrize("device", [-1, "cuda", "xpu:0", 1.5, True])
+def test_a_bad_device(device):
+    with pytest.raises(ValueError, match="expected a GPU's index"):
+        mixcomm.init(device=device)
+
+
+@pytest.mark.parametrize(
+    ("named", "before", "after"),
+    [(None, None, None), ("eth1", None, "=eth1"), ("eth1", "ib", "ib")],
+)
+def test_nccl_gets_only_an_interface_that_the_user_named(named, before, after):
+    with mock.patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": before} if before else {}, clear=True):
+        configure_sockets(SimpleNamespace(interface="eth1"), Settings(interface=named))
+        assert os.environ.get("NCCL_SOCKET_IFNAME") == after
