@@ -21,27 +21,27 @@ constexpr size_t kLargeOutputBytes = 8 << 20;
 struct BoardCollectives::Piece {
   size_t at, width;
 
-  size_t length(const Parts& parts, int rank) const {
-    return parts.length(rank) > at ? std::min(width, parts.length(rank) - at) : 0;
-  }
-  size_t offset(const Parts& parts, int rank) const { return parts.offset(rank) + at; }
+  size_t length(const Parts& parts, int rank) const { return parts[rank].piece(at, width).length; }
+  size_t offset(const Parts& parts, int rank) const { return parts[rank].piece(at, width).offset; }
 };
 
-BoardCollectives::BoardCollectives(std::byte* memory, Group& group, bool crowded)
+BoardCollectives::BoardCollectives(std::byte* memory, Group& group, const Layout& layout, bool crowded)
     : group_(group),
-      board_(memory, group, crowded),
-      rank_(group.rank()),
-      size_(group.size()),
+      board_(memory, group, layout, crowded),
+      rank_(layout.local_rank(group.rank())),
+      size_(layout.neighbours(group.rank()).size()),
       sources_(size_) {
+  for (int rank : layout.neighbours(group.rank())) world_ranks_.push_back(group.world_ranks()[rank]);
   for (int i = 1; i < size_; ++i) peers_.push_back((rank_ + i) % size_);
 }
 
-void BoardCollectives::run(const FlatCall& flat) {
-  call_ = &flat.call;
-  out_ = flat.out;
-  in_ = flat.in;
+void BoardCollectives::run(const Stage& stage, const Signature& signature) {
+  stage_ = &stage;
+  signature_ = &signature;
+  out_ = stage.out;
+  in_ = stage.in;
   const uint64_t previous_call = board_.step();
-  switch (call_->signature.op) {
+  switch (stage_->op) {
     case Op::Barrier:
       board_.open(Path::Slot, 0);
       publish_and_await();
@@ -80,15 +80,15 @@ void BoardCollectives::stream(size_t longest, Path path, Fill fill, Drain drain)
     board_.open(path, piece.width);
     fill(piece);
     publish();
-    if (call_->out || path == Path::Lanes) board_.await(board_.step());
-    if (call_->out) drain(piece);
+    if (stage_->has_output || path == Path::Lanes) board_.await(board_.step());
+    if (stage_->has_output) drain(piece);
     at += piece.width;
   } while (at < longest);
 }
 
 void BoardCollectives::publish() {
   copies_.flush();
-  board_.publish(call_->signature);
+  board_.publish(*signature_);
 }
 
 void BoardCollectives::publish_and_await() {
@@ -107,7 +107,7 @@ void BoardCollectives::broadcast() {
 
 // all_gather too: there every rank has an output.
 void BoardCollectives::gather() {
-  const Parts parts = this->parts();
+  const Parts& parts = stage_->parts;
   stream(
       parts.longest(), path_to_all(),
       [&](Piece piece) {
@@ -123,7 +123,7 @@ void BoardCollectives::gather() {
 }
 
 void BoardCollectives::scatter() {
-  const Parts parts = this->parts();
+  const Parts& parts = stage_->parts;
   stream(
       parts.longest(), Path::Lanes,
       [&](Piece piece) {
@@ -136,9 +136,9 @@ void BoardCollectives::scatter() {
 }
 
 void BoardCollectives::all_to_all() {
-  const Parts sent = parts(), received(call_->recv_counts, call_->signature, size_);
+  const Parts &sent = stage_->parts, &received = stage_->received;
   stream(
-      call_->counts.empty() ? sent.longest() : agree_on_counts(), Path::Lanes,
+      stage_->uneven ? agree_on_counts() : sent.longest(), Path::Lanes,
       [&](Piece piece) { deal(sent, piece); },
       [&](Piece piece) {
         const auto take = [&](int rank, const std::byte* from) {
@@ -153,7 +153,11 @@ void BoardCollectives::all_to_all() {
 size_t BoardCollectives::agree_on_counts() {
   board_.open(Path::Slot, 2 * size_ * sizeof(uint64_t));
   auto* mine = reinterpret_cast<uint64_t*>(board_.to(rank_));
-  std::ranges::copy(call_->recv_counts, std::ranges::copy(call_->counts, mine).out);
+  const size_t itemsize = signature_->dtype.size();
+  for (int rank = 0; rank < size_; ++rank) {
+    mine[rank] = stage_->parts[rank].length / itemsize;
+    mine[size_ + rank] = stage_->received[rank].length / itemsize;
+  }
   publish_and_await();
 
   std::vector<const uint64_t*> counts;
@@ -162,15 +166,15 @@ size_t BoardCollectives::agree_on_counts() {
     counts.push_back(reinterpret_cast<const uint64_t*>(board_.from(rank)));
     longest = std::max(longest, *std::max_element(counts.back(), counts.back() + size_));
   }
-  if (auto mismatch = find_count_mismatch(counts, group_.world_ranks(), call_->signature.number)) {
+  if (auto mismatch = find_count_mismatch(counts, world_ranks_, signature_->number)) {
     group_.fail(std::move(*mismatch));
     group_.raise();
   }
-  return longest * call_->signature.dtype.size();
+  return longest * itemsize;
 }
 
 void BoardCollectives::reduce_scatter() {
-  const Parts parts = this->parts();
+  const Parts& parts = stage_->parts;
   stream(
       parts.longest(), Path::Lanes, [&](Piece piece) { deal(parts, piece); },
       [&](Piece piece) {
@@ -194,7 +198,7 @@ void BoardCollectives::reduce_whole() {
 
 // Each rank reduces one part, and sends the result back in the lanes that brought the inputs.
 void BoardCollectives::reduce_by_parts() {
-  const Parts parts(whole_bytes(), round_up((whole_bytes() + size_ - 1) / size_, kCacheLine));
+  const Parts parts(whole_bytes(), size_);
   const size_t capacity = board_.capacity(Path::Lanes);
   for (size_t at = 0; at < parts.longest(); at += capacity) {
     const Piece piece{at, std::min(capacity, parts.longest() - at)};
@@ -214,7 +218,7 @@ void BoardCollectives::reduce_by_parts() {
       }
     }
     publish_and_await();
-    if (!call_->out) continue;
+    if (!stage_->has_output) continue;
     for (int peer : peers_) {
       copies_.add(out_ + piece.offset(parts, peer), board_.from(peer), piece.length(parts, peer));
     }
@@ -238,13 +242,13 @@ void BoardCollectives::deal(const Parts& parts, Piece piece) {
 }
 
 void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t bytes) {
-  const bool answered = !has_root() || (call_->signature.op == Op::Reduce && size_ > 2);
+  const bool answered = !has_root() || (stage_->op == Op::Reduce && size_ > 2);
   answered ? copies_.add(to, from, bytes) : one_way_.write(to, from, bytes);
 }
 
 void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
   if (!has_root()) return copies_.add(to, from, bytes);
-  copy_bytes(to, from, bytes, call_->out->bytes() >= kLargeOutputBytes);
+  copy_bytes(to, from, bytes, (stage_->op == Op::Scatter ? stage_->parts[rank_].length : whole_bytes()) >= kLargeOutputBytes);
 }
 
 void BoardCollectives::collect_sources(const std::byte* mine) {
@@ -254,9 +258,7 @@ void BoardCollectives::collect_sources(const std::byte* mine) {
 
 // Always in rank order, so the bits depend neither on who reduces nor on the size.
 void BoardCollectives::reduce(size_t bytes, std::byte* to, std::byte* also_to) {
-  const Signature& signature = call_->signature;
-  const Reducer reducer = kernels().find_reducer(signature.dtype.scalar(), signature.reduction);
-  reducer({sources_.data(), size_, bytes, to, also_to});
+  stage_->reducer({sources_.data(), size_, bytes, to, also_to});
 }
 
 }  // namespace mixcomm

@@ -2,22 +2,23 @@
 
 #include <vector>
 
+#include "collectives/stage.h"
 #include "control/group.h"
-#include "core/backend.h"
 #include "kernels/copies.h"
 #include "transport/board.h"
 
 namespace mixcomm {
 
-// The collectives among the ranks of one host.
+// The collectives among the ranks of one host, which go by their local ranks here.
 //
 // A *part* is one rank's share of a tensor. Parts stream through the board a *piece* at a time,
 // so that what one rank writes is still in the cache when another reads it.
 class BoardCollectives {
  public:
-  BoardCollectives(std::byte* memory, Group& group, bool crowded);
+  BoardCollectives(std::byte* memory, Group& group, const Layout& layout, bool crowded);
 
-  void run(const FlatCall& flat);
+  // `signature` is that of the call which `stage` is, or is a part of.
+  void run(const Stage& stage, const Signature& signature);
   // A rank that only sent has not yet seen that the others made the same call.
   bool last_call_confirmed() const { return board_.all_verified(); }
   void confirm_last_call() { board_.await(board_.step()); }
@@ -48,22 +49,23 @@ class BoardCollectives {
   void collect_sources(const std::byte* mine);
   void reduce(size_t bytes, std::byte* to, std::byte* also_to = nullptr);
 
-  Parts parts() const { return {call_->counts, call_->signature, size_}; }
-  size_t whole_bytes() const { return call_->signature.count * call_->signature.dtype.size(); }
-  int root() const { return call_->signature.root; }
+  size_t whole_bytes() const { return stage_->bytes; }
+  int root() const { return stage_->root; }
   bool has_root() const { return root() != Signature::kNoRoot; }
 
   Group& group_;
   Board board_;
   const int rank_;
   const int size_;
+  std::vector<int> world_ranks_;
   std::vector<int> peers_;  // starting after this rank, so that readers spread over the writers
   std::vector<const std::byte*> sources_;
   CopyBatch copies_;  // empty whenever a step is published, and between calls
   OneWayWriter one_way_;
 
   // The call in progress.
-  const Call* call_ = nullptr;
+  const Stage* stage_ = nullptr;
+  const Signature* signature_ = nullptr;
   std::byte* out_ = nullptr;
   const std::byte* in_ = nullptr;
 };

@@ -30,7 +30,7 @@ class Backend {
   // Whether every call that has returned is also finished.
   virtual bool is_idle() { return true; }
   // False if `out` and `in` must not overlap at all, except in a reduction of one tensor.
-  virtual bool works_in_place() const { return true; }
+  virtual bool works_in_place(Op) const { return true; }
   // The first step of closing: gives up the receives that nothing has matched.
   virtual void stop_receiving() {}
   // Before the group is left: finishes whatever calls that have returned left undone.

@@ -70,8 +70,8 @@ inline void relax_cpu() {
 }
 
 // Spins, yields, then sleeps on `bell` until `ready()`. `before_nap()` throws to give up.
-template <class Ready, class BeforeNap>
-void wait_until(Ready&& ready, Doorbell& bell, bool crowded, BeforeNap&& before_nap) {
+template <class Ready, class Bell, class BeforeNap>
+void wait_until(Ready&& ready, Bell& bell, bool crowded, BeforeNap&& before_nap) {
   if (ready()) return;
   const Patience patience = Patience::of_this_thread(crowded);
   for (int i = 0; i < patience.spins; ++i) {

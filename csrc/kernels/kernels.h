@@ -22,6 +22,7 @@ struct ReduceArgs {
   size_t bytes;
   std::byte* destination;
   std::byte* second_destination = nullptr;
+  double divisor = source_count;  // of an average
 };
 using Reducer = void (*)(const ReduceArgs&);
 

@@ -110,7 +110,7 @@ template <class Format, Reduction reduction, class Stretch>
 #pragma GCC unroll 4
   for (int v = 0; v < Stretch::kVectors; ++v) {
     if constexpr (reduction == Reduction::Avg) {
-      for (auto& value : total[v]) value /= static_cast<Element>(args.source_count);
+      for (auto& value : total[v]) value /= static_cast<Element>(args.divisor);
     }
     result[v] = Format::encode(total[v]);
     stretch.store(args.destination + at, v, result[v]);

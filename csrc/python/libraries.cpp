@@ -37,7 +37,7 @@ class PythonBackend final : public Backend {
     });
   }
 
-  bool works_in_place() const override { return false; }
+  bool works_in_place(Op) const override { return false; }
   bool is_idle() override {
     return with_gil(
         [&] { return !adapter_ || nb::cast<bool>(object_in(adapter_).attr("is_idle")()); });

@@ -93,6 +93,7 @@ NB_MODULE(_core, module) {
   bind_control(module);
   bind_calls(module);
   bind_runtime(module);
+  bind_native(module);
   bind_libraries(module);
   bind_shortcuts(module);
 }

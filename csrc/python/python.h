@@ -14,6 +14,7 @@ namespace mixcomm {
 void bind_tensors(nb::module_& module);
 void bind_control(nb::module_& module);
 void bind_calls(nb::module_& module);
+void bind_native(nb::module_& module);
 void bind_libraries(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_shortcuts(nb::module_& module);

@@ -1,12 +1,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include "python/python.h"
 #include "runtime/engine.h"
-#include "runtime/native.h"
 
 namespace mixcomm {
 namespace {
@@ -46,20 +43,6 @@ nb::dict tallies(const Backend& backend) {
   return result;
 }
 
-// Each is a buffer, a peer (None for any) and a tag.
-using Messages = std::vector<std::tuple<Buffer, std::optional<int>, int>>;
-
-std::shared_ptr<Work> post(Native& native, Messages sends, Messages receives, bool unattended) {
-  Courier::Batch batch;
-  for (const Messages* messages : {&receives, &sends}) {
-    for (const auto& [buffer, peer, tag] : *messages) {
-      batch.push_back({messages == &sends, peer.value_or(Transfer::kAnyPeer), tag, buffer, {}});
-    }
-  }
-  nb::gil_scoped_release released;
-  return native.post(std::move(batch), unattended);
-}
-
 bool wait(Work& work, std::optional<double> seconds) {
   bool completed;
   {
@@ -84,16 +67,6 @@ void bind_runtime(nb::module_& module) {
       .def("count", [](Backend& backend, std::string_view op, size_t bytes) {
         backend.count(parse<Op>(kOpNames, op), bytes);
       });
-
-  nb::class_<Native, Backend>(module, "Native")
-      .def_static("bytes_for", Native::bytes_for)
-      .def_static("map",
-                  [](Engine& engine, int fd, bool crowded) {
-                    auto native = make_fork_safe<Native>(engine.group(), fd, crowded);
-                    engine.adopt(native);
-                    return native;
-                  })
-      .def("post", post);
 
   nb::class_<Engine>(module, "Engine")
       .def_static("create",

@@ -22,10 +22,28 @@ std::string describe_transfer(const Transfer& transfer) {
 
 }  // namespace
 
-Courier::Courier(std::byte* memory, Group& group, bool crowded)
-    : group_(group), crowded_(crowded), mailbox_(memory, group) {}
+// Waiting on sockets is as if crowded: the kernel needs a core too, for the network.
+Courier::Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard, bool crowded)
+    : group_(group), crowded_(crowded || switchboard), mailbox_(memory, group, layout, switchboard) {}
 
 Courier::~Courier() { stop(); }
+
+// `wait_until`, on the mailbox's bell or its sockets. The mutex is not held.
+template <class Ready, class BeforeNap>
+void Courier::await(Ready&& ready, BeforeNap&& before_nap) {
+  struct {
+    Courier& courier;
+    bool sleep_unless(Ready& ready, Seconds limit) {
+      std::unique_lock lock(courier.mutex_);
+      Poller sockets = courier.mailbox_.sockets();
+      lock.unlock();
+      if (sockets.empty()) return courier.mailbox_.bell().sleep_unless(ready, limit);
+      sockets.expect_more();  // No call waits for both a socket and the bell.
+      return sockets.sleep_unless(ready, limit);
+    }
+  } sleeper{*this};
+  wait_until(ready, sleeper, crowded_, before_nap);
+}
 
 void Courier::post(const std::shared_ptr<Batch>& batch, bool unattended) {
   std::lock_guard lock(mutex_);
@@ -38,6 +56,8 @@ void Courier::post(const std::shared_ptr<Batch>& batch, bool unattended) {
     for (Transfer& transfer : *batch) transfer.state = Transfer::State::Abandoned;
   }
   advance();
+  // A thread that sleeps on the bell must now watch sockets too.
+  if (!mailbox_.sockets().empty()) mailbox_.bell().ring();
   if (!unattended || mailbox_.idle()) return;
   if (!thread_.joinable())
     thread_ = start_background_thread("mixcomm-courier", [this] { serve(); });
@@ -76,7 +96,7 @@ bool Courier::wait(const Batch& batch, std::optional<Seconds> limit) {
     ++waiters_;
     lock.unlock();
     try {
-      while (!over) wait_until(moved_or_over, mailbox_.bell(), crowded_, before_nap);
+      while (!over) await(moved_or_over, before_nap);
     } catch (...) {
       group_.abort("was interrupted in a send or receive");
       stand_down();
@@ -116,7 +136,7 @@ void Courier::flush() {
     }
   }
   const Deadline deadline(kVerdictTime);
-  wait_until([&] { return mailbox_.all_sends_matched() || group_.failed() || deadline.passed(); },
+  wait_until([&] { return mailbox_.all_sends_settled() || group_.failed() || deadline.passed(); },
              mailbox_.bell(), crowded_, [] {});
 }
 
@@ -124,6 +144,7 @@ void Courier::stop() {
   std::unique_lock lock(mutex_);
   if (std::exchange(stopped_, true)) return;
   mailbox_.abandon_all();
+  mailbox_.close();
   in_flight_.clear();
   mailbox_.bell().ring();
   changed_.notify_all();
@@ -135,8 +156,9 @@ void Courier::stop() {
 bool Courier::advance() {
   if (mailbox_.idle() && in_flight_.empty()) return false;
   bool changed = false;
+  const size_t pending = mailbox_.pending();
   try {
-    changed = mailbox_.progress();
+    changed = mailbox_.progress() || mailbox_.pending() != pending;
     // What has arrived is still delivered; only a wait is cut short by a failure.
     if (!changed && group_.failed()) mailbox_.abandon_all();
   } catch (const std::exception& error) {
@@ -162,12 +184,12 @@ void Courier::serve() {
   for (std::unique_lock lock(mutex_); !stopped_;) {
     changed_.wait(lock, [&] { return stopped_ || !unneeded(); });
     lock.unlock();
-    wait_until(
+    await(
         [&] {
           std::lock_guard inner(mutex_);
           return unneeded() || advance();
         },
-        mailbox_.bell(), crowded_, [] {});
+        [] {});
     lock.lock();
   }
 }
@@ -181,6 +203,8 @@ void Courier::fail_if_deserted(const Batch& batch) {
     std::vector<int> peers = possible_peers(transfer);
     if (std::ranges::any_of(peers, [&](int peer) { return group_.presence(peer) < gone; }))
       continue;
+    const auto heard_all = [&](int peer) { return mailbox_.has_heard_all_of(peer); };
+    if (!transfer.sending && !std::ranges::all_of(peers, heard_all)) continue;
     // They wrote their last packets before they said so.
     while (advance()) {
     }

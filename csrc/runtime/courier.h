@@ -19,7 +19,7 @@ class Courier {
   // Transfers that are in flight together.
   using Batch = std::vector<Transfer>;
 
-  Courier(std::byte* memory, Group& group, bool crowded);
+  Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard, bool crowded);
   ~Courier();
 
   // `unattended` says that the caller will not wait at once.
@@ -36,6 +36,8 @@ class Courier {
   void stop();
 
  private:
+  template <class Ready, class BeforeNap>
+  void await(Ready&& ready, BeforeNap&& before_nap);
   bool advance();
   void serve();
   void fail_if_deserted(const Batch& batch);

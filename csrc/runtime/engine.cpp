@@ -1,5 +1,7 @@
 #include "runtime/engine.h"
 
+#include "core/parts.h"
+
 namespace mixcomm {
 namespace {
 
@@ -10,10 +12,10 @@ bool is_in_place(const Call& call, int rank, int size) {
   switch (signature.op) {
     case Op::AllGather:
     case Op::Gather:
-      return in == out + Parts(call.counts, signature, size).offset(rank);
+      return in == out + Parts(call.counts, signature, size)[rank].offset;
     case Op::ReduceScatter:
     case Op::Scatter:
-      return out == in + Parts(call.counts, signature, size).offset(rank);
+      return out == in + Parts(call.counts, signature, size)[rank].offset;
     default:
       return in == out && call.counts.empty();
   }
@@ -185,7 +187,7 @@ void Engine::move_data(const Call& call, Backend& backend) {
   if (call.in) {
     const bool clobbered =
         !one_tensor && call.out && call.out->is_flat() && call.in->overlaps(*call.out) &&
-        !(backend.works_in_place() && is_in_place(call, group_->rank(), group_->size()));
+        !(backend.works_in_place(op) && is_in_place(call, group_->rank(), group_->size()));
     in = Flat::for_reading(*call.in, clobbered);
   }
   if (call.out && !one_tensor) out = Flat::for_writing(*call.out);

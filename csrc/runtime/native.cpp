@@ -27,19 +27,38 @@ class Native::TransferWork final : public Work {
   std::shared_ptr<Courier::Batch> batch_;
 };
 
-Native::Native(std::shared_ptr<Group> group, int memory_fd, bool crowded)
-    : Backend(BackendId::Native),
+Native::Native(BackendId id, std::shared_ptr<Group> group, Layout layout,
+               std::optional<int> memory_fd, bool crowded, std::unique_ptr<Switchboard> switchboard)
+    : Backend(id),
       group_(std::move(group)),
-      memory_(memory_fd, bytes_for(group_->size())),
-      collectives_(memory_.data(), *group_, crowded),
-      courier_(memory_.data() + Board::bytes_for(group_->size()), *group_, crowded) {}
+      layout_(std::move(layout)),
+      switchboard_(std::move(switchboard)),
+      local_size_(layout_.neighbours(group_->rank()).size()),
+      memory_(memory_fd, bytes_for(local_size_)),
+      board_(memory_.data(), *group_, layout_, crowded),
+      courier_(memory_.data() + Board::bytes_for(local_size_), *group_, layout_, switchboard_.get(), crowded) {
+  if (switchboard_) network_.emplace(*group_, layout_, board_, *switchboard_);
+}
+
+void Native::run(const FlatCall& flat) {
+  network_ ? network_->run(flat) : board_.run(Stage::of(flat, local_size_), flat.call.signature);
+}
 
 void Native::flush() {
   courier_.flush();
-  if (collectives_.last_call_confirmed()) return;
+  if (is_confirmed()) return;
   group_->watch_last_call();
-  collectives_.confirm_last_call();
+  board_.confirm_last_call();
   group_->exit();
+}
+
+void Native::stop() {
+  courier_.stop();
+  if (network_) {
+    network_->close();
+    switchboard_->close();
+  }
+  memory_.release();
 }
 
 std::shared_ptr<Work> Native::post(Courier::Batch batch, bool unattended) {

@@ -16,10 +16,10 @@ size_t Board::bytes_for(int ranks) {
          lane_bytes_for(ranks) * ranks * ranks;
 }
 
-Board::Board(std::byte* memory, Group& group, bool crowded)
+Board::Board(std::byte* memory, Group& group, const Layout& layout, bool crowded)
     : group_(group),
-      rank_(group.rank()),
-      size_(group.size()),
+      rank_(layout.local_rank(group.rank())),
+      size_(layout.neighbours(group.rank()).size()),
       crowded_(crowded),
       lane_bytes_(lane_bytes_for(size_)),
       desks_(reinterpret_cast<Desk*>(memory)),

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "control/group.h"
+#include "core/layout.h"
 #include "core/signature.h"
 #include "core/wait.h"
 #include "kernels/kernels.h"
@@ -13,7 +14,7 @@
 
 namespace mixcomm {
 
-// The shared memory that collectives run on. All ranks go through the same numbered steps. In
+// The shared memory that collectives run on. All of a host's ranks go through the same numbered steps. In
 // each, a rank writes, publishes the step under its call's signature, and may then read what the
 // others wrote.
 //
@@ -31,7 +32,7 @@ class Board {
   };
 
   static size_t bytes_for(int ranks);
-  Board(std::byte* memory, Group& group, bool crowded);
+  Board(std::byte* memory, Group& group, const Layout& layout, bool crowded);
 
   // The most that one step can carry from one rank to another.
   size_t capacity(Path path) const { return path == Path::Slot ? kSlotBytes : lane_bytes_; }

@@ -34,16 +34,26 @@ size_t rings_offset(size_t ranks) {
 
 size_t Mailbox::bytes_for(int ranks) { return rings_offset(ranks) + Pipe::kBytes * ranks * ranks; }
 
-Mailbox::Mailbox(std::byte* memory, Group& group)
-    : group_(group), bells_(reinterpret_cast<Bell*>(memory)) {
-  const size_t ranks = group.size(), me = group.rank();
-  auto* cursors = reinterpret_cast<Pipe::Cursors*>(bells_ + ranks);
+Mailbox::Mailbox(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard)
+    : group_(group),
+      bell_(reinterpret_cast<Bell*>(memory)[layout.local_rank(group.rank())].bell),
+      routes_(group.size()) {
+  const size_t ranks = layout.neighbours(group.rank()).size(), me = layout.local_rank(group.rank());
+  auto* bells = reinterpret_cast<Bell*>(memory);
+  auto* cursors = reinterpret_cast<Pipe::Cursors*>(bells + ranks);
   const auto pipe = [&](size_t from, size_t to) {
     const size_t index = to * ranks + from;
     return Pipe(cursors[index], memory + rings_offset(ranks) + index * Pipe::kBytes);
   };
-  routes_.reserve(ranks);
-  for (size_t peer = 0; peer < ranks; ++peer) routes_.push_back({pipe(me, peer), pipe(peer, me)});
+  for (int peer = 0; peer < group.size(); ++peer) {
+    Route& route = routes_[peer];
+    if (layout.host_of(peer) == layout.host_of(group.rank())) {
+      const size_t other = layout.local_rank(peer);
+      route.conduit = std::make_unique<SharedConduit>(pipe(me, other), pipe(other, me), bells[other].bell);
+    } else {
+      route.conduit.reset(route.sockets = new SocketConduit(*switchboard, peer));
+    }
+  }
 }
 
 void Mailbox::post(Transfer& transfer) {
@@ -62,49 +72,81 @@ void Mailbox::post(Transfer& transfer) {
 
 bool Mailbox::progress() {
   bool moved = false;
+  poller_.look();
+  poller_.clear();
   // Nothing is read while nothing is pending, which holds back a sender that runs ahead.
   for (int peer = 0; peer < group_.size() && !idle(); ++peer) {
-    bool news = write(peer);
-    if (read(peer)) {
-      write(peer);
-      news = true;
-    }
-    if (news) bells_[peer].bell.ring();
-    moved |= news;
+    SocketConduit* sockets = routes_[peer].sockets;
+    const uint64_t before = sockets ? sockets->moved() : 0;
+    moved |= move(peer);
+    if (!sockets) continue;
+    moved |= sockets->moved() != before;
+    sockets->watch(poller_, expects_packets(peer));
   }
   return moved;
 }
 
+bool Mailbox::move(int peer) {
+  Route& route = routes_[peer];
+  bool news = write(peer);
+  if ((!route.sockets || expects_packets(peer)) && read(peer)) {
+    write(peer);
+    news = true;
+  }
+  if (news) route.conduit->notify();
+  return news;
+}
+
+// Looking at a socket costs a system call, so only these peers' are looked at.
+bool Mailbox::expects_packets(int peer) const {
+  const Route& route = routes_[peer];
+  return !route.offered.empty() || !route.filling.empty() ||
+         std::ranges::any_of(unmatched_, [&](const Transfer* receive) {
+           return receive->peer == peer || receive->peer == Transfer::kAnyPeer;
+         });
+}
+
+// Returns whether another packet may be written.
+bool Mailbox::flush(Route& route) {
+  if (!route.conduit->flush()) return false;
+  if (route.leaving) finish(*std::exchange(route.leaving, nullptr));
+  return true;
+}
+
 bool Mailbox::write(int peer) {
   Route& route = routes_[peer];
+  const auto try_write = [&](const Envelope& envelope, const std::byte* payload) {
+    return flush(route) && route.conduit->try_write(envelope, payload);
+  };
   int packets = 0;
   for (; !route.unaccepted.empty(); ++packets) {
     const Envelope accept{.kind = Kind::Accept, .id = route.unaccepted.front()->offer};
-    if (!route.out.try_write(accept, nullptr)) return packets > 0;
+    if (!try_write(accept, nullptr)) return packets > 0;
     route.filling.push_back(&pop(route.unaccepted));
   }
   for (; !route.unannounced.empty(); ++packets) {
     Transfer& send = *route.unannounced.front();
-    const bool whole = send.buffer.bytes() <= Pipe::kMaxPayload;
+    const bool whole = send.buffer.bytes() <= Envelope::kLongestWhole;
     const Envelope envelope{whole ? Kind::Whole : Kind::Offer,
                             static_cast<uint32_t>(whole ? send.buffer.bytes() : 0),
                             route.messages_sent,
                             send.tag,
                             send.buffer.dtype,
                             send.buffer.count};
-    if (!route.out.try_write(envelope, send.flat.data())) return packets > 0;
+    if (!try_write(envelope, send.flat.data())) return packets > 0;
     route.unannounced.pop_front();
     send.offer = route.messages_sent++;
-    whole ? finish(send) : route.offered.push_back(&send);
+    whole ? void(route.leaving = &send) : route.offered.push_back(&send);
   }
   for (; !route.streaming.empty() && packets < kPacketsPerPass; ++packets) {
     Transfer& send = *route.streaming.front();
-    const size_t bytes = std::min(Pipe::kMaxPayload, send.buffer.bytes() - send.moved);
+    const size_t bytes = std::min(route.conduit->longest_data(), send.buffer.bytes() - send.moved);
     const Envelope data{.kind = Kind::Data, .payload_bytes = static_cast<uint32_t>(bytes)};
-    if (!route.out.try_write(data, send.flat.data() + send.moved)) break;
+    if (!try_write(data, send.flat.data() + send.moved)) break;
     send.moved += bytes;
-    if (send.moved == send.buffer.bytes()) finish(pop(route.streaming));
+    if (send.moved == send.buffer.bytes()) route.leaving = &pop(route.streaming);
   }
+  flush(route);
   return packets > 0;
 }
 
@@ -112,20 +154,20 @@ bool Mailbox::read(int peer) {
   Route& route = routes_[peer];
   int packets = 0;
   for (; packets < kPacketsPerPass && !idle(); ++packets) {
-    const std::optional<Envelope> envelope = route.in.peek();
+    const std::optional<Envelope> envelope = route.conduit->peek();
     if (!envelope) break;
     if (envelope->kind == Kind::Accept) {
       const auto send = std::ranges::find(route.offered, envelope->id, &Transfer::offer);
-      if (send == route.offered.end()) throw std::runtime_error("shared memory is corrupt");
+      if (send == route.offered.end()) throw std::runtime_error("a peer sent a packet out of turn");
       route.streaming.push_back(*send);
       route.offered.erase(send);
-      route.in.read(*envelope, nullptr);
+      route.conduit->read(*envelope, nullptr);
     } else if (envelope->kind == Kind::Data) {
       Transfer* receive = route.filling.empty() ? nullptr : route.filling.front();
       if (!receive || envelope->payload_bytes > receive->buffer.bytes() - receive->moved) {
-        throw std::runtime_error("shared memory is corrupt");
+        throw std::runtime_error("a peer sent a packet out of turn");
       }
-      route.in.read(*envelope, receive->flat.data() + receive->moved);
+      if (!route.conduit->read(*envelope, receive->flat.data() + receive->moved)) break;
       receive->moved += envelope->payload_bytes;
       if (receive->moved == receive->buffer.bytes()) finish(pop(route.filling));
     } else {
@@ -136,17 +178,18 @@ bool Mailbox::read(int peer) {
 }
 
 void Mailbox::take_message(int peer, const Envelope& envelope) {
-  Pipe& pipe = routes_[peer].in;
+  Conduit& conduit = *routes_[peer].conduit;
   const auto found = std::ranges::find_if(
       unmatched_, [&](const Transfer* receive) { return wants(*receive, peer, envelope); });
   if (found == unmatched_.end()) {
     early_.push_back({peer, envelope, std::vector<std::byte>(envelope.payload_bytes)});
-    return pipe.read(envelope, early_.back().payload.data());
+    conduit.read(envelope, early_.back().payload.data());
+    return;
   }
   Transfer& receive = **found;
   unmatched_.erase(found);
   const bool whole = match(receive, peer, envelope);
-  pipe.read(envelope, receive.flat.data());
+  conduit.read(envelope, receive.flat.data());
   if (whole) finish(receive);
 }
 
@@ -166,7 +209,7 @@ bool Mailbox::match(Transfer& receive, int peer, const Envelope& envelope) {
     group_.raise();
   }
   Route& route = routes_[peer];
-  route.in.messages_matched().fetch_add(1, std::memory_order_relaxed);
+  route.conduit->note_match();
   if (envelope.kind == Kind::Whole) return true;
   receive.offer = envelope.id;
   route.unaccepted.push_back(&receive);
@@ -184,19 +227,21 @@ void Mailbox::finish(Transfer& transfer, Transfer::State state) {
 
 bool Mailbox::is_matched(const Transfer& transfer) const {
   if (transfer.state != Transfer::State::Pending) return true;
-  return transfer.sending ? holds(routes_[transfer.peer].streaming, transfer)
-                          : !holds(unmatched_, transfer);
+  if (!transfer.sending) return !holds(unmatched_, transfer);
+  const Route& route = routes_[transfer.peer];
+  return route.leaving == &transfer || holds(route.streaming, transfer);
 }
 
-bool Mailbox::all_sends_matched() const {
+bool Mailbox::all_sends_settled() const {
   for (int peer = 0; peer < group_.size(); ++peer) {
     const Route& route = routes_[peer];
     if (route.messages_sent == 0 || group_.presence(peer) != Group::Presence::Here) continue;
-    const auto matched = static_cast<uint32_t>(route.out.messages_matched().load());
-    if (matched != route.messages_sent) return false;
+    if (!route.conduit->is_settled(route.messages_sent)) return false;
   }
   return true;
 }
+
+bool Mailbox::has_heard_all_of(int peer) { return routes_[peer].conduit->has_delivered_all(); }
 
 void Mailbox::abandon_unmatched_receives() {
   while (!unmatched_.empty()) finish(pop(unmatched_), Transfer::State::Abandoned);
@@ -204,7 +249,9 @@ void Mailbox::abandon_unmatched_receives() {
 
 void Mailbox::abandon_all() {
   abandon_unmatched_receives();
+  poller_.clear();
   for (Route& route : routes_) {
+    if (route.leaving) finish(*std::exchange(route.leaving, nullptr), Transfer::State::Abandoned);
     for (auto* stage : {&route.unannounced, &route.offered, &route.streaming, &route.unaccepted,
                         &route.filling}) {
       while (!stage->empty()) finish(pop(*stage), Transfer::State::Abandoned);

@@ -7,7 +7,8 @@
 
 #include "control/group.h"
 #include "core/buffer.h"
-#include "transport/pipe.h"
+#include "core/layout.h"
+#include "transport/conduit.h"
 
 namespace mixcomm {
 
@@ -26,36 +27,45 @@ struct Transfer {
   State state = State::Pending;
 };
 
-// Matches this rank's sends and receives with its peers', and moves their data through pipes.
+// Matches this rank's sends and receives with its peers', and moves their data.
 // Messages from one sender with one tag arrive in order. A long message stays with its sender
 // until it is matched, so memory does not grow with it. Not thread-safe, and never blocks.
 class Mailbox {
  public:
   static size_t bytes_for(int ranks);
-  Mailbox(std::byte* memory, Group& group);
+  // `memory` is this host's. `switchboard` may be null if there is no other host.
+  Mailbox(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard);
 
   // The transfer must stay where it is while it is pending.
   void post(Transfer& transfer);
   // Returns whether anything moved.
   bool progress();
-  // Rung whenever `progress` may have something to do.
-  Doorbell& bell() const { return bells_[group_.rank()].bell; }
+  // Rung whenever a rank on this host has given `progress` something to do.
+  Doorbell& bell() const { return bell_; }
+  // What it waits for from other hosts.
+  const Poller& sockets() const { return poller_; }
 
   size_t pending() const { return pending_; }
   bool idle() const { return pending_ == 0; }
   bool is_matched(const Transfer& transfer) const;
-  // Whether every peer that still receives has matched all that was sent to it.
-  bool all_sends_matched() const;
+  // Whether all that was sent has been matched, or on other hosts delivered, or never will be.
+  bool all_sends_settled() const;
+  // For a peer that has left: whether `progress` can already see all that it sent.
+  bool has_heard_all_of(int peer);
   void abandon_unmatched_receives();
   void abandon_all();
+  // After `abandon_all`.
+  void close() { routes_.clear(); }
 
  private:
   struct Bell {
     alignas(kApart) Doorbell bell;
   };
   struct Route {
-    Pipe out, in;
+    std::unique_ptr<Conduit> conduit;
+    SocketConduit* sockets = nullptr;  // the same, if it leads to another host
     uint32_t messages_sent = 0;
+    Transfer* leaving = nullptr;  // a send whose last packet is still being written
     // The stages of a send, and of a long receive.
     std::deque<Transfer*> unannounced = {}, offered = {}, streaming = {};
     std::deque<Transfer*> unaccepted = {}, filling = {};
@@ -67,6 +77,9 @@ class Mailbox {
     std::vector<std::byte> payload;
   };
 
+  bool move(int peer);
+  bool expects_packets(int peer) const;
+  bool flush(Route& route);
   bool write(int peer);
   bool read(int peer);
   void take_message(int peer, const Envelope& envelope);
@@ -74,7 +87,8 @@ class Mailbox {
   void finish(Transfer& transfer, Transfer::State state = Transfer::State::Done);
 
   Group& group_;
-  Bell* bells_;
+  Doorbell& bell_;
+  Poller poller_;
   std::vector<Route> routes_;
   std::deque<Transfer*> unmatched_;
   std::list<Early> early_;

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <cstddef>
+#include <optional>
 #include <stdexcept>
 
 #include "core/fork.h"
@@ -16,16 +17,17 @@ inline constexpr size_t kPage = 4096;
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
-// A file of shared memory, mapped. It starts as zeros, and a page costs nothing until touched.
+// A file of shared memory, mapped; or private memory, for a rank that is alone on its host.
+// It starts as zeros, and a page costs nothing until touched.
 class Mapping {
  public:
-  Mapping(int fd, size_t bytes) : bytes_(bytes) {
+  Mapping(std::optional<int> fd, size_t bytes) : bytes_(bytes) {
     struct stat file;
-    if (fstat(fd, &file) != 0) throw_errno("inspecting shared memory");
-    if (static_cast<size_t>(file.st_size) != bytes) {
+    if (fd && fstat(*fd, &file) != 0) throw_errno("inspecting shared memory");
+    if (fd && static_cast<size_t>(file.st_size) != bytes) {
       throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
     }
-    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, fd ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd.value_or(-1), 0);
     if (data_ == MAP_FAILED) throw_errno("mapping shared memory");
     madvise(data_, bytes, MADV_DONTFORK);
     madvise(data_, bytes, MADV_DONTDUMP);

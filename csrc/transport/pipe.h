@@ -21,6 +21,8 @@ struct Envelope {
     Accept,  // the answer to offer `id`, once a receive matches it
     Data,    // the next bytes of the oldest accepted message
   };
+  // Four packets of this size fit a Pipe, so that writer and reader work at the same time.
+  static constexpr size_t kLongestWhole = (32 << 10) - kCacheLine;
 
   Kind kind;
   uint32_t payload_bytes = 0;
@@ -28,14 +30,20 @@ struct Envelope {
   int32_t tag = 0;
   DType dtype = {};
   uint64_t count = 0;
+
+  // Whether it can head a packet of `bytes` from another host.
+  bool is_sound(uint64_t bytes) const {
+    if (kind > Kind::Data || payload_bytes != bytes) return false;
+    if (kind == Kind::Whole) return bytes <= kLongestWhole && bytes == count * dtype.size();
+    return kind == Kind::Data || bytes == 0;
+  }
 };
 
 // One end of a one-way ring of packets in shared memory. Neither end ever blocks.
 class Pipe {
  public:
   static constexpr size_t kBytes = 128 << 10;
-  // Four packets fit, so that writer and reader work at the same time.
-  static constexpr size_t kMaxPayload = kBytes / 4 - kCacheLine;
+  static constexpr size_t kMaxPayload = Envelope::kLongestWhole;
 
   struct Cursors {
     alignas(kApart) std::atomic<uint64_t> written;

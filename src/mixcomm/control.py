@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from mixcomm import _core
 from mixcomm.errors import CommError, name_ranks
+from mixcomm.settings import DEFAULT_TCP_STREAMS
 
 T = TypeVar("T")
 
@@ -18,10 +19,13 @@ class Control:
     group: _core.Group
     hosts: tuple[int, ...]
     """A number for each rank's host, equal for ranks that can share memory."""
+    routes: tuple[tuple[str, str] | None, ...]
+    """This rank's address and each rank's, on the link between them; None within a host."""
     timeout: float
     address: str | None = None
     """This rank's address on the network between the job's hosts, if there is one."""
     interface: str | None = None
+    tcp_streams: int = DEFAULT_TCP_STREAMS
     crowded: bool = False
     """Whether the job's ranks on this host outnumber the cores that they may use."""
 
@@ -54,7 +58,9 @@ class Control:
         group = self.group.make_child(
             group_id, [world_ranks[rank] for rank in members], members.index(self.group.rank)
         )
-        return replace(self, group=group, hosts=tuple(self.hosts[rank] for rank in members))
+        hosts = tuple(self.hosts[rank] for rank in members)
+        routes = tuple(self.routes[rank] for rank in members)
+        return replace(self, group=group, hosts=hosts, routes=routes)
 
     def _agree(self, what: str, my_problem: str | None) -> None:
         details, culprits = blame(self.group.world_ranks, self.gather(my_problem))

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mixcomm import _core
-from mixcomm.backends import KINDS, NAMES, check_name, cuda_mpi
+from mixcomm.backends import KINDS, NAMES, check_name, cuda_mpi, native
 from mixcomm.backends.library import Library
 from mixcomm.backends.roster import Carrier, Roster, Running
 from mixcomm.backends.transfers import Postman
@@ -89,7 +89,8 @@ class Dispatcher:
         if device >= 0 or (name or self._default) in _GPU_ONLY:
             return _BUCKET_BYTES
         small_calls_take = self.choose(name, "all_reduce", -1, _LOCAL_BUCKET_BYTES)
-        return _LOCAL_BUCKET_BYTES if small_calls_take == "native" else _BUCKET_BYTES
+        in_shared_memory = small_calls_take == "native" and len(set(self._control.hosts)) == 1
+        return _LOCAL_BUCKET_BYTES if in_shared_memory else _BUCKET_BYTES
 
     def run(self, call: _core.Call, name: str) -> None:
         if call.device >= 0 or name in _GPU_ONLY:
@@ -139,6 +140,8 @@ class Dispatcher:
             ops = {op: {"calls": calls, "bytes": size} for op, (calls, size) in tallies.items()}
             totals = {key: sum(op[key] for op in ops.values()) for key in ("calls", "bytes")}
             stats[name] = {**totals, "ops": ops}
+            if isinstance(running.backend, _core.Native):
+                stats[name] |= native.describe(running.backend, name, self._control)
         return {**stats, "routes": routes_to_json(self.router.routes)}
 
     @cached_property

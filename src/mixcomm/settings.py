@@ -11,11 +11,16 @@ from typing import Any
 
 _PREFIX = "MIXCOMM_"
 
+# As fast as one on a link that one fills, and enough for a link that caps each flow at an eighth.
+DEFAULT_TCP_STREAMS = 8
+MOST_TCP_STREAMS = 64
+
 
 @dataclass(frozen=True)
 class Settings:
     backend: str = "auto"
     timeout: float = 600.0
+    tcp_streams: int | None = None
     interface: str | None = None
     tuning: str | None = None
     store: str | None = None
@@ -47,6 +52,12 @@ def gpu_index(device: Any) -> int | None:
     return int(match[1])
 
 
+def stream_count(value: Any) -> int:
+    if not str(value).strip().isdecimal() or not 1 <= int(value) <= MOST_TCP_STREAMS:
+        raise ValueError(f"expected a whole number from 1 to {MOST_TCP_STREAMS}")
+    return int(value)
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError("expected a string")
@@ -56,6 +67,7 @@ def _text(value: Any) -> str:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _text,
     "timeout": _seconds,
+    "tcp_streams": stream_count,
     "interface": _text,
     "tuning": os.fsdecode,
     "store": os.fspath,

@@ -1,6 +1,7 @@
 """`init`: from a process that a launcher started to a working Communicator."""
 
 import os
+import socket
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,8 +10,10 @@ from typing import Any
 from mixcomm import _core, launch
 from mixcomm.backends import check_name
 from mixcomm.communicator import Communicator, start
-from mixcomm.control import Control
+from mixcomm.control import Control, blame
+from mixcomm.errors import MismatchError
 from mixcomm.routing import Table
+from mixcomm.routing.table import layout_of
 from mixcomm.settings import Settings, gpu_index, load_settings
 
 
@@ -23,6 +26,7 @@ def init(
     size: int | None = None,
     store: str | os.PathLike[str] | None = None,
     secret: str | None = None,
+    tcp_streams: int | None = None,
     interface: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
     device: Any = None,
@@ -42,6 +46,7 @@ def init(
         size=size,
         store=store,
         secret=secret,
+        tcp_streams=tcp_streams,
         interface=interface,
         tuning=tuning,
         device=gpu_index(device),
@@ -54,16 +59,47 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
     for name in (settings.backend, *settings.backends):
         check_name(name)
     member = launch.join(settings, store)
+    routes = tuple(_route(member.links.get(peer)) for peer in range(member.size))
     sockets = [
         -1 if peer == member.rank else member.links[peer].detach() for peer in range(member.size)
     ]
     group = _core.Group.world(sockets, member.rank, settings.timeout)
+    control = Control(
+        group, member.hosts, routes, settings.timeout, member.address, member.interface
+    )
 
-    control = Control(group, member.hosts, settings.timeout, member.address, member.interface)
-    comm = start(group, lambda: (_count_cores(control), _share_table(control, settings)), settings)
+    def prepare() -> tuple[Control, Table | None]:
+        table = _share_table(control, settings)
+        streams = _agree_on_streams(control, settings, table)
+        return replace(_count_cores(control), tcp_streams=streams), table
+
+    comm = start(group, prepare, settings)
     if (objection := comm._dispatcher.router.set_aside) and member.rank == 0:
         warnings.warn(f"the tuning table {settings.tuning} is not used: {objection}", stacklevel=3)
     return comm
+
+
+def _route(link: socket.socket | None) -> tuple[str, str] | None:
+    if link is None or link.family == socket.AF_UNIX:
+        return None
+    try:
+        return link.getsockname()[0], link.getpeername()[0]
+    except OSError:  # The peer has just died, as the first call will say.
+        return None
+
+
+def _agree_on_streams(control: Control, settings: Settings, table: Table | None) -> int:
+    tuned = table.tcp_streams if table and table.layout == layout_of(control.hosts) else None
+    counts: list[int] = control.gather(settings.tcp_streams or tuned or control.tcp_streams)
+    usual = max(counts, key=counts.count)
+    if odd := [rank for rank, count in enumerate(counts) if count != usual]:
+        details, everyone = blame(range(len(counts)), list(map(str, counts)))
+        raise MismatchError(
+            f"ranks disagree on the number of TCP streams ({details}): give all the same "
+            "tcp_streams or MIXCOMM_TCP_STREAMS",
+            odd if 2 * len(odd) < len(counts) else everyone,
+        )
+    return usual
 
 
 def _count_cores(control: Control) -> Control:

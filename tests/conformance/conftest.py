@@ -6,7 +6,7 @@ from tests.support.backends import BACKENDS
 
 # For example CONFORMANCE_RANKS="2 5 8", in place of each backend's usual sizes.
 SIZES = [int(size) for size in os.environ.get("CONFORMANCE_RANKS", "").split()]
-JOBS = {f"{b.name}-{size}": (b, size) for b in BACKENDS for size in SIZES or b.sizes}
+JOBS = {name: job for backend in BACKENDS for name, job in backend.jobs(SIZES).items()}
 
 
 @pytest.fixture(scope="session", params=JOBS)

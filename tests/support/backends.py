@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.pool import RankPool, fork_ranks, mpirun_ranks
+from tests.support.pool import RankPool, fork_ranks, mpirun_ranks, own_hosts
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,17 @@ class Backend:
     lacks: tuple[str, ...] = ()
     launch: Callable = fork_ranks
 
+    # The ranks on each test host. If set, it stands for `sizes` and `launch`.
+    hosts: tuple[int, ...] = ()
+
+    def jobs(self, sizes=()):
+        if self.hosts:
+            return {f"{self.name}-hosts-{'-'.join(map(str, self.hosts))}": (self, sum(self.hosts))}
+        return {f"{self.name}-{size}": (self, size) for size in sizes or self.sizes}
+
     def pool(self, size):
-        return RankPool(size, launch=self.launch, backend=self.name)
+        launch = own_hosts(self.hosts) if self.hosts else self.launch
+        return RankPool(size, launch=launch, backend=self.name)
 
     def require(self, *features):
         if missing := [feature for feature in features if feature in self.lacks]:
@@ -26,6 +35,9 @@ class Backend:
 
 BACKENDS = [
     Backend("native"),
+    Backend("tcp", sizes=(1, 5)),
+    Backend("native", hosts=(2, 2)),
+    Backend("native", hosts=(1, 2, 3)),
     Backend("mpi", sizes=(1, 3), launch=mpirun_ranks),
     Backend("gloo", sizes=(1, 3), lacks=("self-send",)),
 ]

@@ -90,10 +90,13 @@ class Host:
 
 
 class Cluster:
-    """`count` hosts. `rate`, such as "1gbit", limits each host's link in both directions."""
+    """`count` hosts. `rate`, such as "1gbit", limits each host's link in both directions, and
+    may be a list with an entry for each host. `flow_rate` limits each flow that leaves a host.
+    """
 
-    def __init__(self, count, *, rate=None, ipv4=True, ipv6=False):
-        self._count, self._rate, self._ipv4, self._ipv6 = count, rate, ipv4, ipv6
+    def __init__(self, count, *, rate=None, flow_rate=None, ipv4=True, ipv6=False):
+        self._count, self._flow_rate, self._ipv4, self._ipv6 = count, flow_rate, ipv4, ipv6
+        self._rates = rate if isinstance(rate, list) else [rate] * count
         self.hosts = []
 
     def __enter__(self):
@@ -149,14 +152,32 @@ class Cluster:
         self._switch.configure(
             f"ip link add {port} type veth peer name {INTERFACE} netns {host.pid}",
             f"ip link set {port} master bridge up",
-            *self._limit(port),
+            *_limit_link(port, self._rates[index]),
         )
         lines = [f"ip address add {address}/24 dev {INTERFACE}"] if address else []
         lines += [f"ip address add {address6}/64 dev {INTERFACE} nodad"] if address6 else []
-        host.configure(*lines, f"ip link set {INTERFACE} up", *self._limit(INTERFACE))
+        lines += [f"ip link set {INTERFACE} up"]
+        lines += _limit_flows(self._flow_rate) or _limit_link(INTERFACE, self._rates[index])
+        host.configure(*lines)
         return host
 
-    def _limit(self, device):
-        # The burst lets short transfers beat the rate, so measure with megabytes.
-        limit = f"tc qdisc add dev {device} root tbf rate {self._rate} burst 256kb latency 20ms"
-        return [limit] if self._rate else []
+
+def _limit_link(device, rate):
+    # The burst lets short transfers beat the rate, so measure with megabytes.
+    limit = f"tc qdisc add dev {device} root tbf rate {rate} burst 256kb latency 20ms"
+    return [limit] if rate else []
+
+
+def _limit_flows(rate):
+    """Bits 1 to 4 of both ports pick one of 256 classes, so two flows may share one."""
+    if not rate:
+        return []
+    commands = [f"qdisc add dev {INTERFACE} root handle 1: htb"]
+    for number in range(256):
+        ports, name = (number >> 4) << 17 | (number & 15) << 1, f"1:{number + 1:x}"
+        commands += [
+            f"class add dev {INTERFACE} parent 1: classid {name} htb rate {rate} quantum 65536",
+            f"filter add dev {INTERFACE} parent 1: protocol ip prio 1"
+            f" u32 match u32 {ports:#x} 0x001e001e at 20 flowid {name}",
+        ]
+    return ["tc -batch - <<END", *commands, "END"]

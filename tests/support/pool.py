@@ -12,6 +12,10 @@ import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+import pytest
+
+from mixcomm.launch.local import find_mpirun
+from tests.support.hosts import Cluster, unavailable
 from tests.support.rank import serve
 from tests.support.scripts import mpirun, rank_environment
 
@@ -58,6 +62,20 @@ def ranks_on(cluster, ranks_per_host):
         h for h, count in zip(cluster.hosts, ranks_per_host, strict=False) for _ in range(count)
     ]
     return functools.partial(fork_ranks, hosts=[host.pid for host in hosts])
+
+
+def own_hosts(ranks_per_host, **options):
+    """The same on a `Cluster(**options)` of its own. Skips the test if there can be none."""
+    if reason := unavailable():
+        pytest.skip(reason)
+
+    @contextlib.contextmanager
+    def launch(*arguments):
+        with Cluster(len(ranks_per_host), **options) as cluster:
+            with ranks_on(cluster, ranks_per_host)(*arguments):
+                yield
+
+    return launch
 
 
 def mpirun_ranks_on(cluster, ranks_per_host=1):

@@ -33,7 +33,8 @@ def _without_torch() -> str | None:
 
 
 KINDS = {
-    "native": Kind(f"shared memory, {_core.kernel_level()} kernels", lambda: None),
+    "native": Kind(f"shared memory and TCP, {_core.kernel_level()} kernels", lambda: None),
+    "tcp": Kind("native, with shared memory off", lambda: None),
     "mpi": Kind("the site's MPI, through mpi4py", mpi.why_missing, "mpi.Mpi"),
     "gloo": Kind("torch's Gloo", _without_torch, "gloo.Gloo"),
     "nccl": Kind("NCCL, through nccl4py", gpu_probes.why_no_nccl, "nccl.Nccl", gpu_only=True),

@@ -1,35 +1,118 @@
-"""Starts the `native` backend, whose data path is in C++."""
+"""Starts `native` and `tcp`, whose data path is in C++."""
 
 import errno
 import os
+import secrets
+import socket
+from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from mixcomm import _core
 from mixcomm.control import Control
+from mixcomm.launch.membership import reserve_descriptors
+
+_LOOPBACK = ("127.0.0.1", "127.0.0.1")
+_TOKEN_BYTES = 16
 
 
-def start(control: Control, engine: _core.Engine) -> _core.Native:
-    """Rank 0 makes anonymous memory and hands it round, so there is no name to leak."""
+def start(name: str, control: Control, engine: _core.Engine) -> _core.Native:
     group = control.group
+    hosts = control.hosts if name == "native" else range(group.size)
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
     with ExitStack() as opened:
+        memory = _share_memory(control, neighbours, opened) if name == "native" else None
+        listeners, addresses = _listen(control, opened) if len(set(hosts)) > 1 else ([], [])
+        return control.together(
+            f"starting {name}",
+            lambda: _core.Native.start(
+                engine,
+                name,
+                hosts,
+                memory,
+                control.crowded,
+                listeners,
+                addresses,
+                control.tcp_streams,
+            ),
+        )
 
-        def create() -> int | None:
-            if group.rank != 0:
-                return None
+
+def describe(backend: _core.Native, name: str, control: Control) -> dict[str, Any]:
+    """The transports in use, and what each TCP stream has carried to and from all peers."""
+    streams = [
+        {"sockets": sockets, "sent_bytes": sent, "received_bytes": received}
+        for sockets, sent, received in backend.traffic()
+    ]
+    if not streams:
+        return {"transport": "shared memory", "interface": None, "streams": []}
+    shares_memory = name == "native" and len(set(control.hosts)) < len(control.hosts)
+    return {
+        "transport": "shared memory and TCP" if shares_memory else "TCP",
+        "interface": control.interface if len(set(control.hosts)) > 1 else "lo",
+        "streams": streams,
+    }
+
+
+def _share_memory(control: Control, neighbours: Sequence[int], opened: ExitStack) -> int | None:
+    """A host's first rank makes anonymous memory and hands it round: there is no name to leak."""
+    group = control.group
+    first, *others = neighbours
+
+    def create() -> int | None:
+        if group.rank != first or not others:
+            return None
+        try:
             fd = os.memfd_create("mixcomm")
-            opened.callback(os.close, fd)
-            os.ftruncate(fd, _core.Native.bytes_for(group.size))
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSYS):
+                raise
+            remedy = "allow it in the container's seccomp profile, or set MIXCOMM_BACKEND=tcp"
+            raise RuntimeError(f"memfd_create is denied ({error.strerror}): {remedy}") from None
+        opened.callback(os.close, fd)
+        os.ftruncate(fd, _core.Native.bytes_for(len(neighbours)))
+        return fd
+
+    def hand_round(fd: int | None) -> int | None:
+        if group.rank == first:
+            for peer in others:
+                group.send_note(peer, b"", fd)
             return fd
+        if (fd := group.receive_note(first)[1]) is None:
+            raise OSError(errno.EMFILE, "Too many open files: raise the limit (ulimit -n)")
+        opened.callback(os.close, fd)
+        return fd
 
-        def share_and_map(fd: int | None) -> _core.Native:
-            if group.rank == 0:
-                for peer in range(1, group.size):
-                    group.send_note(peer, b"", fd)
-            elif (fd := group.receive_note(0)[1]) is not None:
-                opened.callback(os.close, fd)
-            if fd is None:
-                raise OSError(errno.EMFILE, "Too many open files: raise the limit (ulimit -n)")
-            return _core.Native.map(engine, fd, control.crowded)
+    created = control.together("creating shared memory", create)
+    return control.together("sharing memory", lambda: hand_round(created))
 
-        created = control.together("creating shared memory", create)
-        return control.together("mapping shared memory", lambda: share_and_map(created))
+
+def _listen(
+    control: Control, opened: ExitStack
+) -> tuple[list[int], list[tuple[str, str, int, bytes]]]:
+    """Streams take the routes that the control channel found. Nothing is dialled yet."""
+    routes = [route or _LOOPBACK for route in control.routes]
+    rank = control.group.rank
+    peers = [peer for peer in range(len(routes)) if peer != rank]
+
+    def listen() -> dict[str, socket.socket]:
+        # A stream each for collectives, sends and receives; more for the busiest peers.
+        reserve_descriptors(0, wanted=3 * (len(routes) + 4 * control.tcp_streams))
+        return {ip: opened.enter_context(_listener(ip)) for ip in {routes[p][0] for p in peers}}
+
+    listeners = control.together("listening for TCP streams", listen)
+    ports = {ip: listener.getsockname()[1] for ip, listener in listeners.items()}
+    cards = control.gather([ports, secrets.token_hex(_TOKEN_BYTES)])
+    addresses = []
+    for (ours, theirs), (ports, token) in zip(routes, cards, strict=True):
+        # Behind address translation, a peer does not know the address at which we reach it.
+        port = ports.get(theirs) or next(iter(ports.values()))
+        addresses.append((theirs, ours, port, bytes.fromhex(token)))
+    return [listener.fileno() for listener in listeners.values()], addresses
+
+
+def _listener(ip: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    listener = socket.create_server((ip, 0), family=family, backlog=socket.SOMAXCONN)
+    listener.setblocking(False)
+    return listener

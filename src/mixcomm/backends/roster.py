@@ -32,8 +32,6 @@ class Roster:
         self._engine = engine
         self.running: dict[str, Running] = {}
         missing = {item.name: item.detail for item in survey() if not item.available}
-        if len(set(control.hosts)) > 1:
-            missing["native"] = "it needs all ranks on one host"
         cards = control.gather([missing, list(named)])
         self._missing: list[dict[str, str]] = [card[0] for card in cards]
         self.named = {name for card in cards for name in card[1]}
@@ -56,7 +54,7 @@ class Roster:
     def _connect(self, name: str) -> Running:
         kind = KINDS[name]
         if kind.library is None:
-            backend = native.start(self._control, self._engine)
+            backend = native.start(name, self._control, self._engine)
             return Running(backend, backend)
         started = adapter.start(name, kind.library_class, self._control, self._engine)
         return Running(started.backend, started.postman)

@@ -105,7 +105,8 @@ class _Meeting:
         return self._roll.gather(result)
 
     def _listen_on_host(self) -> dict[str, str]:
-        _reserve_descriptors(self._size + _SPARE_DESCRIPTORS)
+        # A peer on another host may be dialled over several routes at once.
+        reserve_descriptors(self._size + _SPARE_DESCRIPTORS, 3 * (self._size + _SPARE_DESCRIPTORS))
         if self._settings.interface:  # A wrong setting should not wait for the second host.
             interfaces.select(interfaces.local_addresses(), self._settings.interface)
         # Anyone on the host can list abstract sockets, so the name and the token are unrelated.
@@ -192,17 +193,16 @@ def _answers(name: str) -> bool:
         return True
 
 
-def _reserve_descriptors(count: int) -> None:
-    """Raise the soft limit on open files if `count` more would not fit under it."""
+def reserve_descriptors(count: int, wanted: int) -> None:
+    """Make room under the limit on open files for `wanted` more, and at least for `count`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = len(os.listdir("/proc/self/fd")) + count
-    if needed > hard:
+    in_use = len(os.listdir("/proc/self/fd"))
+    if in_use + count > hard:
         raise OSError(
-            f"it needs about {needed} file descriptors and may open {hard}: raise `ulimit -n`, "
-            "or close communicators that are no longer used"
+            f"it needs about {in_use + count} file descriptors and may open {hard}: raise "
+            "`ulimit -n`, or close communicators that are no longer used"
         )
-    # A peer on another host may be dialled over several routes at once.
-    if (comfortable := min(needed + 2 * count, hard)) > soft:
+    if (comfortable := min(in_use + wanted, hard)) > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (comfortable, hard))
 
 

@@ -39,9 +39,7 @@ def describe_layout(layout: Layout) -> str:
 def _untuned(device: str, layout: Layout, usable: Collection[str]) -> str:
     if device == "cuda":
         return "torch-nccl"
-    if len(layout) > 1 and "mpi" in usable:
-        return "mpi"
-    return "native" if "native" in usable else "gloo"
+    return "mpi" if len(layout) > 1 and "mpi" in usable else "native"
 
 
 def _objection(table: Table, layout: Layout, usable: Collection[str]) -> str | None:

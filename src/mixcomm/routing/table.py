@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mixcomm.backends import KINDS, NAMES
+from mixcomm.settings import MOST_TCP_STREAMS
 
 FORMAT, VERSION = "mixcomm-tuning", 1
 DEVICES = ("cpu", "cuda")
@@ -45,6 +46,7 @@ class Table:
     """By device type, then by op."""
     meta: Mapping[str, Any] = field(default_factory=dict)
     """How it was measured. Nothing depends on it."""
+    tcp_streams: int | None = None
 
     def backends(self) -> set[str]:
         return {r.backend for ops in self.routes.values() for rs in ops.values() for r in rs}
@@ -55,6 +57,7 @@ class Table:
             "version": VERSION,
             "ranks_per_host": list(self.layout),
             "routes": routes_to_json(self.routes),
+            "tcp_streams": self.tcp_streams,
             "meta": dict(self.meta),
         }
 
@@ -102,11 +105,14 @@ class Table:
         _expect(isinstance(routes, dict), 'it has no "routes"')
         for device, ops in routes.items():
             _expect(device in DEVICES and isinstance(ops, dict), f"unknown device {device!r}")
-        meta = document.get("meta")
+        meta, streams = document.get("meta"), document.get("tcp_streams")
+        is_streams = streams is None or (_is_count(streams) and 1 <= streams <= MOST_TCP_STREAMS)
+        _expect(is_streams, f'"tcp_streams" is not a count from 1 to {MOST_TCP_STREAMS}')
         return cls(
             tuple(sorted(layout, reverse=True)),
             {d: {op: _ranges(d, op, rs) for op, rs in ops.items()} for d, ops in routes.items()},
             meta if isinstance(meta, dict) else {},
+            streams,
         )
 
 

@@ -1,0 +1,113 @@
+// Starting our own backends, and looking into them.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/python.h"
+#include "runtime/engine.h"
+#include "runtime/native.h"
+
+namespace mixcomm {
+namespace {
+
+using namespace nb::literals;
+
+// Each is a buffer, a peer (None for any) and a tag.
+using Messages = std::vector<std::tuple<Buffer, std::optional<int>, int>>;
+// Each is an IP address, ours on the way to it, a port and a token.
+using Addresses = std::vector<std::tuple<std::string, std::string, int, nb::bytes>>;
+
+std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::vector<int>& hosts,
+                              std::optional<int> memory_fd, bool crowded,
+                              const std::vector<int>& listeners, const Addresses& addresses,
+                              int streams) {
+  std::unique_ptr<Switchboard> switchboard;
+  if (!listeners.empty()) {
+    std::vector<Switchboard::Address> peers;
+    for (const auto& [ip, source_ip, port, token] : addresses) {
+      Switchboard::Token& copy = peers.emplace_back(ip, source_ip, port).token;
+      if (token.size() != copy.size()) throw nb::value_error("a token has the wrong length");
+      std::memcpy(copy.data(), token.data(), copy.size());
+    }
+    switchboard = std::make_unique<Switchboard>(*engine.group(), listeners, peers, streams);
+  }
+  auto native = make_fork_safe<Native>(parse<BackendId>(kBackendNames, name), engine.group(),
+                                       Layout(hosts), memory_fd, crowded, std::move(switchboard));
+  engine.adopt(native);
+  return native;
+}
+
+std::shared_ptr<Work> post(Native& native, Messages sends, Messages receives, bool unattended) {
+  Courier::Batch batch;
+  for (const Messages* messages : {&receives, &sends}) {
+    for (const auto& [buffer, peer, tag] : *messages) {
+      batch.push_back({messages == &sends, peer.value_or(Transfer::kAnyPeer), tag, buffer, {}});
+    }
+  }
+  nb::gil_scoped_release released;
+  return native.post(std::move(batch), unattended);
+}
+
+std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
+  std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> streams;
+  for (int i = 0; native.switchboard() && i < native.switchboard()->streams(); ++i) {
+    const Switchboard::Traffic& stream = native.switchboard()->traffic(i);
+    streams.emplace_back(stream.sockets, stream.sent, stream.received);
+  }
+  return streams;
+}
+
+// Goes through a schedule, and only counts.
+struct Census final : Steps {
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
+    ++steps;
+    for (const Send& send : sends) sent[send.peer] += send.bytes;
+    for (const Receive& receive : receives) received[receive.peer] += receive.bytes;
+  }
+  void within_host(const Stage&) override { ++steps_within_host; }
+  void copy(std::byte*, const std::byte*, size_t) override {}
+  void clear(std::byte*, size_t) override {}
+  void combine(Reducer, std::byte*, const std::byte*, const std::byte*, size_t) override {}
+  std::byte* scratch(size_t bytes) override {
+    if (bytes > scratch_bytes) memory.reset(new std::byte[scratch_bytes = bytes]);
+    return memory.get();
+  }
+
+  int steps = 0, steps_within_host = 0;
+  size_t scratch_bytes = 0;
+  std::map<int, size_t> sent, received;
+  std::unique_ptr<std::byte[]> memory;
+};
+
+nb::list take_census(const std::vector<int>& hosts, std::string_view op, size_t bytes, int root) {
+  const Layout layout(hosts);
+  const std::unique_ptr<std::byte[]> tensor(new std::byte[bytes]);
+  const Parts parts({}, Signature{.count = bytes, .dtype = DType(Scalar::UInt8)}, layout.ranks());
+  const Stage call{parse<Op>(kOpNames, op), root, true, tensor.get(), tensor.get(), bytes, nullptr, parts, parts};
+  nb::list ranks;
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    Census census;
+    Schedule(layout, rank, census).run(call);
+    ranks.append(nb::make_tuple(census.steps, census.steps_within_host, census.scratch_bytes,
+                                census.sent, census.received));
+  }
+  return ranks;
+}
+
+}  // namespace
+
+void bind_native(nb::module_& module) {
+  nb::class_<Native, Backend>(module, "Native")
+      .def_static("bytes_for", Native::bytes_for)
+      .def_static("start", start, "engine"_a, "name"_a, "hosts"_a, "memory_fd"_a.none(),
+                  "crowded"_a, "listeners"_a, "addresses"_a, "streams"_a)
+      .def("post", post)
+      .def("traffic", traffic);
+  module.def("take_census", take_census);
+}
+
+}  // namespace mixcomm
