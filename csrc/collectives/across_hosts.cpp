@@ -75,9 +75,9 @@ bool NetworkCollectives::advance(const Send& send, int width) {
     to.link->send(std::bit_cast<Chunk::Label>(*signature_), send.data, send.bytes, width);
   }
   if (to.sending != &send) return false;
-  if (!to.link->push()) return to.link->watch_sending(poller_), false;
-  to.sending = nullptr;
-  return true;
+  if (to.link->push()) to.sending = nullptr;
+  to.link->watch_sending(poller_);
+  return !to.sending;
 }
 
 bool NetworkCollectives::advance(const Receive& receive) {
@@ -85,16 +85,17 @@ bool NetworkCollectives::advance(const Receive& receive) {
   Link& link = *from.link;
   if (!from.receiving) from.receiving = &receive;
   if (from.receiving != &receive) return false;
-  if (!link.is_receiving()) {
-    const Chunk* head = link.peek();
-    if (link.has_ended()) switchboard_.raise_break(receive.peer, 0);
-    if (!head) return link.watch_receiving(poller_), false;
+  if (const Chunk* head = link.is_receiving() ? nullptr : link.peek()) {
     verify(*head, receive);
     link.receive(receive.data, receive.reducer, receive.mine);
   }
-  if (!link.pull()) return link.watch_receiving(poller_), false;
-  from.receiving = nullptr;
-  return true;
+  if (link.is_receiving() && link.pull()) {
+    from.receiving = nullptr;
+    return true;
+  }
+  if (!link.is_receiving() && link.has_ended()) switchboard_.raise_break(receive.peer, 0);
+  link.watch_receiving(poller_);
+  return false;
 }
 
 void NetworkCollectives::verify(const Chunk& head, const Receive& receive) {

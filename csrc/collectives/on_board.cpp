@@ -25,13 +25,15 @@ struct BoardCollectives::Piece {
   size_t offset(const Parts& parts, int rank) const { return parts[rank].piece(at, width).offset; }
 };
 
-BoardCollectives::BoardCollectives(std::byte* memory, Group& group, const Layout& layout, bool crowded)
+BoardCollectives::BoardCollectives(std::byte* memory, Group& group, const Layout& layout,
+                                   bool crowded)
     : group_(group),
       board_(memory, group, layout, crowded),
       rank_(layout.local_rank(group.rank())),
       size_(layout.neighbours(group.rank()).size()),
       sources_(size_) {
-  for (int rank : layout.neighbours(group.rank())) world_ranks_.push_back(group.world_ranks()[rank]);
+  for (int rank : layout.neighbours(group.rank()))
+    world_ranks_.push_back(group.world_ranks()[rank]);
   for (int i = 1; i < size_; ++i) peers_.push_back((rank_ + i) % size_);
 }
 
@@ -248,7 +250,9 @@ void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t byte
 
 void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
   if (!has_root()) return copies_.add(to, from, bytes);
-  copy_bytes(to, from, bytes, (stage_->op == Op::Scatter ? stage_->parts[rank_].length : whole_bytes()) >= kLargeOutputBytes);
+  copy_bytes(to, from, bytes,
+             (stage_->op == Op::Scatter ? stage_->parts[rank_].length : whole_bytes()) >=
+                 kLargeOutputBytes);
 }
 
 void BoardCollectives::collect_sources(const std::byte* mine) {

@@ -69,7 +69,8 @@ void Schedule::all_reduce(std::byte* x, size_t bytes, Reducer reducer) {
   const Parts shares(bytes, lanes);
   const Extent mine = shares[local_rank_];
   std::byte* share = x + mine.offset;
-  within_host({.op = Op::ReduceScatter, .out = share, .in = x, .reducer = reducer, .parts = shares});
+  within_host(
+      {.op = Op::ReduceScatter, .out = share, .in = x, .reducer = reducer, .parts = shares});
   if (local_rank_ < lanes) all_reduce_in_ring(share, mine.length, reducer);
   within_host({.op = Op::AllGather, .out = x, .in = share, .parts = shares});
 }
@@ -247,7 +248,8 @@ void Schedule::all_to_all(const Stage& call) {
     const int to = (rank_ + distance) % ranks, from = (rank_ + ranks - distance) % ranks;
     const Extent out = call.parts[to], in = call.received[from];
     if (layout_.host_of(to) != host_) sends_.push_back({to, call.in + out.offset, out.length});
-    if (layout_.host_of(from) != host_) receives_.push_back({from, call.out + in.offset, in.length});
+    if (layout_.host_of(from) != host_)
+      receives_.push_back({from, call.out + in.offset, in.length});
     if (!small && distance % kMostPeersAtOnce == 0) exchange_listed();
   }
   exchange_listed();

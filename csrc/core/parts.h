@@ -35,7 +35,8 @@ class Parts {
   }
 
   // Nearly even parts of `total` bytes, which start on cache lines. Later ranks get none.
-  Parts(size_t total, int ranks) : total_(total), longest_((total + 64 * ranks - 1) / (64 * ranks) * 64) {}
+  Parts(size_t total, int ranks)
+      : total_(total), longest_((total + 64 * ranks - 1) / (64 * ranks) * 64) {}
 
   // Gives the next rank a part that may lie anywhere.
   void add(Extent part) {

@@ -1,4 +1,6 @@
 // Starting our own backends, and looking into them.
+#include "runtime/native.h"
+
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,7 +11,6 @@
 
 #include "python/python.h"
 #include "runtime/engine.h"
-#include "runtime/native.h"
 
 namespace mixcomm {
 namespace {
@@ -87,7 +88,15 @@ nb::list take_census(const std::vector<int>& hosts, std::string_view op, size_t 
   const Layout layout(hosts);
   const std::unique_ptr<std::byte[]> tensor(new std::byte[bytes]);
   const Parts parts({}, Signature{.count = bytes, .dtype = DType(Scalar::UInt8)}, layout.ranks());
-  const Stage call{parse<Op>(kOpNames, op), root, true, tensor.get(), tensor.get(), bytes, nullptr, parts, parts};
+  const Stage call{parse<Op>(kOpNames, op),
+                   root,
+                   true,
+                   tensor.get(),
+                   tensor.get(),
+                   bytes,
+                   nullptr,
+                   parts,
+                   parts};
   nb::list ranks;
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     Census census;

@@ -23,8 +23,11 @@ std::string describe_transfer(const Transfer& transfer) {
 }  // namespace
 
 // Waiting on sockets is as if crowded: the kernel needs a core too, for the network.
-Courier::Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard, bool crowded)
-    : group_(group), crowded_(crowded || switchboard), mailbox_(memory, group, layout, switchboard) {}
+Courier::Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard,
+                 bool crowded)
+    : group_(group),
+      crowded_(crowded || switchboard),
+      mailbox_(memory, group, layout, switchboard) {}
 
 Courier::~Courier() { stop(); }
 

@@ -19,7 +19,8 @@ class Courier {
   // Transfers that are in flight together.
   using Batch = std::vector<Transfer>;
 
-  Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard, bool crowded);
+  Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard,
+          bool crowded);
   ~Courier();
 
   // `unattended` says that the caller will not wait at once.

@@ -36,7 +36,8 @@ Native::Native(BackendId id, std::shared_ptr<Group> group, Layout layout,
       local_size_(layout_.neighbours(group_->rank()).size()),
       memory_(memory_fd, bytes_for(local_size_)),
       board_(memory_.data(), *group_, layout_, crowded),
-      courier_(memory_.data() + Board::bytes_for(local_size_), *group_, layout_, switchboard_.get(), crowded) {
+      courier_(memory_.data() + Board::bytes_for(local_size_), *group_, layout_, switchboard_.get(),
+               crowded) {
   if (switchboard_) network_.emplace(*group_, layout_, board_, *switchboard_);
 }
 

@@ -14,9 +14,9 @@
 
 namespace mixcomm {
 
-// The shared memory that collectives run on. All of a host's ranks go through the same numbered steps. In
-// each, a rank writes, publishes the step under its call's signature, and may then read what the
-// others wrote.
+// The shared memory that collectives run on. All of a host's ranks go through the same numbered
+// steps. In each, a rank writes, publishes the step under its call's signature, and may then read
+// what the others wrote.
 //
 // Publishing a step also says "I have finished reading the one before", so memory is reused with
 // no acknowledgement, and a call needs no closing barrier.

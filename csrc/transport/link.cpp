@@ -11,11 +11,12 @@
 namespace mixcomm {
 namespace {
 
-size_t env(const char* n, size_t d) { const char* v = getenv(n); return v ? atol(v) << 10 : d; }
 // A shorter message takes one stream.
-const size_t kStripedBytes = env("T_STRIPE", 256 << 10);
-// Short chunks even out the streams; long ones cost fewer system calls.
-const size_t kShortestChunk = env("T_MIN", 64 << 10), kLongestChunk = env("T_MAX", 256 << 10);
+constexpr size_t kStripedBytes = 256 << 10;
+// Short chunks keep a slow stream from holding up the end of a message. Long ones cost fewer
+// system calls, so a stream that keeps up gets up to 512 KiB at a time.
+constexpr size_t kShortestChunk = 32 << 10;
+constexpr int kMostDoublings = 4;
 // A header and this much data are read in one system call.
 constexpr size_t kInboxBytes = sizeof(Chunk) + (8 << 10);
 // Data to be reduced passes through this much memory, which stays in the L2 cache.
@@ -70,10 +71,8 @@ void Link::watch(Stream& stream, short events, Poller& poller) {
 
 void Link::send(const Chunk::Label& label, const std::byte* data, size_t bytes, int width) {
   if (bytes < kStripedBytes) width = 1;
-  const size_t share = bytes / (4 * width) / Chunk::kAlignment * Chunk::kAlignment;
   outgoing_ = {{label, bytes, 0, width == 1 ? bytes : 0, sent_++, static_cast<uint32_t>(width)},
-               data,
-               std::clamp(share, kShortestChunk, kLongestChunk)};
+               data};
   if (streams_[0].open) streams_[0].writable = true;
 }
 
@@ -82,33 +81,41 @@ bool Link::push() {
   Outgoing& message = *outgoing_;
   Stream& first = streams_[0];
   if (!message.announced) {
-    if (!open(first)) return first.ended ? (switchboard_.raise_break(peer_, 0), false) : false;
+    if (!open(first) && first.ended) switchboard_.raise_break(peer_, 0);
+    if (!first.open) return false;
     message.announced = true;
     message.dealt = message.head.length;
     first.header = message.head;
     first.unsent = sizeof(Chunk) + message.head.length;
   }
-  bool written = true;
-  for (unsigned i = 0, start = turn_; i < message.head.width; ++i) {
-    Stream& stream = streams_[(start + i) % message.head.width];
-    if (open(stream) && stream.writable) {
-      if (stream.unsent == 0 && message.dealt < message.head.total) deal(stream);
-      if (stream.unsent > 0) write(stream);
-    }
+  // A stream gets a chunk only while those before it are full: one stream is cheaper than several.
+  bool written = true, dealing = message.dealt < message.head.total;
+  for (Stream& stream : std::span(streams_).first(message.head.width)) {
+    if (stream.unsent > 0 && stream.writable) write(stream);
+    if (dealing && stream.unsent == 0 && open(stream) && stream.writable) dealing = !deal(stream);
     written &= stream.unsent == 0;
   }
   if (written && message.dealt == message.head.total) outgoing_.reset();
   return !outgoing_;
 }
 
-void Link::deal(Stream& stream) {
+// Returns whether the stream took a whole chunk at once, or the last one.
+bool Link::deal(Stream& stream) {
   Outgoing& message = *outgoing_;
   stream.header = message.head;
   stream.header.offset = message.dealt;
-  stream.header.length = std::min(message.chunk_bytes, message.head.total - message.dealt);
-  stream.unsent = sizeof(Chunk) + stream.header.length;
+  stream.header.length =
+      std::min(kShortestChunk << stream.doublings, message.head.total - message.dealt);
+  const size_t whole = stream.unsent = sizeof(Chunk) + stream.header.length;
+  write(stream);
+  if (stream.unsent == whole) {
+    stream.unsent = 0;
+    return false;
+  }
   message.dealt += stream.header.length;
-  turn_ = index(stream) + 1;
+  stream.doublings =
+      std::clamp(stream.doublings + (stream.unsent == 0 ? 1 : -1), 0, kMostDoublings);
+  return stream.unsent == 0 || message.dealt == message.head.total;
 }
 
 void Link::write(Stream& stream) {
@@ -122,8 +129,7 @@ void Link::write(Stream& stream) {
   message.msg_iov = pieces;
   message.msg_iovlen = 2;
   const ssize_t sent = sendmsg(stream.socket.get(), &message, MSG_NOSIGNAL);
-  // Only a poll tells whether it has room for a whole chunk more.
-  stream.writable = false;
+  stream.writable = sent == static_cast<ssize_t>(stream.unsent);
   if (sent < 0) return would_block() ? void() : switchboard_.raise_break(peer_, errno);
   stream.unsent -= sent;
   moved_ += sent;
@@ -141,7 +147,8 @@ bool Link::is_delivered() const {
 void Link::watch_sending(Poller& poller) {
   if (!outgoing_) return;
   const bool more = outgoing_->dealt < outgoing_->head.total || !outgoing_->announced;
-  for (Stream& stream : std::span(streams_).first(outgoing_->announced ? outgoing_->head.width : 1)) {
+  for (Stream& stream :
+       std::span(streams_).first(outgoing_->announced ? outgoing_->head.width : 1)) {
     if (more || stream.unsent > 0) watch(stream, POLLOUT, poller);
   }
 }
@@ -170,7 +177,8 @@ bool Link::pull() {
     if (stream.ended && stream.chunk && stream.counted) switchboard_.raise_break(peer_, 0);
     can_go_on |= !stream.ended;
   }
-  if (incoming_->missing > 0) return can_go_on ? false : (switchboard_.raise_break(peer_, 0), false);
+  if (incoming_->missing > 0 && !can_go_on) switchboard_.raise_break(peer_, 0);
+  if (incoming_->missing > 0) return false;
   incoming_.reset();
   ++received_;
   return true;

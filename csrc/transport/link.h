@@ -52,6 +52,7 @@ class Link {
 
     Chunk header;       // of the chunk being written
     size_t unsent = 0;  // of its header and data
+    int doublings = 0;  // of the shortest chunk: a stream that keeps up gets longer ones
 
     std::optional<Chunk> chunk;  // what is left of the one being read
     bool counted = false;        // whether it has been checked against its message
@@ -63,7 +64,6 @@ class Link {
   struct Outgoing {
     Chunk head;
     const std::byte* data;
-    size_t chunk_bytes;
     bool announced = false;
     size_t dealt = 0;
   };
@@ -78,7 +78,7 @@ class Link {
   bool open(Stream& stream, bool urgent = false);
   void watch(Stream& stream, short events, Poller& poller);
   int index(const Stream& stream) const { return &stream - streams_.data(); }
-  void deal(Stream& stream);
+  bool deal(Stream& stream);
   void write(Stream& stream);
   bool read_header(Stream& stream);
   bool is_current(Stream& stream);
@@ -94,7 +94,6 @@ class Link {
   std::optional<Outgoing> outgoing_;
   std::optional<Incoming> incoming_;
   uint32_t sent_ = 0, received_ = 0;
-  unsigned turn_ = 0;
   uint64_t moved_ = 0;
 };
 

@@ -49,7 +49,8 @@ Mailbox::Mailbox(std::byte* memory, Group& group, const Layout& layout, Switchbo
     Route& route = routes_[peer];
     if (layout.host_of(peer) == layout.host_of(group.rank())) {
       const size_t other = layout.local_rank(peer);
-      route.conduit = std::make_unique<SharedConduit>(pipe(me, other), pipe(other, me), bells[other].bell);
+      route.conduit =
+          std::make_unique<SharedConduit>(pipe(me, other), pipe(other, me), bells[other].bell);
     } else {
       route.conduit.reset(route.sockets = new SocketConduit(*switchboard, peer));
     }

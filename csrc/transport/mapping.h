@@ -27,7 +27,8 @@ class Mapping {
     if (fd && static_cast<size_t>(file.st_size) != bytes) {
       throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
     }
-    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, fd ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd.value_or(-1), 0);
+    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                 fd ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd.value_or(-1), 0);
     if (data_ == MAP_FAILED) throw_errno("mapping shared memory");
     madvise(data_, bytes, MADV_DONTFORK);
     madvise(data_, bytes, MADV_DONTDUMP);

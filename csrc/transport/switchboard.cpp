@@ -16,15 +16,31 @@ constexpr Seconds kLookEvery{50e-6};
 // How long the control channel gets to say that a peer has died or is closing.
 constexpr Seconds kExplanationTime{0.5};
 // A stream is given more data only when less than this waits in it, so a slow one gets little.
-const int kUnsentBytes = getenv("T_LOWAT") ? atoi(getenv("T_LOWAT")) << 10 : 128 << 10;
+constexpr int kUnsentBytes = 32 << 10;
 
 void set_option(const Descriptor& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
+// BBR paces each stream at the rate that it last had, however free the link has since become.
+// With it, eight streams measured 6% slower than one on a full link, and up to twice as slow on a
+// free one; with CUBIC they were level. Any other choice of the site's is kept.
+void avoid_bbr(const Descriptor& socket) {
+  char current[16] = {};
+  socklen_t length = sizeof current - 1;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, current, &length);
+  if (!std::string_view(current).starts_with("bbr")) return;
+  // Any user may choose Reno.
+  for (const std::string_view name : {"cubic", "reno"}) {
+    if (setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size()) == 0)
+      return;
+  }
+}
+
 void tune(const Descriptor& socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
+  avoid_bbr(socket);
 }
 
 std::unique_ptr<addrinfo, void (*)(addrinfo*)> resolve(const std::string& ip, int port) {
@@ -55,8 +71,10 @@ Switchboard::Switchboard(Group& group, const std::vector<int>& listeners,
                          std::vector<Address> addresses, int streams)
     : group_(group), addresses_(std::move(addresses)), traffic_(streams) {
   for (int fd : listeners) {
-    // The kernel then keeps silent callers to itself, for this many seconds.
-    set_option(listeners_.emplace_back(Descriptor::duplicate(fd)), IPPROTO_TCP, TCP_DEFER_ACCEPT, 30);
+    const Descriptor& listener = listeners_.emplace_back(Descriptor::duplicate(fd));
+    tune(listener);  // The sockets that it accepts inherit this.
+    // The kernel keeps silent callers to itself, for this many seconds.
+    set_option(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, 30);
   }
 }
 
@@ -122,8 +140,8 @@ bool Switchboard::hear(Stranger& stranger) {
   if (got <= 0) return got == 0 || (errno != EAGAIN && errno != EINTR);
   if ((stranger.heard += got) < sizeof hello) return false;
   if (same(hello.token, addresses_[group_.rank()].token) && hello.rank >= 0 &&
-      hello.rank < group_.size() && hello.purpose <= Purpose::Messages && hello.stream < streams()) {
-    tune(stranger.socket);
+      hello.rank < group_.size() && hello.purpose <= Purpose::Messages &&
+      hello.stream < streams()) {
     answered_.try_emplace({hello.rank, hello.purpose, hello.stream}, std::move(stranger.socket));
   }
   return true;
