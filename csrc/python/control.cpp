@@ -56,7 +56,7 @@ void bind_control(nb::module_& module) {
            [](Group& group, const std::string& key, bool wait) -> std::optional<nb::bytes> {
              std::optional<std::string> value;
              {
-               nb::gil_scoped_release released;
+               WithoutGil released;
                value = group.read_notice(key, wait);
              }
              if (!value) return std::nullopt;
@@ -76,7 +76,7 @@ void bind_control(nb::module_& module) {
       .def("receive_note", [](Group& group, int from) {
         Group::Note note;
         {
-          nb::gil_scoped_release released;
+          WithoutGil released;
           note = group.receive_note(from);
         }
         return nb::make_tuple(

@@ -108,7 +108,7 @@ void reduce_locally(nb::handle out, nb::handle x, int parts, const std::string& 
   std::vector<const std::byte*> sources;
   for (int i = 0; i < parts; ++i)
     sources.push_back(static_cast<std::byte*>(from->buf) + i * to->len);
-  nb::gil_scoped_release released;
+  WithoutGil released;
   reducer({sources.data(), parts, static_cast<size_t>(to->len), static_cast<std::byte*>(to->buf)});
 }
 

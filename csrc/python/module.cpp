@@ -1,6 +1,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <mutex>
 #include <system_error>
 #include <vector>
@@ -31,7 +33,7 @@ void drop(void* object) {
 
 void run_signal_handlers() {
   if (!PyGILState_GetThisThreadState() || gettid() != getpid()) return;
-  nb::gil_scoped_acquire gil;
+  HoldingGil gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
@@ -89,6 +91,16 @@ NB_MODULE(_core, module) {
 
   module.def("kernel_level", [] { return kernels().name; });
   module.def("use_portable_kernels", use_portable_kernels);
+  // Python's exit handlers cannot change the status.
+  module.def("fail_at_exit", [] {
+    on_exit(
+        [](int status, void* pid) {
+          if (status != 0 || reinterpret_cast<intptr_t>(pid) != getpid()) return;
+          std::fflush(nullptr);
+          _exit(1);
+        },
+        reinterpret_cast<void*>(intptr_t{getpid()}));
+  });
   bind_tensors(module);
   bind_control(module);
   bind_calls(module);

@@ -49,7 +49,7 @@ std::shared_ptr<Work> post(Native& native, Messages sends, Messages receives, bo
       batch.push_back({messages == &sends, peer.value_or(Transfer::kAnyPeer), tag, buffer, {}});
     }
   }
-  nb::gil_scoped_release released;
+  WithoutGil released;
   return native.post(std::move(batch), unattended);
 }
 

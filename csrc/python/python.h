@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "python/gil.h"
+
 namespace nb = nanobind;
 
 namespace mixcomm {
@@ -33,7 +35,7 @@ void rethrow_comm_error(const nb::python_error& error);
 // Runs `body`, which calls into Python, from any thread.
 template <class Body>
 auto with_gil(const Body& body) {
-  nb::gil_scoped_acquire gil;
+  HoldingGil gil;
   try {
     return body();
   } catch (const nb::python_error& error) {

@@ -9,7 +9,7 @@ namespace mixcomm {
 namespace {
 
 using namespace nb::literals;
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+using ReleaseGil = nb::call_guard<WithoutGil>;
 
 // Makes `body` callable from any thread.
 std::function<void()> as_task(nb::handle body) {
@@ -24,7 +24,7 @@ Signature signature_on(const Call& call, std::string_view backend) {
 
 void then(Work& work, nb::callable callback) {
   work.then([kept = keep_alive(callback)] {
-    nb::gil_scoped_acquire gil;
+    HoldingGil gil;
     try {
       object_in(kept)();
     } catch (nb::python_error& error) {
@@ -46,7 +46,7 @@ nb::dict tallies(const Backend& backend) {
 bool wait(Work& work, std::optional<double> seconds) {
   bool completed;
   {
-    nb::gil_scoped_release released;
+    WithoutGil released;
     completed = work.wait(seconds ? std::optional(Seconds(*seconds)) : std::nullopt);
   }
   release_dropped_objects();
@@ -76,7 +76,7 @@ void bind_runtime(nb::module_& module) {
            [](Engine& engine, Call call, Backend& backend) {
              release_dropped_objects();
              // It runs at once within a callback.
-             std::optional<nb::gil_scoped_release> released;
+             std::optional<WithoutGil> released;
              if (engine.is_running_here()) released.emplace();
              return engine.submit(std::move(call), backend);
            })
@@ -84,7 +84,7 @@ void bind_runtime(nb::module_& module) {
            [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
              nb::object result;
              {
-               nb::gil_scoped_release released;
+               WithoutGil released;
                engine.run(signature_on(call, backend), [&] { with_gil([&] { result = body(); }); });
              }
              return result;

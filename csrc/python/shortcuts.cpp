@@ -2,6 +2,7 @@
 // a small collective. Both depend only on a few properties of the arguments, so they are done
 // once: a call that looks the same again goes straight to the engine, with no Python frame.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 #include <structmember.h>
 
 #include <unordered_map>
@@ -24,6 +25,7 @@ struct Method {
   PyObject* function;
   PyObject* dict;
   size_t tensors;
+  std::optional<Op> collective;
 };
 
 // All that a decision may depend on.
@@ -68,6 +70,8 @@ class Shortcuts {
     remember(Message{sending, peer.value_or(Transfer::kAnyPeer), tag, &native});
   }
 
+  void reject(Op op) { engine_->reject(op); }
+
   // Returns the call's result, or null if no call like it has been learnt.
   nb::object repeat(const Key& key, Call& call) {
     const auto found = plans_.find(key);
@@ -111,7 +115,7 @@ class Shortcuts {
     if (!plan.writes) call.out.reset();
     if (!plan.reads) call.in.reset();
     {
-      nb::gil_scoped_release released;
+      WithoutGil released;
       engine_->run(call, *plan.backend);
     }
     return nb::none();
@@ -120,7 +124,7 @@ class Shortcuts {
   nb::object run(const Message& plan, Call& call) {
     std::optional<int> sender;
     {
-      nb::gil_scoped_release released;
+      WithoutGil released;
       Courier::Batch batch;
       batch.push_back({plan.sending, plan.peer, plan.tag, std::move(*call.in), {}});
       const std::shared_ptr<Work> work = plan.native->post(std::move(batch), false);
@@ -161,6 +165,18 @@ bool read_arguments(std::span<PyObject* const> arguments, PyObject* keywords, Ke
 
 PyObject* table_name = nullptr;
 
+// An error with no traceback yet means that the arguments did not fit the method's parameters.
+// The method has then not run, and so has not kept the call's place in the order.
+void keep_place_if_unbound(PyObject* communicator, Op op) {
+  nb::python_error error;
+  Shortcuts* shortcuts = nullptr;
+  if (!error.traceback().is_valid() &&
+      nb::try_cast(nb::getattr(communicator, table_name, nb::none()), shortcuts) && shortcuts) {
+    shortcuts->reject(op);
+  }
+  error.restore();
+}
+
 PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
                       PyObject* keywords) {
   const auto* method = reinterpret_cast<Method*>(self);
@@ -183,6 +199,8 @@ PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
   const Key* outer = std::exchange(undecided, plain ? &key : nullptr);
   PyObject* result = PyObject_Vectorcall(method->function, arguments, flags, keywords);
   undecided = outer;
+  if (!result && method->collective && positional > 0)
+    keep_place_if_unbound(arguments[0], *method->collective);
   return result;
 }
 
@@ -223,15 +241,21 @@ void bind_shortcuts(nb::module_& module) {
       .def("learn_transfer", &Shortcuts::learn_transfer, "sending"_a, "peer"_a.none(), "tag"_a,
            "native"_a);
 
-  module.def("with_shortcut", [type = make_method_type()](nb::callable function, size_t tensors) {
-    nb::object object = nb::steal(PyType_GenericAlloc(type, 0));
-    if (!object.is_valid()) throw nb::python_error();
-    auto* method = reinterpret_cast<Method*>(object.ptr());
-    method->vectorcall = call_method;
-    method->function = function.release().ptr();
-    method->tensors = tensors;
-    return object;
-  });
+  module.def(
+      "with_shortcut",
+      [type = make_method_type()](nb::callable function, size_t tensors,
+                                  std::optional<std::string_view> collective) {
+        nb::object object = nb::steal(PyType_GenericAlloc(type, 0));
+        if (!object.is_valid()) throw nb::python_error();
+        auto* method = reinterpret_cast<Method*>(object.ptr());
+        method->vectorcall = call_method;
+        method->function = function.release().ptr();
+        method->tensors = tensors;
+        new (&method->collective) std::optional<Op>();
+        if (collective) method->collective = parse<Op>(kOpNames, *collective);
+        return object;
+      },
+      "function"_a, "tensors"_a, "collective"_a.none());
 }
 
 }  // namespace mixcomm

@@ -27,7 +27,7 @@ struct ExchangeApi {
 struct TensorType {
   PyTypeObject* type;
   const ExchangeApi* api;
-  PyObject *is_neg, *is_conj;
+  PyObject *is_neg, *is_conj, *storage_offset;
 };
 std::vector<TensorType> tensor_types;
 PyTypeObject* array_type = nullptr;
@@ -83,6 +83,16 @@ bool answers_no(PyObject* method, PyObject* object) {
   return answer == Py_False;
 }
 
+// The address of a view of freed storage, as FSDP leaves them, is its offset from null.
+bool has_memory(const TensorType& type, PyObject* object, const Buffer& buffer) {
+  constexpr uintptr_t kBeyondAnyOffset = uintptr_t{1} << 40;
+  const auto address = reinterpret_cast<uintptr_t>(buffer.data);
+  if (address >= kBeyondAnyOffset || buffer.count == 0) return true;
+  const nb::object offset =
+      nb::steal(PyObject_Vectorcall(type.storage_offset, &object, 1, nullptr));
+  return offset.is_valid() && address > PyLong_AsSize_t(offset.ptr()) * buffer.dtype.size();
+}
+
 bool read_tensor(const TensorType& type, PyObject* object, Buffer& buffer) {
   dltensor view;
   if (type.api->view(object, &view) != 0) return false;
@@ -93,10 +103,11 @@ bool read_tensor(const TensorType& type, PyObject* object, Buffer& buffer) {
     count *= view.shape[axis];
   }
   const Scalar scalar = scalar_of(view.dtype.code, view.dtype.bits);
-  if (scalar == Scalar::Opaque || (!view.data && count > 0)) return false;
+  if (scalar == Scalar::Opaque) return false;
   buffer.data = static_cast<std::byte*>(view.data) + view.byte_offset;
   buffer.count = count;
   buffer.dtype = DType(scalar);
+  if (!has_memory(type, object, buffer)) return false;
   // DLPack has no word for these.
   return answers_no(type.is_neg, object) &&
          (scalar < Scalar::Complex64 || answers_no(type.is_conj, object));
@@ -122,7 +133,8 @@ void read_tensors_quickly(nb::type_object type) {
   if (api->major != 1 || !api->view) return;
   tensor_types.push_back({reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()), api,
                           nb::getattr(type, "is_neg").release().ptr(),
-                          nb::getattr(type, "is_conj").release().ptr()});
+                          nb::getattr(type, "is_conj").release().ptr(),
+                          nb::getattr(type, "storage_offset").release().ptr()});
 }
 
 // DLPack's `DLManagedTensorVersioned` and `DLManagedTensor`.

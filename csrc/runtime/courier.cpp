@@ -51,6 +51,12 @@ void Courier::await(Ready&& ready, BeforeNap&& before_nap) {
 void Courier::post(const std::shared_ptr<Batch>& batch, bool unattended) {
   std::lock_guard lock(mutex_);
   group_.check();
+  // A short send would otherwise end at once, and be lost.
+  for (const Transfer& transfer : *batch) {
+    if (!transfer.sending || group_.presence(transfer.peer) == Group::Presence::Here) continue;
+    blame_deserters({transfer.peer}, "the " + describe_transfer(transfer));
+    group_.raise();
+  }
   in_flight_.push_back(batch);
   try {
     for (Transfer& transfer : *batch) mailbox_.post(transfer);
@@ -141,6 +147,11 @@ void Courier::flush() {
   const Deadline deadline(kVerdictTime);
   wait_until([&] { return mailbox_.all_sends_settled() || group_.failed() || deadline.passed(); },
              mailbox_.bell(), crowded_, [] {});
+  if (std::vector<int> peers = mailbox_.left_with_sends_unmatched();
+      !peers.empty() && !group_.failed()) {
+    blame_deserters(std::move(peers), "a send");
+    group_.raise();
+  }
 }
 
 void Courier::stop() {
@@ -212,12 +223,16 @@ void Courier::fail_if_deserted(const Batch& batch) {
     while (advance()) {
     }
     if (mailbox_.is_matched(transfer)) continue;
-    for (int& peer : peers) peer = group_.world_ranks()[peer];
-    group_.fail({Failure::Kind::PeerLost, peers,
-                 name_ranks(peers) + " exited or closed the communicator without matching the " +
-                     describe_transfer(transfer) + " of " + name_ranks({group_.world_rank()})});
+    blame_deserters(std::move(peers), "the " + describe_transfer(transfer));
     return mailbox_.abandon_all();
   }
+}
+
+void Courier::blame_deserters(std::vector<int> peers, const std::string& what) {
+  for (int& peer : peers) peer = group_.world_ranks()[peer];
+  group_.fail({Failure::Kind::PeerLost, peers,
+               name_ranks(peers) + " exited or closed the communicator without matching " + what +
+                   " of " + name_ranks({group_.world_rank()})});
 }
 
 StalledTransfer Courier::describe(const Batch& batch) const {

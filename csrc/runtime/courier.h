@@ -42,6 +42,7 @@ class Courier {
   bool advance();
   void serve();
   void fail_if_deserted(const Batch& batch);
+  void blame_deserters(std::vector<int> peers, const std::string& what);
   StalledTransfer describe(const Batch& batch) const;
   std::vector<int> possible_peers(const Transfer& transfer) const;
 

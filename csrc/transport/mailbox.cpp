@@ -242,6 +242,19 @@ bool Mailbox::all_sends_settled() const {
   return true;
 }
 
+std::vector<int> Mailbox::left_with_sends_unmatched() const {
+  std::vector<int> peers;
+  for (int peer = 0; peer < group_.size(); ++peer) {
+    const Route& route = routes_[peer];
+    if (route.sockets || route.messages_sent == 0) continue;
+    if (group_.presence(peer) != Group::Presence::Here &&
+        !route.conduit->is_settled(route.messages_sent)) {
+      peers.push_back(peer);
+    }
+  }
+  return peers;
+}
+
 bool Mailbox::has_heard_all_of(int peer) { return routes_[peer].conduit->has_delivered_all(); }
 
 void Mailbox::abandon_unmatched_receives() {

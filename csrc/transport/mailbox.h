@@ -50,6 +50,8 @@ class Mailbox {
   bool is_matched(const Transfer& transfer) const;
   // Whether all that was sent has been matched, or on other hosts delivered, or never will be.
   bool all_sends_settled() const;
+  // The peers on this host that are closing, and have not taken all that was sent to them.
+  std::vector<int> left_with_sends_unmatched() const;
   // For a peer that has left: whether `progress` can already see all that it sent.
   bool has_heard_all_of(int peer);
   void abandon_unmatched_receives();

@@ -39,6 +39,8 @@ def readable(tensor: Tensor, name: str) -> Buffer:
 def writable(tensor: Tensor, name: str) -> Buffer:
     """Describe a tensor that a call will write to."""
     buffer = readable(tensor, name)
+    if isinstance(tensor, np.generic):
+        raise TypeError(f"{name} is a NumPy scalar, which cannot change: wrap it in np.array()")
     if buffer.readonly:
         raise ValueError(f"{name} is read-only, but the call writes to it")
     if buffer.repeats_elements():

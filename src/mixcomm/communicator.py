@@ -19,10 +19,15 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _shortcut(tensors: int) -> Callable[[Method], Method]:
-    """Run the method once for each kind of call: C++ then repeats what it told `_shortcuts`."""
+    """Run the method once for each kind of call: C++ then repeats what it told `_shortcuts`.
+
+    C++ also keeps the place of a collective whose arguments do not even fit its parameters.
+    """
 
     def wrap(method: Method) -> Method:
-        return cast(Method, functools.wraps(method)(_core.with_shortcut(method, tensors)))
+        op = method.__name__.removesuffix("_many")
+        wrapped = _core.with_shortcut(method, tensors, None if op in ("send", "recv") else op)
+        return cast(Method, functools.wraps(method)(wrapped))
 
     return wrap
 
@@ -90,6 +95,7 @@ class Communicator:
         """Replace `x` on every rank with the reduction of all ranks' `x`."""
         return self._collective(self._check.all_reduce, backend, async_op, x, op)
 
+    @_shortcut(tensors=1)
     def all_reduce_many(
         self,
         tensors: Iterable[Tensor],
@@ -256,6 +262,7 @@ class Communicator:
         work = Work(posted, self, returns_sender=False)
         return work if async_op else work.wait()
 
+    @_shortcut(tensors=0)
     def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":
         """Make a communicator of the ranks that pass the same `color`, ordered by `key`, then rank.
 

@@ -32,3 +32,4 @@ def _close(engine: _core.Engine, group: _core.Group) -> None:
         engine.close()
     except CommError as error:
         os.write(2, f"mixcomm: {type(error).__name__} while closing: {error}\n".encode())
+        _core.fail_at_exit()

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 _PREFIX = "MIXCOMM_"
@@ -35,7 +36,7 @@ class Settings:
 
 def _seconds(value: Any) -> float:
     try:
-        seconds = float(value)
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
     except ValueError:
         seconds = math.nan
     if not seconds > 0:

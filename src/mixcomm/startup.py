@@ -5,6 +5,7 @@ import socket
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 from mixcomm import _core, launch
@@ -21,7 +22,7 @@ def init(
     *,
     backend: str | None = None,
     backends: Iterable[str] | None = None,
-    timeout: float | None = None,
+    timeout: float | timedelta | None = None,
     rank: int | None = None,
     size: int | None = None,
     store: str | os.PathLike[str] | None = None,

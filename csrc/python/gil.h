@@ -1,0 +1,41 @@
+#pragma once
+
+#include <Python.h>
+#include <unistd.h>
+
+namespace mixcomm {
+
+// While the interpreter shuts down, Python before 3.14 ends a daemon thread that asks for the GIL,
+// by unwinding its stack. In a destructor that would abort the process, so the thread stays here.
+template <class Take>
+auto take_gil_or_sleep(Take take) noexcept {
+  try {
+    return take();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    take_gil_or_sleep([this] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+class HoldingGil {
+ public:
+  HoldingGil() : state_(take_gil_or_sleep(PyGILState_Ensure)) {}
+  HoldingGil(const HoldingGil&) = delete;
+  ~HoldingGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
+}  // namespace mixcomm
