@@ -1,0 +1,1 @@
+"""`native` across hosts, and `tcp`."""
