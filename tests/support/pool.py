@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm.launch.local import find_mpirun
 from tests.support.hosts import Cluster, unavailable
 from tests.support.rank import serve
 from tests.support.scripts import mpirun, rank_environment
