@@ -5,6 +5,7 @@ import random
 import time
 
 from tests.conformance.cases import COLLECTIVES, POINT_TO_POINT, REDUCING, WITH_COUNTS, Call, Case
+from tests.conformance.test_point_to_point import send_a_stream
 from tests.support.pool import RankPool, mpirun_ranks_on, ranks_on
 from tests.support.tensors import DTYPES, LAYOUTS, LIBRARIES, REDUCTIONS
 
@@ -66,6 +67,17 @@ def assert_all_were_used(results, names, length):
 
 def test_on_one_host(mixed):
     assert_all_were_used(mixed.run(run_program, 1, 2500), ["native", "mpi", "gloo"], 2500)
+
+
+def wait_elsewhere_after_a_burst(comm):
+    for _ in range(3):
+        send_a_stream(Routed(comm, "mpi"))
+        comm.barrier(backend="native")
+
+
+def test_mpi_goes_on_sending_its_acknowledgements(mixed):
+    """MPICH leaves some queued behind a burst, although all of this rank's calls have ended."""
+    mixed.run(wait_elsewhere_after_a_burst)
 
 
 def test_across_hosts_under_mpirun(cluster):

@@ -11,6 +11,7 @@ from typing import Any
 
 from mixcomm.backends.library import Letter, Library, Parts, is_even, split
 from mixcomm.backends.memory import ITEMSIZES, Bytes
+from mixcomm.backends.mpi_progress import keep_moving
 from mixcomm.control import Control
 from mixcomm.errors import MismatchError, name_ranks
 from mixcomm.launch import mpi as launcher
@@ -69,6 +70,7 @@ class Mpi(Library):
         self._last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._comm = self._create_communicator(control)
         self._mail = self._comm.Dup()
+        keep_moving(mpi)
 
     def barrier(self) -> None:
         self._comm.Barrier()
