@@ -1,0 +1,122 @@
+"""Trains a GPT on the bytes of a text, with DistributedDataParallel."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+import trainer
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from trainer import Group, Job, positive, share
+
+VOCABULARY = 256
+VALIDATION_WINDOWS = 256
+
+
+def read_text(path: Path | None) -> bytes:
+    if path is not None:
+        return path.read_bytes()
+    # Topics quote each other, and a repeat would leak into the validation part.
+    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs)).encode()
+
+
+class Text:
+    """Windows of `context` bytes and the one after. The last tenth is kept for validation."""
+
+    def __init__(self, args: argparse.Namespace, group: Group = None) -> None:
+        text, length = read_text(args.text), args.context + 1
+        if len(text) < 10 * length:
+            raise SystemExit(f"the text has {len(text)} bytes, and needs at least {10 * length}")
+        tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        parts = tokens.tensor_split([len(text) - len(text) // 10])
+        self.training, held_out = (part.unfold(0, length, 1) for part in parts)
+        spread = torch.arange(VALIDATION_WINDOWS) * len(held_out) // VALIDATION_WINDOWS
+        self.validation = held_out[share(spread, group)].long()
+        self.random = torch.Generator().manual_seed(args.seed)
+        self.total_batch = args.batch * dist.get_world_size(group)
+        self.group = group
+
+    def next_batch(self) -> Tensor:
+        starts = torch.randint(len(self.training), (self.total_batch,), generator=self.random)
+        return self.training[share(starts, self.group)].long()
+
+
+def feed_forward(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, mlp: nn.Module) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.projection(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class GPT(nn.Module):
+    """`new_mlp(layer)` makes a layer's feed-forward part, if it is not to be the usual one."""
+
+    def __init__(
+        self, args: argparse.Namespace, new_mlp: Callable[[int], nn.Module] | None = None
+    ) -> None:
+        super().__init__()
+        width = args.width
+        if width % args.heads:
+            raise SystemExit(f"--width {width} is not a multiple of --heads {args.heads}")
+        self.tokens = nn.Parameter(0.02 * torch.randn(VOCABULARY, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(args.context, width))
+        mlps = [new_mlp(layer) if new_mlp else feed_forward(width) for layer in range(args.layers)]
+        self.blocks = nn.Sequential(*(Block(width, args.heads, mlp) for mlp in mlps))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """The mean loss, in nats, of guessing each byte from those before it."""
+        x = functional.embedding(windows[:, :-1], self.tokens) + self.positions
+        logits = self.head(self.blocks(x))
+        return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+def prepare(args: argparse.Namespace, group: Group = None) -> Job:
+    torch.manual_seed(args.seed)
+    text, model = Text(args, group), GPT(args)
+    parallel = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+    return Job(
+        model,
+        torch.optim.AdamW(model.parameters(), args.lr, fused=True),
+        training_loss=lambda: parallel(text.next_batch()),
+        validation_loss=lambda: model(text.validation),
+        group=group,
+    )
+
+
+def text_parser(description: str | None) -> argparse.ArgumentParser:
+    """The flags of the model and its data. The default shape is nanoGPT's for a CPU."""
+    parser = trainer.new_parser(description, batch=12, lr=1e-3)
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="a text in place of Python's language reference")
+    add("--layers", type=positive, default=4, help="transformer blocks")
+    add("--heads", type=positive, default=4, help="attention heads")
+    add("--width", type=positive, default=128, help="features of a token")
+    add("--context", type=positive, default=64, help="bytes that the model sees")
+    return parser
+
+
+def new_parser() -> argparse.ArgumentParser:
+    return text_parser(__doc__)
+
+
+if __name__ == "__main__":
+    trainer.main(new_parser().parse_args(), prepare)
