@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from mixcomm.backends import check_name
 from mixcomm.communicator import Communicator, start
+from mixcomm.control import Control
 from mixcomm.errors import CommError
 from mixcomm.launch.rollcall import RollCall
 from mixcomm.launch.torch_store import TorchStore
+from mixcomm.routing import Table
 from mixcomm.settings import Settings, gpu_index, load_settings
 from mixcomm.startup import connect
 from mixcomm.torch._group import Group
@@ -75,6 +77,16 @@ def _subgroup(
                 f"new_group({members}) failed; counting within that list, {error}",
                 [members[index] for index in error.ranks],
             ) from None
-    hosts = tuple(world._control.hosts[member] for member in members)
-    control = replace(world._control, group=group, hosts=hosts, timeout=timeout)
-    return start(group, lambda: (control, world._table), settings)
+        control = replace(
+            world._control,
+            group=group,
+            hosts=tuple(world._control.hosts[member] for member in members),
+            routes=tuple(world._control.routes[member] for member in members),
+            timeout=timeout,
+        )
+
+        def prepare() -> tuple[Control, Table | None]:
+            control.gather(None)  # Closing takes the roll down, so all must have read it.
+            return control, world._table
+
+        return start(group, prepare, settings)

@@ -1,0 +1,79 @@
+"""Collectives that a future's callback makes take the same place on every rank.
+
+Rank 0 starts a call while rank 1 waits for a signal, so its callbacks are added early. Rank 1 lets
+the call end first, so its callbacks run at once. All calls look alike: a wrong pairing would
+raise nothing, and show only in the sums.
+"""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import mixcomm
+
+
+def start(x):
+    return dist.all_reduce(x, async_op=True)
+
+
+@contextlib.contextmanager
+def ahead_of_rank_1(rank):
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    yield (lambda work: work.wait()) if rank == 1 else (lambda work: None)
+    if rank == 0:
+        dist.send(torch.zeros(1), 1)
+
+
+def chained(rank, future_after_next_call):
+    xs = [torch.tensor([10.0**power]) for power in range(4)]
+    with ahead_of_rank_1(rank) as let_end:
+        let_end(first := start(xs[0]))
+        if future_after_next_call:
+            let_end(other := start(xs[3]))
+        chain = first.get_future().then(lambda _: start(xs[1]).get_future().wait())
+        chain = chain.then(lambda _: dist.all_reduce(xs[2]))
+        if not future_after_next_call:
+            other = start(xs[3])
+    chain.wait()
+    other.wait()
+    assert torch.cat(xs).tolist() == [2, 20, 200, 2000]
+
+
+@pytest.mark.parametrize("future_after_next_call", [False, True])
+def test_chained_collectives_pair_up(world, future_after_next_call):
+    world(2, chained, future_after_next_call)
+
+
+def added_late(rank, collective):
+    xs = [torch.tensor([10.0**power]) for power in range(3)]
+    with ahead_of_rank_1(rank):
+        future, other = start(xs[0]).get_future(), start(xs[1])
+        if rank == 0:
+            chain = future.then(lambda _: dist.all_reduce(xs[2]) if collective else xs[2].add_(1))
+    if collective:
+        with pytest.raises(mixcomm.CommError, match="add the callback before that call"):
+            other.wait()
+    else:
+        other.wait()
+        assert rank == 1 or chain.wait().item() == 101
+
+
+@pytest.mark.parametrize("collective", [False, True])
+def test_a_callback_added_after_the_next_call_may_make_no_collective(world, collective):
+    world(2, added_late, collective)
+
+
+def unwaited_at_the_end(rank):
+    outs = [torch.zeros(1), torch.zeros(1)]
+    with ahead_of_rank_1(rank):
+        start(torch.zeros(1 << 20))
+        dist.all_gather(outs, torch.tensor([rank + 1.0]), async_op=True)
+    dist.group.WORLD.shutdown()
+    assert torch.cat(outs).tolist() == [1, 2]
+
+
+def test_shutting_down_finishes_the_queue(world):
+    world(2, unwaited_at_the_end)

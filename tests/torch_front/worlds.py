@@ -1,0 +1,52 @@
+"""Pools whose ranks are in a torch.distributed world, and comparisons with Gloo."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import mixcomm.torch  # noqa: F401
+
+TIMEOUT = timedelta(seconds=60)
+
+
+def join(comm, backend="mixcomm", **arguments):
+    """Make a new world of the pool's ranks, which meet in a store on loopback."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    port = torch.zeros(1, dtype=torch.int64)
+    if comm.rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        port[0] = store.port
+    comm.broadcast(port, 0)
+    if comm.rank != 0:
+        store = dist.TCPStore("127.0.0.1", int(port))
+    arguments = {"timeout": TIMEOUT} | arguments
+    dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.size, **arguments)
+
+
+def in_new_world(comm, function, *args, backend="mixcomm"):
+    join(comm, backend)
+    torch.manual_seed(0)
+    result = function(comm.rank, *args)
+    comm.barrier()
+    dist.destroy_process_group()
+    return result
+
+
+def on_both(comm, function, *args):
+    """`function(rank, *args)` must return the same tensors on mixcomm as on Gloo."""
+    ours = in_new_world(comm, function, *args)
+    theirs = in_new_world(comm, function, *args, backend="gloo")
+    assert len(ours) > 0
+    # Two numbers have one sum, but more may be added in another order.
+    exact = {"rtol": 0, "atol": 0} if comm.size == 2 else {}
+    torch.testing.assert_close(ours, theirs, **exact)
+
+
+def values(rank, *shape, dtype=torch.float32):
+    """Small whole numbers that differ by rank and by place."""
+    count = torch.Size(shape).numel()
+    return ((torch.arange(count) * (rank + 2) + rank) % 13 + 1).to(dtype).reshape(shape)
