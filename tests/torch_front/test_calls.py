@@ -248,7 +248,7 @@ def bad_arguments(rank, async_op):
         call(dist.all_gather, blanks(3)[:2], x)
     with pytest.raises(ValueError, match=r"counts\[.\] is 4, but x has 3|out has 12 elements"):
         call(dist.all_gather, blanks(4), x)
-    with pytest.raises(TypeError, match="'band' is not defined for dtype torch.float32"):
+    with pytest.raises(TypeError, match=r"'band' is not defined for dtype torch\.float32"):
         call(dist.all_reduce, x, ReduceOp.BAND)
     with pytest.raises(ValueError, match="sparse"):
         call(dist.all_reduce, x.to_sparse(), ReduceOp.MAX)

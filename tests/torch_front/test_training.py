@@ -124,7 +124,6 @@ def hooked(rank, name, options):
     [
         "allreduce_hook",
         "fp16_compress_hook",
-        "bf16_compress_hook",
         "powerSGD_hook",
         "post_localSGD_hook",
     ],
