@@ -1,7 +1,5 @@
 """What a job sees of the GPU backends when it has no GPU, or no use for one."""
 
-import os
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,8 +7,7 @@ import torch
 
 import mixcomm
 from mixcomm.backends import gpu_probes
-from mixcomm.backends.gpu_library import configure_sockets
-from mixcomm.settings import Settings, gpu_index
+from mixcomm.settings import gpu_index
 from tests.gpu.jobs import upload
 from tests.support.scripts import run_script
 
@@ -57,13 +54,3 @@ def test_ways_to_name_a_device(device, index):
 def test_a_bad_device(device):
     with pytest.raises(ValueError, match="expected a GPU's index"):
         mixcomm.init(device=device)
-
-
-@pytest.mark.parametrize(
-    ("named", "before", "after"),
-    [(None, None, None), ("eth1", None, "=eth1"), ("eth1", "ib", "ib")],
-)
-def test_nccl_gets_only_an_interface_that_the_user_named(named, before, after):
-    with mock.patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": before} if before else {}, clear=True):
-        configure_sockets(SimpleNamespace(interface="eth1"), Settings(interface=named))
-        assert os.environ.get("NCCL_SOCKET_IFNAME") == after

@@ -48,12 +48,6 @@ def main_routes(cluster):
     return [(hosts.INTERFACE, host.address or host.address6) for host in cluster]
 
 
-def add_cable(cluster, name, addresses):
-    cluster[0].configure(f"ip link add {name} type veth peer name {name} netns {cluster[1].pid}")
-    for host, address in zip(cluster, addresses, strict=True):
-        host.configure(f"ip address add {address} dev {name}", f"ip link set {name} up")
-
-
 @pytest.mark.parametrize(
     ("setting", "names"),
     [
@@ -107,12 +101,12 @@ def test_the_route_that_works_is_found(cluster, spread):
             # Made anew below, so that it is the last to be tried.
             f"ip link delete {hosts.INTERFACE}",
         )
-    add_cable(cluster, "live", ["10.6.0.1/24", "10.6.0.2/24"])
+    cluster.add_cable("live", ["10.6.0.1/24", "10.6.0.2/24"])
     assert routes(spread([0, 1])) == [("live", "10.6.0.1"), ("live", "10.6.0.2")]
 
 
 def test_the_interface_that_is_named_is_used(cluster, spread):
-    add_cable(cluster, "fast0", ["10.6.0.1/24", "10.6.0.2/24"])
+    cluster.add_cable("fast0", ["10.6.0.1/24", "10.6.0.2/24"])
     fast = [("fast0", "10.6.0.1"), ("fast0", "10.6.0.2")]
     assert routes(spread([0, 1], MIXCOMM_INTERFACE="fast0")) == fast
     assert routes(spread([0, 1], MIXCOMM_INTERFACE="^fast0")) == main_routes(cluster)

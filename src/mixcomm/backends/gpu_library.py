@@ -1,6 +1,5 @@
 """What `nccl` and `torch-nccl` share: NCCL's limits, and the operations that it lacks."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -11,17 +10,9 @@ from mixcomm.backends.gpu_memory import GpuMemory
 from mixcomm.backends.library import Collectives, Parts, is_even, split
 from mixcomm.backends.memory import Bytes
 from mixcomm.control import Control
-from mixcomm.settings import Settings
 
 Parcel = tuple[Bytes, int]
 """The data of a send or receive, and its peer."""
-
-
-def configure_sockets(control: Control, settings: Settings) -> None:
-    """Pass the user's network settings on, unless NCCL has been given its own."""
-    if settings.interface and control.interface:
-        # Without the "=", NCCL takes the name as a prefix: eth1 would match eth10.
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={control.interface}")
 
 
 class GpuLibrary(Collectives):

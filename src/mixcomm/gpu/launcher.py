@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from mixcomm import _core
-from mixcomm.backends import KINDS
-from mixcomm.backends.gpu_library import GpuLibrary, configure_sockets
+from mixcomm.backends import KINDS, nccl_sockets
+from mixcomm.backends.gpu_library import GpuLibrary
 from mixcomm.backends.plans import make_plan
 from mixcomm.backends.transfers import report_failure
 from mixcomm.calls import Message
@@ -21,12 +21,12 @@ def connect(name: str, control: Control, settings: Settings, device: int) -> Gpu
 
     def check() -> type[GpuLibrary]:
         kind: type[GpuLibrary] = KINDS[name].library_class()
+        nccl_sockets.configure(settings, control.interface)
         kind.check(control)
         if device >= (count := streams.cuda.device_count()):
             raise ValueError(f"device={device} was asked for, but torch sees {count} GPUs")
         return kind
 
-    configure_sockets(control, settings)
     kind = control.together(f"starting {name}", check)
     with _guarded(control.group, kind), streams.cuda.device(device):
         return kind(control, device)
