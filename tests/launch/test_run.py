@@ -134,6 +134,13 @@ def test_a_rank_that_only_lost_its_peer_is_not_the_first_to_fail(run, script):
     assert job.err.endswith("mixcomm: rank 1 exited with status 7\n")
 
 
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_exits_before_init_is_named_at_once(run, script, absent):
+    job = run(3, script(f"if rank != {absent}:\n    import mixcomm; mixcomm.init()"))
+    assert job.finish() == 1
+    assert job.err.count(f"PeerLostError: rank {absent} exited without joining") == 2
+
+
 def test_death_by_a_signal(run, script):
     job = run(2, script("rank and os.kill(os.getpid(), 9)"))
     assert job.finish() == 128 + 9
@@ -167,17 +174,18 @@ def test_ctrl_z_pauses_the_ranks(run, script):
 def test_eight_jobs_at_once(run, short_tmp):
     jobs = [run(2, MEMBER[1], MIXCOMM_SECRET=f"job {index}") for index in range(8)]
     for job in jobs:
-        assert [(line["rank"], line["size"]) for line in job.said()] == [(0, 2), (1, 2)]
+        keys = ("rank", "size", "local_rank_hint", "launcher")
+        found = [[line[key] for key in keys] for line in job.said()]
+        assert found == [[rank, 2, rank, "mixcomm run"] for rank in (0, 1)]
         assert job.err == ""
     assert not os.listdir(short_tmp)
 
 
-def test_sixty_four_ranks(run):
-    lines = run(64, MEMBER[1]).said()
-    assert [(line["rank"], line["local_rank_hint"]) for line in lines] == [
-        (r, r) for r in range(64)
-    ]
-    assert {line["launcher"] for line in lines} == {"mixcomm run"}
+def test_sixty_four_ranks(run, script):
+    """tests/runtime/test_scale.py has as many meet."""
+    job = run(64, script("print(rank)"))
+    assert job.finish() == 0
+    assert sorted(map(int, job.out.split())) == list(range(64))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""What a rank owes its launcher when an error ends it."""
+"""What a rank and its launcher tell each other about how ranks end."""
 
 import contextlib
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,16 @@ def prepare_to_fail(error: BaseException, status: int) -> None:
     if isinstance(error, PeerLostError) and directory:
         with contextlib.suppress(OSError):
             Path(directory, f"rank {rank} lost a peer").touch()
+
+
+def finished_ranks() -> list[int]:
+    """The ranks that `mixcomm run` has seen exit with status 0, which does not end the job."""
+    try:
+        names = os.listdir(os.environ[RUN_MARKER])
+    except (KeyError, OSError):
+        return []
+    notes = (re.fullmatch(r"rank (\d+) has finished", name) for name in names)
+    return sorted(int(note[1]) for note in notes if note)
 
 
 @functools.cache

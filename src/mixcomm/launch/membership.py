@@ -51,7 +51,11 @@ def join(settings: Settings, store: Any = None) -> Membership:
     deadline = time.monotonic() + settings.timeout
     secret = os.fsencode(settings.secret or "")
     meeting_place = _open_store(place, settings, store)
-    roll = RollCall(meeting_place, place.rank, place.size, secret, settings.timeout, deadline)
+    # Ranks that the program numbered itself are not the launcher's.
+    finished = exits.finished_ranks if place.launcher == "mixcomm run" else list
+    roll = RollCall(
+        meeting_place, place.rank, place.size, secret, settings.timeout, deadline, finished
+    )
     with contextlib.closing(roll), contextlib.closing(_Meeting(roll, place, settings)) as meeting:
         try:
             return meeting.hold(alone, secret, deadline)

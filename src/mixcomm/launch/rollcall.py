@@ -15,10 +15,10 @@ import hmac
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from mixcomm.errors import CommError, CommTimeoutError, MismatchError, name_ranks
+from mixcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError, name_ranks
 from mixcomm.launch import wire
 from mixcomm.launch.stores import Store
 from mixcomm.launch.wire import Note
@@ -33,8 +33,17 @@ _LINGER_SECONDS = 1.0
 
 class RollCall:
     def __init__(
-        self, store: Store, rank: int, size: int, secret: bytes, timeout: float, deadline: float
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        secret: bytes,
+        timeout: float,
+        deadline: float,
+        finished: Callable[[], list[int]],
     ) -> None:
+        """`finished` lists the ranks that are known to have exited."""
+        self._finished = finished
         self._store = store
         self._rank = rank
         self._size = size
@@ -88,6 +97,8 @@ class RollCall:
                 self._post(key, roll | {"values": values})
                 self._store.flush(self._deadline)
                 return values
+            elif error := self._exit_error():
+                break
             if now > deadline or (error and not unseen and not has_twin):
                 break
             self._post(key, roll)
@@ -100,6 +111,7 @@ class RollCall:
         key, deadline = self._key(self._rank), self._deadline
         absent, hint, objection = [0], "", None
         for now in _polls():
+            lost = self._exit_error()  # First, so that a reason which it left is read below.
             posted = self._store.get(self._key(0))
             roll = wire.decode(posted, nonce=str, size=int, heard=list, absent=list)
             if roll and entry["nonce"] in roll["heard"]:
@@ -117,6 +129,8 @@ class RollCall:
                 objection = entry["error"] = wire.error_note(self._twin_error())
             if objection:
                 deadline = min(deadline, now + _LATECOMER_SECONDS + _LINGER_SECONDS)
+            elif lost:
+                raise lost
             if now > deadline:
                 break
             if roll:
@@ -161,6 +175,11 @@ class RollCall:
             return False
         note = wire.decode(self._store.get(key), nonce=str)
         return note is not None and note["nonce"] != self._posted[key]["nonce"]
+
+    def _exit_error(self) -> CommError | None:
+        if gone := self._finished():
+            return PeerLostError(f"{name_ranks(gone)} exited without joining this init", gone)
+        return None
 
     def _twin_error(self) -> CommError:
         return MismatchError(

@@ -164,6 +164,10 @@ class _Job:
                 process.returncode = os.waitstatus_to_exitcode(child[1])
                 if process.returncode and not self.status:
                     self._failures.append((name, process.returncode))
+                elif not process.returncode:
+                    # For peers that would wait for it in `init` (see exits.py).
+                    with contextlib.suppress(OSError):
+                        open(f"{self._directory}/{name} has finished", "x").close()
 
     def _blame(self) -> None:
         """Blame the first rank that failed, other than for having lost a peer (see exits.py)."""
