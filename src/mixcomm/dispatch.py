@@ -66,7 +66,7 @@ class Dispatcher:
     def aware_library(self, name: str, platform: str) -> Library | None:
         carrier = self.roster.running[name].carrier
         if name == "mpi" and platform in self._mpi_platforms and isinstance(carrier, Postman):
-            return carrier._library
+            return carrier.library
         return None
 
     def choose(self, name: str | None, op: str, device: int, nbytes: int | None) -> str:

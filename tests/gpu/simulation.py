@@ -23,6 +23,7 @@ from mixcomm.backends import gpu_probes
 
 CYCLES_A_SECOND = 10**9
 libnccl = None
+threads_with_a_gpu = set()
 
 _plain = torch._C.DisableTorchFunctionSubclass
 _host_empty = torch.empty
@@ -46,7 +47,7 @@ def install(libnccl_path):
         stream=_using,
         current_stream=current_stream,
         device=lambda index: contextlib.nullcontext(),
-        set_device=lambda index: None,
+        set_device=lambda index: threads_with_a_gpu.add(threading.current_thread().name),
         device_count=lambda: 2,
         is_available=lambda: True,
         is_current_stream_capturing=lambda: False,

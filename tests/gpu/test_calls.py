@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mixcomm
+from tests.gpu import simulation
 from tests.gpu.jobs import NCCLS, gpu, upload
 
 on_nccl = pytest.mark.backends(*NCCLS)
@@ -185,6 +186,19 @@ def count_pinned_buffers_with_one_unaware_rank(comm):
 @pytest.mark.backends("aware-mpi")
 def test_mpi_must_be_aware_on_every_rank(job):
     assert job.run(count_pinned_buffers_with_one_unaware_rank) == [3] * job.size
+
+
+def leave_a_transfer_to_the_threads(comm):
+    x, (dst, src) = upload([1.0]), ring(comm)
+    work = comm.exchange([(x, dst)], [(x, src)], async_op=True)
+    while not {"mixcomm-mpi", "mixcomm-postman"} <= simulation.threads_with_a_gpu:
+        time.sleep(0.01)
+    work.wait()
+
+
+@pytest.mark.backends("aware-mpi")
+def test_the_threads_that_poll_an_aware_mpi_have_a_gpu_context(job):
+    job.run(leave_a_transfer_to_the_threads, timeout=20)
 
 
 def pass_what_nccl_lacks(comm, name):

@@ -11,6 +11,7 @@ import threading
 import time
 from typing import Any
 
+from mixcomm.backends import gpu_context
 from mixcomm.launch.mpi import STORE_TAG
 
 # Seconds. This is a safety net: transfers in flight are polled far more often.
@@ -25,6 +26,7 @@ def keep_moving(mpi: Any) -> None:
     def poke() -> None:
         world = mpi.COMM_WORLD
         while running:
+            gpu_context.adopt()
             world.Iprobe(world.rank, STORE_TAG)  # It never matches, so MPI looks for work.
             time.sleep(_INTERVAL)
 

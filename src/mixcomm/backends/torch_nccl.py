@@ -36,8 +36,12 @@ class TorchNccl(GpuLibrary, ProcessGroupCollectives):
         super().check(control)
         if not c10d.is_nccl_available():
             raise RuntimeError("this torch was built without NCCL: pip install torch")
-        if not hasattr(c10d.ProcessGroupNCCL, "abort"):
-            raise RuntimeError(f"it needs torch 2.6 or newer, not {torch.__version__}")
+        for method in ("abort", "eager_connect_single_device", "_start_coalescing"):
+            if not hasattr(c10d.ProcessGroupNCCL, method):
+                raise RuntimeError(
+                    f"torch {torch.__version__} has no ProcessGroupNCCL.{method}: upgrade torch, "
+                    'or use backend="nccl"'
+                )
 
     def __init__(self, control: Control, device: int) -> None:
         super().__init__(control, device)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from mixcomm import _core
+from mixcomm.backends import gpu_context
 from mixcomm.backends.library import Library
 from mixcomm.calls import Message
 from mixcomm.errors import CommError, name_ranks
@@ -34,7 +35,7 @@ class Postman:
     """All the transfers of one communicator on one library."""
 
     def __init__(self, library: Library, count: Callable[[str, int], None]) -> None:
-        self._library = library
+        self.library = library
         self._count = count
         self._changed = threading.Condition()
         self._unattended: list[Batch] = []
@@ -45,10 +46,10 @@ class Postman:
     def post(
         self, sends: Sequence[Message], receives: Sequence[Message], unattended: bool
     ) -> "Batch":
-        self._library.group.refuse_if_unusable()
+        self.library.group.refuse_if_unusable()
         for _, peer, tag in (*sends, *receives):
-            self._library.check_letter(peer, tag)
-        batch = Batch(self._library, sends, receives)
+            self.library.check_letter(peer, tag)
+        batch = Batch(self.library, sends, receives)
         for op, messages in (("send", sends), ("recv", receives)):
             for buffer, _, _ in messages:
                 self._count(op, buffer.nbytes)
@@ -71,7 +72,7 @@ class Postman:
         deadline = time.monotonic() + GRACE
         waiting = [batch for batch in self._in_flight() if batch.receives and not batch.poll()]
         if waiting:
-            _Claims(self._library).invite()
+            _Claims(self.library).invite()
         while waiting and time.monotonic() < deadline:
             time.sleep(_BRISK_POLL)
             waiting = [batch for batch in waiting if not batch.poll()]
@@ -110,6 +111,7 @@ class Postman:
                     return
                 if batches != self._unattended:
                     batches, last_news = list(self._unattended), time.monotonic()
+            gpu_context.adopt()
             if any([batch.poll() for batch in batches]):  # noqa: C419
                 self._forget_ended()
                 batches = []  # which would keep their tensors alive

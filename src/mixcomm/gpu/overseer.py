@@ -115,7 +115,7 @@ class Overseer:
     def _serve(self) -> None:
         watched: tuple[Launch, _core.TransferWatch] | None = None
         try:
-            streams.cuda.set_device(self._library.device)
+            streams.enter(self._library.device)
             while not self._stopped.wait(NAP) and not self._group.failed:
                 if (launch := self._oldest()) is None:
                     watched = None

@@ -1,12 +1,14 @@
 """GPU tensors on the backends that run on the host: through pinned memory, or by pointer."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable, Sequence
 
 import torch
 
 from mixcomm import _core
+from mixcomm.backends import gpu_context
 from mixcomm.backends.gpu_memory import GpuMemory
 from mixcomm.backends.library import Library
 from mixcomm.backends.memory import Bytes
@@ -37,6 +39,7 @@ def perform_staged(call: _core.Call, perform: Callable[[_core.Call], None]) -> N
 def perform_by_pointer(call: _core.Call, library: Library, backend: _core.Backend) -> None:
     """Carry out `call`, whose tensors are ready, on a library that can reach GPU memory."""
     group, packer = library.group, Packer(call.device)
+    _share_context(call.device)
     library = copy.copy(library)
     library.memory = _FinishedAtOnce(call.device)
     with streams.copying(call.device):
@@ -77,19 +80,25 @@ class StagedTransfers:
                 self._uploads = [(data, _pinned(len(data))) for data in incoming]
                 outgoing = [_download(data) for data in outgoing]
                 incoming = [pinned for _, pinned in self._uploads]
-        self._handle: Handle = carrier.post(
-            _readdress(sends, outgoing), _readdress(receives, incoming), unattended
-        )
+        if by_pointer:
+            _share_context(self._device)
+        # MPI works in the calling thread's context, and the program's may be another GPU's.
+        with streams.cuda.device(self._device):
+            self._handle: Handle = carrier.post(
+                _readdress(sends, outgoing), _readdress(receives, incoming), unattended
+            )
 
     def is_completed(self) -> bool:
-        if not self._handle.is_completed():
-            return False
+        with streams.cuda.device(self._device):
+            if not self._handle.is_completed():
+                return False
         self._deliver()  # After a failure the tensors are undefined anyway.
         return True
 
     def wait(self, timeout: float | None = None) -> bool:
-        if not self._handle.wait(timeout):
-            return False
+        with streams.cuda.device(self._device):
+            if not self._handle.wait(timeout):
+                return False
         self._deliver()
         return True
 
@@ -120,6 +129,10 @@ class _FinishedAtOnce(GpuMemory):
     def reduce(self, out: Bytes, x: Bytes, parts: int, dtype: str, op: str) -> None:
         super().reduce(out, x, parts, dtype, op)
         _finish()
+
+
+def _share_context(device: int) -> None:
+    gpu_context.offer(functools.partial(streams.enter, device))
 
 
 def _finish() -> None:

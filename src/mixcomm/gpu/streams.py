@@ -14,12 +14,23 @@ from mixcomm.backends.polling import poll
 Event = Any
 cuda: Any = torch.cuda  # Most of it has no type annotations.
 
+# torch deals streams out in turn from a pool for each priority, so two may be one. Programs and
+# torch's NCCL take other priorities: a copy queued behind a kernel of theirs could deadlock.
+_PRIORITY = -2
+
 _launching = threading.RLock()
+_making = threading.RLock()  # `cache` alone would let two threads each make a pair.
 
 
 def mark(device: int) -> Event:
     """An event for all that the calling thread's stream has been given so far."""
     return cuda.current_stream(device).record_event()
+
+
+def enter(device: int) -> None:
+    """Make the GPU's context current on a thread of our own."""
+    cuda.set_device(device)
+    mark(device)  # torch may skip the call above for GPU 0, but not this one.
 
 
 def await_event(event: Event, group: _core.Group) -> None:
@@ -35,7 +46,8 @@ def launching(device: int, after: Event) -> Iterator[None]:
     All communicators and libraries share the stream. Their kernels wait for peers while they
     hold part of the GPU, so ranks that started two in different orders could deadlock.
     """
-    stream = _stream(device, urgent=True)
+    with _making:
+        stream, _ = _streams(device)
     with _launching, _on(device, stream):
         stream.wait_event(after)
         yield
@@ -44,7 +56,8 @@ def launching(device: int, after: Event) -> Iterator[None]:
 @contextlib.contextmanager
 def copying(device: int) -> Iterator[None]:
     """Queue local work, which is finished on leaving. This stream never waits for another."""
-    stream = _stream(device, urgent=False)
+    with _making:
+        _, stream = _streams(device)
     with _on(device, stream):
         try:
             yield
@@ -53,8 +66,9 @@ def copying(device: int) -> Iterator[None]:
 
 
 @cache
-def _stream(device: int, urgent: bool) -> Any:
-    return cuda.Stream(device, priority=-1 if urgent else 0)
+def _streams(device: int) -> tuple[Any, Any]:
+    """For launching, and for copying."""
+    return cuda.Stream(device, priority=_PRIORITY), cuda.Stream(device, priority=_PRIORITY)
 
 
 @contextlib.contextmanager
