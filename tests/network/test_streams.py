@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import mixcomm
 from mixcomm import MismatchError, PeerLostError
 from tests.network.sockets import own_sockets, reset
 from tests.support.failures import assert_blame, error_of
-from tests.support.pool import own_hosts
+from tests.support.hosts import INTERFACE, Cluster, unavailable
+from tests.support.pool import own_hosts, ranks_on
 
 MIB = 1 << 20
 SO_MAX_PACING_RATE = 47
@@ -65,9 +67,58 @@ def test_a_slow_stream_is_given_little(own_ranks):
         assert sent[0] < sum(sent) / 16
 
 
+def bytes_on_the_link(comm):
+    def sent():
+        comm.barrier()
+        counters = Path("/proc/self/net/dev").read_text().split(f"{INTERFACE}:")[1].split()
+        return int(counters[8])
+
+    before = sent()
+    reduce_bytes(comm, 16 * MIB)
+    return sent() - before
+
+
+def test_a_hosts_link_carries_the_tensor_once_whatever_its_ranks(own_ranks):
+    for sent in own_ranks(5, launch=own_hosts((2, 3))).run(bytes_on_the_link):
+        assert 16 * MIB < sent < 18 * MIB
+
+
 def test_one_stream_turns_striping_off(own_ranks):
     pool = own_ranks(2, backend="tcp", tcp_streams=1)
     assert column(pool.run(reduce_bytes, 8 * MIB, "tcp")[0], "sockets") == [1]
+
+
+def congestion_controls(comm):
+    def of(connection):
+        return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+
+    reduce_bytes(comm, 4, "tcp")
+    with own_sockets() as (_, (stream,)), socket.socket() as plain:
+        return of(plain), of(stream)
+
+
+def test_only_bbr_is_replaced(own_ranks):
+    for usual, ours in own_ranks(2).run(congestion_controls):
+        assert ours in (b"cubic", b"reno") if usual.startswith(b"bbr") else ours == usual
+
+
+def addresses_in_use(comm):
+    reduce_bytes(comm, 4 * MIB)
+    comm.all_reduce(np.ones(4), backend="gloo")
+    with own_sockets() as (listeners, connections):
+        ips = {each.getsockname()[0] for each in listeners + connections}
+    return comm.stats()["native"]["interface"], ips
+
+
+def test_the_interface_setting_steers_streams_and_gloo(own_ranks):
+    if reason := unavailable():
+        pytest.skip(reason)
+    with Cluster(2) as cluster:
+        cluster[0].configure(f"ip link add fast0 type veth peer name fast0 netns {cluster[1].pid}")
+        for number, host in enumerate(cluster, 1):
+            host.configure(f"ip address add 10.6.0.{number}/24 dev fast0", "ip link set fast0 up")
+        pool = own_ranks(2, launch=ranks_on(cluster, (1, 1)), interface="10.6.0.0/24")
+        assert pool.run(addresses_in_use) == [("fast0", {"10.6.0.1"}), ("fast0", {"10.6.0.2"})]
 
 
 def look_for_a_network(comm):
