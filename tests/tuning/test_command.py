@@ -1,8 +1,10 @@
 """`mixcomm tune` on real ranks."""
 
 import contextlib
+import functools
 import io
 import json
+import os
 import subprocess
 import sys
 import time
@@ -10,11 +12,13 @@ from unittest import mock
 
 import pytest
 
+import mixcomm
 from mixcomm import Communicator
 from mixcomm.cli import main
 from mixcomm.routing import Table
 from mixcomm.routing.table import SIZED_OPS, UNSIZED_OPS
 from tests.bench.running import bench, environment
+from tests.support.pool import RankPool, own_hosts
 from tests.tuning.tables import route, sample_with
 
 
@@ -34,7 +38,8 @@ def test_from_tuning_to_using_the_table(tmp_path):
     assert "this job lacks gloo" in done.stderr
     table = Table.read(path)
     assert (table.layout, set(table.routes["cpu"])) == ((2,), {*SIZED_OPS, *UNSIZED_OPS})
-    assert {"native", "mpi"} <= set(table.meta["cpu"]["time_us"]["all_reduce"]["64"])
+    assert set(table.meta["cpu"]["time_us"]["all_reduce"]["64"]) == {"native", "mpi"}
+    assert table.tcp_streams is None
 
     path = sample_with(tmp_path, routes={"cpu": {"all_reduce": route("mpi")}})
     prelude = f"import os; os.environ['MIXCOMM_TUNING'] = {str(path)!r}"
@@ -44,32 +49,40 @@ def test_from_tuning_to_using_the_table(tmp_path):
     assert "not used" not in done.stderr  # It knew to start mpirun.
 
 
-def tune(_world, fault, *flags):
-    """Run the command in this rank, with `fault` after every all_gather of the backend it names."""
-    all_gather = Communicator.all_gather
+def tune(_world, fault, *flags, op="all_gather", **variables):
+    """Run the command in this rank, with `fault` after every call of `op`."""
+    method = getattr(Communicator, op)
 
-    def faulty(comm, out, x):
-        all_gather(comm, out, x)
-        fault(comm._settings.backend, comm.rank, out)
+    def faulty(comm, out, *rest):
+        method(comm, out, *rest)
+        fault(comm._settings, comm.rank, out)
 
     output = io.StringIO()
     with (
-        mock.patch.object(Communicator, "all_gather", faulty),
+        mock.patch.object(Communicator, op, faulty),
+        mock.patch.dict(os.environ, variables),
         mock.patch("mixcomm.cli.prepare_to_fail"),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):
-        return main(["tune", "--seconds", "2", *map(str, flags)]), output.getvalue()
+        return main(["tune", "--seconds", "1", *map(str, flags)]), output.getvalue()
 
 
-def native_is_wrong_at_64_bytes(backend, rank, out):
-    if backend == "native" and rank == 1 and out.nbytes == 64:
+def native_is_wrong_at_64_bytes(settings, rank, out):
+    if settings.backend == "native" and rank == 1 and out.nbytes == 64:
         out[-1] += 1
 
 
-def native_is_slow_from_64_bytes(backend, rank, out):
-    if backend == "native" and rank == 1 and out.nbytes >= 64:
+def native_is_slow_from_64_bytes(settings, rank, out):
+    if settings.backend == "native" and rank == 1 and out.nbytes >= 64:
         time.sleep(0.03)
+
+
+def two_streams_are_best_of_those_that_work(settings, _rank, out):
+    if out.nbytes >= 1 << 20 and settings.tcp_streams == 1:
+        out[-1] += 1
+    elif out.nbytes >= 1 << 20 and settings.tcp_streams != 2:
+        time.sleep(0.05)
 
 
 def test_a_wrong_candidate_is_dropped_from_every_route(ranks, tmp_path):
@@ -90,6 +103,41 @@ def test_the_slowest_rank_decides_and_other_devices_routes_stay(ranks, tmp_path)
     routes = json.loads(path.read_text())["routes"]
     assert routes["cpu"]["all_gather"] == route("native", 48, "gloo")
     assert routes["cuda"] == {"reduce": route("nccl")}
+
+
+@pytest.fixture(scope="module")
+def two_hosts():
+    with RankPool(2, launch=own_hosts((1, 1))) as pool:
+        yield pool
+
+
+def tune_streams(world, path, most_bytes, variables):
+    flags = ["--backend", "native", "-e", most_bytes, "-o", path]
+    fault = two_streams_are_best_of_those_that_work
+    return tune(world, fault, *flags, op="all_reduce", **variables)
+
+
+def streams_with(_world, path, **settings):
+    with mixcomm.init(tuning=path, **settings) as comm:
+        return len(comm.stats()["native"]["streams"])
+
+
+def test_the_best_stream_count_is_found_and_then_used(two_hosts, tmp_path):
+    path = sample_with(tmp_path, ranks_per_host=[1, 1], tcp_streams=3)
+    (status, text), _ = two_hosts.run(tune_streams, path, "1M", {})
+    assert status == 0
+    assert "TCP streams        2" in text
+    (times,) = Table.read(path).meta["cpu"]["time_us_by_tcp_streams"].values()
+    assert list(times) == ["3", "8", "2", "4", "16", "32"]
+    assert two_hosts.run(streams_with, path) == [2, 2]
+    assert two_hosts.run(functools.partial(streams_with, tcp_streams=5), path) == [5, 5]
+
+
+@pytest.mark.parametrize(("variables", "count"), [({}, 3), ({"MIXCOMM_TCP_STREAMS": "5"}, 5)])
+def test_a_count_that_is_not_measured_is_the_users_or_stays(two_hosts, tmp_path, variables, count):
+    path = sample_with(tmp_path, ranks_per_host=[1, 1], tcp_streams=3)
+    two_hosts.run(tune_streams, path, 16, variables)
+    assert Table.read(path).tcp_streams == count
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def routes(**ops):
     ("changes", "complaint"),
     [
         ({"format": "mixcomm-bench"}, '"format"'),
-        ({"version": 2}, "version 2"),
+        ({"version": "1"}, "version '1'"),
         ({"ranks_per_host": "2"}, "ranks_per_host"),
         ({"ranks_per_host": [2, 0]}, "ranks_per_host"),
         ({"routes": None}, '"routes"'),
@@ -43,6 +43,12 @@ def routes(**ops):
 def test_damage_is_named(tmp_path, changes, complaint):
     path = sample_with(tmp_path, **changes)
     with pytest.raises(ValueError, match=f"{path} is damaged: .*{complaint}"):
+        Table.read(path)
+
+
+def test_a_newer_version_is_refused(tmp_path):
+    path = sample_with(tmp_path, version=2)
+    with pytest.raises(ValueError, match=f"{path}: it has version 2, .* Upgrade mixcomm"):
         Table.read(path)
 
 

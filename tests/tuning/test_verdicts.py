@@ -28,6 +28,13 @@ def test_only_close_contests_are_repeated():
     assert [list(heat) for heat in heats] == [["a", "b", "c"], ["a", "b", "c"], ["a", "b"]]
 
 
+def test_a_lucky_spell_does_not_unseat_the_favourite():
+    contest = Contest("all_reduce", 16, "ab", {"a": 130, "b": 100})
+    while contest.rivals():
+        contest.heats.append({"a": 130 if len(contest.heats) < 5 else 100, "b": 100})
+    assert contest.winner() == "a"
+
+
 def test_a_stall_in_the_screening_does_not_put_out_a_neighbours_winner():
     contest = Contest("all_reduce", 16, "ab", {"a": 4000, "b": 300})
     while rivals := contest.rivals(seeded="a"):

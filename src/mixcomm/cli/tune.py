@@ -10,7 +10,7 @@ from mixcomm.cli.common import add_list, integer, launched_as, names, size, star
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-np", type=integer(1), metavar="N", help="local ranks to start (default: 2)")
-    add_list(add, "--backend", help="the candidates (default: all that every rank has)")
+    add_list(add, "--backend", help="the candidates (default: those that every rank has, but tcp)")
     add("--device", choices=["cpu", "cuda"], help="default: cpu, or cuda for NCCL")
     add("--local_rank", "--local-rank", type=int, metavar="N", help="index of this rank's device")
     add("-d", "--dtype", default="float32", help="what to measure with (default: float32)")

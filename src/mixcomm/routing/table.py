@@ -33,6 +33,10 @@ Layout = tuple[int, ...]
 """The ranks on each host, largest first."""
 
 
+class _NewerVersionError(ValueError):
+    pass
+
+
 class Range(NamedTuple):
     up_to_bytes: int | None
     """Inclusive. The last range of a route has no end."""
@@ -88,6 +92,8 @@ class Table:
             return cls.from_json(json.loads(text))
         except OSError as error:
             raise ValueError(f"cannot read the tuning table {path}: {error.strerror}") from None
+        except _NewerVersionError as error:
+            raise ValueError(f"cannot read the tuning table {path}: {error}") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"the tuning table {path} is damaged: {error}. Run `mixcomm tune` for a new one"
@@ -98,7 +104,10 @@ class Table:
         is_table = isinstance(document, dict) and document.get("format") == FORMAT
         _expect(is_table, f'its "format" is not "{FORMAT}"')
         version = document.get("version")
-        _expect(version == VERSION, f"it has version {version!r}, and this mixcomm reads {VERSION}")
+        stated = f"it has version {version!r}, and this mixcomm reads {VERSION}"
+        if _is_count(version) and version > VERSION:
+            raise _NewerVersionError(f"{stated}. Upgrade mixcomm, or run `mixcomm tune` again")
+        _expect(version == VERSION, stated)
         layout, routes = document.get("ranks_per_host"), document.get("routes")
         is_layout = isinstance(layout, list) and layout and all(_is_count(n) and n for n in layout)
         _expect(is_layout, '"ranks_per_host" is not a list of counts')

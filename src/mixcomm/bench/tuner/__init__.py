@@ -1,1 +1,1 @@
-"""`mixcomm tune`: `tournament` measures, `verdicts` decides, and `session` runs a rank's part."""
+"""`mixcomm tune`: `streams` and `tournament` measure, `verdicts` decides, `session` runs a rank."""

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -21,18 +22,21 @@ from mixcomm.bench.dtypes import DType
 from mixcomm.bench.harness import Harness
 from mixcomm.bench.output import check_writable, open_console, progress_bar
 from mixcomm.bench.referee import ControlReferee, Referee
-from mixcomm.bench.tuner.report import show_routes, show_times
+from mixcomm.bench.tuner import streams
+from mixcomm.bench.tuner.report import show_routes, show_stream_times, show_times
 from mixcomm.bench.tuner.tournament import SCREENING, Tournament
-from mixcomm.communicator import Communicator
+from mixcomm.bench.tuner.verdicts import Contest
 from mixcomm.errors import CommError
 from mixcomm.launch.environment import Placement
 from mixcomm.routing import Layout, Router, Table
 from mixcomm.routing.router import describe_layout
 from mixcomm.routing.table import layout_of
+from mixcomm.settings import load_settings
 from mixcomm.startup import init
 
 # MIXCOMM_TUNING may well name the table that this run is to make, or to mend.
 _NO_TABLE = ""
+_STREAMS_SHARE = 0.15  # Of the time allowed.
 
 
 @dataclass(frozen=True)
@@ -58,41 +62,51 @@ def run_rank(request: Request, placement: Placement) -> int:
     """Carry out `request` with the other ranks, and return the exit status."""
     device = open_device(request.device, request.device_index, placement)
     console = open_console(placement) if placement.rank == 0 else Console(quiet=True)
-    with init(backend="auto", tuning=_NO_TABLE) as comm:
+    with init(backend="tcp" if _without_shared_memory() else "auto", tuning=_NO_TABLE) as comm:
         referee = ControlReferee(comm, device)
         hosts = referee.share(comm.host_index)
         layout = layout_of(hosts)
         earlier = _on_rank_0(referee, lambda: _earlier_table(request, layout))
         table = Table.from_json(earlier) if earlier else Table(layout, {})
-        with _candidates(request, comm, device) as (contenders, notes):
-            names = ", ".join(contender.backend for contender in contenders)
-            title = f"mixcomm tune: {describe_layout(layout)}, {device.name}: {names}"
-            console.print(title, style="bold", highlight=False, soft_wrap=True)
-            with _progress(console, request.seconds) as announce:
+        backends, notes = _entrants(request, referee, comm.backends)
+        title = f"mixcomm tune: {describe_layout(layout)}, {device.name}: {', '.join(backends)}"
+        console.print(title, style="bold", highlight=False, soft_wrap=True)
+        started = time.monotonic()
+        with _progress(console, request.seconds) as announce:
+            announce("TCP streams")
+            table, race = _choose_streams(request, table, backends, referee, device)
+            (spent,) = referee.slowest([time.monotonic() - started])
+            with _started(request, backends, device, table.tcp_streams, notes) as contenders:
                 tournament = Tournament(
                     Harness(contenders, SCREENING, referee=referee),
                     request.dtype,
                     hosts,
-                    _favourites(table, request.device, comm.backends),
+                    _favourites(table, request.device),
                     announce,
                 )
-                tournament.play(request.most_bytes, request.seconds)
+                tournament.play(request.most_bytes, request.seconds, spent)
         notes += tournament.notes
         if not (routes := tournament.routes()):
             raise ValueError(f"nothing could be measured: {'; '.join(notes)}")
         table = replace(
             table,
             routes={**table.routes, request.device: routes},
-            meta={**table.meta, request.device: _meta(request, tournament, notes)},
+            meta={**table.meta, request.device: _meta(request, tournament, race, notes)},
         )
         show_times(console, tournament.contests(), list(tournament.candidates))
-        show_routes(console, routes)
+        if race:
+            show_stream_times(console, race)
+        show_routes(console, routes, table.tcp_streams)
         if comm.rank == 0:
             sys.stderr.writelines(f"mixcomm tune: {note}\n" for note in notes)
         _on_rank_0(referee, lambda: table.write(request.output))
-        console.out(_advice(table, request.output, tournament.elapsed), highlight=False)
+        console.out(_advice(table, request.output, time.monotonic() - started), highlight=False)
         referee.share(None)  # A launcher may end rank 0 as soon as another rank exits.
     return 0
+
+
+def _without_shared_memory() -> bool:
+    return load_settings().backend == "tcp"
 
 
 def _on_rank_0(referee: Referee, step: Callable[[], Any]) -> Any:
@@ -119,66 +133,118 @@ def _earlier_table(request: Request, layout: Layout) -> dict[str, Any] | None:
     return table.to_json() if table.layout == layout else None
 
 
-def _favourites(
-    earlier: Table, device: str, usable: Sequence[str]
-) -> Callable[[str, int], list[str]]:
-    """A call keeps the backend that it had, or would have untuned, until another clearly wins."""
-    kept = Table(earlier.layout, {device: earlier.routes.get(device, {})})
-    routers = Router(kept, earlier.layout, NAMES), Router(None, earlier.layout, usable)
-    first = 0 if kept.routes[device] else 1
-    return lambda op, nbytes: [router.choose(op, device, nbytes) for router in routers[first:]]
+def _favourites(earlier: Table, device: str) -> Callable[[str, int], list[str]]:
+    """A call keeps the backend that it had until another clearly wins.
+
+    Next comes `native`, which alone checks that the ranks' calls match, or a GPU's usual library.
+    """
+    routers = [Router(table, earlier.layout, NAMES) for table in (earlier, None)]
+    kept = earlier.routes.get(device, {})
+
+    def favourites(op: str, nbytes: int) -> list[str]:
+        tuned, untuned = (router.choose(op, device, nbytes) for router in routers)
+        usual = "native" if device == "cpu" else untuned
+        return [tuned, usual] if op in kept else [usual]
+
+    return favourites
+
+
+def _entrants(
+    request: Request, referee: Referee, usable: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The backends to measure, and notes."""
+    if request.backends:
+        return [name for name in NAMES if name in request.backends], []
+    # Between hosts `tcp` is `native`, and within one it is slower: only noise could make it win.
+    twin = "native" if any(referee.share(_without_shared_memory())) else "tcp"
+    on_host = request.device == "cpu"
+    suited = [name for name in NAMES if name != twin and not (on_host and KINDS[name].gpu_only)]
+    missing = [name for name in suited if name not in usable]
+    notes = [f"this job lacks {', '.join(missing)}: see `mixcomm info`"] if missing else []
+    return [name for name in suited if name in usable], notes
+
+
+def _choose_streams(
+    request: Request, table: Table, backends: Sequence[str], referee: Referee, device: Device
+) -> tuple[Table, Contest | None]:
+    """`table` with the count to use, and the contest if one was held."""
+    own = next((name for name in backends if KINDS[name].library is None), None)
+    if own is None or len(table.layout) == 1:
+        return table, None
+    if by_the_user := next(filter(None, referee.share(load_settings().tcp_streams)), None):
+        return replace(table, tcp_streams=by_the_user), None
+    # The count serves all devices, and copies from a GPU would hide what it does.
+    if request.device != "cpu" or request.most_bytes < streams.LEAST_BYTES:
+        return table, None
+    with ExitStack() as stack:
+        by_count = {
+            count: stack.enter_context(closing(Runtime(own, device, _NO_TABLE, tcp_streams=count)))
+            for count in streams.counts_to_try(table.tcp_streams)
+        }
+        seconds = request.seconds * _STREAMS_SHARE
+        race = streams.race_counts(by_count, referee, request.dtype, request.most_bytes, seconds)
+    if not race.screening:
+        return table, None
+    return replace(table, tcp_streams=int(race.winner())), race
 
 
 @contextmanager
-def _candidates(
-    request: Request, comm: Communicator, device: Device
-) -> Iterator[tuple[list[Contender], list[str]]]:
-    """A communicator each, and notes. Only a backend that nobody named may be left out."""
-    contenders, notes = [], []
-    suited = [name for name in NAMES if device.kind != "cpu" or not KINDS[name].gpu_only]
+def _started(
+    request: Request,
+    backends: Sequence[str],
+    device: Device,
+    tcp_streams: int | None,
+    notes: list[str],
+) -> Iterator[list[Contender]]:
+    """A communicator each. Only a backend that nobody named may be left out, with a note."""
+    contenders = []
     with ExitStack() as stack:
-        for name in suited:
-            if name in (request.backends or comm.backends):
-                try:
-                    contenders.append(
-                        stack.enter_context(closing(Runtime(name, device, _NO_TABLE)))
-                    )
-                except CommError as error:
-                    if request.backends:
-                        raise
-                    notes.append(f"{name} is left out: {error}")
+        for name in backends:
+            try:
+                runtime = Runtime(name, device, _NO_TABLE, tcp_streams=tcp_streams)
+            except CommError as error:
+                if request.backends:
+                    raise
+                notes.append(f"{name} is left out: {error}")
+            else:
+                contenders.append(stack.enter_context(closing(runtime)))
         if not contenders:
             raise ValueError(f"nothing can run: {'; '.join(notes)}")
-        if not request.backends and (missing := [n for n in suited if n not in comm.backends]):
-            notes.append(f"this job lacks {', '.join(missing)}: see `mixcomm info`")
-        yield contenders, notes
+        yield contenders
 
 
 @contextmanager
-def _progress(console: Console, seconds: float) -> Iterator[Callable[[str, float], None]]:
+def _progress(console: Console, seconds: float) -> Iterator[Callable[[str], None]]:
     if console.quiet:
-        yield lambda _label, _elapsed: None
+        yield lambda _label: None
         return
+    started = time.monotonic()
     with progress_bar(console) as progress:
         task = progress.add_task("", total=seconds)
-        yield lambda label, elapsed: progress.update(
-            task, description=label, completed=min(elapsed, seconds), refresh=True
+        yield lambda label: progress.update(
+            task,
+            description=label,
+            completed=min(time.monotonic() - started, seconds),
+            refresh=True,
         )
 
 
-def _meta(request: Request, tournament: Tournament, notes: list[str]) -> dict[str, Any]:
+def _meta(
+    request: Request, tournament: Tournament, race: Contest | None, notes: list[str]
+) -> dict[str, Any]:
+    def rounded(contest: Contest) -> dict[str, float]:
+        return {name: round(us, 2) for name, us in contest.times().items()}
+
     return {
         "made": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "dtype": request.dtype.name,
         "candidates": list(tournament.candidates),
         "notes": notes,
         "time_us": {
-            op: {
-                contest.nbytes: {name: round(us, 2) for name, us in contest.times().items()}
-                for contest in contests
-            }
+            op: {contest.nbytes: rounded(contest) for contest in contests}
             for op, contests in tournament.contests().items()
         },
+        "time_us_by_tcp_streams": {race.nbytes: rounded(race)} if race else {},
     }
 
 

@@ -28,7 +28,7 @@ from mixcomm.routing.table import SIZED_OPS
 SCREENING = Method(
     seconds=0.003, rounds=3, min_trials=3, max_samples=0, warmups=0, lead_in_seconds=0.002
 )
-_HEAT = replace(SCREENING, seconds=0.01, rounds=2, min_trials=2, checks=0)
+HEAT = replace(SCREENING, seconds=0.01, rounds=2, min_trials=2, checks=0)
 _LEAST_BYTES, _FACTOR = 16, 4
 # The sweep ends where the best all-reduce takes this share of the time: 25 ms of 40 s, which is
 # 4 MiB at 1 Gbit/s. Bandwidth alone decides from there, and close contests need the time more.
@@ -49,28 +49,29 @@ class Tournament:
         dtype: DType,
         hosts: Sequence[int],
         favourites: Callable[[str, int], list[str]],
-        announce: Callable[[str, float], None],
+        announce: Callable[[str], None],
     ) -> None:
         self._harness, self._dtype = harness, dtype
         self._favourites, self._announce = favourites, announce
         self._operations = _operations(hosts)
-        self._started = time.monotonic()
+        self._started = self._elapsed = 0.0
         self._costs: dict[tuple[str, int], float] = {}
         self._contests: list[Contest] = []
         self.candidates = {contender.backend: contender for contender in harness.contenders}
-        self.elapsed = 0.0
         self.notes: list[str] = []
 
-    def play(self, most_bytes: int, seconds: float) -> None:
+    def play(self, most_bytes: int, seconds: float, spent: float) -> None:
+        """`spent` of the `seconds` have gone already."""
+        self._started, self._elapsed = time.monotonic() - spent, spent
         self._settle_barrier()
         self._sweep(most_bytes, seconds)
         for heat in range(2 * MOST_HEATS):  # A crossover's contest may begin late.
             for op, nbytes in list(self._crossovers()) if heat else []:
-                if self.elapsed + self._costs[op, 2 * nbytes] < seconds:
+                if self._elapsed + self._costs[op, 2 * nbytes] < seconds:
                     self._open(op, nbytes)
             for contest, rivals in self._undecided():
-                if self.elapsed + self._costs[contest.op, contest.nbytes] < seconds:
-                    contest.heats.append(self._measure(contest, rivals, _HEAT))
+                if self._elapsed + self._costs[contest.op, contest.nbytes] < seconds:
+                    contest.heats.append(self._measure(contest, rivals, HEAT))
 
     def contests(self) -> dict[str, list[Contest]]:
         """By op, smallest size first."""
@@ -88,7 +89,7 @@ class Tournament:
         """First, since the winner lines the ranks up from then on."""
         contest = self._open("barrier", 0)
         while contest.screening and (rivals := contest.rivals(seeded=self.candidates)):
-            contest.heats.append(self._measure(contest, rivals, _HEAT))
+            contest.heats.append(self._measure(contest, rivals, HEAT))
         if contest.screening:
             winner = self.candidates[contest.winner()]
             self._harness.referee.line_up = winner.bind(self._case("barrier", 0), Slot(None, None))
@@ -97,10 +98,10 @@ class Tournament:
         sizes = ByteRange(min(_LEAST_BYTES, most_bytes), most_bytes, _FACTOR)
         cases = sizes.apply(self._case("all_reduce", 0), self._harness.memory_limit)
         for case in cases:
-            nbytes, began = case.message_bytes, self.elapsed
+            nbytes, began = case.message_bytes, self._elapsed
             contests = {op: self._open(op, nbytes) for op in self._operations if op != "barrier"}
             call_us = min(contests["all_reduce"].screening.values(), default=0)
-            late = self.elapsed + (self.elapsed - began) * _FACTOR > seconds * _SWEEP_SHARE
+            late = self._elapsed + (self._elapsed - began) * _FACTOR > seconds * _SWEEP_SHARE
             slow = call_us > seconds * _LONG_CALL_SHARE * 1e6
             if (late or slow) and nbytes >= _SMALL_BYTES and case is not cases[-1]:
                 self._note(f"sizes end at {format_size(nbytes)}, to save time: see --seconds")
@@ -126,7 +127,8 @@ class Tournament:
         return sorted(undecided, key=lambda entry: entry[0].nbytes)
 
     def _open(self, op: str, nbytes: int) -> Contest:
-        preference = list(dict.fromkeys([*self._favourites(op, nbytes), *self.candidates]))
+        favourites = [name for name in self._favourites(op, nbytes) if name in self.candidates]
+        preference = list(dict.fromkeys([*favourites, *self.candidates]))
         contest = Contest(op, nbytes, preference)
         contest.screening = self._measure(contest, list(self.candidates), SCREENING)
         self._contests.append(contest)
@@ -135,10 +137,8 @@ class Tournament:
     def _measure(self, contest: Contest, backends: Sequence[str], method: Method) -> Times:
         self._harness.method = method
         label = f"{contest.op} {format_size(contest.nbytes)}"
-        self._announce(label, self.elapsed)
-        # Each heat starts with another backend, since going first is not always fair.
-        first = len(contest.heats) % len(backends)
-        among = [self.candidates[name] for name in (*backends[first:], *backends[:first])]
+        self._announce(label)
+        among = [self.candidates[name] for name in contest.in_running_order(backends)]
         times = {}
         for outcome in self._harness.measure(self._case(contest.op, contest.nbytes), among):
             if not isinstance(outcome, Result):
@@ -148,7 +148,7 @@ class Tournament:
             else:
                 times[outcome.backend] = outcome.time_us.back_to_back
         (now,) = self._harness.referee.slowest([time.monotonic() - self._started])
-        self._costs[contest.op, contest.nbytes], self.elapsed = now - self.elapsed, now
+        self._costs[contest.op, contest.nbytes], self._elapsed = now - self._elapsed, now
         return times
 
     def _disqualify(self, backend: str, call: str) -> None:

@@ -13,10 +13,11 @@ _TIE_RATIO, _TIE_US = 1.06, 0.15
 # Where heats disagree, a tie in this share of them is enough, unless the medians are far apart.
 _TYING_SHARE, _FAR_APART = 1 / 3, 1.15
 # A backend that never came this close to the fastest is not measured again: after the screening,
-# which is short and rough, and after two heats.
-_FIRST_CUT, _CUT = 2.5, 1.2
+# which is short and rough, and after two heats. The favourite gets more room, and an upset takes
+# every heat: a virtual machine can favour one library by 30% for seconds on end.
+_FIRST_CUT, _CUT, _FAVOURITES_CUT = 2.5, 1.2, 1.5
 _CONVINCING_HEATS = 3
-MOST_HEATS = 9
+MOST_HEATS = 15
 
 Times = Mapping[str, float]
 """Microseconds a call, by backend."""
@@ -56,18 +57,24 @@ class Contest:
 
         A bad screening alone does not put out those that are `seeded`.
         """
-        heats, winner = self.heats, self.winner()
+        heats, winner, favourite = self.heats, self.winner(), self.preference[0]
         screened, raced = _ratios([self.screening]), _ratios(heats)
 
         def may_win(name: str) -> bool:
             if len(ratios := raced.get(name, [])) >= 2:
-                return min(ratios) < _CUT
+                return min(ratios) < (_FAVOURITES_CUT if name == favourite else _CUT)
             return name in seeded or min(ratios or screened[name]) < _FIRST_CUT
 
         rivals = [name for name in self.screening if name == winner or may_win(name)]
         unanimous = all(_first_of_the_fastest(heat, self.preference) == winner for heat in heats)
         convinced = unanimous and all(len(raced.get(n, [])) >= _CONVINCING_HEATS for n in rivals)
+        convinced &= winner == favourite or favourite not in rivals
         return [] if convinced or len(rivals) == 1 or len(heats) >= MOST_HEATS else rivals
+
+    def in_running_order(self, backends: Sequence[str]) -> list[str]:
+        """Each heat starts with another backend, since going first is not always fair."""
+        first = len(self.heats) % len(backends)
+        return [*backends[first:], *backends[:first]]
 
     def disqualify(self, backend: str) -> None:
         """Those that only `backend` had put out get another chance."""
