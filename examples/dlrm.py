@@ -87,6 +87,7 @@ class Predictor(nn.Module):
 
 
 def prepare(args: argparse.Namespace, group: Group = None) -> Job:
+    torch.sparse.check_sparse_tensor_invariants.disable()  # The default; unsaid, Adagrad warns.
     torch.manual_seed(args.seed)
     clicks, total_batch = Clicks(args), args.batch * dist.get_world_size(group)
     held_out = clicks.draw(VALIDATION_SAMPLES)
@@ -101,7 +102,7 @@ def prepare(args: argparse.Namespace, group: Group = None) -> Job:
     model = nn.ModuleDict({"embeddings": embeddings, "predictor": predictor})
     return Job(
         model,
-        torch.optim.SGD(model.parameters(), args.lr),
+        torch.optim.Adagrad(model.parameters(), args.lr),
         training_loss=lambda: loss(parallel, *clicks.draw(total_batch)),
         validation_loss=lambda: loss(predictor, *held_out),
         group=group,
@@ -110,7 +111,7 @@ def prepare(args: argparse.Namespace, group: Group = None) -> Job:
 
 def new_parser() -> argparse.ArgumentParser:
     """The default shape is the reference DLRM's for Criteo's Kaggle data, with even tables."""
-    parser = trainer.new_parser(__doc__, batch=128, lr=0.1)
+    parser = trainer.new_parser(__doc__, batch=128, lr=0.02)
     add = parser.add_argument
     add("--tables", type=positive, default=26, help="embedding tables, on all ranks together")
     add("--rows", type=positive, default=100_000, help="categories of a table")
