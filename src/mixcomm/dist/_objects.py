@@ -1,0 +1,180 @@
+"""Calls on Python objects: the lengths of their pickles, and then the bytes.
+
+As in torch, unpickling runs whatever a peer sends.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixcomm.backends import KINDS
+from mixcomm.dist._collectives import root_with_list
+from mixcomm.dist._groups import AnyGroup, directly, joined, keep_place, root_in
+from mixcomm.dist._transfers import recv, send
+from mixcomm.torch._group import Group
+
+Device = torch.device | str | None
+
+
+def all_gather_object(
+    object_list: list[Any], obj: Any, group: AnyGroup = None, *, backend: str | None = None
+) -> None:
+    """Fill `object_list` with every rank's `obj`."""
+    if (group := joined(group)) is None:
+        return
+    if len(object_list) != group.size():
+        keep_place(group, "all_gather")
+        raise ValueError(f"object_list has {len(object_list)} places for {group.size()} ranks")
+    mine, lengths = _offer(group, obj, backend)
+    whole = mine.new_empty(sum(lengths))
+    directly(group).all_gather(whole, mine, counts=lengths, backend=backend)
+    object_list[:] = map(_unpickled, whole.split(lengths))
+
+
+def gather_object(
+    obj: Any,
+    object_gather_list: list[Any] | None = None,
+    dst: int | None = None,
+    group: AnyGroup = None,
+    group_dst: int | None = None,
+    *,
+    backend: str | None = None,
+) -> None:
+    """Fill `object_gather_list` on `dst`, by default rank 0, with every rank's `obj`."""
+    if (group := joined(group)) is None:
+        return
+    root = root_with_list(group, "gather", "dst", dst, group_dst, object_gather_list)
+    mine, lengths = _offer(group, obj, backend)
+    whole = mine.new_empty(sum(lengths) if object_gather_list else 0)
+    directly(group).gather(whole, mine, root, counts=lengths, backend=backend)
+    if object_gather_list:
+        object_gather_list[:] = map(_unpickled, whole.split(lengths))
+
+
+def broadcast_object_list(
+    object_list: list[Any],
+    src: int | None = None,
+    group: AnyGroup = None,
+    device: Device = None,
+    group_src: int | None = None,
+    *,
+    backend: str | None = None,
+) -> None:
+    """Copy the `object_list` of `src`, by default rank 0, into the others'."""
+    if (group := joined(group)) is None:
+        return
+    src = 0 if src is None and group_src is None else src
+    root = root_in(group, "broadcast", "src", src, group_src)
+    is_root, device = group.rank() == root, device or _device(group, backend)
+    (data,) = _pickled_for(group, "broadcast", [list(object_list) if is_root else None], device)
+    length = torch.tensor([len(data)], device=device)
+    directly(group).broadcast(length, root, backend=backend)
+    data = data if is_root else data.new_empty(int(length))
+    directly(group).broadcast(data, root, backend=backend)
+    if not is_root:
+        _fill(object_list, _unpickled(data))
+
+
+def scatter_object_list(
+    scatter_object_output_list: list[Any],
+    scatter_object_input_list: Sequence[Any] | None = None,
+    src: int | None = None,
+    group: AnyGroup = None,
+    group_src: int | None = None,
+    *,
+    backend: str | None = None,
+) -> None:
+    """Put input r of `src`, by default rank 0, first in rank r's output list."""
+    if (group := joined(group)) is None:
+        return
+    src = 0 if src is None and group_src is None else src
+    root = root_in(group, "scatter", "src", src, group_src)
+    # torch lets every rank pass the inputs, and reads the root's.
+    inputs = (scatter_object_input_list or ()) if group.rank() == root else [None] * group.size()
+    if len(inputs) != group.size() or not scatter_object_output_list:
+        keep_place(group, "scatter")
+        raise ValueError(f"src needs {group.size()} inputs, and each rank a place for its output")
+    device = _device(group, backend)
+    parts = _pickled_for(group, "scatter", inputs, device)
+    sizes = torch.tensor([len(part) for part in parts], device=device)
+    directly(group).broadcast(sizes, root, backend=backend)
+    lengths = sizes.tolist()
+    mine = parts[0].new_empty(lengths[group.rank()])
+    directly(group).scatter(mine, torch.cat(parts), root, counts=lengths, backend=backend)
+    scatter_object_output_list[0] = _unpickled(mine)
+
+
+def send_object_list(
+    object_list: Sequence[Any],
+    dst: int | None = None,
+    group: AnyGroup = None,
+    device: Device = None,
+    group_dst: int | None = None,
+    *,
+    backend: str | None = None,
+) -> None:
+    """Send `object_list` to `dst`, as two messages with tag 0."""
+    if (group := joined(group)) is None:
+        return
+    data = _pickled(list(object_list), device or _device(group, backend))
+    for message in (torch.tensor([len(data)], device=data.device), data):
+        send(message, dst, group, group_dst=group_dst, backend=backend)
+
+
+def recv_object_list(
+    object_list: list[Any],
+    src: int | None = None,
+    group: AnyGroup = None,
+    device: Device = None,
+    group_src: int | None = None,
+    *,
+    backend: str | None = None,
+) -> int:
+    """Fill `object_list` from `src`, by default any rank, and return the sender's global rank."""
+    if (group := joined(group)) is None:
+        return -1
+    length = torch.tensor([0], device=device or _device(group, backend))
+    sender = recv(length, src, group, group_src=group_src, backend=backend)
+    data = length.new_empty(int(length), dtype=torch.uint8)
+    recv(data, sender, group, backend=backend)
+    _fill(object_list, _unpickled(data))
+    return sender
+
+
+def _offer(group: Group, obj: Any, backend: str | None) -> tuple[Tensor, list[int]]:
+    """The pickle of `obj`, and the length of every rank's."""
+    (mine,) = _pickled_for(group, "all_gather", [obj], _device(group, backend))
+    length = torch.tensor([len(mine)], device=mine.device)
+    lengths = length.new_empty(group.size())
+    directly(group).all_gather(lengths, length, backend=backend)
+    return mine, lengths.tolist()
+
+
+def _device(group: Group, backend: str | None) -> Device:
+    kind = KINDS.get(backend or group.comm._settings.backend)
+    return "cuda" if kind and kind.gpu_only and torch.cuda.is_available() else "cpu"
+
+
+def _pickled(obj: Any, device: Device) -> Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(obj)), dtype=torch.uint8).to(device)
+
+
+def _pickled_for(group: Group, call: str, objects: Sequence[Any], device: Device) -> list[Tensor]:
+    try:
+        return [_pickled(obj, device) for obj in objects]
+    except Exception:
+        keep_place(group, call)
+        raise
+
+
+def _unpickled(data: Tensor) -> Any:
+    return pickle.loads(data.cpu().numpy().data)
+
+
+def _fill(object_list: list[Any], objects: list[Any]) -> None:
+    if len(objects) != len(object_list):
+        raise ValueError(f"{len(objects)} objects came for a list of {len(object_list)}")
+    object_list[:] = objects

@@ -1,0 +1,128 @@
+"""Making the world and its subgroups, under any launcher that mixcomm knows."""
+
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mixcomm.backends import check_name
+from mixcomm.launch.environment import Placement, detect, with_master
+from mixcomm.launch.local import free_port
+from mixcomm.startup import init
+from mixcomm.torch import communicator
+from mixcomm.torch._group import NAME
+
+Options = Mapping[str, Any] | None
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_LOOPBACK = "127.0.0.1"
+
+
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: dist.Store | None = None,
+    *,
+    pg_options: Options = None,
+    device_id: torch.device | int | None = None,
+) -> None:
+    """Make torch's default group, on mixcomm. `backend` takes the calls that name none."""
+    options = _with_backend(pg_options, backend)
+    if device_id is not None:
+        options.setdefault("device", device_id)
+    if init_method is None and store is None and rank == world_size == -1:
+        if not all(map(os.environ.get, _VARIABLES)):
+            discover(timeout)
+        place = detect()
+        assert place is not None
+        rank, world_size = place.rank, place.size
+        store = dist.HashStore() if world_size == 1 else None
+    dist.init_process_group(
+        NAME, init_method, timeout, world_size, rank, store, pg_options=options, device_id=device_id
+    )
+
+
+def discover(timeout: timedelta | None = None) -> dict[str, str]:
+    """Set the variables of `env://` that the launcher did not, and return those."""
+    place = detect() or with_master(Placement(0, 1, "none", local_rank=0))
+    address, port, local_rank = place.master_addr, place.master_port, place.local_rank
+    if address is None or port is None:
+        # The ranks meet as `mixcomm.init` does, which also finds a route to rank 0 that works.
+        with init(backend="native", timeout=timeout) as comm:
+            mine = [address or comm._control.address or _LOOPBACK, port or free_port()]
+            (address, port), local_rank = comm._control.gather(mine)[0], comm.local_rank
+    values = dict(zip(_VARIABLES, (place.rank, place.size, address, port), strict=True))
+    values["LOCAL_RANK"] = local_rank
+    if place.launcher == "srun" and place.started_by_mpi:
+        del values["RANK"]  # It would pass for an inner launcher's, and so hide MPI.
+    new = {n: str(v) for n, v in values.items() if v is not None and not os.environ.get(n)}
+    os.environ.update(new)
+    return new
+
+
+def new_group(
+    ranks: Sequence[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: Options = None,
+    *more: Any,
+    **named: Any,
+) -> Any:
+    """torch's `new_group`. `backend` takes the group's calls that name none."""
+    options = _with_backend(pg_options, backend)
+    group = dist.new_group(ranks, timeout, NAME, options, *more, **named)
+    _inherit_logging(group)
+    return group
+
+
+def new_subgroups(
+    group_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: Options = None,
+    group_desc: str | None = None,
+) -> Any:
+    """Cut `group` into groups of `group_size` ranks. Return this rank's, and all of them."""
+    options = _with_backend(pg_options, backend)
+    mine, groups = dist.new_subgroups(group_size, group, timeout, NAME, options, group_desc)
+    _inherit_logging(mine)
+    return mine, groups
+
+
+def new_subgroups_by_enumeration(
+    ranks_per_subgroup_list: list[list[int]],
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: Options = None,
+    group_desc: str | None = None,
+) -> Any:
+    """Make a group of each list of ranks. Return this rank's, and all of them."""
+    options = _with_backend(pg_options, backend)
+    mine, groups = dist.new_subgroups_by_enumeration(
+        ranks_per_subgroup_list, timeout, NAME, options, group_desc
+    )
+    _inherit_logging(mine)
+    return mine, groups
+
+
+def _with_backend(pg_options: Options, backend: str | None) -> dict[str, Any]:
+    if not isinstance(pg_options, Mapping | None):
+        raise TypeError(f"pg_options must be a dict, not {type(pg_options).__name__}")
+    options = dict(pg_options or {})
+    if backend not in (None, NAME):
+        check_name(backend)
+        if options.setdefault("backend", backend) != backend:
+            raise ValueError(f"backend={backend!r} contradicts pg_options={pg_options!r}")
+    return options
+
+
+def _inherit_logging(group: Any) -> None:
+    if isinstance(group, dist.ProcessGroup) and dist.get_backend() == NAME:
+        communicator(group).logging = getattr(communicator(), "logging", False)
