@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from mixcomm.bench.contenders import choose
+from mixcomm.bench.contenders import Choice, choose
 from mixcomm.cli import bench, main
 
 K, M = 1 << 10, 1 << 20
@@ -48,12 +48,20 @@ def test_each_layout_has_its_own_default_unit():
 
 def test_each_library_runs_on_the_backends_it_has_or_on_its_default():
     assert choose(["mcr_dl", "torch", "mpi4py"], ["native", "auto"], "cpu") == [
-        ("mixcomm", "native"),
-        ("mixcomm", "auto"),
-        ("torch", "gloo"),
-        ("mpi4py", "mpi"),
+        Choice("mixcomm", "native"),
+        Choice("mixcomm", "auto"),
+        Choice("torch", "gloo"),
+        Choice("mpi4py", "mpi"),
     ]
-    assert choose(["torch"], ["gloo", "mpi"], "cpu") == [("torch", "gloo"), ("torch", "mpi")]
+    assert [each.backend for each in choose(["torch"], ["gloo", "mpi"], "cpu")] == ["gloo", "mpi"]
+
+
+def test_stream_counts_multiply_only_what_has_streams():
+    assert request("--tcp-streams 1,4 --backend tcp,gloo").choices == [
+        Choice("mixcomm", "tcp", 1),
+        Choice("mixcomm", "tcp", 4),
+        Choice("mixcomm", "gloo"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -72,6 +80,9 @@ def test_each_library_runs_on_the_backends_it_has_or_on_its_default():
         ("--mem-factor 1.5", "at most 1"),
         ("--mem-factor nan", "at most 1"),
         ("-np 2 -r 2", "--root 2 is not a rank"),
+        ("--tcp-streams 1,0", "--tcp-streams '0': expected a whole number from 1 to 64"),
+        ("--tcp-streams 2 --backend gloo", "does not reach MPI, Gloo"),
+        ("--tcp-streams 1,2 --backend nccl", "one count a run"),
         ("--debug -c 0", "-c 0 makes none"),
         ("--format nccl-tests --bw-unit Gbps", "always in GB/s"),
         ("--json no/such/folder.json", "there is no directory no/such"),

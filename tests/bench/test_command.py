@@ -81,6 +81,8 @@ def test_nccl_tests_layout_measures_both_placements(tmp_path, dist):
     rows = [line.split() for line in done.stdout.splitlines() if not line.startswith("#")]
     assert [len(row) for row in rows] == [13] * 19
     assert rows[1][:5] == ["4096", "1024", "float", "sum", "-1"]
+    assert "pt2pt_perf" in done.stdout
+    assert "sendrecv" not in done.stdout  # That one is a ring.
     assert {result["wrong"] for result in done.results} == {0}
     for op in ("all_reduce", "all_gather", "broadcast", "reduce", "gather", "scatter"):
         assert {each["in_place"] for each in done.results if each["op"] == op} == {False, True}
@@ -99,7 +101,9 @@ def test_ds_bench_command_line_under_a_launcher(tmp_path):
     assert [(result["bytes"], result["backend"]) for result in done.results] == [
         (size, backend) for size in (48, 96, 192) for backend in ("native", "auto")
     ]
-    speakers = [line.split()[1:3] for line in done.stderr.splitlines()[:6]]
+    assert "--local_rank picks an accelerator, so it has no effect" in done.stderr
+    dumps = [line for line in done.stderr.splitlines() if line.startswith("rank")]
+    speakers = [line.split()[1:3] for line in dumps[:6]]
     assert speakers == [[rank, moment] for moment in ("before", "after") for rank in "012"]
 
 
@@ -234,3 +238,40 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_keeps_the_results_so_far(tmp_
     document = json.loads(output.read_text())
     assert document["results"]
     assert not document["meta"]["complete"]
+
+
+@pytest.mark.parametrize("backend", ["native", "mpi"])
+def test_sigterm_keeps_the_results_so_far(tmp_path, backend):
+    output = tmp_path / "results.json"
+    command = [*COMMAND, "--backend", backend, "--json", output]
+    with subprocess.Popen(command, env=environment(tmp_path), stdout=subprocess.PIPE) as process:
+        try:
+            next(line for line in process.stdout if line.rstrip().endswith(b" ok"))
+        finally:
+            process.terminate()
+        process.communicate(timeout=30)
+
+    document = json.loads(output.read_text())
+    assert document["results"]
+    assert not document["meta"]["complete"]
+
+
+@pytest.mark.parametrize("saving", [False, True])
+def test_a_reader_that_leaves_ends_the_run_quietly_unless_a_file_is_wanted(tmp_path, saving):
+    output = tmp_path / "results.json"
+    minutes = ["-b", "4", "-e", "40K", "-i", "4"]
+    flags = [*QUICK, "-e", "4K", "--json", output] if saving else minutes
+    with subprocess.Popen(
+        [*COMMAND, "--all-reduce", *flags],
+        env=environment(tmp_path),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        process.stdout.close()
+        try:
+            assert process.wait(60) == 0
+        finally:
+            process.terminate()
+        assert process.stderr.read() == b""
+
+    assert not saving or json.loads(output.read_text())["meta"]["complete"]

@@ -30,9 +30,11 @@ def printed(printer_class, cases, **style):
     return text.getvalue().splitlines()
 
 
-def test_version_1_is_written_as_it_always_was(tmp_path):
+def test_version_1_only_gains_keys(tmp_path):
     write_json(tmp_path / "new.json", SAMPLE["meta"], RESULTS + SKIPPED)
-    assert json.loads((tmp_path / "new.json").read_text()) == SAMPLE
+    written = json.loads((tmp_path / "new.json").read_text())
+    assert {row.pop("tcp_streams") for row in written["results"] + written["skipped"]} == {None}
+    assert written == SAMPLE
     assert (SAMPLE["format"], SAMPLE["version"]) == ("mixcomm-bench", 1)
 
 
@@ -40,8 +42,9 @@ def test_csv(tmp_path):
     write_csv(tmp_path / "new.csv", [BARRIER, *SKIPPED])
     assert (tmp_path / "new.csv").read_text().splitlines() == [
         "op,dist,backend,dtype,ranks,bytes,in_place,reduction,root,async_op,device,mean_us,p50_us,"
-        "p99_us,max_us,back_to_back_us,algbw_GBps,busbw_GBps,wrong,samples,back_to_back_calls",
-        "barrier,mixcomm,auto,,2,0,False,,,False,cpu,0.5,0.4,0.9,2.0,0.3,,,0,20,20",
+        "p99_us,max_us,back_to_back_us,algbw_GBps,busbw_GBps,wrong,samples,back_to_back_calls,"
+        "tcp_streams",
+        "barrier,mixcomm,auto,,2,0,False,,,False,cpu,0.5,0.4,0.9,2.0,0.3,,,0,20,20,",
     ]
 
 

@@ -258,6 +258,7 @@ def _subject(contender: Contender, case: Case) -> dict[str, Any]:
         "root": case.root if operation.rooted else None,
         "async_op": case.async_op,
         "device": contender.device.kind,
+        "tcp_streams": contender.tcp_streams,
     }
 
 

@@ -1,6 +1,7 @@
 """The terminal and the files of a measuring command. Only rank 0 uses them."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +16,18 @@ from mixcomm.launch.environment import Placement
 TERMINAL_MARKER = "_MIXCOMM_TERMINAL"
 
 
-def open_console(placement: Placement) -> Console:
-    plain = placement.started_by_mpi and TERMINAL_MARKER not in os.environ
-    return Console(force_terminal=False if plain else None)
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit here, which the other ranks would report as a failure.
+        self.quiet = True
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
+def open_console(placement: Placement | None) -> Console:
+    """It turns `quiet` once its reader has gone, as `head` does."""
+    plain = placement and placement.started_by_mpi and TERMINAL_MARKER not in os.environ
+    return _Console(force_terminal=False if plain else None)
 
 
 @contextmanager
@@ -48,3 +58,26 @@ def check_writable(path: Path) -> None:
         raise ValueError(f"cannot write {path}: there is no directory {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: permission denied")
+
+
+def is_replaceable(path: Path) -> bool:
+    """False for a pipe or a device, which can be written only once."""
+    if Path("/dev") in path.absolute().parents[:2] and Path("/dev/shm") not in path.parents:
+        return False  # /dev/stdout may lead to a regular file, which the shell holds open.
+    return (path.is_file() or not path.exists()) and os.access(path.resolve().parent, os.W_OK)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """In one step where that is possible, so that a kill leaves the old text or the new."""
+    if not is_replaceable(path):
+        path.write_text(text)
+        return
+    target = path.resolve()
+    draft = target.with_name(f".mixcomm-{os.urandom(8).hex()}")
+    try:
+        draft.write_text(text)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -79,10 +79,12 @@ class ControlReferee(Referee):
         super().__init__(comm.rank, comm.size, device)
 
     def share(self, value: Any) -> list[Any]:
-        comm = self._comm
-        return comm._engine.run_body(
-            _core.Call("barrier"), "none", lambda: comm._control.gather(value)
-        )
+        return share_over_control(self._comm, value)
+
+
+def share_over_control(comm: Communicator, value: Any) -> list[Any]:
+    """Every rank's `value`, which JSON must be able to hold. It needs no backend."""
+    return comm._engine.run_body(_core.Call("barrier"), "none", lambda: comm._control.gather(value))
 
 
 class PlayerReferee(Referee):

@@ -1,13 +1,16 @@
 """What a measurement yields, and the files that keep it."""
 
 import csv
+import io
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
+
+from mixcomm.bench.output import replace_file
 
 FORMAT = "mixcomm-bench"
 VERSION = 1
@@ -46,10 +49,11 @@ class Subject:
     root: int | None
     async_op: bool
     device: str
+    tcp_streams: int | None = field(default=None, kw_only=True)  # As given by --tcp-streams.
 
     @property
     def contender(self) -> str:
-        return f"{self.dist}/{self.backend}"
+        return label(self.dist, self.backend, self.tcp_streams)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,10 @@ class Skipped(Subject):
 Outcome = Result | Skipped
 
 
+def label(dist: str, backend: str, tcp_streams: int | None) -> str:
+    return f"{dist}/{backend}" + (f":{tcp_streams}" if tcp_streams else "")
+
+
 def write_json(path: Path, meta: dict[str, Any], outcomes: Sequence[Outcome]) -> None:
     document = {
         "format": FORMAT,
@@ -78,19 +86,20 @@ def write_json(path: Path, meta: dict[str, Any], outcomes: Sequence[Outcome]) ->
         "results": [asdict(outcome) for outcome in outcomes if isinstance(outcome, Result)],
         "skipped": [asdict(outcome) for outcome in outcomes if isinstance(outcome, Skipped)],
     }
-    path.write_text(json.dumps(document, indent=1) + "\n")
+    replace_file(path, json.dumps(document, indent=1) + "\n")
 
 
 def write_csv(path: Path, outcomes: Sequence[Outcome]) -> None:
     """One row a result, with the JSON's keys; `time_us` spreads over `mean_us` and so on."""
-    columns = [field.name for field in fields(Result)]
+    columns = [each.name for each in sorted(fields(Result), key=lambda each: each.kw_only is True)]
     at = columns.index("time_us")
-    columns[at : at + 1] = [f"{field.name}_us" for field in fields(Times)]
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, columns, lineterminator="\n")
-        writer.writeheader()
-        for outcome in outcomes:
-            if isinstance(outcome, Result):
-                row = asdict(outcome)
-                times = {f"{name}_us": time for name, time in row.pop("time_us").items()}
-                writer.writerow(row | times)
+    columns[at : at + 1] = [f"{each.name}_us" for each in fields(Times)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    for outcome in outcomes:
+        if isinstance(outcome, Result):
+            row = asdict(outcome)
+            times = {f"{name}_us": time for name, time in row.pop("time_us").items()}
+            writer.writerow(row | times)
+    replace_file(path, text.getvalue())

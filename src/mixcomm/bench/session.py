@@ -2,9 +2,11 @@
 
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +23,17 @@ from mixcomm.bench.formats.nccl_tests import NcclTests
 from mixcomm.bench.formats.table import Table
 from mixcomm.bench.harness import Harness, Method
 from mixcomm.bench.operations import Case
-from mixcomm.bench.output import check_writable, open_console, progress_bar
+from mixcomm.bench.output import check_writable, is_replaceable, open_console, progress_bar
 from mixcomm.bench.plan import Plan
 from mixcomm.bench.results import Outcome, Result, Skipped, write_csv, write_json
 from mixcomm.bench.sizes import format_size
+from mixcomm.bench.transports import NO_NETWORK
 from mixcomm.launch.environment import Placement
 
 _PRINTERS: dict[str, type[Printer]] = {"table": Table, "ds_bench": DsBench, "nccl-tests": NcclTests}
 _DEBUG_ELEMENTS = 16
+# Once saving takes this long, as in a sweep of hundreds of sizes, it gets a tenth of the time.
+_SLOW_SAVE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ def run_rank(request: Request, placement: Placement) -> int:
         if leads:
             outcomes = _lead(request, harness, cases, notes, open_console(placement))
         else:
-            outcomes = [outcome for case in cases for outcome in harness.measure(case)]
+            wanted = takewhile(lambda _: harness.referee.share(None)[0], cases)
+            outcomes = [outcome for case in wanted for outcome in harness.measure(case)]
         failures = list(_failures(outcomes))
         if leads and failures:
             print("\n".join(f"mixcomm bench: {line}" for line in failures), file=sys.stderr)
@@ -78,34 +84,52 @@ def _lead(
     meta = _meta(request, harness, notes)
     outcomes: list[Outcome] = []
     printer = _PRINTERS[request.style.format](console, request.style, meta)
+    files = _Files(request, meta, outcomes)
     printer.start()
     try:
         with progress_bar(console) as progress:
             task = progress.add_task("", total=len(cases))
             for done, case in enumerate(cases):
+                # With no reader and no file, nobody would see the rest.
+                wanted = done == 0 or not console.quiet or bool(request.json or request.csv)
+                if not harness.referee.share(wanted)[0]:
+                    return outcomes
                 label = f"{case.operation.name} {format_size(case.message_bytes)}"
                 progress.update(task, description=label, completed=done, refresh=True)
                 measured = harness.measure(case)
                 outcomes += measured
+                meta["contenders"] = list(map(_facts, harness.contenders))
+                files.save_progress()
                 printer.show(measured)
         meta["complete"] = True
     finally:  # A run that breaks off keeps what it has measured.
-        if any(isinstance(outcome, Result) for outcome in outcomes):
-            if request.json:
-                write_json(request.json, meta, outcomes)
-            if request.csv:
-                write_csv(request.csv, outcomes)
+        files.save()
         printer.finish()
     return outcomes
 
 
+class _Files:
+    """Keeps --json and --csv up to date: a launcher may kill a rank without notice."""
+
+    def __init__(self, request: Request, meta: dict[str, Any], outcomes: list[Outcome]) -> None:
+        self._request, self._meta, self._outcomes = request, meta, outcomes
+        self._not_before = 0.0
+
+    def save_progress(self) -> None:
+        if (start := time.monotonic()) >= self._not_before:
+            self.save(is_replaceable)
+            if (spent := time.monotonic() - start) > _SLOW_SAVE_SECONDS:
+                self._not_before = start + 10 * spent
+
+    def save(self, allowed: Callable[[Path], bool] = bool) -> None:
+        if any(isinstance(outcome, Result) for outcome in self._outcomes):
+            if (path := self._request.json) and allowed(path):
+                write_json(path, self._meta, self._outcomes)
+            if (path := self._request.csv) and allowed(path):
+                write_csv(path, self._outcomes)
+
+
 def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any]:
-    asked = request.method.memory_fraction
-    if asked is not None and harness.memory_fraction < asked:
-        notes = [
-            *notes,
-            f"--mem-factor is lowered to {harness.memory_fraction:.2g}, to stay in memory",
-        ]
     return {
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "complete": False,
@@ -114,15 +138,33 @@ def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any
         "places": harness.referee.places,
         "platform": platform.platform(),
         "python": platform.python_version(),
-        "contenders": [
-            {key: getattr(contender, key) for key in ("dist", "backend", "version", "arrays")}
-            for contender in harness.contenders
-        ],
+        "contenders": list(map(_facts, harness.contenders)),
         "method": asdict(request.method),
         "sizes": asdict(request.plan.sizes),
         "memory_limit": harness.memory_limit,
-        "notes": notes,
+        "notes": [*notes, *dict.fromkeys(_caveats(request, harness))],
     }
+
+
+def _facts(contender: Contender) -> dict[str, Any]:
+    keys = ("dist", "backend", "tcp_streams", "version", "arrays", "remark")
+    return {key: getattr(contender, key) for key in keys} | {"transports": contender.transports()}
+
+
+def _caveats(request: Request, harness: Harness) -> Iterator[str]:
+    """Flags that do less than was asked."""
+    asked = request.method.memory_fraction
+    if asked is not None and harness.memory_fraction < asked:
+        yield f"--mem-factor is lowered to {harness.memory_fraction:.2g}, to stay in memory"
+    if request.device_index is not None and request.device == "cpu":
+        # No error, since some launchers add the flag by themselves.
+        yield "--local_rank picks an accelerator, so it has no effect with --device cpu"
+    for contender in harness.contenders:
+        for backend, transport in contender.transports().items():
+            if contender.tcp_streams and transport["streams"] == []:
+                yield f"--tcp-streams has no effect on {backend}: {NO_NETWORK}"
+            elif contender.tcp_streams and backend in ("mpi", "gloo"):
+                yield f"--tcp-streams has no effect on the calls that auto gives to {backend}"
 
 
 def _failures(outcomes: list[Outcome]) -> Iterator[str]:

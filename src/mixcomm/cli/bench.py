@@ -19,8 +19,10 @@ from mixcomm.cli.common import (
     size,
     start_ranks,
 )
+from mixcomm.settings import stream_count
 
 if TYPE_CHECKING:
+    from mixcomm.bench.contenders import Choice
     from mixcomm.bench.session import Request
 
 _DEFAULT_SWEEP = ByteRange(16, 16 << 20, factor=4)
@@ -35,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-np", type=integer(1), metavar="N", help="local ranks to start (default: 2)")
     add_list(add, "--dist", help="mixcomm (the default; also mcr_dl), torch, mpi4py, deepspeed")
     add_list(add, "--backend", help="each library runs on those it has, or else on its default")
+    add_list(add, "--tcp-streams", help="streams between two hosts; several counts are compared")
     add("--device", choices=["cpu", "cuda", "xpu"], help="default: cpu, or cuda for NCCL")
     add("--local_rank", "--local-rank", type=int, metavar="N", help="index of this rank's device")
 
@@ -94,7 +97,6 @@ def run(args: argparse.Namespace) -> int:
 
 def make_request(args: argparse.Namespace) -> "Request":
     from mixcomm.backends import KINDS
-    from mixcomm.bench.contenders import choose
     from mixcomm.bench.dtypes import find_dtypes, find_reductions
     from mixcomm.bench.formats.base import Style
     from mixcomm.bench.harness import Method
@@ -105,12 +107,11 @@ def make_request(args: argparse.Namespace) -> "Request":
         raise ValueError("--format nccl-tests is always in GB/s; leave out --bw-unit Gbps")
     if args.debug and not args.check:
         raise ValueError("--debug prints the checked calls, and -c 0 makes none")
-    backends = names(args.backend)
-    on_gpu = any(name in KINDS and KINDS[name].gpu_only for name in backends)
+    on_gpu = any(name in KINDS and KINDS[name].gpu_only for name in names(args.backend))
     device = args.device or ("cuda" if on_gpu else "cpu")
     unit = args.bw_unit or ("Gbps" if args.format == "ds_bench" else "GBps")
     return Request(
-        choices=choose(names(args.dist) or ["mixcomm"], backends, device),
+        choices=_choices(args, device),
         plan=Plan(
             [each for name, each in OPERATIONS.items() if name in (args.operations or OPERATIONS)],
             _sizes(args),
@@ -136,6 +137,24 @@ def make_request(args: argparse.Namespace) -> "Request":
         debug=args.debug,
         argv=args.argv,
     )
+
+
+def _choices(args: argparse.Namespace, device: str) -> list["Choice"]:
+    from mixcomm.bench.contenders import choose, with_streams
+
+    backends = names(args.backend)
+    choices = choose(names(args.dist) or ["mixcomm"], backends, device)
+    if not args.tcp_streams:
+        return choices
+    counts = []
+    for text in names(args.tcp_streams):
+        try:
+            counts.append(stream_count(text))
+        except ValueError as error:
+            raise ValueError(f"--tcp-streams {text!r}: {error}") from None
+    if device == "cpu" and "auto" not in backends:  # Under mpirun, auto would measure MPI.
+        choices = [c._replace(backend="native") if c.backend == "auto" else c for c in choices]
+    return with_streams(choices, list(dict.fromkeys(counts)), device)
 
 
 def _sizes(args: argparse.Namespace) -> Sizes:

@@ -8,10 +8,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from mixcomm.bench import network
+from mixcomm.bench.output import check_writable, open_console, replace_file
 from mixcomm.bench.sizes import describe_route
 from mixcomm.launch.environment import Placement, detect
 from mixcomm.launch.local import find_mpirun
-from mixcomm.settings import VARIABLES, load_settings
+from mixcomm.settings import VARIABLES, Settings, load_settings
 
 _PACKAGES = {
     "torch": "for torch tensors, torchrun and srun",
@@ -26,29 +28,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     placement = detect()
+    settings = load_settings()
+    links = network.survey(placement, settings)
     if placement is not None and placement.rank != 0:
         return 0  # One report a job is enough.
     from mixcomm import _core, backends
 
+    if args.json:
+        check_writable(args.json)
     facts: dict[str, Any] = {
         "format": "mixcomm-info",
         "version": 1,
         "mixcomm": version(),
         "kernels": _core.kernel_level(),
         "launcher": placement and dataclasses.asdict(placement),
-        "settings": _settings(),
+        "settings": _settings(settings),
         "backends": [_item(b.name, b.available, b.detail) for b in backends.survey()],
         "packages": [*map(_package, _PACKAGES), _mpirun()],
+        "network": links,
     }
     usable = [item["name"] for item in facts["backends"] if item["available"]]
     damage = None
     try:
-        facts["routing"] = _routing(placement, usable)
+        if settings.backend not in (known := ("auto", *backends.NAMES)):
+            raise ValueError(
+                f"MIXCOMM_BACKEND={settings.backend!r} is not one of {', '.join(known)}"
+            )
+        met = tuple(sorted((host["ranks"] for host in links["hosts"]), reverse=True))
+        facts["routing"] = _routing(settings, placement, met, usable)
     except ValueError as error:  # The other facts are still of use.
         facts["routing"], damage = None, error
-    print(_as_text(facts))
+    open_console(placement).out(_as_text(facts), highlight=False)
     if args.json:
-        args.json.write_text(json.dumps(facts, indent=2) + "\n")
+        replace_file(args.json, json.dumps(facts, indent=2) + "\n")
     if damage:
         raise damage
     return 0
@@ -61,8 +73,7 @@ def version() -> str:
         return "(not installed)"
 
 
-def _settings() -> dict[str, Any]:
-    settings = load_settings()
+def _settings(settings: Settings) -> dict[str, Any]:
     names = [variable.removeprefix("MIXCOMM_").lower() for variable in VARIABLES]
     shown = {name: getattr(settings, name) for name in names}
     shown["secret"] = "(set)" if settings.secret else None
@@ -71,15 +82,16 @@ def _settings() -> dict[str, Any]:
     return shown
 
 
-def _routing(placement: Placement | None, usable: list[str]) -> dict[str, Any]:
+def _routing(
+    settings: Settings, placement: Placement | None, met: tuple[int, ...], usable: list[str]
+) -> dict[str, Any]:
     """The routes of `auto` in this job or, outside a job, in one that the table was made for."""
     from mixcomm.routing import Router, Table
     from mixcomm.routing.router import describe_layout
     from mixcomm.routing.table import routes_to_json
 
-    settings = load_settings()
     table = Table.read(settings.tuning) if settings.tuning else None
-    layout = _likely_layout(placement, table.layout if table else None)
+    layout = met or _likely_layout(placement, table.layout if table else None)
     notes = []
     if table and not placement:
         if lacking := sorted(table.backends() - set(usable)):
@@ -99,7 +111,7 @@ def _routing(placement: Placement | None, usable: list[str]) -> dict[str, Any]:
 
 
 def _likely_layout(placement: Placement | None, tuned: tuple[int, ...] | None) -> tuple[int, ...]:
-    """From the launcher's variables alone, since this command does not meet the other ranks."""
+    """From the launcher's variables alone, for when the ranks have not met."""
     if placement is None:
         return tuned or (1,)
     size, here = placement.size, placement.local_size
@@ -140,6 +152,9 @@ def _as_text(facts: dict[str, Any]) -> str:
         for item in facts[section]:
             state = "available" if item["available"] else "missing"
             lines.append(f"  {item['name']:<12}{state:<11}{item['detail']}".rstrip())
+    alone = not facts["launcher"] or facts["launcher"]["size"] == 1
+    lines += ["", f"network of {facts['network']['backend']}"]
+    lines += [f"  {line}" for line in network.describe(facts["network"], alone=alone)]
     if facts["routing"]:
         lines += _routing_as_text(**facts["routing"])
     return "\n".join(lines)

@@ -19,6 +19,7 @@ _PEER_BACKENDS = {"torch": _TORCH_BACKENDS, "mpi4py": ("mpi",), "deepspeed": _TO
 class Choice(NamedTuple):
     dist: str
     backend: str
+    tcp_streams: int | None = None
 
     @property
     def needs_mpi(self) -> bool:
@@ -45,6 +46,27 @@ def choose(dists: Sequence[str], backends: Sequence[str], device: str) -> list[C
     ]
 
 
+def with_streams(choices: Sequence[Choice], counts: Sequence[int], device: str) -> list[Choice]:
+    """Enter each choice that has TCP streams once for each count."""
+    from mixcomm.backends import KINDS
+
+    entered = []
+    for choice in choices:
+        if choice.dist != "mixcomm" or choice.backend in ("mpi", "gloo"):
+            entered.append(choice)
+            continue
+        on_nccl = device != "cpu" if choice.backend == "auto" else KINDS[choice.backend].gpu_only
+        if on_nccl and len(counts) > 1:
+            raise ValueError("NCCL reads its stream count once: give --tcp-streams one count a run")
+        entered += [choice._replace(tcp_streams=count) for count in counts]
+    if not any(choice.tcp_streams for choice in entered):
+        raise ValueError(
+            "--tcp-streams does not reach MPI, Gloo or other libraries: "
+            "add mixcomm's --backend native or tcp"
+        )
+    return entered
+
+
 def _backends_of(dist: str) -> Sequence[str]:
     if dist == "mixcomm":
         from mixcomm.backends import NAMES
@@ -61,7 +83,9 @@ def _backends_of(dist: str) -> Sequence[str]:
 
 def _default(dist: str, device: str) -> str:
     if dist == "mixcomm":
-        return load_settings().backend
+        if (backend := load_settings().backend) not in (known := _backends_of(dist)):
+            raise ValueError(f"MIXCOMM_BACKEND={backend!r} is not one of {', '.join(known)}")
+        return backend
     return "mpi" if dist == "mpi4py" else _TORCH_DEFAULTS[device]
 
 
@@ -87,14 +111,18 @@ def _start(choice: Choice, device: Device, placement: Placement) -> Contender:
     if choice.dist == "mixcomm":
         from mixcomm.bench.contenders.runtime import Runtime
 
-        return Runtime(choice.backend, device)
+        return Runtime(choice.backend, device, tcp_streams=choice.tcp_streams)
     if choice.dist == "mpi4py":
         from mixcomm.bench.contenders.mpi import Mpi4py
 
         return Mpi4py(device, placement.size)
-    from mixcomm.bench.contenders.pytorch import DeepSpeed, Torch
+    if choice.dist == "deepspeed":
+        from mixcomm.bench.contenders.deep_speed import DeepSpeed
 
-    return (Torch if choice.dist == "torch" else DeepSpeed)(choice.backend, device, placement)
+        return DeepSpeed(choice.backend, device, placement)
+    from mixcomm.bench.contenders.pytorch import Torch
+
+    return Torch(choice.backend, device, placement)
 
 
 @contextmanager

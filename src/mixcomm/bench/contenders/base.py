@@ -8,7 +8,9 @@ from mixcomm.bench.arena import Slot
 from mixcomm.bench.devices import Buffer, Device
 from mixcomm.bench.dtypes import DType
 from mixcomm.bench.operations import Case
+from mixcomm.bench.results import label
 from mixcomm.bench.timing import Call
+from mixcomm.bench.transports import Transport
 
 
 class UnsupportedError(Exception):
@@ -28,13 +30,19 @@ class Contender(ABC):
     scratch = 2.0
     version: str
     arrays: str  # What its calls are given, in words.
+    tcp_streams: int | None = None  # The count that it was asked to use.
+    remark: str | None = None  # What else a reader must know to tell what was measured.
 
     def __init__(self, backend: str, device: Device, rank: int, size: int) -> None:
         self.backend, self.device, self.rank, self.size = backend, device, rank, size
 
     @property
     def label(self) -> str:
-        return f"{self.dist}/{self.backend}"
+        return label(self.dist, self.backend, self.tcp_streams)
+
+    def transports(self) -> dict[str, Transport]:
+        """By backend, what its calls travel over on this rank, where the library tells."""
+        return {}
 
     @abstractmethod
     def wrap(self, buffer: Buffer, dtype: DType) -> Any:

@@ -1,9 +1,7 @@
-"""torch.distributed and DeepSpeed's layer over it, called directly."""
+"""torch.distributed, called directly."""
 
 import os
 import socket
-import sys
-from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -70,28 +68,6 @@ class Torch(Contender):
     def close(self, *, failed: bool) -> None:
         if self._owns_world and not failed:
             torch.distributed.destroy_process_group()
-
-
-class DeepSpeed(Torch):
-    dist = "deepspeed"
-    referee_order = 3
-
-    def __init__(self, backend: str, device: Device, placement: Placement) -> None:
-        super().__init__(backend, device, placement)
-        os.environ.setdefault("DS_ACCELERATOR", device.kind)
-        with redirect_stdout(sys.stderr):  # It logs to stdout, where scripts read our table.
-            import deepspeed
-
-            deepspeed.init_distributed(backend)  # It adopts torch's group.
-        self._api = deepspeed.comm
-        self.version = f"{deepspeed.__version__}, torch {self.version}"
-
-    def awaited(self, start: Call) -> Call:
-        def call() -> None:
-            if (work := start()) is not None:  # Some of its calls block, whatever they are asked.
-                work.wait()
-
-        return call
 
 
 def _meeting_point(placement: Placement) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from mixcomm.bench.devices import Buffer, Device
 from mixcomm.bench.dtypes import DType
 from mixcomm.bench.operations import Case
 from mixcomm.bench.timing import Call
+from mixcomm.bench.transports import Transport, backends_in_use, transport_of
 from mixcomm.startup import init
 
 # Gloo's barrier lets ranks go as much as a millisecond apart.
@@ -23,7 +24,14 @@ class Runtime(Contender):
     dist = "mixcomm"
     refusals = (TypeError,)
 
-    def __init__(self, backend: str, device: Device, tuning: str | None = None) -> None:
+    def __init__(
+        self,
+        backend: str,
+        device: Device,
+        tuning: str | None = None,
+        tcp_streams: int | None = None,
+    ) -> None:
+        self.tcp_streams = tcp_streams
         self._has_torch = find_spec("torch") is not None
         if self._has_torch:
             import_module("torch")  # Here all ranks wait for it together, and none in a barrier.
@@ -33,14 +41,19 @@ class Runtime(Contender):
         except PackageNotFoundError:
             self.version = "from source"
         gpu = device.index if device.kind == "cuda" else None
-        self._comm = comm = init(backend=backend, tuning=tuning, device=gpu)
+        self._comm = comm = init(
+            backend=backend, tuning=tuning, device=gpu, tcp_streams=tcp_streams
+        )
         super().__init__(backend, device, comm.rank, comm.size)
         routes = comm.stats()["routes"].get(device.kind, {}) if backend == "auto" else {}
-        used = {entry["backend"] for ranges in routes.values() for entry in ranges} or {backend}
+        self._used = backends_in_use(comm, backend, device.kind)
         barrier = routes["barrier"][0]["backend"] if routes else backend
         self.referee_order = _REFEREE_ORDER.get(barrier, 1)
-        if used == {"native"} and device.kind == "cpu":
+        if self._used == ["native"] and device.kind == "cpu":
             self.scratch = 0.0  # Data streams through buffers of a fixed size.
+
+    def transports(self) -> dict[str, Transport]:
+        return {name: transport_of(self._comm, name) for name in self._used}
 
     def wrap(self, buffer: Buffer, dtype: DType) -> Any:
         if self._has_torch:

@@ -8,8 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from mixcomm.bench.results import Outcome, Result, Skipped
+from mixcomm.bench.results import Outcome, Result, Skipped, label
 from mixcomm.bench.sizes import format_size
+from mixcomm.bench.transports import describe_transport
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class BlockPrinter(Printer):
         self._op = ""
         self._held: dict[str, list[Result]] = {}
 
+    def start(self) -> None:
+        for contender in self._meta["contenders"]:
+            for path in paths_of(contender):
+                self._remark(f"{label_of(contender)}: {path}")
+        super().start()
+
     def show(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
             if outcome.op != self._op:
@@ -83,6 +90,18 @@ class BlockPrinter(Printer):
     @abstractmethod
     def _block(self, results: list[Result]) -> None:
         """Print one contender's results for one operation."""
+
+
+def label_of(contender: dict[str, Any]) -> str:
+    """Of an entry in `meta["contenders"]`."""
+    return label(contender["dist"], contender["backend"], contender.get("tcp_streams"))
+
+
+def paths_of(contender: dict[str, Any]) -> list[str]:
+    """What the calls of an entry in `meta["contenders"]` travel over."""
+    transports = contender.get("transports", {}).items()
+    paths = [f"{name}: {describe_transport(transport)}" for name, transport in transports]
+    return [*paths, *filter(None, [contender.get("remark")])]
 
 
 def describe(outcome: Outcome) -> str:

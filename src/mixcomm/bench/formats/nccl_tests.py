@@ -9,7 +9,7 @@ from mixcomm.bench.formats.base import BlockPrinter, describe
 from mixcomm.bench.operations import OPERATIONS
 from mixcomm.bench.results import Result
 
-_TEST_NAMES = {"all_to_all": "alltoall", "pt2pt": "sendrecv"}
+_TEST_NAMES = {"all_to_all": "alltoall"}
 _HEADING = (
     f"#\n#{'out-of-place':>74}{'in-place':>31}\n"
     "#       size         count      type   redop    root"
@@ -29,6 +29,8 @@ class NcclTests(BlockPrinter):
         self._remark(f"mixcomm bench of {first.contender}")
         self._remark(f"Collective test starting: {test}")
         self._settings(results)
+        if first.op == "pt2pt":
+            self._remark("One way, from rank 0 to rank 1: not comparable with a send/receive ring.")
         if any(len(row) == 1 for row in rows):
             self._remark("Where only one placement was measured, the other repeats its figures.")
         self._line(_HEADING)

@@ -5,15 +5,16 @@ from typing import Any
 
 from rich.console import Console
 
-from mixcomm.bench.formats.base import Printer, Style, describe
+from mixcomm.bench.formats.base import Printer, Style, describe, label_of, paths_of
 from mixcomm.bench.results import Outcome, Result
 from mixcomm.bench.sizes import format_size
+from mixcomm.bench.transports import describe_traffic
 
 
 class Table(Printer):
     def __init__(self, console: Console, style: Style, meta: dict[str, Any]) -> None:
         super().__init__(console, style, meta)
-        self._labels = [f"{each['dist']}/{each['backend']}" for each in meta["contenders"]]
+        self._labels = list(map(label_of, meta["contenders"]))
         self._compares = len(self._labels) > 1
         self._title = ""
         self._measured = self._wrong = 0
@@ -25,6 +26,8 @@ class Table(Printer):
         self._line(f"mixcomm bench: {_count(meta['ranks'], 'rank')} on {hosts}, {device}", "bold")
         for label, contender in zip(self._labels, meta["contenders"], strict=True):
             self._line(f"  {label} ({contender['version']}) on {contender['arrays']}")
+            for path in paths_of(contender):
+                self._line(f"    {path}")
         unit = "Gbit/s" if self._style.unit == "Gbps" else "GB/s"
         self._line("Times are microseconds a call on the slowest rank. mean to max: single calls,")
         self._line(
@@ -43,6 +46,14 @@ class Table(Printer):
                 self._explain(outcome)
 
     def finish(self) -> None:
+        traffic = [
+            f"  {label_of(contender)}: {describe_traffic(transport)}"
+            for contender in self._meta["contenders"]
+            for transport in contender.get("transports", {}).values()
+            if transport["streams"]
+        ]
+        if traffic:
+            self._line("\n".join(["\nSent and received on each TCP stream of rank 0:", *traffic]))
         if self._meta["complete"] and self._measured and not self._wrong:
             checked = self._meta["method"]["checks"] > 0
             verdict = "all checked and right" if checked else "not checked"
