@@ -113,6 +113,17 @@ def test_leaving_a_with_block_by_an_exception_keeps_it_and_frees_the_peers(ranks
     ranks(2).run(raise_inside_with)
 
 
+def init_as_on_condas_python(comm):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(os, "memfd_create")
+        with mixcomm.init() as new:
+            return count_ranks(new)
+
+
+def test_a_python_without_memfd_create(ranks):
+    assert ranks(2).run(init_as_on_condas_python) == [2, 2]
+
+
 def init_without_memfd(comm):
     if comm.rank == 0:
         os.memfd_create = mock.Mock(side_effect=OSError(errno.EPERM, os.strerror(errno.EPERM)))

@@ -1,5 +1,6 @@
 """Starts `native` and `tcp`, whose data path is in C++."""
 
+import ctypes
 import errno
 import os
 import secrets
@@ -14,6 +15,7 @@ from mixcomm.launch.membership import reserve_descriptors
 
 _LOOPBACK = ("127.0.0.1", "127.0.0.1")
 _TOKEN_BYTES = 16
+_MFD_CLOEXEC = 1
 
 
 def start(name: str, control: Control, engine: _core.Engine) -> _core.Native:
@@ -63,7 +65,7 @@ def _share_memory(control: Control, neighbours: Sequence[int], opened: ExitStack
         if group.rank != first or not others:
             return None
         try:
-            fd = os.memfd_create("mixcomm")
+            fd = _memfd_create("mixcomm")
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSYS):
                 raise
@@ -85,6 +87,15 @@ def _share_memory(control: Control, neighbours: Sequence[int], opened: ExitStack
 
     created = control.together("creating shared memory", create)
     return control.together("sharing memory", lambda: hand_round(created))
+
+
+def _memfd_create(name: str) -> int:
+    if hasattr(os, "memfd_create"):  # conda's Python lacks it, being built against an old glibc.
+        return os.memfd_create(name)
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def _listen(
