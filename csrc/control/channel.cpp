@@ -9,6 +9,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "control/timekeeper.h"
 #include "control/wire.h"
 
 namespace mixcomm {
@@ -52,6 +53,8 @@ Channel::Channel(const std::vector<int>& sockets) : links_(sockets.size()) {
   for (size_t peer = 0; peer < sockets.size(); ++peer) {
     links_[peer].socket = Descriptor(sockets[peer]);
   }
+  timekeeper_ = std::make_unique<Timekeeper>(*this, sockets[0] < 0, sockets.size());
+  listeners_[Timekeeper::kGroup] = timekeeper_.get();
 }
 
 Channel::~Channel() {
@@ -89,6 +92,10 @@ void Channel::send(int peer, uint64_t group, Frame frame) {
 }
 
 void Channel::hurry() { eventfd_write(wakeup_.get(), 1); }
+
+bool Channel::anyone_waits() const {
+  return std::ranges::any_of(listeners_, [](auto entry) { return entry.second->is_waiting(); });
+}
 
 void Channel::serve() {
   auto last_tick = Clock::now();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -16,12 +17,14 @@ namespace mixcomm {
 
 // A message from one rank's control thread to another's.
 struct Frame {
-  enum class Type : uint8_t { Note, Notice, Poison, Question, Answer, Closing, Left };
+  enum class Type : uint8_t { Note, Notice, Poison, Question, Answer, Place, Closing, Left };
 
   Type type;
   std::string payload;
   Descriptor attachment = {};  // crosses Unix sockets only
 };
+
+class Timekeeper;
 
 // One socket to every other rank of the job, apart from all backends, and a thread that serves
 // them whatever the program is doing. All communicators of one `init` share it.
@@ -33,6 +36,7 @@ class Channel {
     virtual void on_frame(int peer, Frame frame) = 0;
     virtual void on_disconnect(int peer) = 0;
     virtual void on_tick(Seconds elapsed) = 0;
+    virtual bool is_waiting() const = 0;
 
    protected:
     ~Listener() = default;
@@ -52,6 +56,9 @@ class Channel {
   void send(int peer, uint64_t group, Frame frame);
   // Makes the next tick come now.
   void hurry();
+  // For a listener: whether any communicator of this rank waits for a peer.
+  bool anyone_waits() const;
+  Timekeeper& timekeeper() { return *timekeeper_; }
 
  private:
   struct Outgoing {
@@ -79,6 +86,7 @@ class Channel {
   std::map<uint64_t, Listener*> listeners_;
   std::vector<int> disconnected_;
   std::mutex listeners_mutex_;  // held during every call of a listener
+  std::unique_ptr<Timekeeper> timekeeper_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

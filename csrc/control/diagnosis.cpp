@@ -56,11 +56,68 @@ class Camps {
   std::vector<Camp> camps_;
 };
 
-std::string whereabouts(const Witness& witness) {
-  if (!witness.answered) return "no answer (stopped, frozen or cut off)";
+std::string at_place(const Witness& witness) {
+  return witness.place && !witness.place->empty() ? " at " + *witness.place : "";
+}
+
+// Whether no rank can have finished `call` before all had entered it.
+bool needs_everyone(const Signature& call) {
+  const bool launched = call.backend == BackendId::Nccl || call.backend == BackendId::TorchNccl;
+  const bool moves_nothing = call.op > Op::Barrier && call.count == 0;
+  return !call.rejected && call.root == Signature::kNoRoot && !launched && !moves_nothing;
+}
+
+// What is known of a rank that does not answer: its earlier answers, or our own finished calls.
+std::string last_seen(const Witness& silent, const Witness& self) {
+  const Signature* last = silent.position ? &silent.position->last : nullptr;
+  for (uint32_t back = 2; !last && self.position && back <= Position::kWindow; ++back) {
+    const Signature* call = self.position->find(self.position->next - back);
+    if (call && needs_everyone(*call)) last = call;
+  }
+  if (!last) return "";
+  return last->op == Op::Init
+             ? ", last seen in init"
+             : ", last seen in " + name_call(last->number) + ", " + last->describe();
+}
+
+std::string whereabouts(const Witness& witness, const Witness& self) {
+  if (!witness.answered) return "no answer (stopped, frozen or cut off)" + last_seen(witness, self);
   const Signature& last = witness.position->last;
-  if (last.op == Op::Init) return "alive, with no collective made yet";
-  return "alive, last entered " + name_call(last.number) + ", " + last.describe();
+  const std::string now =
+      (witness.position->is_waiting ? "alive and waiting" : "alive") + at_place(witness);
+  if (last.op == Op::Init) return now + ", with no collective made yet";
+  return now + ", last entered " + name_call(last.number) + ", " + last.describe();
+}
+
+// `awaited` are the ranks that this one needs. Those that wait too are probably victims: of a
+// silent rank anywhere in the group, or else of an awaited one that is busy with something else.
+Stall explain(std::span<const Witness> witnesses, int me, const std::vector<int>& awaited,
+              const std::string& what, Seconds waited) {
+  std::vector<int> silent, busy, all;
+  Camps listed;
+  for (int rank : awaited) {
+    const Witness& witness = witnesses[rank];
+    listed.add(whereabouts(witness, witnesses[me]), witness.world_rank);
+    all.push_back(witness.world_rank);
+    if (!witness.answered) {
+      silent.push_back(witness.world_rank);
+    } else if (!witness.position->is_waiting) {
+      busy.push_back(witness.world_rank);
+    }
+  }
+  for (const Witness& witness : witnesses) {
+    if (witness.answered || !busy.empty() || std::ranges::count(all, witness.world_rank)) continue;
+    listed.add(whereabouts(witness, witnesses[me]), witness.world_rank);
+    silent.push_back(witness.world_rank);
+  }
+  std::vector<int> blamed = !silent.empty() ? silent : !busy.empty() ? busy : all;
+  std::ranges::sort(blamed);
+  std::string message = what + " has waited " + format_seconds(waited) + " for " +
+                        name_ranks(blamed) + ":" + listed.list();
+  if (const std::string place = at_place(witnesses[me]); !place.empty()) {
+    message += "\n  " + name_ranks({witnesses[me].world_rank}) + " waits" + place;
+  }
+  return {{Failure::Kind::Timeout, blamed, message}, silent.empty() && busy.empty()};
 }
 
 }  // namespace
@@ -82,34 +139,28 @@ std::optional<Failure> find_mismatch(std::span<const Witness> witnesses, uint32_
   return std::nullopt;
 }
 
-Failure explain_stalled_call(std::span<const Witness> witnesses, const Signature& call,
-                             Seconds waited) {
-  Camps absent, everyone;
+Stall explain_stalled_call(std::span<const Witness> witnesses, int me, const Signature& call,
+                           Seconds waited) {
+  std::vector<int> absent;
+  for (int rank = 0; rank < std::ssize(witnesses); ++rank) {
+    const Witness& witness = witnesses[rank];
+    if (!witness.answered || !witness.position->has_entered(call.number)) absent.push_back(rank);
+  }
+  const std::string what = name_call(call.number) + ", " + call.describe() + ",";
+  if (!absent.empty()) return explain(witnesses, me, absent, what, waited);
+  Camps all;
   for (const Witness& witness : witnesses) {
-    everyone.add(whereabouts(witness), witness.world_rank);
-    if (!witness.answered || !witness.position->has_entered(call.number)) {
-      absent.add(whereabouts(witness), witness.world_rank);
-    }
+    all.add(whereabouts(witness, witnesses[me]), witness.world_rank);
   }
-  const std::string message =
-      name_call(call.number) + ", " + call.describe() + ", has waited " + format_seconds(waited);
-  if (absent.size() == 0) {
-    return {Failure::Kind::Timeout, everyone.ranks(),
-            message + " although every rank entered it:" + everyone.list()};
-  }
-  return {Failure::Kind::Timeout, absent.ranks(),
-          message + " for " + name_ranks(absent.ranks()) + ":" + absent.list()};
+  return {{Failure::Kind::Timeout, all.ranks(),
+           what + " has waited " + format_seconds(waited) +
+               " although every rank entered it:" + all.list()},
+          false};
 }
 
-Failure explain_stalled_transfer(std::span<const Witness> witnesses,
-                                 const StalledTransfer& transfer, Seconds waited) {
-  Camps peers;
-  for (int peer : transfer.peers) {
-    peers.add(whereabouts(witnesses[peer]), witnesses[peer].world_rank);
-  }
-  return {Failure::Kind::Timeout, peers.ranks(),
-          transfer.description + " has waited " + format_seconds(waited) + " for " +
-              name_ranks(peers.ranks()) + ":" + peers.list()};
+Stall explain_stalled_transfer(std::span<const Witness> witnesses, int me,
+                               const StalledTransfer& transfer, Seconds waited) {
+  return explain(witnesses, me, transfer.peers, transfer.description, waited);
 }
 
 std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> counts,

@@ -14,24 +14,30 @@ namespace mixcomm {
 
 struct Witness {
   int world_rank;
-  std::optional<Position> position;  // absent until it answers
-  bool answered = false;             // whether it answered the latest question
+  std::optional<Position> position;       // absent until it answers
+  bool answered = false;                  // whether it answered the latest question
+  std::optional<std::string> place = {};  // its program's file and line, or empty if unknown
 };
 
 // The earliest call, up to `number`, on which the witnesses disagree.
 std::optional<Failure> find_mismatch(std::span<const Witness> witnesses, uint32_t number);
 
-// Who keeps collective `call` waiting.
-Failure explain_stalled_call(std::span<const Witness> witnesses, const Signature& call,
-                             Seconds waited);
+struct Stall {
+  Failure failure;
+  bool is_second_hand;  // the ranks that it blames are all waiting for others in their turn
+};
+
+// Who keeps rank `me` waiting in collective `call`.
+Stall explain_stalled_call(std::span<const Witness> witnesses, int me, const Signature& call,
+                           Seconds waited);
 
 // A send or receive that this rank waits for.
 struct StalledTransfer {
   std::string description;
   std::vector<int> peers;  // ranks in the group
 };
-Failure explain_stalled_transfer(std::span<const Witness> witnesses,
-                                 const StalledTransfer& transfer, Seconds waited);
+Stall explain_stalled_transfer(std::span<const Witness> witnesses, int me,
+                               const StalledTransfer& transfer, Seconds waited);
 
 // `counts[r]` holds what rank r of an all_to_all sends to each rank, then what it expects of each.
 std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> counts,

@@ -7,18 +7,14 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "control/interrupts.h"
 #include "control/wire.h"
 
 namespace mixcomm {
 namespace {
 
 // How long an uncancellable call gets to end by itself after the group has failed.
-constexpr Seconds kLastChance{1};
-
-struct Question {
-  uint32_t id;
-  uint32_t number;
-};
+constexpr Seconds kLastChance{0.5};
 
 std::string encode(const Failure& failure) {
   std::string bytes = to_wire(failure.kind) + to_wire(static_cast<uint32_t>(failure.ranks.size()));
@@ -52,11 +48,12 @@ Group::TransferWatch::~TransferWatch() {
 }
 
 Group::Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> world_ranks, int rank,
-             Seconds timeout)
+             Seconds timeout, const Group* parent)
     : id_(id),
       world_ranks_(std::move(world_ranks)),
       rank_(rank),
       timeout_(timeout),
+      journal_(id, size(), parent ? &parent->journal_ : nullptr),
       channel_(channel),
       peers_(world_ranks_.size()),
       watchdog_(*this, timeout) {
@@ -66,6 +63,7 @@ Group::Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> wor
     abort(std::string("cannot start a thread (see ulimit -u, -v and -n): ") + error.what());
     raise();
   }
+  if (const auto trace = parent ? parent->journal_.trace() : nullptr) trace_to(trace);
 }
 
 Group::~Group() { leave(); }
@@ -75,7 +73,32 @@ std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ran
   std::shared_ptr<Channel> shared = channel();
   if (!shared) throw std::logic_error("the parent communicator is closed");
   return make_fork_safe<Group>(std::move(shared), id, std::move(world_ranks), rank,
-                               timeout.value_or(timeout_));
+                               timeout.value_or(timeout_), this);
+}
+
+void Group::set_logging(bool on) {
+  journal_.log().on = on;
+  if (const auto shared = channel(); shared && on) shared->timekeeper().start(nullptr);
+}
+
+void Group::trace_to(std::shared_ptr<Trace> trace) {
+  journal_.trace_to(trace);
+  std::string members;
+  for (int rank : world_ranks_) members += std::to_string(rank) + " ";
+  journal_.note("members", members);
+  if (const auto shared = channel()) shared->timekeeper().start(trace);
+}
+
+std::vector<Timekeeper::Reading> Group::clock_readings() {
+  const auto shared = channel();
+  return shared ? shared->timekeeper().readings() : std::vector<Timekeeper::Reading>();
+}
+
+void Group::set_uncancellable(bool uncancellable) {
+  thread_local const bool is_main = gettid() == getpid();
+  interrupts_before_.store(uncancellable && is_main ? int64_t{interrupts} : -1,
+                           std::memory_order_relaxed);
+  uncancellable_.store(uncancellable, std::memory_order_relaxed);
 }
 
 void Group::enter(Signature& signature) {
@@ -180,6 +203,8 @@ void Group::leave() {
   if (!shared) return;
   announce_closing();
   send_to_peers(Frame::Type::Left, {});
+  journal_.note("closed");
+  journal_.trace_to(nullptr);
   record({Failure::Kind::Other, {world_rank()}, "the communicator is closed"}, false);
   shared->detach(id_);
   std::lock_guard lock(mutex_);
@@ -209,11 +234,10 @@ void Group::on_frame(int world_rank, Frame frame) {
       record(decode_failure(payload), false);
       break;
     case Frame::Type::Question:
-      if (const auto question = take<Question>(payload)) {
-        Position position = history_.position_at(question->number);
-        position.question = question->id;
-        send(from, {Frame::Type::Answer, to_wire(position)});
-      }
+      if (const auto question = take<Question>(payload)) answer(from, *question);
+      break;
+    case Frame::Type::Place:
+      watchdog_.hear_place(from, std::move(frame.payload));
       break;
     case Frame::Type::Answer:
       if (const auto position = take<Position>(payload)) watchdog_.hear(from, *position);
@@ -243,6 +267,10 @@ void Group::on_disconnect(int world_rank) {
 
 void Group::on_tick(Seconds elapsed) {
   if (failed()) return end_process_if_stuck(elapsed);
+  if (const int64_t before = interrupts_before_; before >= 0 && before != interrupts) {
+    return abort("was interrupted by Ctrl-C");
+  }
+  tell_place();
   // Read in this order, `call` is the watched one if the id has not changed meanwhile.
   const uint64_t watched = watched_.load(std::memory_order_acquire);
   const Signature call = history_.last();
@@ -261,6 +289,11 @@ void Group::on_tick(Seconds elapsed) {
   watchdog_.tick(elapsed, wait, disputed);
 }
 
+bool Group::is_waiting() const {
+  std::lock_guard lock(mutex_);
+  return watched_ != 0 || !stalled_transfers_.empty();
+}
+
 void Group::end_process_if_stuck(Seconds elapsed) {
   if (!uncancellable_) return;
   if (stuck_for_ < kLastChance) return void(stuck_for_ += elapsed);
@@ -274,19 +307,43 @@ void Group::end_process_if_stuck(Seconds elapsed) {
 }
 
 // This rank, and those that have left, answer without a message.
-void Group::ask(int rank, uint32_t question, uint32_t number) {
-  if (rank != rank_ && presence(rank) != Presence::Left) {
-    return send(rank, {Frame::Type::Question, to_wire(Question{question, number})});
-  }
-  Position position = rank == rank_ ? history_.position_at(number) : peers_[rank].farewell;
-  position.question = question;
+void Group::ask(int rank, Question question) {
+  if (rank == rank_) return answer(rank, question);
+  if (presence(rank) != Presence::Left)
+    return send(rank, {Frame::Type::Question, to_wire(question)});
+  Position position = peers_[rank].farewell;
+  position.question = question.id;
   watchdog_.hear(rank, position);
+  watchdog_.hear_place(rank, {});
+}
+
+void Group::answer(int rank, Question question) {
+  Position position = history_.position_at(question.number);
+  position.question = question.id;
+  position.is_waiting = channel()->anyone_waits();
+  if (rank == rank_) {
+    watchdog_.hear(rank, position);
+  } else {
+    send(rank, {Frame::Type::Answer, to_wire(position)});
+  }
+  if (!question.wants_place || std::ranges::count(want_place_, rank)) return;
+  want_place_.push_back(rank);
+  locator_.start(caller_);
+}
+
+void Group::tell_place() {
+  const std::optional<std::string> place = locator_.take();
+  if (!place) return;
+  for (int rank : std::exchange(want_place_, {})) {
+    rank == rank_ ? watchdog_.hear_place(rank, *place) : send(rank, {Frame::Type::Place, *place});
+  }
 }
 
 void Group::record(Failure failure, bool tell_peers) {
   const std::string encoded = encode(failure);
   std::lock_guard lock(mutex_);
   if (failure_) return;
+  journal_.note("failure", failure.error_class() + (": " + failure.message));
   failure_.emplace(std::move(failure));
   // The peers are told first, so that they hear the cause before they see this rank go.
   for (int peer = 0; tell_peers && channel_ && peer < size(); ++peer) {

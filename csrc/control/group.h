@@ -11,8 +11,11 @@
 
 #include "control/channel.h"
 #include "control/history.h"
+#include "control/locator.h"
+#include "control/timekeeper.h"
 #include "control/watchdog.h"
 #include "core/failure.h"
+#include "watch/journal.h"
 
 namespace mixcomm {
 
@@ -42,7 +45,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
 
   // Every rank must have made its Group before any of them uses it.
   Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> world_ranks, int rank,
-        Seconds timeout);
+        Seconds timeout, const Group* parent = nullptr);
   ~Group();
   std::shared_ptr<Group> make_child(uint64_t id, std::vector<int> world_ranks, int rank,
                                     std::optional<Seconds> timeout) const;
@@ -61,7 +64,16 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
     refuse_forked_child();
     if (closed_to_calls_.load(std::memory_order_relaxed)) refuse("is closed");
     check();
+    note_caller();
   }
+  // A diagnosis gives the file and line of the thread that last issued or awaited a call.
+  void note_caller() { caller_.store(pthread_self(), std::memory_order_relaxed); }
+
+  Journal& journal() { return journal_; }
+  void set_logging(bool on);
+  // For this communicator and those split from it later.
+  void trace_to(std::shared_ptr<Trace> trace);
+  std::vector<Timekeeper::Reading> clock_readings();
 
   // Collectives, one at a time. `enter` numbers the call; it is watched until `exit`.
   void enter(Signature& signature);
@@ -69,9 +81,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   void exit() { watched_.store(0, std::memory_order_release); }
   Signature current_call() const { return history_.last(); }
   // While this is set, a failure of the group cannot be raised, so it ends the process.
-  void set_uncancellable(bool uncancellable) {
-    uncancellable_.store(uncancellable, std::memory_order_relaxed);
-  }
+  void set_uncancellable(bool uncancellable);
   // Notes belong to the call in progress, and arrive in the order sent.
   void send_note(int to, Note note);
   Note receive_note(int from);
@@ -114,12 +124,15 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   void on_frame(int world_rank, Frame frame) override;
   void on_disconnect(int world_rank) override;
   void on_tick(Seconds elapsed) override;
+  bool is_waiting() const override;
 
   [[noreturn]] void refuse(const char* reason) const;
   template <class Ready>
   void await_news(Ready ready);
   void end_process_if_stuck(Seconds elapsed);
-  void ask(int rank, uint32_t question, uint32_t number);
+  void ask(int rank, Question question);
+  void answer(int rank, Question question);
+  void tell_place();
   void record(Failure failure, bool tell_peers);
   void fail_if_deserted(const Signature& call);
   void send(int to, Frame frame);
@@ -134,11 +147,15 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   const unsigned born_ = fork_generation();
 
   History history_;
+  Journal journal_;
+  std::atomic<pthread_t> caller_ = pthread_self();
   uint64_t waits_ = 0;
   std::atomic<uint64_t> watched_ = 0;  // the id of the collective's wait, or 0 between calls
   std::atomic<bool> failed_ = false;
   std::atomic<bool> closed_to_calls_ = false;
   std::atomic<bool> uncancellable_ = false;
+  // While the main thread is in an uncancellable call: the count of Ctrl-Cs before it. Else -1.
+  std::atomic<int64_t> interrupts_before_ = -1;
   std::atomic<bool> anyone_closing_ = false;
   Doorbell news_;
 
@@ -155,6 +172,8 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   // The control thread's alone.
   Watchdog watchdog_;
   Seconds stuck_for_{};
+  Locator locator_;
+  std::vector<int> want_place_;
 };
 
 }  // namespace mixcomm

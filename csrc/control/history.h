@@ -8,12 +8,19 @@
 
 namespace mixcomm {
 
+struct Question {
+  uint32_t id;
+  uint32_t number;
+  uint32_t wants_place;  // whether the program's file and line should follow the answer
+};
+
 // Where a rank stands, as told to a peer that asked about one call.
 struct Position {
   static constexpr uint32_t kWindow = 16;
 
   uint32_t question = 0;
-  uint32_t next = 0;  // the number of the first call that it has not entered
+  uint32_t next = 0;        // the number of the first call that it has not entered
+  uint64_t is_waiting = 0;  // for a peer, in any communicator
   Signature last;
   // The calls up to the one asked about, by number modulo kWindow, as far as it recalls them.
   std::array<Signature, kWindow> calls;
@@ -46,7 +53,7 @@ class History {
 
   Position position_at(uint32_t number) const {
     std::lock_guard lock(mutex_);
-    Position position{0, next_, ring_[(next_ - 1) % kLength], {}};
+    Position position{0, next_, 0, ring_[(next_ - 1) % kLength], {}};
     for (uint32_t back = 0; back < Position::kWindow; ++back) {
       position.calls[(number - back) % Position::kWindow] = ring_[(number - back) % kLength];
     }

@@ -15,6 +15,8 @@ constexpr Seconds kAnswerTime{1};
 // Once ranks disagree, latecomers get this long to arrive, as they may settle who is the odd one.
 constexpr Seconds kLatecomerTime{2};
 constexpr Seconds kLatestWarning{60};
+// A rank that waits for ranks that are waiting too lets them time out first: they know the cause.
+constexpr Seconds kDeference{1.5};
 
 }  // namespace
 
@@ -33,7 +35,7 @@ void Watchdog::tick(Seconds elapsed, const std::optional<Wait>& wait,
   if (wait->id != std::exchange(wait_id_, wait->id)) {
     waited_ = since_mismatch_ = {};
     next_alarm_ = std::min(timeout_ / 2, kLatestWarning);
-    roll_called_ = false;
+    roll_called_ = deferred_ = false;
     return;
   }
   waited_ += elapsed;
@@ -42,7 +44,8 @@ void Watchdog::tick(Seconds elapsed, const std::optional<Wait>& wait,
       look_for_mismatch(wait->call.number, false, elapsed)) {
     return;
   }
-  if (waited_ >= next_alarm_) sound_alarm(*wait);
+  // The roll call starts early, so that a silent rank does not delay the alarm.
+  if (waited_ >= std::max(next_alarm_ - kAnswerTime, next_alarm_ * 0.75)) sound_alarm(*wait);
 }
 
 void Watchdog::hear(int rank, const Position& position) {
@@ -59,8 +62,9 @@ void Watchdog::ask(uint32_t number, bool everyone) {
     Witness& witness = witnesses_[rank];
     if (new_subject) witness.position.reset();
     if (new_subject || everyone) witness.answered = false;
+    if (everyone) witness.place.reset();
     if (!witness.answered || !witness.position->has_entered(number)) {
-      group_.ask(rank, question_, number);
+      group_.ask(rank, {question_, number, everyone});
     }
   }
 }
@@ -92,13 +96,20 @@ bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed)
 
 void Watchdog::sound_alarm(const Wait& wait) {
   if (!std::exchange(roll_called_, true)) ask(wait.call.number, true);
-  const bool all_answered = std::ranges::all_of(witnesses_, &Witness::answered);
-  if (!all_answered && since_question_ < kAnswerTime) return;
+  const bool all_answered = std::ranges::all_of(
+      witnesses_, [](const Witness& witness) { return witness.answered && witness.place; });
+  if (waited_ < next_alarm_ || (!all_answered && since_question_ < kAnswerTime)) return;
   roll_called_ = false;
 
-  Failure failure = wait.transfer ? explain_stalled_transfer(witnesses_, *wait.transfer, waited_)
-                                  : explain_stalled_call(witnesses_, wait.call, waited_);
+  const int me = group_.rank();
+  auto [failure, is_second_hand] =
+      wait.transfer ? explain_stalled_transfer(witnesses_, me, *wait.transfer, waited_)
+                    : explain_stalled_call(witnesses_, me, wait.call, waited_);
   if (waited_ >= timeout_) {
+    if (is_second_hand && !std::exchange(deferred_, true)) {
+      next_alarm_ = waited_ + kDeference;
+      return;
+    }
     failure.message = "timed out: " + failure.message;
     group_.fail(std::move(failure));
     return;

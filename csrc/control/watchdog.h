@@ -25,6 +25,7 @@ class Watchdog {
   // `disputed` is a call on which a backend saw the ranks disagree.
   void tick(Seconds elapsed, const std::optional<Wait>& wait, std::optional<uint32_t> disputed);
   void hear(int rank, const Position& position);
+  void hear_place(int rank, std::string place) { witnesses_[rank].place = std::move(place); }
 
  private:
   void ask(uint32_t number, bool everyone);
@@ -44,6 +45,7 @@ class Watchdog {
   Seconds waited_{};
   Seconds next_alarm_{};  // a warning, and then the timeout
   bool roll_called_ = false;
+  bool deferred_ = false;
 };
 
 }  // namespace mixcomm

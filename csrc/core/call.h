@@ -17,6 +17,12 @@ struct Call {
   std::vector<size_t> counts;
   std::vector<size_t> recv_counts;
   std::vector<Buffer> fused;  // if any, an all_reduce of these, end to end, with no `out` or `in`
+
+  // The GPU that holds its tensors, or -1.
+  int device() const {
+    if (!fused.empty()) return fused.front().device;
+    return out ? out->device : in ? in->device : -1;
+  }
 };
 
 }  // namespace mixcomm

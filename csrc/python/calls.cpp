@@ -89,11 +89,6 @@ std::vector<Call> fuse(nb::list tensors, std::string_view op, size_t bucket_byte
   return calls;
 }
 
-int device_of(const Call& call) {
-  if (!call.fused.empty()) return call.fused.front().device;
-  return call.out ? call.out->device : call.in ? call.in->device : -1;
-}
-
 // Null for an uneven all_to_all, which has no size that all ranks know.
 std::optional<size_t> bytes_of(const Call& call) {
   const Signature& signature = call.signature;
@@ -123,7 +118,7 @@ void bind_calls(nb::module_& module) {
       .def_prop_ro("itemsize", [](const Call& call) { return call.signature.dtype.size(); })
       .def_prop_ro("root", [](const Call& call) { return call.signature.root; })
       .def_prop_ro("nbytes", bytes_of)
-      .def_prop_ro("device", device_of)
+      .def_prop_ro("device", &Call::device)
       .def_prop_ro("out", [](const Call& call) { return call.out; })
       .def_prop_ro("x", [](const Call& call) { return call.in; })
       .def_prop_ro("fused", [](const Call& call) { return call.fused; })

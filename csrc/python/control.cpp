@@ -6,12 +6,14 @@
 #include <nanobind/stl/vector.h>
 
 #include "control/group.h"
+#include "control/interrupts.h"
 #include "python/python.h"
 
 namespace mixcomm {
 
 void bind_control(nb::module_& module) {
   using namespace nb::literals;
+  module.def("count_interrupts", count_interrupts);
   nb::class_<Group::TransferWatch>(module, "TransferWatch");
   nb::class_<Group>(module, "Group")
       .def_static("world",

@@ -108,4 +108,5 @@ NB_MODULE(_core, module) {
   bind_native(module);
   bind_libraries(module);
   bind_shortcuts(module);
+  bind_watch(module);
 }

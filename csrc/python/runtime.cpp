@@ -16,10 +16,9 @@ std::function<void()> as_task(nb::handle body) {
   return [kept = keep_alive(body)] { with_gil([&] { object_in(kept)(); }); };
 }
 
-Signature signature_on(const Call& call, std::string_view backend) {
-  Signature signature = call.signature;
-  signature.backend = parse<BackendId>(kBackendNames, backend);
-  return signature;
+Call call_on(Call call, std::string_view backend) {
+  call.signature.backend = parse<BackendId>(kBackendNames, backend);
+  return call;
 }
 
 void then(Work& work, nb::callable callback) {
@@ -83,15 +82,16 @@ void bind_runtime(nb::module_& module) {
       .def("run_body",
            [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
              nb::object result;
+             const Call routed = call_on(call, backend);
              {
                WithoutGil released;
-               engine.run(signature_on(call, backend), [&] { with_gil([&] { result = body(); }); });
+               engine.run(routed, [&] { with_gil([&] { result = body(); }); });
              }
              return result;
            })
       .def("submit_body",
            [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
-             return engine.submit(signature_on(call, backend), as_task(body));
+             return engine.submit(call_on(call, backend), as_task(body));
            })
       .def("submit_callback",
            [](Engine& engine, nb::callable callback) {
@@ -99,6 +99,8 @@ void bind_runtime(nb::module_& module) {
              return engine.submit_callback(as_task(callback));
            })
       .def("perform", &Engine::perform, ReleaseGil())
+      .def("take_entry", &Engine::take_entry)
+      .def("check_library_calls", &Engine::check_library_calls)
       .def("reject",
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })
       .def("is_idle", &Engine::is_idle, ReleaseGil())

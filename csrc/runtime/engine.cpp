@@ -1,5 +1,6 @@
 #include "runtime/engine.h"
 
+#include "control/agreement.h"
 #include "core/parts.h"
 
 namespace mixcomm {
@@ -42,6 +43,7 @@ class Engine::TaskWork final : public Work {
   bool wait(std::optional<Seconds> limit) override {
     Group& group = *engine_->group_;
     group.refuse_forked_child();
+    group.note_caller();
     const Deadline deadline(limit);
     const auto over = [&] {
       // A task that we start here could not be left running at the deadline.
@@ -115,19 +117,25 @@ void Engine::in_turn(const Body& body) {
 }
 
 template <class Body>
-void Engine::as_collective(Signature& signature, const Body& body) {
-  group_->enter(signature);
+void Engine::as_collective(Call& call, const Body& body) {
+  group_->enter(call.signature);
+  if (Journal& journal = group_->journal(); journal.is_on()) entry_ = journal.begin(call);
+  const auto end = [this](Record::Outcome outcome) {
+    group_->exit();
+    if (entry_) take_entry()->end(outcome);
+  };
   try {
+    if (checking_ && call.signature.backend > BackendId::Tcp) await_agreement(*group_, call);
     body();
   } catch (const Failed&) {
-    group_->exit();
+    end(Record::Outcome::Failed);
     throw;
   } catch (const std::exception& error) {
-    group_->abort("broke off " + signature.describe() + ": " + describe_error(error));
-    group_->exit();
+    group_->abort("broke off " + call.signature.describe() + ": " + describe_error(error));
+    end(Record::Outcome::Failed);
     throw;
   }
-  group_->exit();
+  end(Record::Outcome::Done);
 }
 
 void Engine::run(Call& call, Backend& backend) {
@@ -140,15 +148,16 @@ std::shared_ptr<Work> Engine::submit(Call call, Backend& backend) {
   return enqueue([this, &backend, call = std::move(call)]() mutable { execute(call, backend); });
 }
 
-void Engine::run(Signature signature, const std::function<void()>& body) {
+void Engine::run(Call call, const std::function<void()>& body) {
   group_->refuse_if_unusable();
-  in_turn([&] { as_collective(signature, body); });
+  in_turn([&] { as_collective(call, body); });
 }
 
-std::shared_ptr<Work> Engine::submit(Signature signature, std::function<void()> body) {
+std::shared_ptr<Work> Engine::submit(Call call, std::function<void()> body) {
   group_->refuse_if_unusable();
-  return enqueue(
-      [this, signature, body = std::move(body)]() mutable { as_collective(signature, body); });
+  return enqueue([this, call = std::move(call), body = std::move(body)]() mutable {
+    as_collective(call, body);
+  });
 }
 
 std::shared_ptr<Work> Engine::submit_callback(std::function<void()> callback) {
@@ -165,8 +174,11 @@ void Engine::perform(Call& call, Backend& backend) {
 void Engine::reject(Op op) {
   if (group_->inherited_by_fork()) return;
   const auto hold_place = [this, op] {
-    Signature signature{.dtype = {}, .op = op, .rejected = true};
-    if (!group_->failed()) group_->enter(signature);
+    if (group_->failed()) return;
+    Call call;
+    call.signature = {.dtype = {}, .op = op, .rejected = true};
+    group_->enter(call.signature);
+    if (auto entry = group_->journal().begin(call)) entry->end(Record::Outcome::Rejected);
   };
   if (const Sequencer::Turn turn(sequencer_); turn) return hold_place();
   enqueue(hold_place);
@@ -174,7 +186,7 @@ void Engine::reject(Op op) {
 
 void Engine::execute(Call& call, Backend& backend) {
   call.signature.backend = backend.id();
-  as_collective(call.signature, [&] { move_data(call, backend); });
+  as_collective(call, [&] { move_data(call, backend); });
 }
 
 // Strides and overlaps are dealt with here, when the call's turn has come, since an earlier call

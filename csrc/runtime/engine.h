@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "control/group.h"
@@ -24,9 +26,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Work> submit(Call call, Backend& backend);
 
   // The same for a collective that `body` carries out. It may use `perform`, once.
-  void run(Signature signature, const std::function<void()>& body);
-  std::shared_ptr<Work> submit(Signature signature, std::function<void()> body);
+  void run(Call call, const std::function<void()>& body);
+  std::shared_ptr<Work> submit(Call call, std::function<void()> body);
   void perform(Call& call, Backend& backend);
+  // For a body that only launches its call: whoever sees that end must end the entry.
+  std::optional<Journal::Entry> take_entry() { return std::exchange(entry_, {}); }
+
+  // From now on ranks compare each call before a library sees it.
+  void check_library_calls() { checking_ = true; }
 
   // Runs `callback` after all that has been issued. It is no collective, so the peers need not do
   // the same; the collectives that it makes run at once.
@@ -49,7 +56,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   template <class Body>
   void in_turn(const Body& body);
   template <class Body>
-  void as_collective(Signature& signature, const Body& body);
+  void as_collective(Call& call, const Body& body);
   void execute(Call& call, Backend& backend);
   void move_data(const Call& call, Backend& backend);
   void reduce_fused(const Call& call, Backend& backend);
@@ -60,6 +67,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::mutex backends_mutex_;
   std::vector<std::shared_ptr<Backend>> backends_;
   std::vector<std::byte> bucket_;
+  std::optional<Journal::Entry> entry_;  // of the collective in progress
+  bool checking_ = false;
   Sequencer sequencer_;
 };
 

@@ -15,6 +15,7 @@ class Native::TransferWork final : public Work {
   }
   bool wait(std::optional<Seconds> limit) override {
     native_->group_->refuse_forked_child();
+    native_->group_->note_caller();
     return native_->courier_.wait(*batch_, limit);
   }
   std::optional<int> sender() const override {
@@ -73,6 +74,8 @@ std::shared_ptr<Work> Native::post(Courier::Batch batch, bool unattended) {
                                                          std::ranges::any_of(batch, overwrites_it))
                                      : Flat::for_writing(transfer.buffer);
     count(transfer.sending ? Op::Send : Op::Recv, transfer.buffer.bytes());
+    transfer.entry = group_->journal().begin_transfer(transfer.sending, id(), transfer.buffer,
+                                                      transfer.peer, transfer.tag);
   }
   auto shared = std::make_shared<Courier::Batch>(std::move(batch));
   courier_.post(shared, unattended);

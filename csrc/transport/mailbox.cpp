@@ -223,6 +223,10 @@ void Mailbox::finish(Transfer& transfer, Transfer::State state) {
   transfer.flat = {};
   transfer.buffer.owner.reset();
   transfer.state = state;
+  if (transfer.entry) {
+    using enum Record::Outcome;
+    transfer.entry->end(state == Transfer::State::Done ? Done : Failed, transfer.peer);
+  }
   --pending_;
 }
 

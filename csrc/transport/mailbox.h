@@ -25,6 +25,7 @@ struct Transfer {
   size_t moved = 0;
   uint32_t offer = 0;
   State state = State::Pending;
+  std::optional<Journal::Entry> entry = {};
 };
 
 // Matches this rank's sends and receives with its peers', and moves their data.

@@ -13,6 +13,7 @@ from mixcomm.control import Control
 from mixcomm.dispatch import Dispatcher
 from mixcomm.routing import Table
 from mixcomm.settings import Settings
+from mixcomm.watch import summary
 from mixcomm.work import Series, Work
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -51,6 +52,8 @@ class Communicator:
         self._table = table
         self._dispatcher = Dispatcher(control, engine, settings, table)
         self._shortcuts = self._dispatcher.shortcuts
+        if control.checking:
+            engine.check_library_calls()
         self._finalizer = lifetime.close_eventually(self, engine, group)
 
     @property
@@ -291,6 +294,31 @@ class Communicator:
     def stats(self) -> dict[str, Any]:
         """Calls and bytes by backend and op, and the routes of `auto`. The keys are provisional."""
         return self._dispatcher.stats()
+
+    @property
+    def logging(self) -> bool:
+        """Whether calls are added to this communicator's log. It can be set at any time."""
+        return self._control.group.journal.is_logging
+
+    @logging.setter
+    def logging(self, on: bool) -> None:
+        if not isinstance(on, bool):
+            raise TypeError(f"logging must be True or False, not {on!r}")
+        self._control.group.refuse_forked_child()
+        self._control.group.set_logging(on)
+
+    @_shortcut(tensors=0)
+    def log_summary(self, *, show_straggler: bool = False) -> list[dict[str, Any]]:
+        """Return the call log by op, backend and size, and print it on rank 0. A collective.
+
+        It covers the communicators split from this one. `show_straggler` tells waiting from
+        transfer, and names the late rank.
+        """
+        summarize = functools.partial(summary.summarize, self._control, bool(show_straggler))
+        rows = self._engine.run_body(_core.Call("log_summary"), "none", summarize)
+        if self.rank == 0:
+            print(summary.format_summary(rows), flush=True)
+        return rows
 
     def abort(self) -> None:
         """Make every call on this communicator raise, on all ranks. Any thread may call it."""

@@ -28,6 +28,8 @@ class Control:
     tcp_streams: int = DEFAULT_TCP_STREAMS
     crowded: bool = False
     """Whether the job's ranks on this host outnumber the cores that they may use."""
+    checking: bool = False
+    """Whether ranks compare each collective before a library sees it."""
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which must fit in JSON."""

@@ -24,6 +24,9 @@ class Settings:
     tcp_streams: int | None = None
     interface: str | None = None
     tuning: str | None = None
+    log: bool = False
+    trace: str | None = None
+    check: bool = False
     store: str | None = None
     secret: str | None = field(default=None, repr=False)
     # These have no variable: the launcher, or the program, knows them.
@@ -59,6 +62,13 @@ def stream_count(value: Any) -> int:
     return int(value)
 
 
+def _switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected 1 or 0")
+    return word in ("1", "true", "yes", "on")
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError("expected a string")
@@ -71,6 +81,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "tcp_streams": stream_count,
     "interface": _text,
     "tuning": os.fsdecode,
+    "log": _switch,
+    "trace": os.fsdecode,
+    "check": _switch,
     "store": os.fspath,
     "secret": _text,
 }

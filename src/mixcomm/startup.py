@@ -16,6 +16,7 @@ from mixcomm.errors import MismatchError
 from mixcomm.routing import Table
 from mixcomm.routing.table import layout_of
 from mixcomm.settings import Settings, gpu_index, load_settings
+from mixcomm.watch.trace import start_trace
 
 
 def init(
@@ -30,6 +31,9 @@ def init(
     tcp_streams: int | None = None,
     interface: str | None = None,
     tuning: str | os.PathLike[str] | None = None,
+    log: bool | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    check: bool | None = None,
     device: Any = None,
 ) -> Communicator:
     """Meet the job's other ranks and return a new communicator of them all.
@@ -50,6 +54,9 @@ def init(
         tcp_streams=tcp_streams,
         interface=interface,
         tuning=tuning,
+        log=log,
+        trace=trace,
+        check=check,
         device=gpu_index(device),
     )
     return connect(settings)
@@ -72,7 +79,12 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
     def prepare() -> tuple[Control, Table | None]:
         table = _share_table(control, settings)
         streams = _agree_on_streams(control, settings, table)
-        return replace(_count_cores(control), tcp_streams=streams), table
+        # What any rank turns on holds for all, since it takes all of them.
+        log, check = map(any, zip(*control.gather([settings.log, settings.check]), strict=True))
+        agreed = replace(_count_cores(control), tcp_streams=streams, checking=check)
+        group.set_logging(log)
+        start_trace(agreed, settings.trace)
+        return agreed, table
 
     comm = start(group, prepare, settings)
     if (objection := comm._dispatcher.router.set_aside) and member.rank == 0:

@@ -1,0 +1,1 @@
+"""The call log and the trace, which `csrc/watch` writes. Private to mixcomm."""
