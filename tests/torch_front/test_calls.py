@@ -202,6 +202,21 @@ def test_sends_and_receives(like_gloo):
     like_gloo(SIZE, transfers)
 
 
+def differentiable(rank):
+    from torch.distributed.nn import functional
+
+    x, group = values(rank, 6).requires_grad_(), dist.group.WORLD
+    y = functional.all_reduce(x * x, group=group) * (rank + 1)
+    y = functional.all_to_all_single(torch.zeros(6), y, group=group)
+    y = torch.cat(functional.all_gather(functional.broadcast(y, 1, group) + y, group))
+    y.backward(values(rank, 18))
+    return [y.detach(), x.grad]
+
+
+def test_collectives_with_gradients(like_gloo):
+    like_gloo(SIZE, differentiable)
+
+
 def handles(rank):
     x, comm = values(rank, 3), mixcomm.torch.communicator()
     if rank == 0:

@@ -1,7 +1,7 @@
 """Making, steering, failing and ending process groups."""
 
+import inspect
 import os
-import signal
 from datetime import timedelta
 
 import pytest
@@ -14,7 +14,7 @@ from mixcomm.routing.table import Range, Table
 from mixcomm.torch import communicator
 from tests.support.pool import mpirun_ranks
 from tests.support.scripts import run_script
-from tests.torch_front.worlds import in_new_world, join, values
+from tests.torch_front.worlds import join, values
 
 BRIEF = timedelta(seconds=0.6)
 
@@ -39,6 +39,11 @@ def subgroups(rank):
         assert (dist.get_backend(group), group.name()) == ("mixcomm", "mixcomm")
         assert sum_of_ranks(group) == sum(members) + len(members)
         dist.destroy_process_group(group)
+    if "sort_ranks" in inspect.signature(dist.new_group).parameters:
+        backwards = dist.new_group([2, 1, 0], sort_ranks=False)
+        dist.all_gather_object(order := [None] * 3, rank, backwards)
+        assert order == [2, 1, 0]
+        dist.destroy_process_group(backwards)
     for _ in range(2 * (rank > 0)):  # torch gives both the same name.
         group = dist.new_group([1, 2], use_local_synchronization=True, group_desc="pair")
         assert (sum_of_ranks(group), group.group_desc) == (5, "pair")
@@ -173,52 +178,6 @@ def timeouts(comm):
 
 def test_the_timeout_variable_replaces_only_torchs_default(pools):
     pools(2).run(timeouts)
-
-
-def mismatched(rank):
-    work = dist.all_reduce(torch.zeros(3 + rank), async_op=True)
-    with pytest.raises(RuntimeError, match="MismatchError"):
-        work.get_future().wait()
-    with pytest.raises(mixcomm.MismatchError):
-        work.wait()
-    assert (work.is_success(), type(work.exception())) == (False, mixcomm.MismatchError)
-
-
-def test_a_failure_reaches_work_and_future(world):
-    world(2, mismatched)
-
-
-def killed_in_a_step(rank):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
-    loss = model(values(rank, 3))
-    if rank == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(RuntimeError, match="rank 1 died"):
-        loss.backward()
-
-
-def survive(comm):
-    join(comm)
-    killed_in_a_step(comm.rank)
-
-
-def test_a_death_fails_the_step(own_ranks):
-    pool = own_ranks(2)
-    pool.start(survive)
-    pool.results(on=[0])
-
-
-def aborted(rank):
-    group = dist.new_group()
-    if rank == 0:
-        group.abort()
-    else:
-        with pytest.raises(mixcomm.CommError, match="rank 0 aborted"):
-            sum_of_ranks(group)
-
-
-def test_abort(pools):
-    pools(2).run(in_new_world, aborted)
 
 
 def test_a_script_may_end_with_calls_and_futures_pending(tmp_path):

@@ -5,36 +5,26 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-import mixcomm.torch
-from tests.torch_front.worlds import values
+from mixcomm.torch import communicator
+from tests.support.pool import own_hosts
+from tests.torch_front.models import (
+    STEPS,
+    WIDTH,
+    batch,
+    compiled_ddp,
+    functional,
+    network,
+    sharded,
+    train,
+    whole,
+)
+from tests.torch_front.worlds import on_both, values
 
-STEPS, WIDTH = 4, 16
 TINY_BUCKETS = {"bucket_cap_mb": 0.0001}
-
-
-def network():
-    return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.Tanh(), nn.Linear(2 * WIDTH, WIDTH))
-
-
-def batch(rank, step):
-    return torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(100 * rank + step))
-
-
-def whole(x):
-    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
-
-
-def train(model, rank, steps=STEPS, inputs=batch, optimizer=None):
-    optimizer, losses = optimizer or torch.optim.SGD(model.parameters(), lr=0.1), []
-    for step in range(steps):
-        optimizer.zero_grad()
-        losses.append(model(inputs(rank, step)).square().mean())
-        losses[-1].backward()
-        optimizer.step()
-    return [whole(x) for x in (*losses, *model.parameters(), *model.buffers())]
 
 
 def ddp(rank, options):
@@ -54,6 +44,13 @@ def test_ddp(like_gloo, options):
 class Branches(nn.ModuleList):
     def forward(self, x):
         return self[dist.get_rank()](x)
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True)
+        return x
 
 
 def unused_parameters(rank):
@@ -90,14 +87,21 @@ def zero_redundancy(rank):
     )
 
 
-def compiled_ddp(rank):
-    model = DistributedDataParallel(network().append(nn.BatchNorm1d(WIDTH)))
-    return train(torch.compile(model, backend="aot_eager"), rank)
+def reentrant_checkpoints(rank):
+    model = DistributedDataParallel(Recomputed(network(), network()), **TINY_BUCKETS)
+    return train(model, rank, inputs=lambda *at: batch(*at).requires_grad_())
 
 
 @pytest.mark.parametrize(
     "run",
-    [unused_parameters, no_sync, sparse_embedding, uneven_inputs, zero_redundancy, compiled_ddp],
+    [
+        unused_parameters,
+        no_sync,
+        sparse_embedding,
+        uneven_inputs,
+        zero_redundancy,
+        reentrant_checkpoints,
+    ],
 )
 def test_ddp_with(like_gloo, run):
     like_gloo(2, run)
@@ -146,44 +150,6 @@ def test_powersgd_on_several_buckets_repeats_and_keeps_ranks_equal(world):
     assert others == [first, first]
 
 
-def failing_step(rank, wrap):
-    model = wrap()
-    loss = model(batch(rank, 0)).sum()
-    if rank == 1:
-        dist.recv(torch.zeros(1), 0)
-        mixcomm.torch.communicator().abort()
-        return
-    loss.register_hook(lambda _: dist.send(torch.zeros(1), 1))
-    with pytest.raises(RuntimeError, match="rank 1 aborted"):
-        loss.backward()
-
-
-def plain_ddp():
-    return DistributedDataParallel(network())
-
-
-def ddp_with_a_hook():
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    model = plain_ddp()
-    model.register_comm_hook(None, allreduce_hook)
-    return model
-
-
-def sharded(mesh=None):
-    from torch.distributed.fsdp import fully_shard
-
-    model, mesh = network(), mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in (model[0], model[2], model):
-        fully_shard(module, mesh=mesh)
-    return model
-
-
-@pytest.mark.parametrize("wrap", [plain_ddp, ddp_with_a_hook, sharded])
-def test_a_failed_collective_fails_the_step(world, wrap):
-    world(2, failing_step, wrap)
-
-
 def fsdp(rank):
     return train(sharded(), rank)
 
@@ -221,32 +187,37 @@ def pipeline(rank):
     return [whole(x) for x in (*losses, *model.parameters())]
 
 
-def functional(rank, compiler=None):
-    from torch.distributed import _functional_collectives as collectives
-
-    group = dist.group.WORLD
-
-    def program(x):
-        x = collectives.all_reduce(x * 2, "sum", group) + rank
-        x = collectives.all_gather_tensor(x, 0, group) + rank
-        x = collectives.all_to_all_single(x, None, None, group) + rank
-        x, y = collectives.all_reduce_coalesced([x, x * 3], "max", group)
-        x = collectives.reduce_scatter_tensor(x + y, "sum", 0, group) + rank
-        return [x, collectives.broadcast(x, 1, group) + rank]
-
-    if compiler:
-        torch.compiler.reset()
-        program = torch.compile(program, backend=compiler, fullgraph=True)
-    return program(values(rank, 4, 3))
-
-
 @pytest.mark.parametrize("run", [fsdp, tensor_parallel, redistributed, pipeline, functional])
 def test_parallelism(like_gloo, run):
     like_gloo(2, run)
 
 
-def test_compiled_functional_collectives(like_gloo):
-    like_gloo(2, functional, "aot_eager")
+def hybrid_sharding(rank):
+    return train(sharded(dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "fsdp"))), rank)
+
+
+def test_a_mesh_of_two_dimensions(own_ranks):
+    own_ranks(4).run(on_both, hybrid_sharding)
+
+
+@pytest.mark.parametrize("run", [compiled_ddp, functional])
+def test_under_torch_compile(like_gloo, run):
+    like_gloo(2, run, "aot_eager")
+
+
+def across_hosts(rank):
+    """Over TCP and shared memory, with a group that has another layout than the world."""
+    results = ddp(rank, TINY_BUCKETS)
+    outer = dist.new_group([0, 2])
+    if rank != 1:
+        results += train(DistributedDataParallel(network(), process_group=outer), rank)
+    if dist.get_backend() == "mixcomm":
+        assert communicator().stats()["native"]["transport"] == "shared memory and TCP"
+    return results + fsdp(rank)
+
+
+def test_several_hosts(own_ranks):
+    own_ranks(3, launch=own_hosts([2, 1])).run(on_both, across_hosts)
 
 
 def checkpoints(rank, folder):

@@ -6,14 +6,16 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
+from mixcomm import _core
 from mixcomm.backends import check_name
 from mixcomm.communicator import Communicator, start
 from mixcomm.control import Control
-from mixcomm.errors import CommError
+from mixcomm.errors import CommError, PeerLostError
 from mixcomm.launch.rollcall import RollCall
 from mixcomm.launch.torch_store import TorchStore
 from mixcomm.routing import Table
@@ -66,7 +68,8 @@ def _subgroup(
     """
     rank, timeout = members.index(world.rank), settings.timeout
     secret, deadline = os.fsencode(settings.secret or ""), time.monotonic() + timeout
-    roll = RollCall(TorchStore(store), rank, len(members), secret, timeout, deadline)
+    gone = partial(_gone, world._control.group, members)
+    roll = RollCall(TorchStore(store), rank, len(members), secret, timeout, deadline, gone)
     with contextlib.closing(roll):
         try:
             group_id = roll.gather(secrets.randbits(63) + 1)[0]
@@ -90,3 +93,13 @@ def _subgroup(
             return control, world._table
 
         return start(group, prepare, settings)
+
+
+def _gone(world: _core.Group, members: Sequence[int]) -> list[int]:
+    """The places in `members` of the ranks that have died or left the world."""
+    dead = []
+    try:
+        world.check()
+    except CommError as error:
+        dead = error.ranks if isinstance(error, PeerLostError) else []
+    return [place for place, rank in enumerate(members) if rank in dead or world.has_left(rank)]

@@ -49,7 +49,9 @@ class Order:
         turn.handle = self._engine.submit_callback(turn.run)
         return turn
 
-    def complete_in_turn(self, future: "torch._C.Future[object]", how: Callable[[], None]) -> None:
+    def complete_in_turn(
+        self, future: "torch._C.Future[object]", how: Callable[[], None]
+    ) -> Handle | None:
         def complete() -> None:
             self._open.pop(id(future), None)
             outer = self._completing_thread, self._callbacks_are_late
@@ -60,7 +62,7 @@ class Order:
                 self._completing_thread, self._callbacks_are_late = outer
 
         self._open[id(future)] = future
-        self._after_the_queue(complete)
+        return self._after_the_queue(complete)
 
     def limit(self, timeout: timedelta) -> None:
         """Fail the group unless the calls made so far end within `timeout`."""
@@ -80,11 +82,12 @@ class Order:
             return
         last.wait()
 
-    def _after_the_queue(self, callback: Callable[[], None]) -> None:
+    def _after_the_queue(self, callback: Callable[[], None]) -> Handle | None:
         try:
-            self._engine.submit_callback(callback)
+            return self._engine.submit_callback(callback)
         except CommError:  # The group has failed or closed, so the queue ends at once.
             callback()
+            return None
 
     def _mark_the_rest_late(self, _future: object) -> None:
         if self._completing_thread == threading.get_ident():

@@ -1,5 +1,7 @@
 """torch's `Work`, and its future."""
 
+import contextlib
+import sys
 import threading
 from datetime import timedelta
 from functools import cache
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mixcomm.errors import CommError, CommTimeoutError
+from mixcomm.torch._backward import after_backward, is_backward_itself
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._order import Order
 from mixcomm.work import Handle
@@ -23,6 +26,7 @@ class Work(dist.Work):
     """A collective in the queue of `order`, or one that has ended if there is no `handle`."""
 
     _future: Any = None
+    _completion: Handle | None = None
 
     def __init__(self, handle: Handle | None, outputs: list[Tensor], order: Order) -> None:
         super().__init__()
@@ -77,10 +81,19 @@ class Work(dist.Work):
                 complete()
             else:
                 self._when_ended(complete)
+            if is_backward_itself(sys._getframe().f_back):
+                after_backward(self._wait_before_ddp)
         return self._future
 
+    def _wait_before_ddp(self) -> None:
+        """DDP's own wait, on the future, is deaf to Ctrl-C and makes any error a RuntimeError."""
+        self.wait()
+        if self._completion is not None:
+            with contextlib.suppress(CommError):  # A later call's failure, which that call raises.
+                self._completion.wait()
+
     def _when_ended(self, complete: Any) -> None:
-        self._order.complete_in_turn(self._future, complete)
+        self._completion = self._order.complete_in_turn(self._future, complete)
 
     def _report_to(self, future: Any) -> None:
         try:
