@@ -7,6 +7,7 @@ answers by calling that function and having rank 0 write its figures to the file
 import argparse
 import importlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ from mixcomm.communicator import Communicator
 from mixcomm.launch.environment import detect
 from mixcomm.launch.local import run_mpi_ranks, run_ranks
 
+LEAST_ROUND_US = 20_000
+
 Figures = dict[str, list[float]]
 Work = Callable[[argparse.Namespace], Figures]
 """What each rank does."""
@@ -47,14 +50,22 @@ def one_host(ranks: int, *, mpi: bool = True) -> Launch:
 
 
 @contextmanager
-def several_hosts(count: int = 2, *, ranks_per_host: int = 1, **link: object) -> Iterator[Launch]:
-    """Ranks that Open MPI starts on the tests' hosts. `link` is for `Cluster`: rate="1gbit"."""
+def several_hosts(
+    count: int = 2, *, ranks_per_host: int = 1, congestion: str | None = None, **link: object
+) -> Iterator[Launch]:
+    """Ranks that Open MPI starts on the tests' hosts. `link` is for `Cluster`: rate="1gbit".
+
+    `congestion` replaces the machine's TCP congestion control, on these hosts alone.
+    """
     if (root := str(Path(__file__).parents[1])) not in sys.path:
         sys.path.append(root)
     hosts = importlib.import_module("tests.support.hosts")
     if reason := hosts.unavailable():
         sys.exit(reason)
     with hosts.Cluster(count, **link) as cluster:
+        for host in cluster.hosts if congestion else []:
+            route = f"{hosts.SUBNET} dev {hosts.INTERFACE} src {host.address}"
+            host.configure(f"ip route replace {route} congctl {congestion}")
         yield lambda command: subprocess.call(
             cluster.mpirun(command, ranks_per_host=ranks_per_host), stdin=subprocess.DEVNULL
         )
@@ -108,13 +119,22 @@ def time_calls(
 
 
 def time_in_turns(comm: Communicator, steps: Sequence[Call], rounds: int) -> list[float]:
-    """Microseconds for each of `steps`: its median round on the slowest rank, after a warm-up."""
+    """Microseconds for each of `steps`, back to back: its median round on the slowest rank."""
     timer = HostTimer()
-    times = np.array(
-        [[timer.back_to_back([step], comm.barrier) for step in steps] for _ in range(1 + rounds)]
-    )
-    comm.all_reduce(times, op="max")
-    return [median(column) for column in times[1:].T.tolist()]
+
+    def turn(repeats: Sequence[int]) -> list[float]:
+        pairs = zip(steps, repeats, strict=True)
+        times = np.array([timer.back_to_back([step] * n, comm.barrier) / n for step, n in pairs])
+        comm.all_reduce(times, op="max")
+        return list(times)
+
+    turn([1] * len(steps))  # A backend starts at its first call.
+    repeats = [math.ceil(LEAST_ROUND_US / us) for us in turn([1] * len(steps))]
+    return [median(times) for times in zip(*(turn(repeats) for _ in range(rounds)), strict=True)]
+
+
+def read_mib(file: str, field: str) -> float:
+    return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
 
 
 def judge(label: str, value: float, unit: str, relation: str, target: float) -> bool:

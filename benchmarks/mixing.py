@@ -1,6 +1,6 @@
 """The tuner, `auto`, the `mpi` backend and fusion against their targets.
 
-    python benchmarks/mixing.py                           # everything, in about fifteen minutes
+    python benchmarks/mixing.py                           # everything, in about ten minutes
     python benchmarks/mixing.py tuned --link 1gbit --op all_reduce
 
 Two ranks, in fp32. A link is `local` (one host), `free` (two test hosts) or a rate between two test
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -44,11 +45,11 @@ from mixcomm.startup import init
 # Beside the tuner's own sizes, some that lie between them.
 SIZES = (16, 256, 3 << 10, 16 << 10, 96 << 10, 1 << 20, 6 << 20, 16 << 20)
 OVERHEAD_SIZES = (16, 1 << 10)
-SMALL_CALLS, SMALL_BYTES, LARGE_BYTES = 100, 16, 16 << 20
+SMALL_CALLS, SMALL_BYTES, LARGE_BYTES = 200, 16, 16 << 20
 FUSED_TENSORS, FUSED_BYTES = 200, 1 << 10
 # `tuned` measures all backends once, then those within this ratio of the best again and again.
 IN_THE_RUNNING = 2.0
-HEATS, MOST_SECONDS_A_SIZE = 7, 1.5
+MOST_SECONDS_A_HEAT = 0.2  # Slower calls get fewer heats.
 
 
 # What the ranks do.
@@ -68,22 +69,26 @@ def race_auto(args: argparse.Namespace) -> Figures:
         choices, 3, round_seconds=0.01, lead_in_seconds=0.003, warmups=0, reuse_buffers=False
     ) as harness:
         auto, *singles = harness.contenders
+        thorough = harness.method
         for op in args.op:
             for size in args.size if OPERATIONS[op].moves_data else [0]:
-                began = time.monotonic()
+                harness.method = replace(thorough, seconds=thorough.seconds / 10)
                 first = time_calls(harness, op, size, among=singles)
+                harness.method = thorough
                 limit = min(first) * IN_THE_RUNNING
                 among = [auto, *(c for c, us in zip(singles, first, strict=True) if us < limit)]
-                heats = []
-                for _ in range(HEATS):
+                heats, began = [], time.monotonic()
+                for _ in range(args.heats):
                     heats.append(time_calls(harness, op, size, among=among))
-                    if harness.referee.slowest([time.monotonic() - began])[0] > MOST_SECONDS_A_SIZE:
+                    (seconds,) = harness.referee.slowest([time.monotonic() - began])
+                    if seconds > args.heats * MOST_SECONDS_A_HEAT:
                         break
                 ours = median(heat[0] for heat in heats)
-                best = min(
-                    median(heat[i] / heat[0] for heat in heats) for i in range(1, len(among))
+                best, winner = min(
+                    (median(heat[i] / heat[0] for heat in heats), among[i].backend)
+                    for i in range(1, len(among))
                 )
-                figures[f"{op} {size}"] = [ours, ours * best]
+                figures[f"{op} {size} {winner}"] = [ours, ours * best]
     return figures
 
 
@@ -93,17 +98,20 @@ def train(args: argparse.Namespace) -> Figures:
     small, large = torch.zeros(SMALL_BYTES // 4), torch.zeros(LARGE_BYTES // 4)
     with init(tuning=args.table, backends=["mpi", "gloo"]) as comm:
 
-        def step(backend: str) -> None:
+        def step(backend: str, buckets: int) -> None:
             for _ in range(SMALL_CALLS):
                 comm.all_reduce(small, backend=backend)
-            comm.all_reduce(large, backend=backend)
+            for _ in range(buckets):
+                comm.all_reduce(large, backend=backend)
 
-        steps = [partial(step, name) for name in ("auto", "mpi", "gloo")]
-        times = time_in_turns(comm, steps, args.rounds)
+        figures = {}
+        for buckets in args.buckets:
+            steps = [partial(step, name, buckets) for name in ("auto", "mpi", "gloo")]
+            figures[str(buckets)] = time_in_turns(comm, steps, args.rounds)
         for x in (small, large):
             comm.all_reduce(x.fill_(comm.rank + 1))
             assert (x == 3).all()
-    return {"step": times}
+    return figures
 
 
 def race_mpi4py(args: argparse.Namespace) -> Figures:
@@ -204,15 +212,16 @@ def choices_in(path: Path) -> dict[str, str]:
 def mixed(args: argparse.Namespace) -> Iterator[bool]:
     small, large = format_size(SMALL_BYTES), format_size(LARGE_BYTES)
     for link in args.link or ["1gbit"]:
-        print(f"{link}: {SMALL_CALLS} all-reduces of {small} and one of {large}", flush=True)
+        print(f"{link}: {SMALL_CALLS} all-reduces of {small}, then some of {large}", flush=True)
         with ranks_across(link) as launch, table_path() as table:
             if not args.table:
                 seconds = tune(launch, table, "--backend", "mpi,gloo")
                 yield judge("mixcomm tune --backend mpi,gloo", seconds, " s", "<=", 60)
-            ours, *others = on_ranks(train, launch, "--table", args.table or table)["step"]
-        for name, alone in zip(("mpi", "gloo"), others, strict=True):
-            label = f"auto {ours / 1e3:.1f} ms, {name} alone {alone / 1e3:.1f} ms"
-            yield judge(label, alone / ours, "x", ">=", 1.3)
+            figures = on_ranks(train, launch, "--table", args.table or table)
+        for buckets, (ours, *others) in figures.items():
+            for name, alone in zip(("mpi", "gloo"), others, strict=True):
+                label = f"{buckets} large: auto {ours / 1e3:.0f} ms, {name} {alone / 1e3:.0f} ms"
+                yield judge(label, alone / ours, "x", ">=", 1.3)
 
 
 def overhead(_args: argparse.Namespace) -> Iterator[bool]:
@@ -232,8 +241,8 @@ def fusion(args: argparse.Namespace) -> Iterator[bool]:
 
 
 def row(call: str, first: float, second: float) -> str:
-    op, size = call.split()
-    return f"{op:<15}{format_size(int(size)):>8}{first:13.2f}{second:13.2f}"
+    op, size, *winner = call.split()
+    return f"{op:<15}{format_size(int(size)):>8}{first:11.2f}{second:11.2f} {''.join(winner)}"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -243,13 +252,16 @@ def parse_arguments() -> argparse.Namespace:
     add("--op", action="append", choices=OPERATIONS, help="for tuned and overhead; may be repeated")
     add("--size", action="append", type=parse_size, help="for tuned, such as 4K; may be repeated")
     add("--table", type=os.path.abspath, help="for tuned and mixed: use this, and do not tune")
+    add("--heats", type=int, default=5, help="for tuned: measurements of a call (default: 5)")
     add("--runs", type=int, default=3, help="for steady (default: 3)")
     add("--afresh", action="store_true", help="for steady: delete the table before each run")
-    add("--rounds", type=int, default=9, help="for mixed, overhead and fusion (default: 9)")
+    add("--buckets", action="append", type=int, help="large calls in mixed (default: 1 and 4)")
+    add("--rounds", type=int, default=5, help="for mixed, overhead and fusion (default: 5)")
     args = parser.parse_args()
     args.op, args.size = args.op or list(OPERATIONS), sorted(set(args.size or SIZES))
-    if args.rounds < 1 or args.runs < 2:
-        parser.error("--rounds must be at least 1, and --runs at least 2")
+    args.buckets = args.buckets or [1, 4]
+    if min(args.rounds, args.heats) < 1 or args.runs < 2:
+        parser.error("--rounds and --heats must be at least 1, and --runs at least 2")
     return args
 
 

@@ -27,6 +27,7 @@ from common import (
     on_ranks,
     one_host,
     open_harness,
+    read_mib,
     time_calls,
 )
 
@@ -120,10 +121,6 @@ def weigh(args: argparse.Namespace) -> Figures:
             comm.all_reduce(extra, op="max")
             figures[f"all {size}"] = extra.tolist()
     return figures
-
-
-def read_mib(file: str, field: str) -> float:
-    return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
 
 
 # What the command does with their figures. Each part yields whether each target is met.

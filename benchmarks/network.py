@@ -1,0 +1,170 @@
+"""`native` across hosts against its targets, beside Gloo and Open MPI.
+
+    python benchmarks/network.py                          # everything, in about two minutes
+    python benchmarks/network.py free --op all_to_all --size 1M
+
+Hosts are network namespaces. Calls are timed back to back from Python, on fp32, with mixcomm's
+default settings. The libraries take turns, and the median round counts. Needs torch, mpi4py,
+Open MPI and root. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from common import (
+    Figures,
+    judge,
+    main,
+    new_parser,
+    on_ranks,
+    open_harness,
+    read_mib,
+    several_hosts,
+    time_calls,
+)
+from numpy.typing import NDArray
+
+from mixcomm.bench.contenders import Choice, closing
+from mixcomm.bench.contenders.runtime import Runtime
+from mixcomm.bench.sizes import format_size, parse_size
+from mixcomm.startup import init
+
+OPS = ("all_reduce", "all_to_all")
+SIZES = tuple(16 << power for power in range(0, 23, 2))
+LARGE_BYTES = 16 << 20
+OURS, GLOO, MPI = Choice("mixcomm", "native"), Choice("torch", "gloo"), Choice("mpi4py", "mpi")
+ROUND_SECONDS = 0.03
+LINK_ROUND_SECONDS = 0.3  # Two calls or more, so that the link's burst allowance counts for little.
+INTERFACE = "eth0"
+
+
+# What the ranks do.
+
+
+def race_sizes(args: argparse.Namespace) -> Figures:
+    with open_harness((OURS, GLOO, MPI), args.rounds, ROUND_SECONDS) as harness:
+        return {
+            f"{op} {size}": time_calls(harness, op, size) for op in args.op for size in args.size
+        }
+
+
+def race_large(args: argparse.Namespace) -> Figures:
+    with (
+        open_harness((OURS, GLOO, MPI), args.rounds, LINK_ROUND_SECONDS, warmups=0) as harness,
+        closing(Runtime("native", harness.device, tcp_streams=1)) as unstriped,
+    ):
+        among = [unstriped, *harness.contenders]
+        return {"times": time_calls(harness, "all_reduce", LARGE_BYTES, among=among)}
+
+
+def alone_large(args: argparse.Namespace) -> Figures:
+    with open_harness([OURS], args.rounds, LINK_ROUND_SECONDS) as harness:
+        return {"times": time_calls(harness, "all_reduce", LARGE_BYTES)}
+
+
+def take_stock(_args: argparse.Namespace) -> Figures:
+    """After each stage: seconds, sockets and extra MiB on the rank that has the most."""
+    x, out = (np.ones(LARGE_BYTES // 4, np.float32) for _ in range(2))
+    began = stock()
+    with init(backend="native"):  # It also waits for the last rank to start.
+        figures = {"first init, with MPI's start": stock() - began}
+    began = stock()
+    with init(backend="native") as comm:
+        stages = {
+            "second init": lambda: None,
+            "all_reduce, 16 B": lambda: comm.all_reduce(x[:4]),
+            "all_reduce, 16 MiB": lambda: comm.all_reduce(x),
+            "all_to_all, 16 MiB": lambda: comm.all_to_all(out, x),
+        }
+        for stage, call in stages.items():
+            call()
+            figures[stage] = stock() - began
+            began[0] = time.monotonic()
+        most = np.array(list(figures.values()))
+        comm.all_reduce(most, op="max")
+        assert x[-1] == comm.size
+    return dict(zip(figures, most.tolist(), strict=True))
+
+
+def stock() -> NDArray[np.float64]:
+    """The time, and this process's sockets and resident MiB."""
+    sockets = 0
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            sockets += str(entry.readlink()).startswith("socket:")
+    return np.array([time.monotonic(), sockets, read_mib("status", "VmRSS")])
+
+
+# What the command does with their figures.
+
+
+def large_across(args: argparse.Namespace, **link: str) -> tuple[float, float, float]:
+    """Prints all four times. Returns ours, ours on one stream, and Gloo's."""
+    with several_hosts(congestion=args.congestion, **link) as launch:
+        unstriped, ours, gloo, mpi = on_ranks(race_large, launch)["times"]
+    times = {"mixcomm": ours, "on one stream": unstriped, "Gloo": gloo, "Open MPI": mpi}
+    print("  " + ", ".join(f"{name} {us / 1e3:.1f} ms" for name, us in times.items()))
+    return ours, unstriped, gloo
+
+
+def capped(args: argparse.Namespace) -> Iterator[bool]:
+    print(f"500 Mbit/s for each flow: all_reduce of {format_size(LARGE_BYTES)}", flush=True)
+    ours, _, gloo = large_across(args, flow_rate="500mbit")
+    yield judge("speed-up over Gloo", gloo / ours, "x", ">=", 3)
+
+
+def limited(args: argparse.Namespace) -> Iterator[bool]:
+    print(f"1 Gbit/s in all: all_reduce of {format_size(LARGE_BYTES)}", flush=True)
+    ours, unstriped, _ = large_across(args, rate="1gbit")
+    at_line_rate_us = LARGE_BYTES * 8 / 1e3  # Each of two hosts sends the whole size once.
+    yield judge("share of the line rate", 100 * at_line_rate_us / ours, " %", ">=", 92)
+    yield judge("time over that of one stream", ours / unstriped, "x", "<=", 1.05)
+    with several_hosts(ranks_per_host=2, rate="1gbit") as launch:
+        (paired,) = on_ranks(alone_large, launch)["times"]
+    label = f"2 ranks a host, {paired / 1e3:.1f} ms, over 1 rank a host"
+    yield judge(label, paired / ours, "x", "<=", 1.15)
+
+
+def free(args: argparse.Namespace) -> Iterator[bool]:
+    print("free link: microseconds for mixcomm, Gloo and Open MPI, and the speed-up", flush=True)
+    with several_hosts(congestion=args.congestion) as launch:
+        figures = on_ranks(race_sizes, launch)
+    for call, times in figures.items():
+        op, size = call.split()
+        label = f"{op:<12}{format_size(int(size)):>8}" + "".join(f"{us:10.1f}" for us in times)
+        yield judge(label, min(times[1:]) / times[0], "x", ">=", 1.0)
+
+
+def scale(args: argparse.Namespace) -> Iterator[bool]:
+    print(f"{args.hosts} hosts: the most on any rank, after each of these in turn", flush=True)
+    with several_hosts(args.hosts) as launch:
+        figures = on_ranks(take_stock, launch)
+    for stage, (seconds, sockets, mib) in figures.items():
+        print(f"  {stage:<30}{seconds:7.2f} s{sockets:5.0f} sockets{mib:7.1f} MiB")
+    yield from ()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = new_parser(__doc__, (capped, limited, free, scale))
+    add = parser.add_argument
+    add("--op", action="append", choices=OPS, help="for free; may be repeated")
+    add("--size", action="append", type=parse_size, help="for free, such as 4K; may be repeated")
+    add("--rounds", type=int, default=5, help="turns that each library takes (default: 5)")
+    add("--hosts", type=int, default=16, help="for scale (default: 16)")
+    add("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
+    args = parser.parse_args()
+    args.op, args.size = args.op or OPS, sorted(set(args.size or SIZES))
+    if args.rounds < 1 or args.hosts < 2:
+        parser.error("--rounds must be at least 1, and --hosts at least 2")
+    return args
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
+    sys.exit(main(parse_arguments(), (race_sizes, race_large, alone_large, take_stock)))
