@@ -99,10 +99,10 @@ def prepare(args: argparse.Namespace, group: Group = None) -> Job:
         logits = predict(share(numbers, group), embeddings(categories))
         return functional.binary_cross_entropy_with_logits(logits, share(clicked, group))
 
-    model = nn.ModuleDict({"embeddings": embeddings, "predictor": predictor})
+    tables = {"params": embeddings.parameters(), "lr": args.table_lr}
     return Job(
-        model,
-        torch.optim.Adagrad(model.parameters(), args.lr),
+        nn.ModuleList([embeddings, predictor]),
+        torch.optim.Adagrad([tables, {"params": predictor.parameters()}], args.lr),
         training_loss=lambda: loss(parallel, *clicks.draw(total_batch)),
         validation_loss=lambda: loss(predictor, *held_out),
         group=group,
@@ -111,8 +111,9 @@ def prepare(args: argparse.Namespace, group: Group = None) -> Job:
 
 def new_parser() -> argparse.ArgumentParser:
     """The default shape is the reference DLRM's for Criteo's Kaggle data, with even tables."""
-    parser = trainer.new_parser(__doc__, batch=128, lr=0.02)
+    parser = trainer.new_parser(__doc__, batch=128, lr=0.003)
     add = parser.add_argument
+    add("--table-lr", type=float, default=0.1, help="learning rate of the embeddings")
     add("--tables", type=positive, default=26, help="embedding tables, on all ranks together")
     add("--rows", type=positive, default=100_000, help="categories of a table")
     add("--width", type=positive, default=16, help="features of an embedding")
