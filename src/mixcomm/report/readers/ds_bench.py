@@ -9,9 +9,7 @@ from mixcomm.report.readers.fields import LARGEST, known_times
 from mixcomm.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
 from mixcomm.report.readers.own_table import CALL, CONTENDER, described
 
-_TITLE = re.compile(
-    r"[-\u2013\u2014 ]{0,6}Performance of ([\w -]{1,40}?) on ([1-9][0-9]{0,6}) devices"
-)
+_TITLE = re.compile(r"[-\u2014 ]{0,6}Performance of ([\w -]{1,40}?) on ([1-9][0-9]{0,6}) devices")
 _HEADING = re.compile(r"Size \(Bytes\) Description Duration .{0,40}BusBW \((?P<unit>G[bB]ps)\)")
 _OURS = re.compile(rf"{CONTENDER}: {CALL}$")
 # The size column is rounded, so the size is taken from the description: elements x bytes of each.

@@ -1,0 +1,105 @@
+"""A regression is found, and noise is not."""
+
+import json
+import random
+
+import pytest
+
+from mixcomm.report.baseline import judge
+from tests.report.logs import BENCH_JSON, nccl_log, runs, sample
+
+TIMES = [20 + 2.0**power for power in range(16)]
+
+
+def regressions(now, before, tolerance=0.1, **given):
+    found = judge(runs(now, **given), runs(before, **given), tolerance)
+    return [each.summary for each in found if each.kind == "regression"]
+
+
+def scaled(factor, at=range(16)):
+    return [time * (factor if index in at else 1) for index, time in enumerate(TIMES)]
+
+
+def noisy(generator, sigma, factor=1):
+    return nccl_log([factor * time * generator.lognormvariate(0, sigma) for time in TIMES])
+
+
+BEFORE = nccl_log(TIMES)
+
+
+@pytest.mark.parametrize(
+    ("times", "slower"),
+    [
+        (scaled(0.5), False),
+        (scaled(1.05), False),
+        (scaled(1.15), True),
+        (scaled(1.15, at=[14, 15]), True),
+        (scaled(1.15, at=[7]), False),
+        (scaled(1.3, at=[7]), True),
+    ],
+)
+def test_thresholds(times, slower):
+    assert bool(regressions(nccl_log(times), BEFORE)) == slower
+
+
+def test_the_finding_has_the_figures():
+    assert regressions(nccl_log(scaled(2, at=[0, 1])), BEFORE)[0] == (
+        "Slower at 1 KiB, 2 KiB (all_reduce float32 sum, out of place). At 1 KiB the time back to "
+        "back went from 21 µs to 42 µs: +100%, with noise of 10%."
+    )
+
+
+def test_a_spike_that_the_other_placement_lacks_is_noise():
+    assert not regressions(nccl_log(scaled(2.2, at=[7]), in_place=TIMES), BEFORE)
+    assert regressions(nccl_log(scaled(2.2), in_place=TIMES), BEFORE)
+
+
+def test_the_bar_rises_with_the_scatter_but_a_doubling_clears_it():
+    generator = random.Random(1)
+    for _ in range(20):
+        before = noisy(generator, 0.08)
+        assert not regressions(noisy(generator, 0.08), before)
+        assert regressions(noisy(generator, 0.08, factor=2), before)
+
+
+def test_repeats_and_the_tolerance_widen_the_noise():
+    now = nccl_log(scaled(1.35))
+    assert regressions(now, BEFORE * 2)
+    assert not regressions(now, BEFORE + nccl_log(scaled(1.3)))
+    assert not regressions(now, BEFORE, tolerance=0.4)
+
+
+def ours(*changes):
+    document = json.loads(BENCH_JSON.read_text())
+    first = document["results"][0]
+    document["results"] = [first | change for change in changes]
+    return json.dumps(document)
+
+
+def test_few_and_scattered_samples_widen_the_noise():
+    def result(p50, samples):
+        return ours({"time_us": {"mean": p50, "p50": p50, "p99": 2 * p50}, "samples": samples})
+
+    assert not regressions(result(130, 10), result(100, 10))
+    assert regressions(result(130, 2000), result(100, 2000))
+
+
+def test_each_library_is_held_against_itself_unless_it_replaces_another():
+    slow = {"backend": "gloo", "time_us": {"mean": 900}}
+    assert not regressions(ours({}, slow), ours({}, slow))
+    assert not regressions(ours({}, slow), ours({}))
+    assert regressions(ours(slow), ours({}))
+
+
+def test_tools_compare_with_each_other_and_a_test_only_with_itself():
+    slow = sample("ds_bench.log").replace("5.620 ms", "9.000 ms")
+    assert len(regressions(slow, sample("nccl-2025.log"))) == 1
+    with pytest.raises(ValueError, match="shares no measurement"):
+        regressions("OSU MPI Latency Test\nSize Latency (us)\n1024 99.00", sample("osu.log"))
+
+
+def test_what_has_no_counterpart_is_counted():
+    summary = judge(runs(nccl_log(TIMES[:4], first=512)), runs(BEFORE), 1)[-1].summary
+    assert summary.endswith("6 measurements compared, 2 only here, 26 only in the baseline.")
+    with pytest.raises(ValueError, match="shares no measurement"):
+        regressions(nccl_log(TIMES, ranks=8), BEFORE)
