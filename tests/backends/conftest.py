@@ -1,13 +1,14 @@
 import pytest
 
 from tests.support import hosts
-from tests.support.pool import RankPool, mpirun_ranks
+from tests.support.mpi_ranks import mpi_ranks
+from tests.support.pool import RankPool
 
 
 @pytest.fixture(scope="session")
 def mixed():
     """Three ranks that have every host backend. Tests wreck only communicators that they made."""
-    with RankPool(3, launch=mpirun_ranks, backends=["mpi", "gloo"]) as pool:
+    with RankPool(3, launch=mpi_ranks, backends=["mpi", "gloo"]) as pool:
         yield pool
 
 

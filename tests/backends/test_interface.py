@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 import mixcomm
+from tests.launch.jobs import add_cable
 from tests.support.hosts import INTERFACE
 from tests.support.pool import RankPool, ranks_on
 
@@ -28,7 +29,7 @@ def cables_taken(_, variables):
 
 
 def test_the_interface_setting_steers_gloo_unless_it_has_its_own(cluster):
-    cluster.add_cable("fast0", ["10.6.0.1/24", "10.6.0.2/24"])
+    add_cable(cluster, "fast0", ["10.6.0.1/24", "10.6.0.2/24"])
     with RankPool(2, launch=ranks_on(cluster, [1, 1])) as pool:
         for variables, cable in [
             ({"MIXCOMM_INTERFACE": "10.6.0.0/16"}, "fast0"),

@@ -6,7 +6,8 @@ import time
 
 from tests.conformance.cases import COLLECTIVES, POINT_TO_POINT, REDUCING, WITH_COUNTS, Call, Case
 from tests.conformance.test_point_to_point import send_a_stream
-from tests.support.pool import RankPool, mpirun_ranks_on, ranks_on
+from tests.support.mpi_ranks import mpi_ranks_on
+from tests.support.pool import RankPool, ranks_on
 from tests.support.tensors import DTYPES, LAYOUTS, LIBRARIES, REDUCTIONS
 
 GPU_BACKENDS = ("nccl", "torch-nccl")
@@ -81,7 +82,7 @@ def test_mpi_goes_on_sending_its_acknowledgements(mixed):
 
 
 def test_across_hosts_under_mpirun(cluster):
-    with RankPool(2, launch=mpirun_ranks_on(cluster), backends=["gloo"]) as pool:
+    with RankPool(2, launch=mpi_ranks_on(cluster), backends=["gloo"]) as pool:
         assert_all_were_used(pool.run(run_program, 2, 500), ["mpi", "gloo"], 500)
 
 

@@ -35,12 +35,17 @@ def forms(op, **fields):
     return [even, dataclasses.replace(even, uneven=True)] if op in WITH_COUNTS else [even]
 
 
+def library_turns(pool):
+    """Libraries are dealt out to the ranks, so with several ranks one case tries both."""
+    return [LIBRARIES] if pool.size > 1 else [(library,) for library in LIBRARIES]
+
+
 def test_dtypes(pool, op):
     dtypes = REDUCIBLE["sum"] if op in REDUCING else DTYPES
     cases = [
         case
         for dtype in dtypes
-        for libraries in (LIBRARIES, LIBRARIES[::-1])
+        for libraries in library_turns(pool)
         for case in forms(op, count=37, dtype=dtype, libraries=libraries)
     ]
     pool.run(check_cases, cases)
@@ -59,8 +64,8 @@ def test_reductions(pool, op):
 def test_layouts(pool, op):
     cases = [
         case
-        for layout, library in itertools.product(LAYOUTS, LIBRARIES)
-        for case in forms(op, layouts=(layout,), libraries=(library,))
+        for layout, libraries in itertools.product(LAYOUTS, library_turns(pool))
+        for case in forms(op, layouts=(layout,), libraries=libraries)
     ]
     pool.run(check_cases, cases)
 
@@ -81,8 +86,8 @@ def test_empty_and_tiny_tensors(pool, op):
     """With a count of 1, the squeezed layout is a 0-d tensor."""
     cases = [
         case
-        for count, library in itertools.product((0, 1, 2, 0, 7), LIBRARIES)
-        for case in forms(op, count=count, layouts=("squeezed", "strided"), libraries=(library,))
+        for count, libraries in itertools.product((0, 1, 2, 0, 7), library_turns(pool))
+        for case in forms(op, count=count, layouts=("squeezed", "strided"), libraries=libraries)
     ]
     pool.run(check_cases, cases)
 

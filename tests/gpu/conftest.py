@@ -12,7 +12,8 @@ import torch
 
 from mixcomm.backends import KINDS
 from tests.gpu.jobs import NCCLS, Job, Setup
-from tests.support.pool import RankPool, fork_ranks, mpirun_ranks
+from tests.support.mpi_ranks import mpi_ranks
+from tests.support.pool import RankPool, fork_ranks
 
 BACKENDS = (*NCCLS, "native", "gloo", "mpi")
 JOBS = [f"simulated-{name}" for name in (*BACKENDS, "aware-mpi")] + [f"real-{n}" for n in BACKENDS]
@@ -45,7 +46,7 @@ def gpu_ranks():
 def job(request, gpu_ranks):
     gpus, _, name = request.param.partition("-")
     backend = name.removeprefix("aware-")
-    size = 2 if backend == "mpi" else 3  # Each rank that MPI starts has to import torch.
+    size = 2 if backend == "mpi" else 3  # MPI spins while it waits.
     if gpus == "simulated":
         setup = Setup(backend, request.getfixturevalue("stand_in"), by_pointer=name != backend)
     else:
@@ -56,7 +57,7 @@ def job(request, gpu_ranks):
                 pytest.skip(reason)
             size = min(size, torch.cuda.device_count())  # NCCL wants a GPU for each rank.
         setup = Setup(backend, None)
-    return Job(gpu_ranks(size, mpirun_ranks if backend == "mpi" else fork_ranks), setup)
+    return Job(gpu_ranks(size, mpi_ranks if backend == "mpi" else fork_ranks), setup)
 
 
 def pytest_configure(config):

@@ -28,7 +28,7 @@ NEED_OVERLAP = {
     "test_polling_is_enough_to_finish",
     "test_sends_do_not_queue_behind_collectives",
 }
-# A simulation is slow. `nccl` takes the whole suite, and the others what sets them apart from it.
+# A simulation is slow. `nccl` takes the suite, and the others what sets them apart from it.
 SAMPLES = {
     "torch-nccl": ("test_async", "test_exchange_with_everyone"),
     "native": (
@@ -50,7 +50,9 @@ def is_meant_for(item, gpus, name):
         return False
     if gpus == "real":
         return torch.cuda.device_count() > 0  # The other files say so, in fewer skips.
-    return name == "nccl" or test in SAMPLES[name]
+    if name == "nccl":
+        return test != "test_sizes_around_boundaries"  # The stand-in has no such boundaries.
+    return test in SAMPLES[name]
 
 
 @pytest.fixture(scope="package")

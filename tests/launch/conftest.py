@@ -1,33 +1,36 @@
-import contextlib
+import functools
 import os
 import tempfile
 
 import pytest
 
 from mixcomm.launch.environment import without_launchers
-from tests.launch.jobs import Job
+from tests.launch.jobs import starter
 
 
-@pytest.fixture(autouse=True)
-def _no_launcher(monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def _no_launcher():
     """Hide the launcher and the settings of whoever runs the tests."""
     kept = without_launchers(os.environ)
-    for name in list(os.environ):
-        if name not in kept or name.startswith(("MIXCOMM_", "SLURM_", "SM_", "AZUREML_")):
-            monkeypatch.delenv(name)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name not in kept or name.startswith(("MIXCOMM_", "SLURM_", "SM_", "AZUREML_")):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="module")
+def start_early():
+    """Like `start`, for jobs that mostly wait: they run during the module's other tests."""
+    with starter() as start:
+        yield start
 
 
 @pytest.fixture
 def start(short_tmp):
     """`start(command, NAME=value)` is a Job that does not outlive the test."""
-    with contextlib.ExitStack() as stack:
-
-        def start(command, **options):
-            job = Job(command, TMPDIR=short_tmp, **options)
-            stack.callback(job.stop)
-            return job
-
-        yield start
+    with starter() as start:
+        yield functools.partial(start, TMPDIR=short_tmp)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,28 @@ class Job:
                 os.killpg(self.process.pid, number)
             with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
                 self.process.communicate(timeout=10)
+
+
+@contextlib.contextmanager
+def starter():
+    """Yields `start(command, NAME=value)`, which gives a Job that ends with the block."""
+    with contextlib.ExitStack() as stack:
+        # Its path is short enough to hold Unix sockets.
+        directory = stack.enter_context(tempfile.TemporaryDirectory())
+
+        def start(command, **options):
+            job = Job(command, **{"TMPDIR": directory} | options)
+            stack.callback(job.stop)
+            return job
+
+        yield start
+
+
+def add_cable(cluster, name, addresses):
+    """Join two hosts directly, by an interface called `name` on each."""
+    cluster[0].configure(f"ip link add {name} type veth peer name {name} netns {cluster[1].pid}")
+    for host, address in zip(cluster, addresses, strict=True):
+        host.configure(f"ip address add {address} dev {name}", f"ip link set {name} up")
 
 
 def all_said(jobs):

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from mixcomm.launch.interfaces import Address, select
-from tests.launch.jobs import MEMBER, all_said, wait_until
+from tests.launch.jobs import MEMBER, add_cable, all_said, wait_until
 from tests.support import hosts
 
 ADDRESSES = [
@@ -101,12 +101,12 @@ def test_the_route_that_works_is_found(cluster, spread):
             # Made anew below, so that it is the last to be tried.
             f"ip link delete {hosts.INTERFACE}",
         )
-    cluster.add_cable("live", ["10.6.0.1/24", "10.6.0.2/24"])
+    add_cable(cluster, "live", ["10.6.0.1/24", "10.6.0.2/24"])
     assert routes(spread([0, 1])) == [("live", "10.6.0.1"), ("live", "10.6.0.2")]
 
 
 def test_the_interface_that_is_named_is_used(cluster, spread):
-    cluster.add_cable("fast0", ["10.6.0.1/24", "10.6.0.2/24"])
+    add_cable(cluster, "fast0", ["10.6.0.1/24", "10.6.0.2/24"])
     fast = [("fast0", "10.6.0.1"), ("fast0", "10.6.0.2")]
     assert routes(spread([0, 1], MIXCOMM_INTERFACE="fast0")) == fast
     assert routes(spread([0, 1], MIXCOMM_INTERFACE="^fast0")) == main_routes(cluster)

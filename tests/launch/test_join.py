@@ -110,25 +110,30 @@ def test_a_rank_that_gives_up_first_is_not_blamed(meet):
     assert_raised(errors, CommTimeoutError, [3], "rank 3 of 4 did not come")
 
 
-@pytest.mark.parametrize("victim", [0, 1, 3])
 @pytest.mark.parametrize(
     "moment",
     ["membership._answers", "mesh.Mesh.connect", "mesh.Mesh._adopt", "mesh.Mesh._report"],
 )
-def test_a_rank_that_dies_in_init_is_named(start_rank, meet, tmp_path, moment, victim):
+def test_a_rank_that_dies_in_init_is_named(start_rank, meet, tmp_path, moment):
     script = python(f"""
         from mixcomm.launch import membership, mesh
         {moment} = lambda *_: os._exit(9)
         print(flush=True)
-        join_and_say()
+        join_and_say(store=sys.argv[1])
     """)
-    dying = start_rank(script, victim, 4)
-    dying.process.stdout.readline()
-    errors = meet([rank for rank in range(4) if rank != victim], 4, timeout=0.7)
-    assert dying.finish() == 9
-    for error in errors:
-        assert error.ranks == [victim], errors
-        assert f"rank {victim} " in str(error)
+    stores = {victim: str(tmp_path / str(victim)) for victim in (0, 1, 3)}
+    dying = {victim: start_rank([*script, store], victim, 4) for victim, store in stores.items()}
+    for job in dying.values():
+        job.process.stdout.readline()
+
+    def survive(victim):
+        return meet(sorted({*range(4)} - {victim}), 4, store=stores[victim], timeout=1)
+
+    for victim, errors in zip(stores, in_threads(survive, stores), strict=True):
+        assert dying[victim].finish() == 9
+        for error in errors:
+            assert error.ranks == [victim], errors
+            assert f"rank {victim} " in str(error)
 
 
 def test_notes_of_an_earlier_job_are_ignored_and_removed(meet, posted, tmp_path):

@@ -22,14 +22,29 @@ sys.exit(run_mpi_ranks(sys.argv[2:], int(sys.argv[1])))
 """
 
 
-@pytest.fixture
-def mpirun(start):
-    return lambda count, command, **variables: start(
-        [sys.executable, "-c", LAUNCH, count, *command], **variables
-    )
+RAISES = """
+    import time
+    if join(load_settings()).rank == 1:
+        raise KeyError("on purpose")
+    time.sleep(600)
+"""
+NEVER_INITIALISES = """
+    import time
+    from mixcomm.launch.environment import detect
+    time.sleep(600) if detect().rank else join_and_say(timeout=0.5)
+"""
 
 
-def test_ranks_meet_again_after_a_timeout_and_leave_no_message(mpirun, short_tmp):
+def mpirun(count, command):
+    return [sys.executable, "-c", LAUNCH, count, *command]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def doomed(start_early):
+    return {text: start_early(mpirun(2, python(text))) for text in (RAISES, NEVER_INITIALISES)}
+
+
+def test_ranks_meet_again_after_a_timeout_and_leave_no_message(start, short_tmp):
     script = python("""
         from mpi4py import MPI
         world = MPI.COMM_WORLD
@@ -41,7 +56,7 @@ def test_ranks_meet_again_after_a_timeout_and_leave_no_message(mpirun, short_tmp
         world.Barrier()
         assert not world.Iprobe()
     """)
-    lines = mpirun(3, script, RANK=7, WORLD_SIZE=9).said()
+    lines = start(mpirun(3, script), RANK=7, WORLD_SIZE=9).said()
     failures = [(line["error"], line["ranks"]) for line in lines if "error" in line]
     assert failures == [("CommTimeoutError", [1])] * 2
     members = [(line["rank"], line["started_by_mpi"]) for line in lines if "rank" in line]
@@ -49,25 +64,14 @@ def test_ranks_meet_again_after_a_timeout_and_leave_no_message(mpirun, short_tmp
     assert not os.listdir(short_tmp)
 
 
-def test_a_rank_that_raises_ends_the_job(mpirun):
-    script = python("""
-        import time
-        if join(load_settings()).rank == 1:
-            raise KeyError("on purpose")
-        time.sleep(600)
-    """)
-    job = mpirun(2, script)
+def test_a_rank_that_raises_ends_the_job(doomed):
+    job = doomed[RAISES]
     assert job.finish() == 1
     assert "KeyError: 'on purpose'" in job.err
 
 
-def test_a_rank_that_never_initialises_mpi(mpirun):
-    script = python("""
-        import time
-        from mixcomm.launch.environment import detect
-        time.sleep(600) if detect().rank else join_and_say(timeout=0.5)
-    """)
-    job = mpirun(2, script)
+def test_a_rank_that_never_initialises_mpi(doomed):
+    job = doomed[NEVER_INITIALISES]
     assert job.finish() != 0
     assert "rank 0 waited 0.5 s in MPI_Init" in job.err
 

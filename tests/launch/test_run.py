@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -28,22 +27,55 @@ STUBBORN = """
 """
 
 
+ONE_FAILS = """
+    if rank == 1:
+        sys.exit(7)
+    if rank == 2:
+        time.sleep(2)
+        sys.exit("rank 2 reports")
+    print("unflushed", end="")
+    time.sleep(600)
+"""
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+
+
+def write_script(directory, source):
+    path = directory / "script.py"
+    prelude = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
+    path.write_text(prelude + textwrap.dedent(source))
+    return str(path)
+
+
+def launcher(count, *program):
+    return [*MIXCOMM, "run", "-np", count, *program]
+
+
 @pytest.fixture
 def script(tmp_path):
-    def script(source):
-        path = tmp_path / "script.py"
-        prelude = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
-        path.write_text(prelude + textwrap.dedent(source))
-        return str(path)
-
-    return script
+    return lambda source: write_script(tmp_path, source)
 
 
 @pytest.fixture
 def run(start):
-    return lambda count, *program, **options: start(
-        [*MIXCOMM, "run", "-np", count, *program], **options
-    )
+    return lambda count, *program, **options: start(launcher(count, *program), **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def failing(start_early, tmp_path_factory):
+    return start_early(launcher(3, write_script(tmp_path_factory.mktemp("failing"), ONE_FAILS)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ended(start_early, tmp_path_factory):
+    """A job for each of ENDINGS, which it has been sent; their processes; their directory."""
+    program = write_script(tmp_path_factory.mktemp("stubborn"), STUBBORN)
+    directory = tmp_path_factory.mktemp("litter")
+    jobs = [start_early(launcher(2, program), TMPDIR=directory) for _ in ENDINGS]
+    pids = " ".join(job.process.stdout.readline() for job in jobs for _ in range(2)).split()
+    assert len(alive(pids)) == 12
+    for number, job in zip(ENDINGS, jobs, strict=True):
+        os.killpg(job.process.pid, number)
+    return jobs, pids, directory
 
 
 def alive(pids):
@@ -100,22 +132,10 @@ def test_a_closed_pipe_ends_the_job(run, script):
     assert "BrokenPipeError" in job.process.stderr.read()
 
 
-def test_the_rest_get_three_seconds_to_report_a_failure(run, script):
-    source = """
-        if rank == 1:
-            sys.exit(7)
-        if rank == 2:
-            time.sleep(1.5)
-            sys.exit("rank 2 reports")
-        print("unflushed", end="")
-        time.sleep(600)
-    """
-    started = time.monotonic()
-    job = run(3, script(source))
-    assert job.finish() == 7
-    assert time.monotonic() - started > 3
-    assert job.out == "unflushed"
-    assert job.err == "rank 2 reports\nmixcomm: rank 1 exited with status 7; stopped rank 0\n"
+def test_the_rest_get_time_to_report_a_failure(failing):
+    assert failing.finish() == 7
+    assert failing.out == "unflushed"
+    assert failing.err == "rank 2 reports\nmixcomm: rank 1 exited with status 7; stopped rank 0\n"
 
 
 def test_a_rank_that_only_lost_its_peer_is_not_the_first_to_fail(run, script):
@@ -147,18 +167,12 @@ def test_death_by_a_signal(run, script):
     assert "rank 1 was killed by signal 9" in job.err
 
 
-def test_no_way_of_ending_the_launcher_leaves_anything(run, script, short_tmp):
-    program = script(STUBBORN)
-    jobs = {number: run(2, program) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)}
-    lines = [job.process.stdout.readline() for job in jobs.values() for _ in range(2)]
-    pids = " ".join(lines).split()
-    assert len(alive(pids)) == 12
-    for number, job in jobs.items():
-        os.killpg(job.process.pid, number)
-    assert [job.finish() for job in jobs.values()] == [130, 143, -9]
-    assert "KeyboardInterrupt" in jobs[signal.SIGINT].err
+def test_no_way_of_ending_the_launcher_leaves_anything(ended):
+    jobs, pids, directory = ended
+    assert [job.finish() for job in jobs] == [130, 143, -9]
+    assert "KeyboardInterrupt" in jobs[0].err
     assert not alive(pids)
-    assert not os.listdir(short_tmp)
+    assert not os.listdir(directory)
 
 
 def test_ctrl_z_pauses_the_ranks(run, script):

@@ -1,12 +1,13 @@
 """One script, and `mixcomm bench`, unchanged under each launcher."""
 
+import contextlib
 import json
 import sys
 
 import pytest
 
 from mixcomm.launch.local import free_port
-from tests.launch.jobs import MIXCOMM, all_said
+from tests.launch.jobs import MIXCOMM, all_said, starter
 from tests.support import hosts
 from tests.support.scripts import mpirun
 
@@ -33,56 +34,64 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ONE_HOST, TWO_HOSTS = [[0, 0, 2], [0, 1, 2]], [[0, 0, 1], [1, 0, 1]]
 
 
-@pytest.fixture
-def program(tmp_path):
-    script = tmp_path / "program.py"
+def mixcomm_run(program, _):
+    return [[*MIXCOMM, "run", "-np", 2, *program]]
+
+
+def open_mpi(program, cluster):
+    command = [sys.executable, *program]
+    return [cluster.mpirun(command) if cluster else [*mpirun(2), *command]]
+
+
+def torchrun(program, cluster):
+    if not cluster:
+        return [[*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", "--", *program]]
+    # As Debian has it: to itself, the first host's name is a loopback address.
+    cluster[0].hosts_file.write_text("127.0.0.1 localhost\n127.0.1.1 host0\n")
+    options = ["--nnodes=2", "--master-addr=host0"]
+    return [
+        host.command([*TORCHRUN, *options, f"--node-rank={index}", "--", *program])
+        for index, host in enumerate(cluster)
+    ]
+
+
+# A launcher's commands, where the ranks are, and a backend that they must have.
+LAUNCHES = {
+    "mixcomm-run": (mixcomm_run, ONE_HOST, "native"),
+    "mpirun": (open_mpi, ONE_HOST, "mpi"),
+    "mpirun-across-hosts": (open_mpi, TWO_HOSTS, "mpi"),
+    "torchrun": (torchrun, ONE_HOST, "gloo"),
+    "torchrun-across-hosts": (torchrun, TWO_HOSTS, "gloo"),
+}
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """All start at once, since a launcher alone leaves a core idle."""
+    directory = tmp_path_factory.mktemp("launchers")
+    script = directory / "program.py"
     script.write_text(PROGRAM)
-    sweep = ["-b", "1K", "-e", "1K", "-n", "3", "-w", "1"]
-    return [script, "bench", *sweep, "--json", tmp_path / "results.json"]
+    bench = [script, "bench", "-b", "1K", "-e", "1K", "-n", "3", "-w", "1", "--json"]
+    launched = {}
+    with contextlib.ExitStack() as clusters, starter() as start:
+        for name, (commands, places, _) in LAUNCHES.items():
+            if places is ONE_HOST or not hosts.unavailable():
+                cluster = None if places is ONE_HOST else clusters.enter_context(hosts.Cluster(2))
+                saved = directory / f"{name}.json"
+                launched[name] = list(map(start, commands([*bench, saved], cluster))), saved
+        yield launched
 
 
-@pytest.fixture
-def cluster():
-    if reason := hosts.unavailable():
-        pytest.skip(reason)
-    with hosts.Cluster(2) as cluster:
-        yield cluster
-
-
-def assert_ran(jobs, program, places, backend):
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_the_script_and_the_benchmark_run(launched, name):
+    if name not in launched:
+        pytest.skip(hosts.unavailable())
+    (jobs, saved), (_, places, backend) = launched[name], LAUNCHES[name]
     lines = all_said(jobs)
     assert [line["place"] for line in lines] == places
     for line in lines:
         assert {"auto", backend} <= set(line["sums"])
         assert all(x == [3] * 5 for x in line["sums"].values())
-    results = json.loads(program[-1].read_text())["results"]
+    results = json.loads(saved.read_text())["results"]
     assert {(row["ranks"], row["wrong"]) for row in results} == {(2, 0)}
     assert {"all_reduce", "pt2pt"} <= {row["op"] for row in results}
-
-
-def test_mixcomm_run(start, program):
-    assert_ran([start([*MIXCOMM, "run", "-np", 2, *program])], program, ONE_HOST, "native")
-
-
-def test_mpirun(start, program):
-    assert_ran([start([*mpirun(2), sys.executable, *program])], program, ONE_HOST, "mpi")
-
-
-def test_mpirun_across_hosts(start, program, cluster):
-    assert_ran([start(cluster.mpirun([sys.executable, *program]))], program, TWO_HOSTS, "mpi")
-
-
-def test_torchrun(start, program):
-    options = ["--nproc-per-node=2", f"--master-port={free_port()}"]
-    assert_ran([start([*TORCHRUN, *options, "--", *program])], program, ONE_HOST, "gloo")
-
-
-def test_torchrun_across_hosts(start, program, cluster):
-    # As Debian has it: to itself, the first host's name is a loopback address.
-    cluster[0].hosts_file.write_text("127.0.0.1 localhost\n127.0.1.1 host0\n")
-    options = ["--nnodes=2", "--master-addr=host0"]
-    jobs = [
-        start(host.command([*TORCHRUN, *options, f"--node-rank={index}", "--", *program]))
-        for index, host in enumerate(cluster)
-    ]
-    assert_ran(jobs, program, TWO_HOSTS, "gloo")

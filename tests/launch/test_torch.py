@@ -1,15 +1,18 @@
-"""Meeting through torch's stores, with torchrun and without."""
+"""Meeting through torch's stores. test_same_program.py has torchrun."""
 
+import os
 import socket
-import sys
+from unittest import mock
 
 import pytest
 
-from mixcomm.errors import CommTimeoutError
+from mixcomm.errors import CommError, CommTimeoutError
+from mixcomm.launch import mesh, rollcall
 from mixcomm.launch.local import free_port
-from tests.launch.jobs import all_said, attempt, in_threads, python
+from tests.launch.jobs import attempt, in_threads
 
-dist = pytest.importorskip("torch.distributed")
+torch = pytest.importorskip("torch")
+dist = torch.distributed
 
 
 @pytest.fixture
@@ -45,51 +48,62 @@ def test_an_absent_rank_is_named(port, capfd, present, absent):
     assert capfd.readouterr().err == ""
 
 
-def test_a_busy_port(port, start):
+def test_a_restart_ignores_what_the_dead_ranks_left_with_torchruns_agent(port, monkeypatch):
+    agent = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    variables = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    for name, value in (variables | {"RANK": "0", "WORLD_SIZE": "2"}).items():
+        monkeypatch.setenv(name, value)
+    keys = agent.num_keys()
+    with (
+        mock.patch.object(mesh.Mesh, "connect", side_effect=CommError("died")),
+        mock.patch.object(rollcall.RollCall, "close"),
+    ):
+        in_threads(lambda rank: attempt(rank=rank, size=2), range(2))
+    assert agent.num_keys() > keys
+    members = in_threads(lambda rank: attempt(rank=rank, size=2), range(2))
+    assert [member.rank for member in members] == [0, 1]
+    assert (members[0].launcher, agent.num_keys()) == ("torchrun", keys)
+
+
+def attempt_with(_, variables, settings=None):
+    """In a pool's process, which has paid for importing torch."""
+    with mock.patch.dict(os.environ, {k: str(v) for k, v in variables.items()}, clear=True):
+        return attempt(**settings or {})
+
+
+def test_a_busy_port(port, own_ranks):
+    variables = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     with socket.create_server(("127.0.0.1", port)):
         assert f"port {port}: it is in use" in str(attempt(rank=0, size=2))
-        (line,) = start(python("join_and_say(rank=1, size=2, timeout=0.5)")).said()
-    assert (line["error"], line["ranks"]) == ("CommTimeoutError", [0])
-    assert "is the port in use?" in line["message"]
+        (error,) = own_ranks(1).run(attempt_with, variables, {"timeout": 0.5})
+    assert (type(error), error.ranks) == (CommTimeoutError, [0])
+    assert "is the port in use?" in str(error)
 
 
-def test_a_process_group_on_the_same_port_before_and_after(port, start):
-    script = python("""
-        import torch, torch.distributed as dist
-        join_and_say()
-        dist.init_process_group("gloo")
-        join_and_say()
-        total = torch.ones(1)
-        dist.all_reduce(total)
-        assert total == 2
-        dist.new_group()  # Needs the store still.
-        dist.destroy_process_group()
-        join_and_say()
-    """)
-    jobs = [start(script, RANK=r, WORLD_SIZE=2, GLOO_SOCKET_IFNAME="lo") for r in (0, 1)]
-    assert [line["rank"] for line in all_said(jobs)] == [0, 0, 0, 1, 1, 1]
+def join_around_a_process_group(comm, port):
+    del os.environ["MIXCOMM_STORE"]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    members = [attempt()]
+    dist.init_process_group("gloo")
+    members.append(attempt())
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total == 2
+    dist.new_group()  # Needs the store still.
+    dist.destroy_process_group()
+    return [(member.rank, member.launcher) for member in (*members, attempt())]
 
 
-def test_srun_meets_at_the_first_node(start):
+def test_a_process_group_on_the_same_port_before_and_after(own_ranks):
+    found = own_ranks(2).run(join_around_a_process_group, free_port())
+    assert found == [[(rank, "environment")] * 3 for rank in (0, 1)]
+
+
+def join_as_a_task(comm, port):
     step = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
-    command = python("join_and_say()")
-    port = free_port()
-    jobs = [start(command, SLURM_PROCID=rank, MASTER_PORT=port, **step) for rank in (0, 1)]
-    assert [(line["rank"], line["launcher"]) for line in all_said(jobs)] == [
-        (0, "srun"),
-        (1, "srun"),
-    ]
+    member = attempt_with(comm, step | {"SLURM_PROCID": comm.rank, "MASTER_PORT": port})
+    return member.rank, member.launcher
 
 
-def test_torchrun_restarts_a_job_that_died_in_init(start):
-    script = python("""
-        from mixcomm.launch import mesh
-        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            mesh.Mesh.connect = lambda *_: os._exit(1)
-        join_and_say()
-        join_and_say()
-    """)
-    options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
-    job = start([sys.executable, "-m", "torch.distributed.run", *options, "--no-python", *script])
-    found = [(line["rank"], line["local_rank_hint"], line["launcher"]) for line in job.said()]
-    assert found == [(0, 0, "torchrun")] * 2 + [(1, 1, "torchrun")] * 2
+def test_srun_meets_at_the_first_node(own_ranks):
+    assert own_ranks(2).run(join_as_a_task, free_port()) == [(0, "srun"), (1, "srun")]

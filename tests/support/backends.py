@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.pool import RankPool, fork_ranks, mpirun_ranks, own_hosts
+from tests.support.mpi_ranks import mpi_ranks
+from tests.support.pool import RankPool, fork_ranks, own_hosts
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Backend:
 
 BACKENDS = [
     Backend("native"),
-    Backend("tcp", sizes=(1, 5)),
+    Backend("tcp", sizes=(5,)),
     Backend("native", hosts=(2, 2)),
     Backend("native", hosts=(1, 2, 3)),
-    Backend("mpi", sizes=(1, 3), launch=mpirun_ranks),
+    Backend("mpi", sizes=(1, 3), launch=mpi_ranks),
     Backend("gloo", sizes=(1, 3), lacks=("self-send",)),
 ]

@@ -120,12 +120,6 @@ class Cluster:
     def __len__(self):
         return len(self.hosts)
 
-    def add_cable(self, name, addresses):
-        """Join the first two hosts directly, by an interface called `name` on each."""
-        self[0].configure(f"ip link add {name} type veth peer name {name} netns {self[1].pid}")
-        for host, address in zip(self.hosts[:2], addresses, strict=True):
-            host.configure(f"ip address add {address} dev {name}", f"ip link set {name} up")
-
     def mpirun(self, command, *, ranks_per_host=1, options=()):
         """The Open MPI command line that runs `command` on all hosts, starting from the first."""
         # Stands in for ssh: options, a host, and the words of a shell command.
