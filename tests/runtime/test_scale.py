@@ -33,8 +33,8 @@ def move_huge_tensors(comm):
     x = blocks.reshape(-1)
 
     blocks[:] = BLOCK + comm.rank
-    comm.all_reduce(torch.from_numpy(x))
-    assert_blocks(blocks, 2 * BLOCK + 1)
+    comm.all_reduce(torch.from_numpy(x), op="bxor")  # Every library has this one for bytes.
+    assert_blocks(blocks, BLOCK ^ (BLOCK + 1))
 
     blocks[:] = BLOCK + comm.rank
     comm.broadcast(x, 1)
