@@ -108,5 +108,6 @@ NB_MODULE(_core, module) {
   bind_native(module);
   bind_libraries(module);
   bind_shortcuts(module);
+  bind_codecs(module);
   bind_watch(module);
 }

@@ -188,6 +188,20 @@ def adopt_library(engine: Engine, name: str, adapter: object, /) -> Backend: ...
 def reduce_locally(
     out: memoryview, x: memoryview, parts: int, dtype: str, itemsize: int, op: str, /
 ) -> None: ...
+def encode_blocks(
+    codec: str,
+    x: Any,
+    dtype: str,
+    weight: float,
+    errors: Any,
+    backup: Any,
+    payloads: Any,
+    parts: int,
+) -> None: ...
+def merge_blocks(
+    codec: str, payloads: Any, count: int, divisor: float, errors: Any, backup: Any, payload: Any
+) -> None: ...
+def decode_blocks(codec: str, payloads: Any, parts: int, x: Any, dtype: str) -> bool: ...
 def with_shortcut(
     method: Callable[..., Any], tensors: int, collective: str | None, /
 ) -> Callable[..., Any]: ...

@@ -54,7 +54,8 @@ class Communicator:
         self._shortcuts = self._dispatcher.shortcuts
         if control.checking:
             engine.check_library_calls()
-        self._finalizer = lifetime.close_eventually(self, engine, group)
+        self._companions: list[lifetime.Companion] = []
+        self._finalizer = lifetime.close_eventually(self, engine, group, self._companions)
 
     @property
     def rank(self) -> int:
@@ -322,7 +323,7 @@ class Communicator:
 
     def abort(self) -> None:
         """Make every call on this communicator raise, on all ranks. Any thread may call it."""
-        self._control.group.abort("aborted the communicator")
+        lifetime.abort(self._control.group, self._companions, "aborted the communicator")
 
     def close(self) -> None:
         """Finish the calls in flight and leave the group. Receives not yet matched are given up.
@@ -330,7 +331,7 @@ class Communicator:
         It raises if one of this rank's calls failed and nothing has said so yet.
         """
         self._finalizer.detach()
-        self._engine.close()
+        lifetime.close(self._engine, self._companions)
 
     def __enter__(self) -> "Communicator":
         return self
@@ -344,7 +345,7 @@ class Communicator:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            lifetime.abandon_calls(self._engine, self._control.group, error)
+            lifetime.abandon_calls(self._engine, self._control.group, self._companions, error)
             self._finalizer()
 
     def __repr__(self) -> str:

@@ -1,16 +1,31 @@
 """Closes a communicator that the program left open, when it is collected or the process ends."""
 
+import contextlib
 import os
 import sys
 import weakref
+from collections.abc import Sequence
+from typing import Protocol
 
 from mixcomm import _core
 from mixcomm.errors import CommError
 
 
-def close_eventually(owner: object, engine: _core.Engine, group: _core.Group) -> weakref.finalize:  # type: ignore[type-arg]
+class Companion(Protocol):
+    """Makes calls for a communicator on others of its own, and ends with it."""
+
+    def is_idle(self) -> bool: ...
+
+    def abort(self, reason: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def close_eventually(
+    owner: object, engine: _core.Engine, group: _core.Group, companions: Sequence[Companion]
+) -> weakref.finalize:  # type: ignore[type-arg]
     """Return a finalizer to detach if `owner` is closed by hand."""
-    finalizer = weakref.finalize(owner, _close, engine, group)
+    finalizer = weakref.finalize(owner, _close, engine, group, companions)
     # A child of `multiprocessing` may end with os._exit, which runs only these hooks.
     hooks = sys.modules.get("multiprocessing.util")
     if hooks is not None:
@@ -18,18 +33,34 @@ def close_eventually(owner: object, engine: _core.Engine, group: _core.Group) ->
     return finalizer
 
 
-def abandon_calls(engine: _core.Engine, group: _core.Group, error: BaseException) -> None:
+def close(engine: _core.Engine, companions: Sequence[Companion]) -> None:
+    try:
+        for companion in companions:
+            companion.close()
+    finally:
+        engine.close()
+
+
+def abort(group: _core.Group, companions: Sequence[Companion], reason: str) -> None:
+    group.abort(reason)
+    for companion in companions:
+        companion.abort(reason)
+
+
+def abandon_calls(
+    engine: _core.Engine, group: _core.Group, companions: Sequence[Companion], error: BaseException
+) -> None:
     """For a rank that is going down with `error`: its unfinished calls must not hold it up."""
-    if not engine.is_idle():
-        group.abort(f"raised {type(error).__name__} with calls unfinished")
+    if not (engine.is_idle() and all(companion.is_idle() for companion in companions)):
+        abort(group, companions, f"raised {type(error).__name__} with calls unfinished")
 
 
-def _close(engine: _core.Engine, group: _core.Group) -> None:
+def _close(engine: _core.Engine, group: _core.Group, companions: Sequence[Companion]) -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if uncaught is not None:
-        abandon_calls(engine, group, uncaught)
+        abandon_calls(engine, group, companions, uncaught)
     try:
-        engine.close()
+        close(engine, companions)
     except CommError as error:
         os.write(2, f"mixcomm: {type(error).__name__} while closing: {error}\n".encode())
         _core.fail_at_exit()

@@ -1,0 +1,223 @@
+// What a block looks like on the wire, for each codec. The including file defines kVectorBytes.
+// As in loops.h, everything has internal linkage.
+//
+// A codec has kBytes, kFeedback, `encode(values, valid, block)` and a `Reader` of a block.
+// Values from `valid` on are zeros that `encode` may change. An inf or NaN among the values must
+// come out of the Reader as one or the other.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#include "kernels/codecs.h"
+
+namespace mixcomm {
+namespace {
+
+constexpr size_t kLanes = kVectorBytes / sizeof(float);
+constexpr size_t kVectors = kCodecBlock / kLanes;
+
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef int32_t Ints __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
+using Block = Floats[kVectors];
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kSmallestNormal = std::numeric_limits<float>::min();
+
+template <class T>
+T read(const void* from, size_t index = 0) {
+  T value;
+  std::memcpy(&value, static_cast<const std::byte*>(from) + index * sizeof value, sizeof value);
+  return value;
+}
+
+template <class T>
+void write(void* to, size_t index, T value) {
+  std::memcpy(static_cast<std::byte*>(to) + index * sizeof value, &value, sizeof value);
+}
+
+Floats splat(float value) { return value - Floats{}; }
+
+void fill_from(Block& values, size_t first, float value) {
+  for (size_t i = first; i < kCodecBlock; ++i) write(values, i, value);
+}
+
+// Notes whether it has been shown an inf or a NaN.
+class FiniteCheck {
+ public:
+  void show(Floats values) { seen_ |= (Bits)(values - values); }
+  bool passed() const {
+    uint32_t any = 0;
+    for (size_t lane = 0; lane < kLanes; ++lane) any |= seen_[lane];
+    return any << 1 == 0;
+  }
+
+ private:
+  Bits seen_{};
+};
+
+// Adds the block's second half to its first, again and again, which any vector width can follow.
+template <size_t Stride = 1, class Term>
+[[gnu::always_inline]] inline Floats sum_by_halves(const Term& term, size_t first = 0) {
+  if constexpr (Stride == kVectors) {
+    return term(first);
+  } else {
+    return sum_by_halves<2 * Stride>(term, first) + sum_by_halves<2 * Stride>(term, first + Stride);
+  }
+}
+
+template <class Combine>
+float fold_lanes(Floats values, Combine combine) {
+  float lanes[kLanes];
+  write(lanes, 0, values);
+#pragma GCC unroll 4
+  for (size_t half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 4
+    for (size_t lane = 0; lane < half; ++lane)
+      lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+constexpr auto kPlus = [](auto a, auto b) { return a + b; };
+constexpr auto kLesser = [](auto a, auto b) { return a < b ? a : b; };
+constexpr auto kGreater = [](auto a, auto b) { return a > b ? a : b; };
+
+// To nearest even, for magnitudes below 2^22.
+template <class T>
+T round_small(T value) {
+  return (value + 0x1.8p23f) - 0x1.8p23f;
+}
+
+// Element types: `load` and `store` take the index of a vector, and `store` returns what it kept.
+
+struct Float32 {
+  static constexpr size_t kSize = 4;
+  static Floats load(const std::byte* from, size_t v) { return read<Floats>(from, v); }
+  static Floats store(std::byte* to, size_t v, Floats values) {
+    write(to, v, values);
+    return values;
+  }
+};
+
+template <class Isa>
+struct BFloat16 {
+  static constexpr size_t kSize = 2;
+  static Floats load(const std::byte* from, size_t v) {
+    return (Floats)(Isa::load_shorts(from, v) << 16);
+  }
+  static Floats store(std::byte* to, size_t v, Floats values) {
+    const Bits rounded = (Bits)values + 0x7fff + (((Bits)values >> 16) & 1);
+    const Bits kept = values == values ? rounded >> 16 : Bits{} + 0x7fc0;
+    Isa::store_shorts(to, v, kept);
+    return (Floats)(kept << 16);
+  }
+};
+
+// Codecs
+
+// The block's root mean square as a float, then a bit for each element, set if it is negative.
+template <class Isa>
+struct OneBit {
+  static constexpr size_t kBytes = sizeof(float) + kCodecBlock / 8;
+  static constexpr bool kFeedback = true;
+  static constexpr size_t kPerWord = 32 / kLanes;
+
+  static float root_mean_square(const Block& values, size_t valid) {
+    const auto squares = [&](size_t v) { return values[v] * values[v]; };
+    const float sum = fold_lanes(sum_by_halves(squares), kPlus);
+    if (sum >= 0x1p-80f && sum < kInfinity) return __builtin_sqrtf(sum / valid);
+    // The squares have left the range of a float, which the values need not have.
+    const float shift = sum < 1 ? 0x1p80f : 0x1p-80f;
+    const auto shifted = [&](size_t v) { return (values[v] * shift) * (values[v] * shift); };
+    return __builtin_sqrtf(fold_lanes(sum_by_halves(shifted), kPlus) / valid) / shift;
+  }
+
+  static void encode(Block& values, size_t valid, std::byte* block) {
+    write(block, 0, root_mean_square(values, valid));
+    for (size_t word = 0; word < kCodecBlock / 32; ++word) {
+      uint32_t signs = 0;
+#pragma GCC unroll 8
+      for (size_t v = 0; v < kPerWord; ++v)
+        signs |= Isa::gather_bits(values[word * kPerWord + v] < 0) << (v * kLanes);
+      write(block, 1 + word, signs);
+    }
+  }
+
+  struct Reader {
+    const std::byte* block;
+    Bits scale = (Bits)splat(read<float>(block));
+
+    Floats operator[](size_t v) const {
+      const Bits signs = Isa::spread_bits(read<uint32_t>(block, 1 + v / kPerWord), v % kPerWord);
+      return (Floats)(scale ^ (signs & 0x80000000));
+    }
+  };
+};
+
+// Two floats, `base` and `step`, then a byte for each element, which is `base + byte * step`.
+template <class Isa>
+struct Int8 {
+  static constexpr size_t kHeader = 2 * sizeof(float);
+  static constexpr size_t kBytes = kHeader + kCodecBlock;
+  static constexpr bool kFeedback = true;
+
+  static void encode(Block& values, size_t valid, std::byte* block) {
+    fill_from(values, valid, values[0][0]);
+    Floats lows = values[0], highs = values[0];
+    FiniteCheck finite;
+    for (size_t v = 0; v < kVectors; v += 2) {
+      lows = kLesser(lows, kLesser(values[v], values[v + 1]));
+      highs = kGreater(highs, kGreater(values[v], values[v + 1]));
+      finite.show(values[v]);
+      finite.show(values[v + 1]);
+    }
+    const float low = fold_lanes(lows, kLesser), high = fold_lanes(highs, kGreater);
+    float step = (high - low) / 255;
+    const bool overflows = !finite.passed() || step == kInfinity;
+    if (overflows || step < kSmallestNormal) step = 0;
+    const float per_step = step == 0 ? 0 : 1 / step;
+    // Where zero is in range, the grid is moved by up to half a step so that zero is on it.
+    const float base = low <= 0 && high >= 0 ? round_small(low * per_step) * step : low;
+    write(block, 0, overflows ? kNan : base + 0.0f);
+    write(block, 1, step);
+    for (size_t v = 0; v < kVectors; v += 4) {
+      Ints levels[4];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) levels[i] = Isa::nearest((values[v + i] - base) * per_step);
+      Isa::store_clamped_bytes(block + kHeader + v * kLanes, levels);
+    }
+  }
+
+  struct Reader {
+    const std::byte* block;
+    float base = read<float>(block, 0), step = read<float>(block, 1);
+
+    Floats operator[](size_t v) const {
+      return __builtin_convertvector(Isa::load_bytes(block + kHeader, v), Floats) * step + base;
+    }
+  };
+};
+
+// Each element rounded to a narrower type.
+template <class Element>
+struct Cast {
+  static constexpr size_t kBytes = kCodecBlock * Element::kSize;
+  static constexpr bool kFeedback = false;
+
+  static void encode(Block& values, size_t, std::byte* block) {
+    for (size_t v = 0; v < kVectors; ++v) Element::store(block, v, values[v]);
+  }
+
+  struct Reader {
+    const std::byte* block;
+
+    Floats operator[](size_t v) const { return Element::load(block, v); }
+  };
+};
+
+}  // namespace
+}  // namespace mixcomm

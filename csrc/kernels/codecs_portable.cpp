@@ -1,0 +1,95 @@
+#include <bit>
+#include <cstddef>
+
+// What SSE2 and NEON both have.
+constexpr size_t kVectorBytes = 16;
+
+#include "kernels/codec_loops.h"
+#include "kernels/kernels.h"
+
+namespace mixcomm {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "payloads are little-endian");
+
+// The steps that an instruction set may have a better way to do. `v` is the index of a vector.
+struct Portable {
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  static constexpr Bits kLaneBits{1, 2, 4, 8};
+
+  // A bit for each lane of a comparison, the first lane lowest.
+  static uint32_t gather_bits(Ints mask) {
+    const Bits bits = (Bits)mask & kLaneBits;
+    return bits[0] | bits[1] | bits[2] | bits[3];
+  }
+  // The reverse, from the `v`th group of bits. Only each lane's top bit counts.
+  static Bits spread_bits(uint32_t word, size_t v) {
+    const Bits bits = kLaneBits << (v * kLanes);
+    return (Bits)((word & bits) == bits);
+  }
+
+  // Ties go to even, and a NaN to a negative number. Other values must be small.
+  static Ints nearest(Floats values) {
+    return __builtin_convertvector(round_small(kGreater(values, splat(-1))), Ints);
+  }
+
+  static Ints load_bytes(const std::byte* from, size_t v) {
+    return __builtin_convertvector(__builtin_convertvector(read<Bytes>(from, v), Shorts), Ints);
+  }
+  static void store_clamped_bytes(std::byte* to, const Ints (&values)[4]) {
+    for (size_t v = 0; v < 4; ++v) {
+      const Ints clamped = kLesser(kGreater(values[v], Ints{}), Ints{} + 255);
+      write(to, v, __builtin_convertvector(__builtin_convertvector(clamped, Shorts), Bytes));
+    }
+  }
+
+  static Bits load_shorts(const std::byte* from, size_t v) {
+    return __builtin_convertvector(read<Shorts>(from, v), Bits);
+  }
+  static void store_shorts(std::byte* to, size_t v, Bits values) {
+    write(to, v, __builtin_convertvector(values, Shorts));
+  }
+
+  static void store_past_cache(float* to, Floats values) { write(to, 0, values); }
+  static void finish_stores() {}
+
+  // The floating-point unit does the rounding, and moves the exponent.
+  struct Float16 {
+    static constexpr size_t kSize = 2;
+
+    static Floats widen(Bits half) {
+      const Bits magnitude = half & 0x7fff;
+      const Floats small = __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f;
+      const Floats large = (Floats)((magnitude << 13) + (224 << 23)) * 0x1p-112f;
+      return (Floats)((Bits)(magnitude < 0x400 ? small : large) | (half >> 15 << 31));
+    }
+    static Floats load(const std::byte* from, size_t v) { return widen(load_shorts(from, v)); }
+
+    static Floats store(std::byte* to, size_t v, Floats values) {
+      const Floats magnitude = kLesser((Floats)((Bits)values & 0x7fffffff), splat(0x1p16f));
+      // Adding a number 2^13 times as large leaves the eleven bits that a half keeps.
+      const Bits exponent = (Bits)kGreater(magnitude, splat(0x1p-14f)) >> 23;
+      const Bits digits = (Bits)(magnitude + (Floats)((exponent + 13) << 23)) & 0xfff;
+      const Bits number = ((exponent - 113) << 10) + digits;
+      const Bits half = (values == values ? number : Bits{} + 0x7e00) | ((Bits)values >> 31 << 15);
+      store_shorts(to, v, half);
+      return widen(half);
+    }
+  };
+};
+
+}  // namespace
+
+const CodecKernels* find_portable_codec(std::string_view name) {
+  return find_codec_on<Portable>(name);
+}
+
+const CodecKernels* find_codec(std::string_view name) {
+#if defined(__x86_64__)
+  if (&kernels() == &kAvx2Kernels) return find_avx2_codec(name);
+#endif
+  return find_portable_codec(name);
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,131 @@
+#include "kernels/codecs.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <cstring>
+
+#include "kernels/kernels.h"
+#include "python/python.h"
+
+namespace mixcomm {
+namespace {
+
+void require(bool holds, const char* problem) {
+  if (!holds) throw nb::value_error(problem);
+}
+
+// The bytes of a contiguous array, or none for None.
+class Memory {
+ public:
+  Memory(nb::handle array, int flags) {
+    if (array.is_none()) return;
+    if (PyObject_GetBuffer(array.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  Memory(const Memory&) = delete;
+  ~Memory() { PyBuffer_Release(&view_); }
+
+  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+  size_t size() const { return view_.len; }
+
+ private:
+  Py_buffer view_{};
+};
+
+size_t blocks_in(size_t count) { return (count + kCodecBlock - 1) / kCodecBlock; }
+
+const CodecKernels& codec_named(std::string_view name) {
+  const CodecKernels* codec = find_codec(name);
+  require(codec, "there is no kernel for this codec");
+  return *codec;
+}
+
+DType float_named(std::string_view name) {
+  const DType dtype(name, name == "float32" ? 4 : 2);
+  using enum Scalar;
+  require(dtype.scalar() == Float32 || dtype.scalar() == BFloat16 || dtype.scalar() == Float16,
+          "codecs take float32, bfloat16 and float16");
+  return dtype;
+}
+
+Feedback feedback_for(const CodecKernels& codec, size_t count, const Memory& errors,
+                      const Memory& backup) {
+  if (!codec.has_feedback) return {};
+  const size_t bytes = blocks_in(count) * kCodecBlock * sizeof(float);
+  require(errors.size() >= bytes && backup.size() >= bytes, "the errors are too short");
+  require(count == 0 || reinterpret_cast<uintptr_t>(backup.data()) % kCacheLine == 0,
+          "the backup is not aligned");
+  return {reinterpret_cast<float*>(errors.data()), reinterpret_cast<float*>(backup.data())};
+}
+
+Deal deal_for(const CodecKernels& codec, size_t count, const Memory& payloads, size_t parts) {
+  require(parts > 0 &&
+              payloads.size() == (blocks_in(count) + parts - 1) / parts * parts * codec.block_bytes,
+          "the payloads do not fit the tensor");
+  return {parts, payloads.size() / parts};
+}
+
+// A payload's last block may be only padding, and must not carry what the memory held before.
+void clear_last_blocks(const CodecKernels& codec, std::byte* payloads, Deal deal) {
+  for (size_t part = 1; part <= deal.parts && deal.stride > 0; ++part) {
+    std::memset(payloads + part * deal.stride - codec.block_bytes, 0, codec.block_bytes);
+  }
+}
+
+void encode(std::string_view name, nb::handle x_array, std::string_view dtype_name, float weight,
+            nb::handle errors_array, nb::handle backup_array, nb::handle payloads_array,
+            size_t parts) {
+  const CodecKernels& codec = codec_named(name);
+  const DType dtype = float_named(dtype_name);
+  const Memory x(x_array, PyBUF_SIMPLE), payloads(payloads_array, PyBUF_WRITABLE);
+  const Memory errors(errors_array, PyBUF_WRITABLE), backup(backup_array, PyBUF_WRITABLE);
+  const size_t count = x.size() / dtype.size();
+  const Feedback feedback = feedback_for(codec, count, errors, backup);
+  const Deal deal = deal_for(codec, count, payloads, parts);
+  WithoutGil released;
+  clear_last_blocks(codec, payloads.data(), deal);
+  codec.encode({x.data(), dtype.scalar(), count, weight, feedback, payloads.data(), deal});
+}
+
+void merge(std::string_view name, nb::handle payloads_array, size_t count, float divisor,
+           nb::handle errors_array, nb::handle backup_array, nb::handle payload_array) {
+  const CodecKernels& codec = codec_named(name);
+  const Memory payloads(payloads_array, PyBUF_SIMPLE), payload(payload_array, PyBUF_WRITABLE);
+  const Memory errors(errors_array, PyBUF_WRITABLE), backup(backup_array, PyBUF_WRITABLE);
+  const size_t stride = payload.size();
+  require(stride >= std::max<size_t>(blocks_in(count), 1) * codec.block_bytes &&
+              payloads.size() >= stride && payloads.size() % stride == 0,
+          "the payloads do not fit the tensor");
+  const Feedback feedback = feedback_for(codec, count, errors, backup);
+  WithoutGil released;
+  clear_last_blocks(codec, payload.data(), {1, stride});
+  codec.merge({payloads.data(),
+               {payloads.size() / stride, stride},
+               count,
+               divisor,
+               feedback,
+               payload.data()});
+}
+
+bool decode(std::string_view name, nb::handle payloads_array, size_t parts, nb::handle x_array,
+            std::string_view dtype_name) {
+  const CodecKernels& codec = codec_named(name);
+  const DType dtype = float_named(dtype_name);
+  const Memory payloads(payloads_array, PyBUF_SIMPLE), x(x_array, PyBUF_WRITABLE);
+  const size_t count = x.size() / dtype.size();
+  const Deal deal = deal_for(codec, count, payloads, parts);
+  WithoutGil released;
+  return codec.decode({payloads.data(), deal, x.data(), dtype.scalar(), count});
+}
+
+}  // namespace
+
+void bind_codecs(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("encode_blocks", encode, "codec"_a, "x"_a, "dtype"_a, "weight"_a, "errors"_a.none(),
+             "backup"_a.none(), "payloads"_a, "parts"_a);
+  module.def("merge_blocks", merge, "codec"_a, "payloads"_a, "count"_a, "divisor"_a,
+             "errors"_a.none(), "backup"_a.none(), "payload"_a);
+  module.def("decode_blocks", decode, "codec"_a, "payloads"_a, "parts"_a, "x"_a, "dtype"_a);
+}
+
+}  // namespace mixcomm

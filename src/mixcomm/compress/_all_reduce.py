@@ -1,0 +1,212 @@
+"""`CompressedAllReduce`: argument checks, and the errors that it keeps between calls."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mixcomm import _core
+from mixcomm.buffers import Tensor, writable
+from mixcomm.communicator import Communicator
+from mixcomm.compress._codecs import CODECS, codec_named
+from mixcomm.compress._coder import HOST_DTYPES, Array, Coder, KernelCoder, new_errors, on_host
+from mixcomm.compress._exchange import Exchange
+from mixcomm.compress._lane import Job, Lane
+from mixcomm.compress._state import check_format, stored
+from mixcomm.control import blame
+from mixcomm.errors import MismatchError
+from mixcomm.work import Handle, Work
+
+FORMAT, VERSION = "mixcomm-compressed-all-reduce", 1
+_STAGES = ("worker_error", "server_error")
+_OPS = ("sum", "avg")
+
+
+class CompressedAllReduce:
+    """A lossy all-reduce of one tensor. Calling it reduces the tensor in place.
+
+    `codec` is "1bit", "int8", "bf16" or "fp16". The first two keep what they round away, and add
+    it to the next call. Making the first instance on a communicator is a collective.
+    """
+
+    def __init__(self, comm: Communicator, codec: str, op: str = "sum") -> None:
+        if not isinstance(comm, Communicator):
+            raise TypeError(f"comm must be a mixcomm.Communicator, not {type(comm).__name__}")
+        self._codec = codec_named(codec)
+        if op not in _OPS:
+            raise ValueError(f"op={op!r} is not one of {', '.join(_OPS)}")
+        self._comm = comm
+        self._op = op
+        self._lane = Lane.of(comm)
+        self._count: int | None = None
+        self._errors: Array = None
+        self._on_gpu: Any = None
+        """The last call, if it was on a GPU."""
+
+    def __call__(self, x: Tensor, *, backend: str | None = None, async_op: bool = False) -> Any:
+        """Replace `x` on every rank with the same estimate of the reduction of all ranks' `x`.
+
+        If the result holds an inf or a NaN, or the call fails, the errors stay as they were.
+        """
+        handle = self._start(x, backend, async_op)
+        if handle is None:
+            return None
+        work = Work(handle, self, returns_sender=False)
+        return work if async_op else work.wait()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's errors, once the calls in flight have ended."""
+        self._settle()
+        state = {"format": FORMAT, "version": VERSION, "codec": self._codec.name, "op": self._op}
+        stages = (None, None)
+        if self._errors is not None:
+            stages = self._lane.seat.stages(self._count or 0, self._errors)
+        errors = {k: v if v is None else stored(v) for k, v in zip(_STAGES, stages, strict=True)}
+        return {**state, "count": self._count, "place": self._place(), **errors}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume. A state from another rank or layout resets the errors, with a warning."""
+        if notice := self._load(state):
+            warnings.warn(notice, stacklevel=2)
+
+    def __repr__(self) -> str:
+        return f"<mixcomm.compress.CompressedAllReduce: {self._codec.name}, op={self._op}>"
+
+    def _start(
+        self,
+        x: Tensor,
+        backend: str | None,
+        async_op: bool,
+        then: Callable[[Job], None] | None = None,
+    ) -> Handle | None:
+        """`then` is for an asynchronous call in host memory. It runs when the call has ended."""
+        self._lane.admit()
+        try:
+            buffer = self._check(x, backend)
+        except Exception:
+            self._lane.reject()
+            raise
+        self._count = buffer.count
+        if buffer.device >= 0:
+            self._lane.run(partial(self._launch, buffer, backend))
+            launched: Handle = self._on_gpu
+            return launched
+        body = partial(self._reduce_on_host, buffer, backend)
+        if async_op:
+            return self._lane.submit(body, then)
+        self._lane.run(body)
+        return None
+
+    def _check(self, x: Tensor, backend: str | None) -> _core.Buffer:
+        buffer = writable(x, "x")
+        if buffer.dtype not in HOST_DTYPES:
+            raise TypeError(
+                f"x has dtype {getattr(x, 'dtype', buffer.dtype)}, "
+                f"but only {', '.join(HOST_DTYPES)} can be compressed"
+            )
+        if self._count not in (None, buffer.count):
+            raise ValueError(
+                f"x has {buffer.count} elements, but this CompressedAllReduce serves a tensor of "
+                f"{self._count}: make one for each tensor"
+            )
+        self._comm._dispatcher.choose(backend, "all_to_all", buffer.device, None)
+        return buffer
+
+    def _reduce_on_host(self, buffer: _core.Buffer, backend: str | None) -> None:
+        if self._comm.size == 1:
+            return
+        self._agree(buffer, backend)
+        if buffer.count == 0:
+            return
+        self._await_gpu()
+        staged = _core.Staged.to_send(buffer, False)
+        flat = np.frombuffer(staged.view(), HOST_DTYPES[buffer.dtype])
+        self._reduce(KernelCoder(self._codec, self._lane.memory), flat, backend)
+        staged.write_back()
+
+    def _launch(self, buffer: _core.Buffer, backend: str | None) -> None:
+        from mixcomm.compress._torch_coder import Launched
+
+        self._on_gpu = Launched(buffer.owner, self._codec, partial(self._reduce, backend=backend))
+
+    def _reduce(self, coder: Coder, flat: Array, backend: str | None) -> None:
+        if self._comm.size == 1 or len(flat) == 0:
+            return
+        if self._codec.has_feedback:
+            if self._errors is None:
+                self._errors = new_errors(self._lane.seat.errors_needed(len(flat)))
+            self._errors = coder.adopt(self._errors)
+        Exchange(self._lane, coder, self._errors, self._op, backend).run(flat)
+
+    def _agree(self, buffer: _core.Buffer, backend: str | None) -> None:
+        """Calls that differ can have payloads of one size, which would pass for each other."""
+        choices = list(CODECS), _OPS, list(HOST_DTYPES)
+        mine = self._codec.name, self._op, buffer.dtype
+        calls = self._lane.memory.take("calls", 4 * self._comm.size, "int64").reshape(-1, 4)
+        own = calls[self._comm.rank]
+        own[:] = *(names.index(n) for names, n in zip(choices, mine, strict=True)), buffer.count
+        self._lane.everyone.all_gather(calls, own, backend=backend)
+        if (calls == own).all():
+            return
+        texts = [
+            f"{choices[0][codec]} of {choices[2][dtype]}[{count}], op={choices[1][op]}"
+            for codec, op, dtype, count in calls
+        ]
+        details, everyone = blame(self._comm.world_ranks, texts)
+        usual = max(texts, key=texts.count)
+        odd = [r for r, text in zip(self._comm.world_ranks, texts, strict=True) if text != usual]
+        raise MismatchError(
+            f"ranks disagree on a compressed all-reduce ({details})",
+            odd if 2 * len(odd) < len(texts) else everyone,
+        )
+
+    def _owed(self) -> Array:
+        """What to add to this rank's input, so that its errors are not lost with the instance."""
+        self._settle()
+        if self._errors is None or self._count is None:
+            return None
+        divisor = self._comm.size if self._op == "avg" else 1
+        return divisor * self._lane.seat.spread(self._count, on_host(self._errors), divisor)
+
+    def _load(self, state: Mapping[str, Any]) -> str | None:
+        """Returns a notice if the errors were reset. A state that is refused changes nothing."""
+        check_format(state, FORMAT, VERSION, ("codec", "op", "count", "place", *_STAGES))
+        for key, mine in ("codec", self._codec.name), ("op", self._op):
+            if state[key] != mine:
+                raise ValueError(f"the state is for {key}={state[key]!r}, not {mine!r}")
+        count, place, seat = state["count"], state["place"], self._lane.seat
+        if None not in (count, self._count) and count != self._count:
+            raise ValueError(f"the state is for a tensor of {count} elements, not {self._count}")
+        errors = notice = None
+        if state["worker_error"] is not None and place != self._place():
+            notice = _notice(place, self._place())
+        elif state["worker_error"] is not None:
+            errors = new_errors(seat.errors_needed(count))
+            for key, stage in zip(_STAGES, seat.stages(count, errors), strict=True):
+                if getattr(state[key], "shape", None) != stage.shape:
+                    raise ValueError(f"the state is damaged: {key} is not {len(stage)} long")
+                stage[:] = on_host(state[key])
+        self._settle()
+        self._count, self._errors = self._count if count is None else count, errors
+        return notice
+
+    def _place(self) -> dict[str, int]:
+        return {"rank": self._comm.rank, "size": self._comm.size, **asdict(self._lane.seat)}
+
+    def _settle(self) -> None:
+        self._lane.drain()
+        self._await_gpu()
+
+    def _await_gpu(self) -> None:
+        if self._on_gpu is not None:
+            self._on_gpu.ended.synchronize()
+            self._on_gpu = None
+
+
+def _notice(saved: Mapping[str, int], here: Mapping[str, int]) -> str:
+    was, now = (f"rank {place['rank']} of {place['size']}" for place in (saved, here))
+    reason = f"by {was}, and this is {now}" if was != now else "with the ranks on other hosts"
+    return f"the compression errors were reset: the state was saved {reason}"

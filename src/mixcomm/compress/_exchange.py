@@ -1,0 +1,139 @@
+"""One compressed all-reduce: encode, all-to-all, merge, all-gather, decode."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mixcomm.communicator import Communicator
+from mixcomm.compress._codecs import BLOCK, blocks_in
+from mixcomm.compress._coder import Array, Coder, Feedback, Flag
+from mixcomm.compress._lane import Lane
+from mixcomm.compress._layout import padded
+from mixcomm.work import Work
+
+# A segment is encoded while the one before it is in its all-to-all, and the one before that in
+# its all-gather.
+_IN_FLIGHT = 3
+
+
+class _Segment(NamedTuple):
+    start: int
+    stop: int
+    outgoing: Array
+    """The payloads for the peers, and later those of the result."""
+    incoming: Array
+
+
+@dataclass
+class Exchange:
+    lane: Lane
+    coder: Coder
+    errors: Array
+    """Of both stages, as `Seat.stages` has them; None for a codec without error feedback."""
+    op: str
+    backend: str | None
+    _touched: list[Feedback] = field(default_factory=list)
+    _backup: Array = None
+
+    def run(self, x: Array) -> None:
+        """Reduce `x` in place. The errors stay as they were unless all of the result is finite."""
+        if self.errors is not None:
+            self._backup = self.coder.scratch("backup", len(self.errors), "float32")
+        finite: Flag = False
+        try:
+            if self.lane.neighbours is None:
+                finite = self._among_peers(x, x, weight=1)
+            else:
+                finite = self._by_host(self.lane.neighbours, x)
+        finally:
+            for feedback in self._touched if self.errors is not None else ():
+                self.coder.restore(feedback, unless=finite)
+
+    def _by_host(self, neighbours: Communicator, x: Array) -> Flag:
+        seat = self.lane.seat
+        counts = [seat.sends(len(x), share) for share in range(neighbours.size)]
+        mine = seat.extent(len(x))
+        wide = self.coder.widen(x)
+        neighbours.reduce_scatter(wide[mine], wide, counts=counts, backend=self.backend)
+        # A host's sum can overflow float16 where the mean does not. Powers of two divide exactly.
+        shrinks = self.op == "avg" and self.errors is None
+        weight = 0.5 ** (self.lane.most_on_a_host - 1).bit_length() if shrinks else 1
+        finite = self._among_peers(wide[mine], x[mine], weight)
+        whole = x.view(self.coder.scratch("bytes", 0, "uint8").dtype)
+        size = len(whole) // len(x)
+        part = whole[mine.start * size : mine.stop * size]
+        neighbours.all_gather(whole, part, counts=[n * size for n in counts], backend=self.backend)
+        if self.errors is None:
+            return finite
+        vote = self.coder.scratch("vote", 1, "uint8")
+        vote[0] = finite
+        neighbours.all_reduce(vote, op="min", backend=self.backend)
+        return vote[0] != 0
+
+    def _among_peers(self, x: Array, out: Array, weight: float) -> Flag:
+        peers, coder, seat = self.lane.peers, self.coder, self.lane.seat
+        if peers is None or len(x) == 0:
+            return True
+        divisor = self.lane.everyone.size * weight if self.op == "avg" else 1
+        segments = self._segments(len(x))
+        overlap = len(segments) > 1
+
+        def send(segment: _Segment) -> Work | None:
+            start, stop, outgoing, incoming = segment
+            feedback = self._feedback(start, stop - start)
+            coder.encode(x[start:stop], weight, feedback, outgoing, peers.size)
+            self._touched.append(feedback)
+            work: Work | None = peers.all_to_all(
+                incoming, outgoing, backend=self.backend, async_op=overlap
+            )
+            return work
+
+        def share_out(segment: _Segment) -> Work | None:
+            start, stop, outgoing, incoming = segment
+            owned, width = seat.owns(stop - start), len(outgoing) // peers.size
+            feedback = self._feedback(padded(len(x)) + start // peers.size, owned)
+            merged = outgoing[peers.rank * width :][:width]
+            coder.merge(incoming, owned, divisor, feedback, merged)
+            self._touched.append(feedback)
+            work: Work | None = peers.all_gather(
+                outgoing, merged, backend=self.backend, async_op=overlap
+            )
+            return work
+
+        finite: Flag = True
+        works: dict[int, Work | None] = {}
+        for step in range(len(segments) + _IN_FLIGHT - 1):
+            if step < len(segments):
+                works[step] = send(segments[step])
+            if step - 1 in works:
+                _wait(works[step - 1])
+                works[step - 1] = share_out(segments[step - 1])
+            if step - 2 in works:
+                _wait(works.pop(step - 2))
+                start, stop, result, _ = segments[step - 2]
+                finite = coder.decode(result, peers.size, out[start:stop]) & finite
+        return finite
+
+    def _segments(self, count: int) -> list[_Segment]:
+        parts, block_bytes = self.lane.seat.peers, self.coder.codec.block_bytes
+        rounds = -(-blocks_in(count) // parts)  # of dealing a block to each peer
+        number = -(-rounds // self.coder.segment_blocks(parts))
+        slot_bytes = -(-rounds // number) * parts * block_bytes
+        slots = self.coder.scratch("payloads", 2 * min(number, _IN_FLIGHT) * slot_bytes, "uint8")
+        segments = []
+        for index in range(number):
+            first, last = (rounds * i // number * parts for i in (index, index + 1))
+            slot, used = slots[index % _IN_FLIGHT * 2 * slot_bytes :], (last - first) * block_bytes
+            stop = min(last * BLOCK, count)
+            segments.append(_Segment(first * BLOCK, stop, slot[:used], slot[used : 2 * used]))
+        return segments
+
+    def _feedback(self, start: int, count: int) -> Feedback:
+        if self.errors is None:
+            return Feedback()
+        span = slice(start, start + padded(count))
+        return Feedback(self.errors[span], self._backup[span])
+
+
+def _wait(work: Work | None) -> None:
+    if work is not None:
+        work.wait()

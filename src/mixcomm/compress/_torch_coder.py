@@ -1,0 +1,120 @@
+"""The same arithmetic in torch operations, for tensors on a GPU. Nothing here waits for it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixcomm.backends.polling import poll
+from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
+from mixcomm.compress._coder import Array, Feedback, Flag
+from mixcomm.gpu import streams
+
+# Each operation is a launch, so segments are long. This bounds the temporaries, at 64 MiB each.
+_SEGMENT_BLOCKS = 1 << 16
+
+
+class TorchCoder:
+    def __init__(self, codec: Codec, device: torch.device) -> None:
+        self.codec = codec
+        self._device = device
+
+    def segment_blocks(self, parts: int) -> int:
+        return -(-_SEGMENT_BLOCKS // parts)
+
+    def scratch(self, purpose: str, count: int, dtype: str) -> Array:  # noqa: ARG002
+        return torch.empty(count, dtype=getattr(torch, dtype), device=self._device)
+
+    def adopt(self, errors: Array) -> Array:
+        return torch.as_tensor(errors, device=self._device)
+
+    def encode(
+        self, x: Array, weight: float, feedback: Feedback, payloads: Array, parts: int
+    ) -> None:
+        blocks = self._pack(_rows(x.float() * weight), len(x), feedback)
+        padded = torch.nn.functional.pad(blocks, (0, 0, 0, -len(blocks) % parts))
+        self._in_tensor_order(payloads, parts).copy_(padded.view(-1, parts, blocks.shape[1]))
+
+    def merge(
+        self, payloads: Array, count: int, divisor: float, feedback: Feedback, payload: Array
+    ) -> None:
+        payload.zero_()
+        if count == 0:
+            return
+        blocks = payloads.view(-1, self.codec.block_bytes)
+        parts = self.codec.unpack(blocks).view(len(payloads) // len(payload), -1)[:, :count]
+        merged = self._pack(_rows(sum(parts[1:], parts[0]) / divisor), count, feedback)
+        payload[: merged.numel()] = merged.flatten()
+
+    def decode(self, payloads: Array, parts: int, x: Array) -> Flag:
+        blocks = self._in_tensor_order(payloads, parts).flatten(0, 1)
+        return x.copy_(self.codec.unpack(blocks).flatten()[: len(x)]).isfinite().all()
+
+    def widen(self, x: Array) -> Array:
+        return x.float()
+
+    def restore(self, feedback: Feedback, unless: Flag) -> None:
+        errors, backup = feedback
+        errors.copy_(backup if unless is False else errors.where(unless, backup))
+
+    def _pack(self, values: Tensor, count: int, feedback: Feedback) -> Tensor:
+        valid = _rows(values.new_ones(count, dtype=torch.bool))
+        if feedback.errors is None:
+            return self.codec.pack(values, valid)
+        feedback.backup.copy_(feedback.errors)
+        values = values + feedback.errors.view_as(values)
+        blocks = self.codec.pack(values, valid)
+        feedback.errors.copy_((values - self.codec.unpack(blocks)).where(valid, 0).flatten())
+        return blocks
+
+    def _in_tensor_order(self, payloads: Tensor, parts: int) -> Tensor:
+        return payloads.view(parts, -1, self.codec.block_bytes).transpose(0, 1)
+
+
+class Launched:
+    """A call that the GPU has been given. Waiting for it holds up a stream, not the host."""
+
+    def __init__(
+        self, x: Tensor, codec: Codec, reduce: Callable[[TorchCoder, Tensor], None]
+    ) -> None:
+        self._device = x.get_device()
+        with _beside_the_caller(self._device) as stream:
+            flat = x.resolve_neg().contiguous().view(-1)
+            reduce(TorchCoder(codec, x.device), flat)
+            if flat.data_ptr() != x.data_ptr():
+                x.copy_(flat.view(x.shape))
+            x.record_stream(stream)
+            self.ended = stream.record_event()
+
+    def is_completed(self) -> bool:
+        return bool(self.ended.query())
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if timeout is not None and not poll(self.is_completed, timeout):
+            return False
+        streams.cuda.current_stream(self._device).wait_event(self.ended)
+        return True
+
+    def sender(self) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def _beside_the_caller(device: int) -> Iterator[Any]:
+    stream = _stream(device)
+    stream.wait_event(streams.mark(device))
+    with streams.cuda.device(device), streams.cuda.stream(stream), torch.inference_mode():
+        yield stream
+
+
+@cache
+def _stream(device: int) -> Any:
+    return streams.cuda.Stream(device)
+
+
+def _rows(flat: Tensor) -> Tensor:
+    padding = blocks_in(len(flat)) * BLOCK - len(flat)
+    return (torch.nn.functional.pad(flat, (0, padding)) if padding else flat).view(-1, BLOCK)
