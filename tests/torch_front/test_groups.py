@@ -1,5 +1,6 @@
 """Making, steering, failing and ending process groups."""
 
+import importlib
 import inspect
 import os
 from datetime import timedelta
@@ -180,12 +181,18 @@ def test_the_timeout_variable_replaces_only_torchs_default(pools):
     pools(2).run(timeouts)
 
 
+def test_an_old_torch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.7.1+cpu"))
+    with pytest.raises(ImportError, match=r"needs torch 2\.8 or newer, but this is 2\.7\.1"):
+        importlib.reload(mixcomm.torch._torch_version)
+
+
 def test_a_script_may_end_with_calls_and_futures_pending(tmp_path):
     source = f"""
         import os, sys, torch, torch.distributed as dist, mixcomm.torch
         rank = int(os.environ["RANK"])
         dist.init_process_group("mixcomm", "file://{tmp_path}/store", rank=rank, world_size=2)
-        assert "torch._dynamo" not in sys.modules or torch.__version__ < "2.7"
+        assert "torch._dynamo" not in sys.modules
         dist.irecv(torch.zeros(1), rank).get_future()
         dist.all_reduce(torch.ones(1 << 22), async_op=True).get_future().then(lambda _: None)
         outs = [torch.zeros(1), torch.zeros(1)]

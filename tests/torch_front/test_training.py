@@ -154,6 +154,16 @@ def fsdp(rank):
     return train(sharded(), rank)
 
 
+def fsdp_and_ddp(rank):
+    results = fsdp(rank)
+    torch.manual_seed(0)
+    torch.testing.assert_close(results, train(DistributedDataParallel(network()), rank))
+
+
+def test_fsdp_trains_as_ddp_does(world):
+    world(2, fsdp_and_ddp)
+
+
 def tensor_parallel(rank):
     from torch.distributed.tensor import parallel
 

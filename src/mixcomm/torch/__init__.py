@@ -3,10 +3,12 @@
 import torch.distributed as dist
 
 from mixcomm.communicator import Communicator
+from mixcomm.torch import _torch_version  # noqa: F401
+from mixcomm.torch._compression import register_compression
 from mixcomm.torch._group import NAME, Group
 from mixcomm.torch._joining import create_group
 
-__all__ = ["communicator"]
+__all__ = ["communicator", "register_compression"]
 
 dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "cuda"])
 

@@ -18,9 +18,7 @@ def never_compiled(cls: Class) -> Class:
 
 
 def _disable(method: Any) -> Any:
-    if not hasattr(_frames, "set_code_exec_strategy"):
-        return torch.compiler.disable(method)  # type: ignore[no-untyped-call]
-    # The same effect without a wrapper on each call, or the second that importing Dynamo takes.
+    """`torch.compiler.disable`, without its wrapper or the second that importing Dynamo takes."""
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(method.__code__, _frames._FrameExecStrategy(skip, skip))
     method._torchdynamo_disable = True

@@ -206,8 +206,10 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self._description = description
 
     _get_backend_name = getBackendName
-    group_name, _set_group_name = property(getGroupName), setGroupName
-    group_desc, _set_group_desc = property(getGroupDesc), setGroupDesc
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+    # Compiled code reads these, so they cannot use the methods, which are never compiled.
+    group_name = property(lambda self: self._name)
+    group_desc = property(lambda self: self._description)
 
     # The ways to make a call
 

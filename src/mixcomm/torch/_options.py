@@ -37,8 +37,8 @@ def own_timeout(opts: Any) -> timedelta | None:
 
 
 def may_block(opts: Any) -> bool:
-    """Whether the caller will wait at once. Before torch 2.8 few calls say so."""
-    return not getattr(opts, "asyncOp", True) and opts.timeout <= _NO_TIME
+    """Whether the caller will wait at once."""
+    return not opts.asyncOp and opts.timeout <= _NO_TIME
 
 
 def options(kind: type, names: str, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
