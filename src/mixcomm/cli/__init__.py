@@ -10,7 +10,7 @@ from mixcomm.errors import CommError
 from mixcomm.launch.exits import prepare_to_fail
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`; its docstring is its help.
-_COMMANDS = ("run", "info", "bench", "tune", "report")
+_COMMANDS = ("run", "info", "bench", "tune", "doctor", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,147 @@
+"""Finds the calls of a trace that did not finish, and who was missing from them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mixcomm.bench.sizes import format_size
+from mixcomm.doctor.facts import Stall
+from mixcomm.errors import name_ranks
+from mixcomm.watch.records import DONE, FAILED, REJECTED, UNFINISHED, Records
+from mixcomm.watch.trace import Trace
+
+# A rank that is alive writes to its trace about every 5 s.
+_SILENT_NS = 12_000_000_000
+# A job that is running, or was stopped, has calls in flight that are merely not over yet.
+_IN_FLIGHT_NS = 1_000_000_000
+
+
+def find_stalls(trace: Trace) -> list[Stall]:
+    """Each communicator's first, in order of time: later ones may only follow from it."""
+    found = []
+    for communicator, members in trace.communicators.items():
+        traced = [rank for rank in members if rank in trace.ranks]
+        calls_of = {rank: _calls_on(trace, rank, communicator) for rank in traced}
+        found += _stalled_collective(trace, communicator, calls_of)
+        found += _stalled_transfers(trace, communicator, calls_of)
+    return [stall for _, stall in sorted(found, key=lambda each: each[0])]
+
+
+def is_collective(calls: Records, trace: Trace) -> Records:
+    transfers = [trace.names["op"].index(op) for op in ("send", "recv")]
+    return ~np.isin(calls["op"], transfers)
+
+
+def _calls_on(trace: Trace, rank: int, communicator: int) -> Records:
+    calls = trace.ranks[rank].calls
+    own: Records = calls[calls["communicator"] == communicator]
+    return own
+
+
+def _broken_off(calls: Records) -> Records:
+    broken: Records = calls[np.isin(calls["outcome"], [UNFINISHED, FAILED])]
+    return broken
+
+
+def _stalled_collective(
+    trace: Trace, communicator: int, calls_of: dict[int, Records]
+) -> Iterator[tuple[int, Stall]]:
+    calls_of = {rank: own[is_collective(own, trace)] for rank, own in calls_of.items()}
+    numbers = [int(n.min()) for own in calls_of.values() if len(n := _broken_off(own)["number"])]
+    if not numbers:
+        return
+    found = {rank: own[own["number"] == min(numbers)] for rank, own in calls_of.items()}
+    entries = {rank: own[0] for rank, own in found.items() if len(own)}
+    waiting = {r: call for r, call in entries.items() if call["outcome"] in (UNFINISHED, FAILED)}
+    since = min(int(call["entered"]) for call in waiting.values())
+    # A rank that turns up once the others have given up was absent all the same.
+    gave_up = min((c["ended"] for c in waiting.values() if c["outcome"] == FAILED), default=None)
+    absent = {rank: _fate(trace, rank, communicator) for rank in found if rank not in entries}
+    for rank, call in entries.items():
+        if call["outcome"] == REJECTED:
+            absent[rank] = "had the call refused for a bad argument"
+        elif gave_up is not None and call["entered"] > gave_up:
+            absent[rank] = "came only after the others had given up"
+            waiting.pop(rank, None)
+    lost = [r for r, c in waiting.items() if c["outcome"] == UNFINISHED and gave_up is not None]
+    lost += [r for r in waiting if r not in lost and _fell_silent(trace, r)]
+    waiting = {rank: call for rank, call in waiting.items() if rank not in lost} or waiting
+    waited = max(_waited_ns(trace, rank, call) for rank, call in waiting.items())
+    if absent or lost or gave_up is not None or waited >= _IN_FLIGHT_NS:
+        kinds: dict[str, list[int]] = {}
+        for rank, call in waiting.items():
+            kinds.setdefault(_describe(trace, call), []).append(rank)
+        what = " but ".join(
+            kind + f" on {name_ranks(ranks)}" * (len(kinds) > 1) for kind, ranks in kinds.items()
+        )
+        call_name = f"call {min(numbers)} of {_group(trace, communicator)} ({what})"
+        error = _error(trace, communicator, list(waiting))
+        yield since, Stall(call_name, list(waiting), waited / 1e9, absent, lost, error)
+
+
+def _stalled_transfers(
+    trace: Trace, communicator: int, calls_of: dict[int, Records]
+) -> Iterator[tuple[int, Stall]]:
+    """Each rank's first send or receive whose other half was never posted."""
+    members, ops = trace.communicators[communicator], trace.names["op"]
+    for rank, own in calls_of.items():
+        for call in _broken_off(own[~is_collective(own, trace)]):
+            waited = _waited_ns(trace, rank, call)
+            error = _error(trace, communicator, [rank])
+            # Closing gives up a receive that was posted just in case, and that is no error.
+            if not 0 <= call["peer"] < len(members) or (call["outcome"] == FAILED and not error):
+                continue
+            if (peer := members[call["peer"]]) not in calls_of:
+                continue
+            other = "recv" if ops[call["op"]] == "send" else "send"
+            theirs = calls_of[peer]
+            same = own[(own["op"] == call["op"]) & (own["peer"] == call["peer"])]
+            halves = theirs[theirs["op"] == ops.index(other)]
+            halves = halves[np.isin(halves["peer"], [members.index(rank), -1])]
+            if (halves["tag"] == call["tag"]).sum() < (same["tag"] == call["tag"]).sum():
+                name = f"the {other} for rank {rank}'s {_describe(trace, call)}, tag {call['tag']}"
+                absent = {peer: _fate(trace, peer, communicator)}
+                yield int(call["entered"]), Stall(name, [rank], waited / 1e9, absent, [], error)
+                break
+
+
+def _waited_ns(trace: Trace, rank: int, call: Records) -> int:
+    until = call["ended"] if call["outcome"] == FAILED else trace.ranks[rank].last_seen
+    return max(int(until - call["entered"]), 0)
+
+
+def _fell_silent(trace: Trace, rank: int) -> bool:
+    end = max(own.last_seen for own in trace.ranks.values())
+    return end - trace.ranks[rank].last_seen > _SILENT_NS
+
+
+def _fate(trace: Trace, rank: int, communicator: int) -> str:
+    own = trace.ranks[rank]
+    if len(elsewhere := _broken_off(own.calls)):
+        call = elsewhere[0]
+        return f"was in {_describe(trace, call)} of {_group(trace, int(call['communicator']))}"
+    done = own.calls[(own.calls["outcome"] == DONE) & (own.calls["backend"] != 0)]
+    last = f"finished {_describe(trace, done[-1])} last" if len(done) else "made no call"
+    if any((note.topic, note.communicator) == ("closed", communicator) for note in own.notes):
+        return f"{last}, and later closed the communicator or exited"
+    if _fell_silent(trace, rank):
+        return f"{last}, and then died or froze"
+    return f"{last}, and entered no other"
+
+
+def _describe(trace: Trace, call: Records) -> str:
+    op, backend = (trace.names[field][call[field]] for field in ("op", "backend"))
+    size = f" of {format_size(int(call['bytes']))}" if call["bytes"] and not call["uneven"] else ""
+    return f"{op}{size} with {backend}" if call["backend"] else op
+
+
+def _group(trace: Trace, communicator: int) -> str:
+    members = trace.communicators.get(communicator, ())
+    return f"the group of {name_ranks(members)}" if communicator else "the world"
+
+
+def _error(trace: Trace, communicator: int, ranks: list[int]) -> str | None:
+    notes = (note for rank in ranks for note in trace.ranks[rank].notes)
+    return next(
+        (n.text for n in notes if (n.topic, n.communicator) == ("failure", communicator)), None
+    )

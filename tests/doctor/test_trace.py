@@ -1,0 +1,124 @@
+"""Causes planted in real jobs, and found in their traces."""
+
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+from mixcomm.watch.records import UNFINISHED
+from mixcomm.watch.trace import read_trace
+from tests.doctor.running import read, run_on, started_on
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "uneven_all_to_all.py"
+PREAMBLE = "import os, time, numpy as np, mixcomm\ncomm = mixcomm.init()\nx = np.zeros(256, 'f')\n"
+
+
+def job(source):
+    return [sys.executable, "-c", PREAMBLE + textwrap.dedent(source)]
+
+
+def diagnose(hosts, command, folder):
+    run_on(hosts, command, folder, MIXCOMM_TRACE=str(folder / "traces"))
+    return read(folder / "traces")
+
+
+def test_a_rank_delayed_by_20_ms(hosts, tmp_path):
+    source = """
+        for _ in range(40):
+            time.sleep(0.02 * (comm.rank == 1))
+            comm.all_reduce(x)
+    """
+    finding = diagnose(hosts(3), job(source), tmp_path).only("straggler")
+
+    assert finding["ranks"] == [1]
+    assert finding["evidence"]["wait_us"] == pytest.approx(20_000, rel=0.5)
+
+
+def test_a_rank_that_is_late_for_having_waited_is_not_blamed(tmp_path):
+    source = """
+        first, second = comm.split(comm.rank != 2 or None), comm.split(comm.rank != 0 or None)
+        for _ in range(15):
+            time.sleep(0.04 * (comm.rank == 0))
+            for group in filter(None, (first, second)):
+                group.all_reduce(x)
+    """
+    assert diagnose([None] * 3, job(source), tmp_path).only("straggler")["ranks"] == [0]
+
+
+def test_the_example_is_explained(tmp_path):
+    report = diagnose([None] * 2, [sys.executable, EXAMPLE, "--steps", "40"], tmp_path)
+
+    finding = report.only("straggler")
+    assert (finding["ranks"], finding["evidence"]["pattern"]) == ([0, 1], "in turn")
+    assert finding["evidence"]["op"] == "all_to_all"
+    assert not {"stuck", "slow-link"} & set(report.kinds)
+
+
+def test_small_calls_back_to_back(hosts, tmp_path):
+    source = """
+        for _ in range(10):
+            for _ in range(100):
+                comm.all_reduce(x)
+            comm.barrier()
+    """
+    finding = diagnose(hosts(2), job(source), tmp_path).only("small-messages")
+
+    assert finding["evidence"]["mean_bytes"] == 1024
+    assert 500 < finding["evidence"]["calls"] <= 1000
+
+
+def await_open_calls(traces, ranks, calls):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        if len([file for file in traces.glob("*") if file.stat().st_size > 4096]) == 3:
+            own = [read_trace(traces).ranks[rank].calls for rank in ranks]
+            own = [each[each["backend"] != 0] for each in own]
+            if all(len(each) == calls and each["outcome"][-1] == UNFINISHED for each in own):
+                return
+    raise AssertionError("the job did not get stuck")
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        ("comm.broadcast(x, 1)", "(broadcast of 1 KiB with native)"),
+        ("comm.recv(x, 1, tag=7)", "the send for rank"),
+    ],
+)
+def test_a_stuck_job_that_was_killed(hosts, tmp_path, call, named):
+    source = f"""
+        comm.all_reduce(x)
+        time.sleep(600 * (comm.rank == 1))
+        {call}
+    """
+    traces = tmp_path / "traces"
+    with started_on(hosts(3), job(source), tmp_path, MIXCOMM_TRACE=str(traces)):
+        await_open_calls(traces, [0, 2], calls=2)
+    stuck = [each for each in read(traces)["findings"] if each["kind"] == "stuck"]
+
+    assert {tuple(finding["ranks"]) for finding in stuck} == {(1,)}
+    assert named in stuck[0]["evidence"]["call"]
+    assert "Rank 1 finished all_reduce of 1 KiB with native last" in stuck[0]["summary"]
+
+
+def test_a_killed_rank(hosts, tmp_path):
+    source = """
+        comm.barrier()
+        if comm.rank == 2:
+            time.sleep(0.5)
+            os.kill(os.getpid(), 9)
+        comm.all_reduce(x)
+    """
+    traces = tmp_path / "traces"
+    with started_on(hosts(3), job(source), tmp_path, MIXCOMM_TRACE=str(traces)) as ranks:
+        assert all(rank.wait(60) for rank in ranks)
+    finding = read(traces).only("stuck")
+
+    assert finding["ranks"] == [2]
+    assert "PeerLostError" in finding["evidence"]["error"]
+
+    next(traces.glob("*.rank2.trace")).unlink()
+    assert "there is no file of rank 2" in read(traces)["meta"]["notes"][0]
