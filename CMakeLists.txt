@@ -10,6 +10,14 @@ find_package(Threads REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
+set(SANITIZE "" CACHE STRING "What to pass to -fsanitize=; see scripts/sanitize")
+if(SANITIZE)
+  add_compile_options(-fsanitize=${SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+  # ThreadSanitizer ignores fences. Ours order only wake-ups, never data.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=${SANITIZE})
+endif()
+
 # Everything but the bindings: this part knows nothing of Python.
 file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 list(FILTER runtime_sources EXCLUDE REGEX "csrc/python/[^/]*$|_avx2\\.cpp$")
@@ -29,3 +37,10 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE runtime)
 install(TARGETS _core LIBRARY DESTINATION mixcomm)
+
+if(SANITIZE)
+  foreach(program threads fuzz)
+    add_executable(${program} tests/core/${program}.cpp)
+    target_link_libraries(${program} PRIVATE runtime)
+  endforeach()
+endif()

@@ -97,6 +97,10 @@ bool Channel::anyone_waits() const {
   return std::ranges::any_of(listeners_, [](auto entry) { return entry.second->is_waiting(); });
 }
 
+void Channel::fail_all(const Failure& failure) {
+  for (auto [group, listener] : listeners_) listener->fail(failure);
+}
+
 void Channel::serve() {
   auto last_tick = Clock::now();
   while (!stopping_) {

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/failure.h"
 #include "core/fork.h"
 #include "core/wait.h"
 
@@ -36,7 +37,8 @@ class Channel {
     virtual void on_frame(int peer, Frame frame) = 0;
     virtual void on_disconnect(int peer) = 0;
     virtual void on_tick(Seconds elapsed) = 0;
-    virtual bool is_waiting() const = 0;
+    virtual bool is_waiting() const { return false; }
+    virtual void fail(Failure) {}
 
    protected:
     ~Listener() = default;
@@ -58,6 +60,8 @@ class Channel {
   void hurry();
   // For a listener: whether any communicator of this rank waits for a peer.
   bool anyone_waits() const;
+  // For a listener that is about to end the process.
+  void fail_all(const Failure& failure);
   Timekeeper& timekeeper() { return *timekeeper_; }
 
  private:

@@ -195,6 +195,7 @@ std::optional<Failed> Group::unseen_failure() {
 
 void Group::announce_closing() {
   if (peers_[rank_].presence.exchange(Presence::Closing) == Presence::Closing) return;
+  pass_on_failure();
   send_to_peers(Frame::Type::Closing, to_wire(history_.position_at(history_.next() - 1)));
 }
 
@@ -297,7 +298,9 @@ bool Group::is_waiting() const {
 void Group::end_process_if_stuck(Seconds elapsed) {
   if (!uncancellable_) return;
   if (stuck_for_ < kLastChance) return void(stuck_for_ += elapsed);
-  std::lock_guard lock(mutex_);
+  // Else the peers would blame this rank for dying. `failure_` is never set twice.
+  pass_on_failure();
+  channel()->fail_all(failure_->failure());
   std::fprintf(stderr,
                "mixcomm: %s: %s\nmixcomm: rank %d is in %s, which cannot be cancelled, so it ends "
                "the job\n",
@@ -351,6 +354,11 @@ void Group::record(Failure failure, bool tell_peers) {
   }
   failed_.store(true, std::memory_order_release);
   news_.ring();
+}
+
+// A peer may hear that this rank goes before it hears why from the rank that found out.
+void Group::pass_on_failure() {
+  if (failed()) send_to_peers(Frame::Type::Poison, encode(failure_->failure()));
 }
 
 void Group::fail_if_deserted(const Signature& call) {

@@ -96,7 +96,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   }
   [[noreturn]] void raise();
   // The first failure wins, and is passed on to the peers.
-  void fail(Failure failure) { record(std::move(failure), true); }
+  void fail(Failure failure) override { record(std::move(failure), true); }
   // Blames this rank for something that the program already knows about.
   void abort(const std::string& reason);
   // A backend saw `mine` meet `theirs`. Throws, once the watchdog has named the odd rank.
@@ -134,6 +134,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   void answer(int rank, Question question);
   void tell_place();
   void record(Failure failure, bool tell_peers);
+  void pass_on_failure();
   void fail_if_deserted(const Signature& call);
   void send(int to, Frame frame);
   void send_to_peers(Frame::Type type, const std::string& payload);

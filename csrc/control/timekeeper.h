@@ -32,7 +32,6 @@ class Timekeeper final : public Channel::Listener {
   void on_frame(int peer, Frame frame) override;
   void on_disconnect(int) override {}
   void on_tick(Seconds elapsed) override;
-  bool is_waiting() const override { return false; }
 
   void ping();
   void publish(const Reading& reading);

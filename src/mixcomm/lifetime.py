@@ -51,8 +51,20 @@ def abandon_calls(
     engine: _core.Engine, group: _core.Group, companions: Sequence[Companion], error: BaseException
 ) -> None:
     """For a rank that is going down with `error`: its unfinished calls must not hold it up."""
+    if isinstance(error, CommError) and error.ranks:
+        _pass_on(group, error)
     if not (engine.is_idle() and all(companion.is_idle() for companion in companions)):
         abort(group, companions, f"raised {type(error).__name__} with calls unfinished")
+
+
+def _pass_on(group: _core.Group, error: CommError) -> None:
+    """Peers that wait for this rank here should blame the cause, and not its first victim."""
+    with contextlib.suppress(CommError):
+        group.refuse_if_unusable()
+        me = group.world_ranks[group.rank]
+        message = f"rank {me} gave up after an error on another communicator: {error}"
+        group.fail(type(error).__name__, message, error.ranks)
+        group.check()  # The program knows of it, so closing need not raise it.
 
 
 def _close(engine: _core.Engine, group: _core.Group, companions: Sequence[Companion]) -> None:
