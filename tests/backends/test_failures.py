@@ -158,6 +158,7 @@ STUCK_IN_MPI = {
     "abort": ("comm.abort()", "CommError: rank 1 aborted"),
     "exit": ("sys.exit()", "PeerLostError: rank 1 exited"),
     "ctrl-c": ("signal.raise_signal(signal.SIGINT)", "KeyboardInterrupt"),
+    "ctrl-c in mpi": ("os.kill(int(pids[0]), signal.SIGINT)", "rank 0 was interrupted by Ctrl-C"),
     "killed": ("signal.raise_signal(signal.SIGKILL)", ""),
 }
 
@@ -169,6 +170,8 @@ def stuck_jobs():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         mixcomm.init(backend="mpi").barrier()
         comm = mixcomm.init(backend="mpi", backends=["native"], timeout={})
+        pids = np.zeros(2, int)
+        mixcomm.init().all_gather(pids, np.array([os.getpid()]))
         if comm.rank == 1:
             time.sleep(0.3)
             {}

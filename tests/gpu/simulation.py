@@ -43,6 +43,7 @@ def install(libnccl_path):
     c10d.is_nccl_available = lambda: True
     c10d.ProcessGroupNCCL = ProcessGroupNCCL
     vars(torch.cuda).update(
+        Event=Event,
         Stream=Stream,
         stream=_using,
         current_stream=current_stream,
@@ -55,6 +56,20 @@ def install(libnccl_path):
     )
 
 
+class Event:
+    def __init__(self, enable_timing=False):
+        self._is_timed, self._reached = enable_timing, threading.Event()
+        self.query, self.synchronize = self._reached.is_set, self._reached.wait
+
+    def reach(self):
+        self._milliseconds = time.monotonic() * 1e3
+        self._reached.set()
+
+    def elapsed_time(self, end):
+        assert all(event._is_timed and event.query() for event in (self, end))
+        return end._milliseconds - self._milliseconds
+
+
 class Stream:
     def __init__(self, device=None, priority=0):
         self._kernels = queue.SimpleQueue()
@@ -65,10 +80,10 @@ class Stream:
         self.cuda_stream = ctypes.cast(self._launch, ctypes.c_void_p).value
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def record_event(self):
-        reached = threading.Event()
-        self.put(reached.set)
-        return SimpleNamespace(query=reached.is_set, synchronize=reached.wait)
+    def record_event(self, event=None):
+        event = event or Event()
+        self.put(event.reach)
+        return event
 
     def wait_event(self, event):
         self.put(event.synchronize)

@@ -266,3 +266,31 @@ def drop_a_tensor_in_flight(comm):
 @pytest.mark.backends("nccl", "native")
 def test_a_tensor_lives_as_long_as_its_call_and_no_longer(job):
     job.run(drop_a_tensor_in_flight)
+
+
+def log_a_late_gpu(comm):
+    """All hosts are on time, but rank 1's GPU is busy."""
+    x, (dst, src) = upload([1.0] * 3), ring(comm)
+    comm.all_reduce(x)
+    torch.cuda.current_stream().synchronize()
+    comm.logging = True
+    keep_stream_busy(0.4 * (comm.rank == 1))
+    work = comm.all_reduce(x, async_op=True)
+    assert comm.rank != 1 or not work.is_completed()
+    comm.exchange([(x, dst)], [(upload([0.0] * 3), src)])
+    torch.cuda.current_stream().synchronize()
+    time.sleep(0.1)
+    comm.logging = False
+    return comm.log_summary(show_straggler=True)
+
+
+@on_nccl
+def test_calls_are_logged_with_the_gpus_times(job):
+    rows = job.run(log_a_late_gpu)[0]
+    assert [(row["op"], row["count"]) for row in rows] == [
+        ("all_reduce", 1),
+        ("recv", 1),
+        ("send", 1),
+    ]
+    if rows[0]["ranks"] > 1:
+        assert (rows[0]["late_rank"], rows[0]["wait_us"] > 50_000) == (1, True)

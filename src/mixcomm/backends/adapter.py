@@ -1,5 +1,6 @@
 """Puts a library under a communicator's engine, and its failures under the group's diagnosis."""
 
+import signal
 from collections.abc import Callable
 
 from mixcomm import _core
@@ -19,6 +20,8 @@ def start(
     for step in (lambda: find().check(control), lambda: find().load(control)):
         control.together(f"starting {name}", step)
     kind = find()
+    if not kind.cancellable and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _core.count_interrupts()
     group.set_uncancellable(not kind.cancellable)
     try:
         library = kind(control)

@@ -43,6 +43,7 @@ class Collectives(ABC):
         self.group = control.group
         self.rank = control.group.rank
         self.size = control.group.size
+        self.checking = control.checking
 
     @classmethod
     @abstractmethod

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from mixcomm import _core
 from mixcomm.backends import gpu_context
+from mixcomm.backends.labels import Labelled
 from mixcomm.backends.library import Library
 from mixcomm.calls import Message
-from mixcomm.errors import CommError, name_ranks
+from mixcomm.errors import CommError, MismatchError, name_ranks
 
 # Seconds. A waiter looks up this often, for failures and signals.
 NAP = 0.02
@@ -29,6 +30,18 @@ def report_failure(group: _core.Group, name: str, error: Exception) -> None:
         time.sleep(NAP)
     me = group.world_ranks[group.rank]
     group.fail("CommError", f"{name} failed on rank {me}: {error}", [me])
+
+
+def begin_entries(
+    library: Library, sends: Sequence[Message], receives: Sequence[Message]
+) -> list[_core.Entry]:
+    """The transfers' entries in the log and the trace, receives first; none while both are off."""
+    journal = library.group.journal
+    if not journal.is_on:
+        return []
+    sides = (False, receives), (True, sends)
+    begun = (journal.begin_transfer(sending, library.name, *m) for sending, ms in sides for m in ms)
+    return list(filter(None, begun))
 
 
 class Postman:
@@ -156,6 +169,13 @@ class _Claims:
         return f"{self._name}/claim/{sender}/{receiver}/{tag}"
 
 
+def _stage(
+    library: Library, buffer: _core.Buffer, sending: bool, copy: bool = False
+) -> _core.Staged | Labelled:
+    staged = _core.Staged.to_send(buffer, copy) if sending else _core.Staged.to_receive(buffer)
+    return Labelled(staged, buffer, sending) if library.checking else staged
+
+
 class Batch:
     """Transfers that are in flight together, with the methods of the core's `Work`."""
 
@@ -171,12 +191,13 @@ class Batch:
         self._messages = [("recv", *m) for m in receives] + [("send", *m) for m in sends]
         self._lock = threading.RLock()  # A finalizer may close the communicator on any thread.
         self._deserted_at = math.inf
+        self._entries = begin_entries(library, sends, receives)
         # A tensor may be sent and received into by one exchange.
         self._outgoing = [
-            _core.Staged.to_send(buffer, any(buffer.overlaps(other[0]) for other in receives))
+            _stage(library, buffer, True, any(buffer.overlaps(other[0]) for other in receives))
             for buffer, _, _ in sends
         ]
-        self._incoming = [_core.Staged.to_receive(buffer) for buffer, _, _ in receives]
+        self._incoming = [_stage(library, buffer, False) for buffer, _, _ in receives]
         try:
             self._request = library.post(
                 [(s.view(), m[1], m[2]) for s, m in zip(self._outgoing, sends, strict=True)],
@@ -239,12 +260,16 @@ class Batch:
             return
         try:
             done = self._error is None and self._request.wait(seconds)
+            if done:
+                self._compare_labels()
         except Exception as error:
             self._error, done = error, False
         if done:
             for staged in self._incoming:
                 staged.write_back()
             self._outgoing = self._incoming = []
+            for index, entry in enumerate(self._entries):
+                entry.end(True, self.sender() if index == 0 and self.receives else None)
             self.succeeded = self.ended = True
             self._claims.withdraw()
             return
@@ -260,6 +285,17 @@ class Batch:
         if self._group.failed:
             self._give_up()
 
+    def _compare_labels(self) -> None:
+        for staged, (peer, tag) in zip(self._incoming, self.receives, strict=True):
+            if isinstance(staged, Labelled) and staged.label != staged.expected:
+                source = self.sender() or 0 if peer is None else peer
+                sender, me = self._world_ranks([source, self._group.rank])
+                raise MismatchError(
+                    f"rank {sender} sent {staged.label} with tag {tag} on {self._name}, "
+                    f"but rank {me} receives {staged.expected}",
+                    {sender, me},
+                )
+
     def _report(self, error: Exception) -> None:
         if not isinstance(error, CommError):
             # A library sees a broken connection where a rank has merely left.
@@ -274,6 +310,8 @@ class Batch:
         if not self.ended:
             _ABANDONED.append(self)
             self._request.cancel()
+            for entry in self._entries:
+                entry.end(False)
             self.ended = True
 
     def _is_deserted(self) -> bool:

@@ -85,7 +85,8 @@ class GpuFront:
         group.refuse_if_unusable()
         # Here and now, so that messages keep their order.
         streams.await_event(streams.mark((*sends, *receives)[0][0].device), group)
-        by_pointer = self._backends.aware_library(name, _PLATFORM) is not None
+        library = self._backends.aware_library(name, _PLATFORM)
+        by_pointer = library is not None and not library.checking  # Labels are put on by the host.
         return StagedTransfers(carrier, sends, receives, unattended, by_pointer)
 
     def _launch(self, call: _core.Call, name: str) -> Handle:

@@ -7,10 +7,10 @@ from mixcomm import _core
 from mixcomm.backends import KINDS, nccl_sockets
 from mixcomm.backends.gpu_library import GpuLibrary
 from mixcomm.backends.plans import make_plan
-from mixcomm.backends.transfers import report_failure
+from mixcomm.backends.transfers import begin_entries, report_failure
 from mixcomm.calls import Message
 from mixcomm.control import Control
-from mixcomm.gpu import streams
+from mixcomm.gpu import stopwatch, streams
 from mixcomm.gpu.overseer import Launch, Link, Overseer
 from mixcomm.gpu.packing import Packer
 from mixcomm.settings import Settings
@@ -36,6 +36,7 @@ class Launcher:
     def __init__(self, library: GpuLibrary, engine: _core.Engine) -> None:
         self.device = library.device
         self._library = library
+        self._engine = engine
         self._overseer = Overseer(library)
         self.backend = _core.adopt_library(engine, library.name, self._overseer)
         self._everyone = [("all", [rank for rank in range(library.size) if rank != library.rank])]
@@ -46,7 +47,8 @@ class Launcher:
         launch = Launch(library, f"{_describe(call)} on {library.name}", call)
         launch.holds_host = call.op == "barrier"
         out = x = None
-        with self._queued(launch, self._everyone, ready):
+        entry = self._engine.take_entry()
+        with self._queued(launch, self._everyone, ready, [entry] if entry else []):
             if call.nbytes != 0 or call.op == "barrier":
                 out, x = packer.collective(call)
                 make_plan(call, library)(out, x)
@@ -65,7 +67,8 @@ class Launcher:
         links += [(f"{peer} to {library.rank}", [peer]) for peer in sources]
         description = f"{_describe_transfer(sends, receives)} on {library.name}"
         launch = Launch(library, description, (sends, receives), sources[0] if sources else None)
-        with self._queued(launch, links, streams.mark(self.device)):
+        entries = begin_entries(library, sends, receives)
+        with self._queued(launch, links, streams.mark(self.device), entries):
             outgoing, incoming = packer.messages(sends, receives)
             library.transfer(
                 list(zip(outgoing, targets, strict=True)), list(zip(incoming, sources, strict=True))
@@ -77,11 +80,14 @@ class Launcher:
         return launch
 
     @contextlib.contextmanager
-    def _queued(self, launch: Launch, links: list[Link], ready: streams.Event) -> Iterator[None]:
+    def _queued(
+        self, launch: Launch, links: list[Link], ready: streams.Event, entries: list[_core.Entry]
+    ) -> Iterator[None]:
         library = self._library
         with _guarded(library.group, type(library)), streams.launching(self.device, ready):
             self._overseer.add(launch, links)
-            yield
+            with stopwatch.timing(entries, library.group, self.device):
+                yield
             launch.done = streams.mark(self.device)
 
     def _peers(self, messages: Sequence[Message]) -> list[int]:

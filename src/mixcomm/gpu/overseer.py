@@ -13,7 +13,7 @@ from mixcomm.backends.gpu_library import GpuLibrary
 from mixcomm.backends.polling import poll
 from mixcomm.backends.transfers import NAP, report_failure
 from mixcomm.errors import CommError, name_ranks
-from mixcomm.gpu import streams
+from mixcomm.gpu import stopwatch, streams
 
 # Seconds that a closing rank stays for slower ones: its last data may not have left the host.
 _LINGER = 5.0
@@ -96,6 +96,7 @@ class Overseer:
         if not self.is_idle():
             # The engine raises the group's failure in its place.
             raise CommError(f"{self._library.name} could not finish a call")
+        stopwatch.read_finished()
         group.post_notice(self._key(group.rank), json.dumps(self._counts).encode())
         poll(lambda: group.failed or all(map(self._has_finished, range(group.size))), _LINGER)
 
@@ -117,6 +118,7 @@ class Overseer:
         try:
             streams.enter(self._library.device)
             while not self._stopped.wait(NAP) and not self._group.failed:
+                stopwatch.read_finished()
                 if (launch := self._oldest()) is None:
                     watched = None
                     continue

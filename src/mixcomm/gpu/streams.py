@@ -1,4 +1,4 @@
-"""The process's two streams on each GPU, apart from the program's own."""
+"""The process's own streams on each GPU, apart from the program's own."""
 
 import contextlib
 import threading
@@ -68,7 +68,11 @@ def copying(device: int) -> Iterator[None]:
 @cache
 def _streams(device: int) -> tuple[Any, Any]:
     """For launching, and for copying."""
-    return cuda.Stream(device, priority=_PRIORITY), cuda.Stream(device, priority=_PRIORITY)
+    return new_stream(device), new_stream(device)
+
+
+def new_stream(device: int) -> Any:
+    return cuda.Stream(device, priority=_PRIORITY)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,9 @@ from mixcomm.watch.records import CALL, READING, Clock
 
 Row = dict[str, Any]
 
+LATE_SOURCES: list[Callable[[], None]] = []
+"""Each adds to the logs the calls that have ended, but that it has not yet read."""
+
 _KEY = ("op", "backend", "ranks", "bytes", "rounded")
 # Rank 0 compares this many calls of all ranks together, or 64 MiB.
 _MOST_COMPARED = 1 << 20
@@ -23,6 +26,8 @@ def summarize(control: Control, show_straggler: bool) -> list[Row]:
     """Within a collective's turn. Rank 0 does the work, and all ranks get its rows."""
     group = control.group
     show_straggler = any(control.gather(show_straggler))
+    for read in LATE_SOURCES:
+        read()
     totals = _gather_at_root(group, json.dumps(group.journal.totals()).encode())
     latest = _gather_at_root(group, _latest_calls(group)) if show_straggler else []
     if group.rank != 0:

@@ -1,0 +1,1 @@
+"""Faults planted at random moments in a mixed workload: `scripts/chaos`."""

@@ -1,0 +1,69 @@
+"""Plants one fault in each of many jobs. Fails on a hang, a wrong result, a wrong culprit, or a
+process or file that is left behind. A seed fixes all but the timing, so `--seed N --runs 1`
+repeats a job."""
+
+import argparse
+import ctypes
+import os
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.chaos.scenario import FAULTS, Scenario
+from tests.chaos.trial import Verdict, run_trial
+from tests.support.hosts import unavailable
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def trial_or_problem(scenario):
+    try:
+        return run_trial(scenario)
+    except AssertionError as error:
+        return Verdict([f"the job did not start\n{error}"])
+
+
+def descendants(pid):
+    """Live ones, but for the two helpers that `multiprocessing` keeps."""
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        for child in (task / "children").read_text().split():
+            command = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")
+            if command and not (pid == os.getpid() and "from multiprocessing" in command):
+                yield f"process {child}: {command}"
+            yield from descendants(int(child))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    parser.add_argument("--runs", type=int, default=500, help="(default: 500)")
+    parser.add_argument("--seed", type=int, default=0, help="of the first run (default: 0)")
+    parser.add_argument("--jobs", type=int, default=3, help="how many run at once (default: 3)")
+    args = parser.parse_args()
+    if reason := unavailable():
+        print(f"Every job runs on one host: {reason}")
+    seeds = range(args.seed, args.seed + args.runs)
+    scenarios = [Scenario.draw(seed, has_hosts=not reason) for seed in seeds]
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay among our descendants.
+    shared_files = set(Path("/dev/shm").iterdir())
+
+    seconds, failed = defaultdict(list), 0
+    with ThreadPoolExecutor(args.jobs) as jobs:
+        for scenario, verdict in zip(scenarios, jobs.map(trial_or_problem, scenarios), strict=True):
+            seconds[scenario.fault].append(verdict.seconds)
+            if verdict.problems:
+                failed += 1
+                print(scenario, *verdict.problems, sep="\n", flush=True)
+
+    print("fault      runs  seconds until all ranks had raised and closed")
+    for fault, times in seconds.items():
+        middle, limit = sorted(times)[len(times) // 2], FAULTS[fault][1]
+        promise = f"promised {limit}" if limit else "waits for the timeout"
+        print(f"{fault:9} {len(times):5}  median {middle:.2f}, slowest {max(times):.2f}, {promise}")
+    left = [*descendants(os.getpid()), *set(Path("/dev/shm").iterdir()) - shared_files]
+    print(f"{failed} of {args.runs} runs failed; left behind: {left or 'nothing'}")
+    return 1 if failed or left else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
