@@ -1,7 +1,7 @@
 """`CompressedAllReduce`: argument checks, and the errors that it keeps between calls."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,9 +12,9 @@ from mixcomm import _core
 from mixcomm.buffers import Tensor, writable
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import CODECS, codec_named
-from mixcomm.compress._coder import HOST_DTYPES, Array, Coder, KernelCoder, new_errors, on_host
+from mixcomm.compress._coder import HOST_DTYPES, Array, Coder, Flag, KernelCoder, new_errors, on_host
 from mixcomm.compress._exchange import Exchange
-from mixcomm.compress._lane import Job, Lane
+from mixcomm.compress._lane import Lane
 from mixcomm.compress._state import check_format, stored
 from mixcomm.control import blame
 from mixcomm.errors import MismatchError
@@ -75,14 +75,7 @@ class CompressedAllReduce:
     def __repr__(self) -> str:
         return f"<mixcomm.compress.CompressedAllReduce: {self._codec.name}, op={self._op}>"
 
-    def _start(
-        self,
-        x: Tensor,
-        backend: str | None,
-        async_op: bool,
-        then: Callable[[Job], None] | None = None,
-    ) -> Handle | None:
-        """`then` is for an asynchronous call in host memory. It runs when the call has ended."""
+    def _start(self, x: Tensor, backend: str | None, async_op: bool) -> Handle | None:
         self._lane.admit()
         try:
             buffer = self._check(x, backend)
@@ -96,7 +89,7 @@ class CompressedAllReduce:
             return launched
         body = partial(self._reduce_on_host, buffer, backend)
         if async_op:
-            return self._lane.submit(body, then)
+            return self._lane.submit(body)
         self._lane.run(body)
         return None
 
@@ -132,14 +125,19 @@ class CompressedAllReduce:
 
         self._on_gpu = Launched(buffer.owner, self._codec, partial(self._reduce, backend=backend))
 
-    def _reduce(self, coder: Coder, flat: Array, backend: str | None) -> None:
+    def _reduce(self, coder: Coder, flat: Array, backend: str | None) -> Flag:
         if self._comm.size == 1 or len(flat) == 0:
-            return
+            return True
+        backup = None
         if self._codec.has_feedback:
             if self._errors is None:
                 self._errors = new_errors(self._lane.seat.errors_needed(len(flat)))
             self._errors = coder.adopt(self._errors)
-        Exchange(self._lane, coder, self._errors, self._op, backend).run(flat)
+            backup = self._backup(coder)
+        return Exchange(self._lane, coder, self._errors, backup, self._op, backend).run(flat)
+
+    def _backup(self, coder: Coder) -> Array:
+        return coder.scratch("backup", len(self._errors), "float32")
 
     def _agree(self, buffer: _core.Buffer, backend: str | None) -> None:
         """Calls that differ can have payloads of one size, which would pass for each other."""
@@ -162,14 +160,6 @@ class CompressedAllReduce:
             f"ranks disagree on a compressed all-reduce ({details})",
             odd if 2 * len(odd) < len(texts) else everyone,
         )
-
-    def _owed(self) -> Array:
-        """What to add to this rank's input, so that its errors are not lost with the instance."""
-        self._settle()
-        if self._errors is None or self._count is None:
-            return None
-        divisor = self._comm.size if self._op == "avg" else 1
-        return divisor * self._lane.seat.spread(self._count, on_host(self._errors), divisor)
 
     def _load(self, state: Mapping[str, Any]) -> str | None:
         """Returns a notice if the errors were reset. A state that is refused changes nothing."""

@@ -29,15 +29,13 @@ class Exchange:
     coder: Coder
     errors: Array
     """Of both stages, as `Seat.stages` has them; None for a codec without error feedback."""
+    backup: Array
     op: str
     backend: str | None
     _touched: list[Feedback] = field(default_factory=list)
-    _backup: Array = None
 
-    def run(self, x: Array) -> None:
-        """Reduce `x` in place. The errors stay as they were unless all of the result is finite."""
-        if self.errors is not None:
-            self._backup = self.coder.scratch("backup", len(self.errors), "float32")
+    def run(self, x: Array) -> Flag:
+        """Reduce `x` in place. Unless all of the result is finite, the errors stay as they were."""
         finite: Flag = False
         try:
             if self.lane.neighbours is None:
@@ -47,6 +45,7 @@ class Exchange:
         finally:
             for feedback in self._touched if self.errors is not None else ():
                 self.coder.restore(feedback, unless=finite)
+        return finite
 
     def _by_host(self, neighbours: Communicator, x: Array) -> Flag:
         seat = self.lane.seat
@@ -131,7 +130,7 @@ class Exchange:
         if self.errors is None:
             return Feedback()
         span = slice(start, start + padded(count))
-        return Feedback(self.errors[span], self._backup[span])
+        return Feedback(self.errors[span], self.backup[span])
 
 
 def _wait(work: Work | None) -> None:

@@ -74,12 +74,11 @@ class Lane:
             self._failure_is_known = True
             raise
 
-    def submit(self, body: Body, then: Callable[["Job"], None] | None = None) -> "Job":
-        """`then` runs on the lane's thread once the job has ended."""
+    def submit(self, body: Body) -> "Job":
         if self._worker is None:
             self._worker = threading.Thread(target=self._serve, name="mixcomm-codec", daemon=True)
             self._worker.start()
-        self._last_job = job = Job(self, body, then)
+        self._last_job = job = Job(self, body)
         self._jobs.put(job)
         return job
 
@@ -156,28 +155,27 @@ class Lane:
 class Job:
     """The handle of a call in a lane."""
 
-    def __init__(self, lane: Lane, body: Body, then: Callable[["Job"], None] | None) -> None:
+    def __init__(self, lane: Lane, body: Body) -> None:
         self.ended = threading.Event()
         self._lane = lane
-        self._steps = [(body, then)]
+        self._body: Body | None = body
         self._error: BaseException | None = None
 
     def perform(self) -> None:
-        body, then = self._steps.pop()  # which lets go of the tensor afterwards
+        body, self._body = self._body, None  # A job that has ended keeps no tensor alive.
+        assert body is not None
         try:
             self._lane._perform(body)
         except BaseException as error:
             self._error = error.with_traceback(None)
         self.ended.set()
-        if then is not None:
-            then(self)
 
     def await_end(self, timeout: float | None) -> bool:
         self._lane._groups[0].refuse_forked_child()
         try:
             return self.ended.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
         except BaseException as error:
-            # Afterwards the caller's memory must be left alone. With the lane failed, this is brief.
+            # Afterwards the caller's memory must be left alone. A failed lane ends at once.
             self._lane.abort(f"broke off a wait: {error!r}")
             self.ended.wait()
             raise

@@ -78,7 +78,7 @@ class Launched:
     """A call that the GPU has been given. Waiting for it holds up a stream, not the host."""
 
     def __init__(
-        self, x: Tensor, codec: Codec, reduce: Callable[[TorchCoder, Tensor], None]
+        self, x: Tensor, codec: Codec, reduce: Callable[[TorchCoder, Tensor], Flag]
     ) -> None:
         self._device = x.get_device()
         with _beside_the_caller(self._device) as stream:

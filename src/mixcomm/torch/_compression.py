@@ -1,0 +1,227 @@
+"""A DDP communication hook that averages gradients with a compressed all-reduce."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from mixcomm.backends import check_name
+from mixcomm.communicator import Communicator
+from mixcomm.compress._bucket import Bucket, conclude
+from mixcomm.compress._codecs import codec_named
+from mixcomm.compress._coder import HOST_DTYPES
+from mixcomm.compress._lane import Lane
+from mixcomm.compress._state import check_format
+from mixcomm.settings import load_settings
+from mixcomm.startup import connect
+from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._group import Group
+from mixcomm.torch._work import _side_stream
+
+FORMAT, VERSION = "mixcomm-ddp-compression", 1
+# DDP regroups its buckets after its first step, or with a static graph after its second.
+_STEPS_TO_REGROUP = 2
+
+Names = tuple[str, ...]
+_beside: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
+
+
+def register_compression(
+    ddp: DistributedDataParallel, codec: str, *, backend: str | None = None
+) -> "CompressionHook":
+    """Make `ddp` compress its gradients. All its ranks must call this, before the first backward.
+
+    The result has `state_dict` and `load_state_dict`, for each rank's own errors.
+    """
+    if not isinstance(ddp, DistributedDataParallel):
+        raise TypeError(f"ddp must be a DistributedDataParallel, not {type(ddp).__name__}")
+    codec_named(codec)
+    if backend is not None:
+        check_name(backend)
+    hook = CompressionHook(ddp, codec, backend)
+    ddp.register_comm_hook(hook, CompressionHook._on_bucket)
+    return hook
+
+
+class _Arrival(NamedTuple):
+    """A bucket of DDP's."""
+
+    names: Names
+    buffer: Tensor
+    ended: Any
+
+
+@never_compiled
+class CompressionHook:
+    """Errors belong to a group of parameters. When DDP regroups them, the errors follow."""
+
+    def __init__(self, ddp: DistributedDataParallel, codec: str, backend: str | None) -> None:
+        trained = {
+            name: param
+            for name, param in ddp.module.named_parameters()
+            if param.requires_grad and name not in ddp.parameters_to_ignore
+        }
+        for name, param in trained.items():
+            if str(param.dtype).removeprefix("torch.") not in HOST_DTYPES:
+                raise TypeError(
+                    f"{name} has dtype {param.dtype}, "
+                    f"but only {', '.join(HOST_DTYPES)} can be compressed"
+                )
+        self._names = {id(param): name for name, param in trained.items()}
+        self._sizes = {name: param.numel() for name, param in trained.items()}
+        self._regroups = ddp.static_graph or not ddp.find_unused_parameters
+        self._group = ddp.process_group
+        self._comm = _communicator_of(ddp.process_group)
+        self._lane = Lane.of(self._comm)
+        self._codec = codec
+        self._backend = backend
+        self._buckets: dict[Names, Bucket] = {}
+        self._owed: dict[str, Tensor] = {}
+        """Errors of buckets that are gone, to be added to each parameter's next gradient."""
+        self._paid: list[str] = []
+        self._last_index: int | None = None
+        self._steps_to_hold = 0
+        self._held: list[_Arrival] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's errors. Take it between steps."""
+        self._conclude_step()
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "codec": self._codec,
+            "place": [self._comm.rank, self._comm.size],
+            "buckets": [
+                {"parameters": list(names), "state": bucket.state_dict()}
+                for names, bucket in self._buckets.items()
+            ],
+            "owed": {name: owed.clone() for name, owed in self._owed.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume. A state from another rank or world size resets the errors, with a warning."""
+        check_format(state, FORMAT, VERSION, ("codec", "place", "buckets", "owed"))
+        if state["codec"] != self._codec:
+            raise ValueError(f"the state is for codec={state['codec']!r}, not {self._codec!r}")
+        buckets, notice = {}, None
+        for saved in state["buckets"]:
+            names = tuple(saved["parameters"])
+            if unknown := [name for name in names if name not in self._sizes]:
+                raise ValueError(f"the state is for another model: this one trains no {unknown[0]}")
+            buckets[names] = bucket = Bucket(self._comm, self._codec)
+            bucket._count = sum(self._sizes[name] for name in names)
+            notice = bucket._load(saved["state"]) or notice
+        own = notice is None and list(state["place"]) == [self._comm.rank, self._comm.size]
+        self._conclude_step()
+        self._buckets = buckets
+        self._owed = {name: owed.cpu() for name, owed in state["owed"].items() if own}
+        self._steps_to_hold = _STEPS_TO_REGROUP if buckets and self._regroups else 0
+        if not own:
+            rank, size = state["place"]
+            saved_by = f"the compression errors were reset: they are those of rank {rank} of {size}"
+            warnings.warn(notice or saved_by, stacklevel=2)
+
+    # DDP checks these annotations.
+    def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        if self._last_index is not None and bucket.index() <= self._last_index:
+            self._conclude_step()
+        self._last_index = bucket.index()
+        buffer = bucket.buffer()
+        ended: Any = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
+        result: Future[Tensor] = ended.then(lambda done: done.wait())
+        arrival = _Arrival(tuple(self._names[id(p)] for p in bucket.parameters()), buffer, ended)
+        if buffer.is_sparse:
+            work = dist.all_reduce(buffer.div_(self._comm.size), group=self._group, async_op=True)
+            result = work.get_future().then(lambda done: done.wait()[0])
+        elif self._steps_to_hold and arrival.names not in self._buckets:
+            self._held.append(arrival)
+        else:
+            self._start(arrival)
+        if bucket.is_last():
+            self._release_held()
+        return result
+
+    def _start(self, arrival: _Arrival) -> None:
+        names, buffer, ended = arrival
+        if names not in self._buckets:
+            self._regroup(names)
+        self._pay(names, buffer)
+        work = self._buckets[names](buffer, backend=self._backend, async_op=True)
+
+        def complete() -> None:
+            try:
+                work.wait()
+            except Exception as error:
+                ended.set_exception(error)
+            else:
+                ended.set_result(buffer)
+
+        if buffer.is_cuda:
+            # The future notes this stream's position, and the backward pass is not held up.
+            with torch.cuda.stream(_side_stream(buffer.device)):
+                complete()
+        else:
+            self._lane.submit(complete)
+
+    def _release_held(self) -> None:
+        """A resumed DDP starts with its first grouping again: reduce by the saved one instead."""
+        held, self._held = self._held, []
+        parts = {name: part for each in held for name, part in self._parts(each.names, each.buffer)}
+        saved = [names for names in self._buckets if set(names) <= parts.keys()]
+        if sum(map(len, saved)) != len(parts):
+            for arrival in held:
+                self._start(arrival)
+            return
+        for names in saved:
+            flat = torch.cat([parts[name] for name in names])
+            self._pay(names, flat)
+            self._buckets[names](flat, backend=self._backend)
+            for name, part in self._parts(names, flat):
+                parts[name].copy_(part)
+        for arrival in held:
+            arrival.ended.set_result(arrival.buffer)
+
+    def _regroup(self, names: Names) -> None:
+        for old in [old for old in self._buckets if not set(old).isdisjoint(names)]:
+            if (owed := self._buckets.pop(old).owed()) is not None:
+                for name, part in self._parts(old, torch.from_numpy(owed)):
+                    self._owed[name] = part + self._owed.get(name, 0)
+        self._buckets[names] = Bucket(self._comm, self._codec)
+
+    def _pay(self, names: Names, flat: Tensor) -> None:
+        for name, part in self._parts(names, flat) if self._owed else ():
+            if name in self._owed:
+                part.add_(self._owed[name].to(part.device))
+                self._paid.append(name)
+
+    def _conclude_step(self) -> None:
+        """A step with an overflow in any bucket is skipped, so it must leave no trace in any."""
+        if self._last_index is None:
+            return
+        self._lane.drain()
+        finite = conclude(list(self._buckets.values()))
+        if self._paid and finite:  # In this order, since asking a GPU waits for it.
+            for name in self._paid:
+                del self._owed[name]
+        self._paid, self._last_index = [], None
+        self._steps_to_hold = max(self._steps_to_hold - 1, 0)
+
+    def _parts(self, names: Names, flat: Tensor) -> list[tuple[str, Tensor]]:
+        return list(zip(names, flat.split([self._sizes[name] for name in names]), strict=True))
+
+
+def _communicator_of(group: dist.ProcessGroup) -> Communicator:
+    """The group's own, or for a group of Gloo or NCCL one that is made beside it."""
+    if isinstance(group, Group):
+        return group.comm
+    if group not in _beside:
+        store = dist.PrefixStore("compression", group.get_group_store())
+        _beside[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)
+    return _beside[group]

@@ -1,0 +1,1 @@
+"""The compressed all-reduce, its kernels and its DDP hook."""

@@ -1,0 +1,205 @@
+"""`register_compression` under a real DistributedDataParallel."""
+
+import contextlib
+import copy
+import io
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+import mixcomm.torch
+from mixcomm.torch import register_compression
+from tests.support.pool import RankPool
+
+SAMPLE = Path(__file__).with_name("hook-v1.pt")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with RankPool(2) as pool:
+        yield pool
+
+
+@pytest.fixture
+def run(pool, tmp_path):
+    return lambda job, *args, on="mixcomm": pool.run(in_group, on, tmp_path / "store", job, *args)
+
+
+def in_group(comm, backend, store, job, *args):
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, f"file://{store}", rank=comm.rank, world_size=comm.size)
+    try:
+        return job(*args)
+    finally:
+        dist.destroy_process_group()
+
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(9, 24), nn.Tanh(), nn.Linear(24, 24), nn.Linear(24, 3))
+
+
+def hooked(codec, model=None, **options):
+    ddp = DistributedDataParallel(model or new_model(), bucket_cap_mb=0.001, **options)
+    return ddp, register_compression(ddp, codec)
+
+
+def gradient(model, step, rank=None):
+    rank = dist.get_rank() if rank is None else rank
+    batch = torch.randn(5, 9, generator=torch.Generator().manual_seed(2 * step + rank))
+    model.zero_grad()
+    model(batch).square().sum().backward()
+    return torch.cat([param.grad.flatten() for param in model.parameters()])
+
+
+def true_gradient(step):
+    return (gradient(new_model(), step, 0) + gradient(new_model(), step, 1)) / 2
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def all_owed(hook):
+    owed = {}
+    for names, bucket in hook._buckets.items():
+        owed |= hook._parts(names, torch.from_numpy(bucket.owed()))
+    flat = torch.cat([owed[name] for name, _ in new_model().named_parameters()])
+    dist.all_reduce(flat)
+    return flat / 2
+
+
+def sum_over_regrouping(codec, options):
+    ddp, hook = hooked(codec, **options)
+    total, groupings = 0, set()
+    for step in range(4):
+        total += gradient(ddp, step) - true_gradient(step)
+        groupings.add(tuple(hook._buckets))
+    assert len(groupings) == 2
+    assert total.abs().max() > 1e-4
+    torch.testing.assert_close(total, -all_owed(hook), atol=2e-5, rtol=0)
+    return gradient(ddp, 4).tolist()
+
+
+@pytest.mark.parametrize(
+    ("group", "codec", "options"),
+    [
+        ("mixcomm", "1bit", {}),
+        ("mixcomm", "int8", {"gradient_as_bucket_view": True}),
+        ("mixcomm", "1bit", {"static_graph": True}),
+        ("gloo", "int8", {}),
+    ],
+)
+def test_no_error_is_lost_when_ddp_regroups(run, group, codec, options):
+    first, second = run(sum_over_regrouping, codec, options, on=group)
+    assert first == second
+
+
+def resume(codec, options):
+    ddp, hook = hooked(codec, **options)
+    for step in range(3):
+        gradient(ddp, step)
+    resumed, resumed_hook = hooked(codec, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        resumed_hook.load_state_dict(through_a_file(hook.state_dict()))
+    for step in range(3, 7):
+        assert torch.equal(gradient(ddp, step), gradient(resumed, step))
+
+
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [
+        ("1bit", {}),
+        ("int8", {"static_graph": True}),
+        ("int8", {"find_unused_parameters": True}),
+        ("bf16", {}),
+    ],
+)
+def test_resuming_is_bit_for_bit(run, codec, options):
+    run(resume, codec, options)
+
+
+def load_the_sample():
+    ddp, hook = hooked("1bit")
+    state = torch.load(SAMPLE, weights_only=True)
+    notice = pytest.warns(UserWarning, match="errors were reset.*rank 0 of 2")
+    with notice if dist.get_rank() else contextlib.nullcontext():
+        hook.load_state_dict(state)
+    kept = [each["state"]["worker_error"] is not None for each in hook.state_dict()["buckets"]]
+    assert kept == [dist.get_rank() == 0] * len(state["buckets"])
+    assert all(gradient(ddp, step).isfinite().all() for step in range(3))
+
+    with pytest.raises(ValueError, match="version 2"):
+        hook.load_state_dict(state | {"version": 2})
+    with pytest.raises(ValueError, match="codec='1bit', not 'int8'"):
+        hooked("int8")[1].load_state_dict(state)
+    with pytest.raises(ValueError, match="another model"):
+        hooked("1bit", nn.Linear(2, 2))[1].load_state_dict(state)
+
+
+def test_the_state_of_rank_0_loads_everywhere_and_others_are_refused(run):
+    run(load_the_sample)
+
+
+def overflow_in_one_bucket(step):
+    (ddp, _), (unbroken, _) = hooked("1bit"), hooked("1bit")
+    for earlier in range(step):
+        gradient(ddp, earlier), gradient(unbroken, earlier)
+    spoil = ddp.module[0].bias.register_hook(lambda grad: grad / (1 - dist.get_rank()))
+    spoilt = gradient(ddp, 99)
+    spoil.remove()
+    assert spoilt.isfinite().any()
+    assert not spoilt.isfinite().all()
+    assert torch.equal(gradient(ddp, step), gradient(unbroken, step))
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_an_overflow_leaves_no_trace_in_any_bucket(run, step):
+    run(overflow_in_one_bucket, step)
+
+
+def sparse_and_uneven():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(6, 4, sparse=True), nn.Linear(4, 2))
+    exact = DistributedDataParallel(copy.deepcopy(model))
+    ddp, _ = hooked("int8", model)
+    for each in exact, ddp:
+        each(torch.tensor([dist.get_rank(), 3])).sum().backward()
+    for ours, theirs in zip(ddp.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.to_dense(), theirs.grad.to_dense(), atol=0.03, rtol=0)
+
+    ddp, _ = hooked("fp16")
+    with Join([ddp]):
+        last = [gradient(ddp, step) for step in range(2 + dist.get_rank())][-1]
+    expected = gradient(new_model(), 2) / 2 if dist.get_rank() else true_gradient(1)
+    torch.testing.assert_close(last, expected, atol=0.01, rtol=0)
+
+
+def test_sparse_gradients_and_uneven_inputs(run):
+    run(sparse_and_uneven)
+
+
+def refuse_and_fail():
+    with pytest.raises(TypeError, match="DistributedDataParallel, not Sequential"):
+        register_compression(new_model(), "int8")
+    with pytest.raises(ValueError, match="not one of 1bit, int8, bf16, fp16"):
+        hooked("2bit")
+    with pytest.raises(TypeError, match=r"0\.weight has dtype torch\.float64"):
+        hooked("int8", new_model().double())
+    ddp, _ = hooked("bf16" if dist.get_rank() else "fp16")
+    with pytest.raises(RuntimeError, match="ranks disagree on a compressed all-reduce"):
+        gradient(ddp, 0)
+    with pytest.raises(mixcomm.MismatchError):
+        mixcomm.torch.communicator().barrier()
+
+
+def test_bad_arguments_and_a_failed_call_raise(run):
+    run(refuse_and_fail)
