@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from mixcomm.cli.common import integer
 
 _REGRESSED = 3  # 1 and 2 are for errors, so a script can tell a verdict from a failure.
 _TOLERANCE_PERCENT = 10.0
+_TRACE_FILE = re.compile(r"\.rank[0-9]+\.trace$")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="output of nccl-tests, ds_bench, OSU, mixcomm bench or mixcomm doctor; - for stdin",
+        help="output of nccl-tests, ds_bench, OSU, mixcomm bench or mixcomm doctor (- is stdin); "
+        "or the directory of a trace",
     )
     add = parser.add_argument_group("what a log does not say").add_argument
     add("--op", type=_operation, help="the operation, such as all_reduce")
@@ -38,12 +41,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the least noise to assume (default {_TOLERANCE_PERCENT:g})",
     )
     add = parser.add_argument_group("files to write").add_argument
-    add("--json", type=Path, metavar="FILE", help="the results, in the format of mixcomm bench")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="the results, in the format of mixcomm bench; or a trace's timeline",
+    )
     add("--csv", type=Path, metavar="FILE", help="the results, one a row")
     add("--html", type=Path, metavar="FILE", help="one self-contained page with charts")
 
 
 def run(args: argparse.Namespace) -> int:
+    if any(path.is_dir() or _TRACE_FILE.search(path.name) for path in args.files):
+        return _merge_trace(args)
+    return _compare(args)
+
+
+def _merge_trace(args: argparse.Namespace) -> int:
+    from mixcomm.report import export, timeline
+    from mixcomm.watch.trace import read_trace
+
+    if len(args.files) > 1:
+        raise ValueError("name one trace, on its own; for logs, name the files and not a directory")
+    path: Path = args.files[0]
+    for flag in ("op", "ranks", "baseline", "tolerance", "csv", "html"):
+        if getattr(args, flag) is not None:
+            raise ValueError(f"--{flag} is for logs, and {path} is a trace or a directory")
+    directory = path if path.is_dir() else path.parent
+    trace = read_trace(path)
+    output = args.json or directory / f"{re.sub(r'[^A-Za-z0-9-]', '_', trace.run)}.perfetto.json"
+    export.check_outputs([output], list(directory.glob("*.trace")))
+    with export.replacing(output) as file:
+        timeline.write_timeline(trace, file)
+    print(*timeline.summarise(trace), sep="\n")
+    print(f"Wrote {output}. Open it at https://ui.perfetto.dev.")
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from mixcomm.report import baseline, export, findings, page, terminal

@@ -84,7 +84,7 @@ def _links(links: list[Link]) -> Iterator[_Line]:
 
 def _finding(finding: Finding, width: int) -> Iterator[_Line]:
     yield [(finding.kind, _STYLES[finding.severity]), (f" ({finding.source})", "")]
-    for text in (finding.summary, describe_evidence(finding), finding.advice):
+    for text in (finding.summary, finding.advice, describe_evidence(finding)):
         yield from _prose(text, width)
 
 

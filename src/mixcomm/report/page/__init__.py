@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 from typing import TextIO
 
-from mixcomm.report.model import Finding, Link, Report, Run
+from mixcomm.report.model import Finding, Link, Report, Row, Run
 from mixcomm.report.page.charts import Curve, chart
 from mixcomm.report.page.heat_map import heat_map
 from mixcomm.report.page.markup import Markup, element
@@ -74,8 +74,8 @@ def _findings(findings: list[Finding]) -> Markup:
 def _finding(finding: Finding) -> Markup:
     texts = {
         "summary": finding.summary,
-        "evidence": describe_evidence(finding),
         "advice": finding.advice,
+        "evidence": describe_evidence(finding),
     }
     return element(
         "article",
@@ -90,7 +90,7 @@ def _comparison(comparison: Comparison, anchor: str) -> Markup:
         element("li", element("i", class_=f"s{at}"), label)
         for at, (label, _) in enumerate(comparison.columns)
     ]
-    charts = list(_charts(comparison)) if any(comparison.sizes) else []
+    charts = list(_charts(comparison)) if len(comparison.sizes) > 1 else []
     return element(
         "section",
         element("h2", comparison.op, element("small", comparison.shared)),
@@ -115,12 +115,13 @@ def _charts(comparison: Comparison) -> Iterator[Markup]:
         time = {size: row.time_us[statistic] for size, row in points.items()}
         rate = {size: comparison.bandwidth(row) for size, row in points.items()}
         spread = _spread(series)
-        band = {size: time[size] * ratio for size, ratio in spread.items()}
+        band = {size: max(_usual(points[size]) * spread[size], time[size]) for size in spread}
         times.append(Curve(label, time, wrong, band))
         rates.append(Curve(label, {s: r for s, r in rate.items() if r is not None}, wrong))
         spreads.append(Curve(label, spread))
     name = "Bus" if comparison.bandwidth_name == "busbw" else "Algorithm"
-    yield _figure("Latency", STATISTICS[statistic], chart(times, "time"))
+    shaded = "; the shade is the spread" * any(curve.band for curve in times)
+    yield _figure("Latency", STATISTICS[statistic] + shaded, chart(times, "time"))
     if any(curve.values for curve in rates):
         yield _figure(f"{name} bandwidth", "GB/s", chart(rates, "rate"))
     if any(curve.values for curve in spreads):
@@ -140,8 +141,12 @@ def _spread(series: Series) -> dict[int, float]:
         times, repeats = row.time_us, series.repeats[size]
         slowest = max(each.time_us.get("mean", 0) for each in repeats) if len(repeats) > 1 else None
         if size and (slow := times.get("p99") or times.get("slowest_rank") or slowest):
-            spread[size] = max(slow / times.get("p50", times["mean"]), 1)
+            spread[size] = max(slow / _usual(row), 1)
     return spread
+
+
+def _usual(row: Row) -> float:
+    return row.time_us.get("p50", row.time_us["mean"])
 
 
 def _figure(title: str, note: str, picture: Markup) -> Markup:
@@ -171,7 +176,7 @@ def _links(source: str, links: list[Link]) -> Markup:
     latencies = {link.ranks: link.latency_us for link in links if link.latency_us}
     rates = {link.ranks: link.bandwidth_GBps for link in links if link.bandwidth_GBps}
     maps = [
-        _figure(title, f"{unit}; darker is slower", heat_map(values, unit, more_is_better=more))
+        _figure(title, f"{unit}; redder is slower", heat_map(values, unit, more_is_better=more))
         for title, unit, values, more in (
             ("Latency", "µs", latencies, False),
             ("Bandwidth", "GB/s", rates, True),

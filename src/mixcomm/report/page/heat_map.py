@@ -8,7 +8,7 @@ from mixcomm.report.page.markup import Markup, element
 _SIDE, _MARGIN = 400, 28
 _MOST_LABELS = 16
 _NARROWEST_FOR_TEXT = 36
-# The darkest shade is at least this many times slower than the best, so even links look even.
+# The strongest shade is at least this many times slower than the best, so even links look even.
 _LEAST_RANGE = 4
 
 

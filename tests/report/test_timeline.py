@@ -1,0 +1,114 @@
+"""A trace becomes a timeline whose slices Perfetto can lay out."""
+
+import json
+import shutil
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mixcomm.watch.records import CALL, DONE, FAILED, IS_CALL, IS_NOTE, UNFINISHED
+from tests.support.scripts import run_script
+
+SAMPLE = Path(__file__).parents[1] / "watch" / "trace-v1"
+HEADER = json.loads(min(SAMPLE.iterdir()).read_bytes().partition(b"\n")[0])
+
+
+def write_rank(rank, calls, *notes, size=2):
+    """Each call is (op, entered, ended, outcome)."""
+    records = np.zeros(len(calls), CALL)
+    records["kind"], records["peer"] = IS_CALL, -1
+    records["op"] = [HEADER["names"]["op"].index(call[0]) for call in calls]
+    for at, field in enumerate(("entered", "ended", "outcome"), 1):
+        records[field] = [call[at] for call in calls]
+    header = json.dumps(HEADER | {"run": "run", "rank": rank, "size": size}).encode() + b"\n"
+    pieces = [bytes([IS_NOTE]) + note.encode().ljust(CALL.itemsize - 1, b"\0") for note in notes]
+    Path(f"run.rank{rank}.trace").write_bytes(header + records.tobytes() + b"".join(pieces))
+
+
+def slices(path):
+    """Checks that no two on one track overlap, and that every track has a name."""
+    events = json.loads(Path(path).read_text())["traceEvents"]
+    tracks = defaultdict(list)
+    for event in events:
+        if event["ph"] in "XB":
+            tracks[event["tid"]].append(event)
+    assert tracks.keys() == {event["tid"] for event in events if event["name"] == "thread_name"}
+    for track in tracks.values():
+        for one, following in pairwise(track):
+            assert one["pid"] == following["pid"]
+            assert round(one["ts"] + one.get("dur", float("inf")), 3) <= following["ts"]
+    return [event for event in events if event["ph"] in "XB"]
+
+
+def test_a_real_run_with_overlapping_and_unfinished_calls(report, tmp_path):
+    script = """
+        import os, numpy as np, mixcomm
+        comm, x = mixcomm.init(), np.ones(4, np.float32)
+        backwards = comm.split(0, key=-comm.rank)
+        backwards.broadcast(x, 0)
+        if comm.rank == 0:
+            works = [comm.recv(x.copy(), 1, tag=tag, async_op=True) for tag in range(4)]
+        comm.all_reduce(x, op="max")
+        for tag in range(3):
+            comm.send(x, 0, tag=tag) if comm.rank else works[tag].wait()
+        comm.barrier()
+        if comm.rank == 0:
+            os._exit(0)
+        comm.recv(x, 0)
+    """
+    run_script(script, 2, env={"MIXCOMM_TRACE": str(tmp_path / "trace")})
+    assert "Ranks with unfinished calls: 0." in report("trace")
+    (merged,) = Path("trace").glob("*.perfetto.json")
+    first = [event for event in slices(merged) if event["pid"] == 1]
+    receives = [event for event in first if event["name"].startswith("recv")]
+    assert [(each["name"], each["ph"], each["args"]["tag"]) for each in receives] == [
+        *(("recv", "X", tag) for tag in range(3)),
+        ("recv (unfinished)", "B", 3),
+    ]
+    assert len({each["tid"] for each in receives}) == 4
+    details = {event["name"]: event["args"] for event in first}
+    assert (details["broadcast"]["root"], details["broadcast"]["communicator"]) == (1, 1)
+    assert {"bytes": 16, "reduction": "max"}.items() <= details["all_reduce"].items()
+
+
+def test_clocks_are_aligned_and_tracks_are_reused(report):
+    ahead = 7_000_000_000
+    write_rank(0, [("barrier", 1000, 3500, DONE)])
+    spans = [(2000, 3500, DONE), (3000, 5000, FAILED), (3500, 4000, DONE), (6000, 0, UNFINISHED)]
+    calls = [("barrier", start + ahead, end + ahead, outcome) for start, end, outcome in spans]
+    write_rank(1, calls, f"clock 0 {ahead + 1500} {-ahead} 400")
+    assert "aligned to within 0.2 µs" in report(".", "--json", "merged.json")
+    found = slices("merged.json")
+    assert [(each["name"], each["ts"], each.get("dur")) for each in found] == [
+        ("barrier", 0, 2.5),
+        ("barrier", 1, 1.5),
+        ("barrier (failed)", 2, 2),
+        ("barrier", 2.5, 0.5),
+        ("barrier (unfinished)", 5, None),
+    ]
+    assert len({each["tid"] for each in found}) == 3
+
+
+def test_what_is_missing_is_said(report):
+    write_rank(1, [("send", at, at + 1, DONE) for at in range(3)], size=3)
+    printed = report("run.rank1.trace")
+    assert "no file here: 0, 2." in printed
+    assert "never compared with rank 0's: 1." in printed
+    assert len(slices("run.perfetto.json")) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trace", "--html", "page.html"], "--html is for logs"),
+        (["trace", "trace"], "name one trace"),
+        (["."], "holds no RUN.rankN.trace files"),
+        (["trace", "--json", f"trace/{min(SAMPLE.iterdir()).name}"], "one of the inputs"),
+    ],
+)
+def test_refusals(report, arguments, message):
+    shutil.copytree(SAMPLE, "trace")
+    assert message in report(*arguments, status=1)
