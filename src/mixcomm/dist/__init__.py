@@ -3,15 +3,11 @@
 Ranks, groups, ops and handles are torch's own, so the two modules can be mixed.
 """
 
+from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store, TCPStore
 from torch.distributed import (
-    FileStore,
     GroupMember,
-    HashStore,
-    PrefixStore,
     ProcessGroup,
     ReduceOp,
-    Store,
-    TCPStore,
     Work,
     destroy_process_group,
     get_backend,

@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _world
 
 from mixcomm.dist._collectives import Op, reduce_scatter_tensor
-from mixcomm.dist._groups import AnyGroup
+from mixcomm.dist._groups import AnyGroup, directly, joined
 from mixcomm.dist._starting import discover, init_process_group
 from mixcomm.torch import communicator
 from mixcomm.torch._group import Group
@@ -177,9 +177,11 @@ def configure(
                 group.comm.logging = logging
 
 
-def log_summary(show_straggler: bool = False, group: AnyGroup = None) -> None:
-    """Print the group's log on its first rank. All of its ranks must call it."""
-    communicator(group).log_summary(show_straggler=show_straggler)
+def log_summary(show_straggler: bool = False, group: AnyGroup = None) -> list[dict[str, Any]]:
+    """Return the group's log, and print it on its first rank. All its ranks must call it."""
+    if (group := joined(group)) is None:
+        return []
+    return directly(group).log_summary(show_straggler=show_straggler)
 
 
 def _wants_logging(config: Mapping[str, Any] | None, named: dict[str, Any]) -> bool | None:

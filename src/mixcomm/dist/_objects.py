@@ -31,7 +31,7 @@ def all_gather_object(
     mine, lengths = _offer(group, obj, backend)
     whole = mine.new_empty(sum(lengths))
     directly(group).all_gather(whole, mine, counts=lengths, backend=backend)
-    object_list[:] = map(_unpickled, whole.split(lengths))
+    object_list[:] = map(_unpickled, torch.split(whole, lengths))
 
 
 def gather_object(
@@ -51,7 +51,7 @@ def gather_object(
     whole = mine.new_empty(sum(lengths) if object_gather_list else 0)
     directly(group).gather(whole, mine, root, counts=lengths, backend=backend)
     if object_gather_list:
-        object_gather_list[:] = map(_unpickled, whole.split(lengths))
+        object_gather_list[:] = map(_unpickled, torch.split(whole, lengths))
 
 
 def broadcast_object_list(

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 
 from mixcomm.backends import check_name
 from mixcomm.launch.environment import Placement, detect, with_master
 from mixcomm.launch.local import free_port
 from mixcomm.startup import init
-from mixcomm.torch import communicator
 from mixcomm.torch._group import NAME
 
 Options = Mapping[str, Any] | None
@@ -27,7 +27,7 @@ def init_process_group(
     timeout: timedelta | None = None,
     world_size: int = -1,
     rank: int = -1,
-    store: dist.Store | None = None,
+    store: Store | None = None,
     *,
     pg_options: Options = None,
     device_id: torch.device | int | None = None,
@@ -42,7 +42,7 @@ def init_process_group(
         place = detect()
         assert place is not None
         rank, world_size = place.rank, place.size
-        store = dist.HashStore() if world_size == 1 else None
+        store = HashStore() if world_size == 1 else None
     dist.init_process_group(
         NAME, init_method, timeout, world_size, rank, store, pg_options=options, device_id=device_id
     )
@@ -76,9 +76,7 @@ def new_group(
 ) -> Any:
     """torch's `new_group`. `backend` takes the group's calls that name none."""
     options = _with_backend(pg_options, backend)
-    group = dist.new_group(ranks, timeout, NAME, options, *more, **named)
-    _inherit_logging(group)
-    return group
+    return dist.new_group(ranks, timeout, NAME, options, *more, **named)
 
 
 def new_subgroups(
@@ -91,9 +89,9 @@ def new_subgroups(
 ) -> Any:
     """Cut `group` into groups of `group_size` ranks. Return this rank's, and all of them."""
     options = _with_backend(pg_options, backend)
-    mine, groups = dist.new_subgroups(group_size, group, timeout, NAME, options, group_desc)
-    _inherit_logging(mine)
-    return mine, groups
+    return dist.new_subgroups(  # type: ignore[no-untyped-call]
+        group_size, group, timeout, NAME, options, group_desc
+    )
 
 
 def new_subgroups_by_enumeration(
@@ -105,11 +103,9 @@ def new_subgroups_by_enumeration(
 ) -> Any:
     """Make a group of each list of ranks. Return this rank's, and all of them."""
     options = _with_backend(pg_options, backend)
-    mine, groups = dist.new_subgroups_by_enumeration(
+    return dist.new_subgroups_by_enumeration(  # type: ignore[no-untyped-call]
         ranks_per_subgroup_list, timeout, NAME, options, group_desc
     )
-    _inherit_logging(mine)
-    return mine, groups
 
 
 def _with_backend(pg_options: Options, backend: str | None) -> dict[str, Any]:
@@ -121,8 +117,3 @@ def _with_backend(pg_options: Options, backend: str | None) -> dict[str, Any]:
         if options.setdefault("backend", backend) != backend:
             raise ValueError(f"backend={backend!r} contradicts pg_options={pg_options!r}")
     return options
-
-
-def _inherit_logging(group: Any) -> None:
-    if isinstance(group, dist.ProcessGroup) and dist.get_backend() == NAME:
-        communicator(group).logging = getattr(communicator(), "logging", False)
