@@ -1,6 +1,8 @@
 #include "transport/link.h"
 
 #include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
@@ -17,12 +19,22 @@ constexpr size_t kStripedBytes = 256 << 10;
 // system calls, so a stream that keeps up gets up to 512 KiB at a time.
 constexpr size_t kShortestChunk = 32 << 10;
 constexpr int kMostDoublings = 4;
+// A stream whose round trips take longer is not keeping up, even if it takes all that it is given:
+// the queue of a shaped flow can swallow a whole message.
+constexpr uint32_t kLaggingMicroseconds = 500;
 // A header and this much data are read in one system call.
 constexpr size_t kInboxBytes = sizeof(Chunk) + (8 << 10);
 // Data to be reduced passes through this much memory, which stays in the L2 cache.
 constexpr size_t kStagingBytes = 256 << 10;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+bool lags(const Descriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  return info.tcpi_rtt > kLaggingMicroseconds;
+}
 
 std::byte* staging() {
   thread_local const auto memory = std::make_unique<std::byte[]>(kStagingBytes);
@@ -88,7 +100,7 @@ bool Link::push() {
     first.header = message.head;
     first.unsent = sizeof(Chunk) + message.head.length;
   }
-  // A stream gets a chunk only while those before it are full: one stream is cheaper than several.
+  // A stream gets a chunk only while those before it lag: one stream is cheaper than several.
   bool written = true, dealing = message.dealt < message.head.total;
   for (Stream& stream : std::span(streams_).first(message.head.width)) {
     if (stream.unsent > 0 && stream.writable) write(stream);
@@ -99,7 +111,7 @@ bool Link::push() {
   return !outgoing_;
 }
 
-// Returns whether the stream took a whole chunk at once, or the last one.
+// Returns whether the stream keeps up, or took the last chunk.
 bool Link::deal(Stream& stream) {
   Outgoing& message = *outgoing_;
   stream.header = message.head;
@@ -113,9 +125,9 @@ bool Link::deal(Stream& stream) {
     return false;
   }
   message.dealt += stream.header.length;
-  stream.doublings =
-      std::clamp(stream.doublings + (stream.unsent == 0 ? 1 : -1), 0, kMostDoublings);
-  return stream.unsent == 0 || message.dealt == message.head.total;
+  const bool keeps_up = stream.unsent == 0 && !lags(stream.socket);
+  stream.doublings = std::clamp(stream.doublings + (keeps_up ? 1 : -1), 0, kMostDoublings);
+  return keeps_up || message.dealt == message.head.total;
 }
 
 void Link::write(Stream& stream) {
