@@ -1,6 +1,6 @@
 """`native` across hosts against its targets, beside Gloo and Open MPI.
 
-    python benchmarks/network.py                          # everything, in about two minutes
+    python benchmarks/network.py                          # everything, in about a minute
     python benchmarks/network.py free --op all_to_all --size 1M
 
 Hosts are network namespaces. Calls are timed back to back from Python, on fp32, with mixcomm's
