@@ -1,0 +1,288 @@
+"""What the optimizers share: gathering gradients, agreeing on a step, averaging, and saving."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from mixcomm.communicator import Communicator
+from mixcomm.compress import CompressedAllReduce
+from mixcomm.optim import _callers, _checks, _ranks
+from mixcomm.optim._flat import Flat, Group, Run, Slot, State
+from mixcomm.optim._variance import Variance
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What this rank has found in its own gradients, which are in the `wire` buffer."""
+
+    present: list[bool]
+    finite: bool
+    sparse: bool
+
+
+class AveragingOptimizer(torch.optim.Optimizer):
+    """Making one, `add_param_group`, `step` and `load_state_dict` are collective."""
+
+    _ALGORITHM: ClassVar[str]
+    # The state of each parameter, and that of the optimizer as a whole.
+    _BUFFERS: ClassVar[tuple[str, ...]] = ("momentum", "variance")
+    _SCALARS: ClassVar[State] = {"step": 0, "variance_step": 0}
+    _PROGRESS: ClassVar[State] = {}
+    _SHARED: ClassVar[tuple[str, ...]] = ("max_grad_norm",)
+
+    # Otherwise GradScaler leaves out `step` on a rank that overflowed, and the others wait for it.
+    _step_supports_amp_scaling = True
+
+    _flat: Flat
+    _variance: Variance
+    _one_bit: CompressedAllReduce
+
+    def __init__(self, params: ParamsT, comm: Communicator | None, options: Group) -> None:
+        self._ready = False
+        self._laid_out: list[object] = []
+        self._progress = dict(self._PROGRESS)
+        super().__init__(params, options)
+        _checks.check_parameters(_checks.members(self.param_groups))
+        self._comm = _ranks.choose(comm)
+        self._ranks_compared = self._comm.size == 1
+        self._start_equal(self.param_groups)
+        self._ready = True
+
+    @staticmethod
+    def _options(arguments: Mapping[str, Any]) -> Group:
+        """The hyper-parameters among a constructor's arguments."""
+        others = ("self", "params", "comm", "__class__")
+        return {name: value for name, value in arguments.items() if name not in others}
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            _checks.check_options(param_group, self.defaults, self._SHARED)
+            if self._ready:
+                _checks.check_parameters(_checks.members(self.param_groups))
+                self._start_equal([param_group])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Average the gradients and update the weights. `grad` is left as it is."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            if self._lay_out(lambda param: param.requires_grad or param.grad is not None):
+                self._advance(self._read_gradients())
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. Only with its own does each rank resume exactly."""
+        with self.register_state_dict_post_hook(
+            lambda _, saved: saved | self._saved_extras(), prepend=True
+        ):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Another rank's state will do, or one from another number of ranks, with a warning."""
+        # torch would round the tensors to their parameters' dtypes, so they go around it.
+        saved: dict[str, Any] = {}
+
+        def set_aside(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            _checks.check_state(given, self._ALGORITHM, self.param_groups)
+            steps = [given["progress"], [state["step"] for state in given["state"].values()]]
+            if not _ranks.same_on_all(self._comm, repr(steps).encode(), self._device):
+                raise ValueError("the ranks are loading states that were saved at different steps")
+            saved.update(given)
+            return given | {"state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(saved), prepend=True),
+            torch.no_grad(),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(f"{self._ALGORITHM} holds a communicator: copy or save its state_dict()")
+
+    # Steps
+
+    def _advance(self, gradients: Gradients) -> None:
+        raise NotImplementedError
+
+    def _read_gradients(self) -> Gradients:
+        wire, present = self._flat.wire, self._flat.gather_gradients()
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            wire.div_(scale.to(wire.device))
+        norm = math.sqrt(wire.dot(wire))
+        # Clipping by value can hide an overflow that the scaler saw.
+        finite = math.isfinite(norm) and not getattr(self, "found_inf", False)
+        if finite and norm > (limit := self.param_groups[0]["max_grad_norm"]) > 0:
+            wire.mul_(limit / norm)
+        given = (slot.param.grad for slot in self._flat.slots)
+        sparse = any(grad is not None and grad.layout != torch.strided for grad in given)
+        return Gradients(present, finite, sparse)
+
+    def _agree(self, gradients: Gradients) -> list[Slot] | None:
+        """The slots with a gradient on some rank, or None if all ranks are to skip the step."""
+        flags = [gradients.sparse, not gradients.finite, *gradients.present]
+        sparse, overflow, *present = _ranks.on_any(self._comm, flags, self._device)
+        if sparse:
+            self._refuse_sparse()
+        if overflow:
+            self._skip()
+            return None
+        if not self._ranks_compared:
+            self._notice_equal_gradients()
+        return [slot for slot, used in zip(self._flat.slots, present, strict=True) if used]
+
+    def _refuse_sparse(self) -> NoReturn:
+        raise ValueError(
+            f"{self._ALGORITHM} cannot take sparse gradients, since it sends a bit for every "
+            "weight: make the embedding with sparse=False; its unused rows still stay as they are"
+        )
+
+    def _skip(self) -> None:
+        if hasattr(self, "found_inf"):
+            _callers.report_overflow(self)
+        else:
+            _warn(f"{self._ALGORITHM} skipped a step: a rank has an inf or NaN gradient")
+
+    def _notice_equal_gradients(self) -> None:
+        self._ranks_compared = True
+        values = self._flat.wire.cpu().numpy()
+        if _ranks.same_on_all(self._comm, values.data, self._device) and values.any():
+            _warn(
+                "all ranks have the same gradients. If the model is wrapped in "
+                f"DistributedDataParallel, unwrap it: {self._ALGORITHM} averages them itself, and "
+                "saves nothing if DDP has sent them in full. Otherwise the ranks read the same data"
+            )
+
+    def _update_moments_exactly(self, runs: Sequence[Run]) -> None:
+        wire, spans = self._flat.wire, [run.span for run in runs]
+        self._comm.all_reduce_many([wire[span] for span in spans], op="avg")
+        for run in runs:
+            run.count("step")
+            self._flat["momentum"][run.span].lerp_(wire[run.span], run.share(0, run.state["step"]))
+            self._variance.update(run, wire[run.span])
+
+    def _normalize_momentum(self, runs: Sequence[Run]) -> None:
+        """Put Adam's update in `wire`."""
+        momentum, divisors = self._flat["momentum"], self._variance.divisors(runs)
+        for run in runs:
+            torch.div(momentum[run.span], divisors[run.span], out=self._flat.wire[run.span])
+
+    def _average_in_one_bit(self) -> None:
+        """Average `wire`. It holds values over Adam's divisor, so that all are of a size."""
+        if self._comm.size > 1:
+            self._one_bit(self._flat.wire)
+            self._variance.silence_unused(self._flat.wire)
+
+    def _forget_errors(self) -> None:
+        self._one_bit = CompressedAllReduce(self._comm, "1bit", op="avg")
+
+    def _descend(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            for slot in run.slots:
+                slot.descend(float(run.group["lr"]), run.group["weight_decay"])
+
+    # Parameters
+
+    @property
+    def _device(self) -> torch.device:
+        first: Tensor = next(group["params"][0] for group in self.param_groups if group["params"])
+        return first.device
+
+    def _start_equal(self, groups: Sequence[Group]) -> None:
+        params = _checks.members(groups)
+        options = [[_plain(group[name]) for name in self.defaults] for group in groups]
+        self._require_same([options, [(p.shape, p.dtype) for p in params]])
+        for param in params:
+            self._comm.broadcast(param.detach(), 0)
+
+    def _require_same(self, description: object) -> None:
+        if not _ranks.same_on_all(self._comm, repr(description).encode(), self._device):
+            raise ValueError(
+                "the ranks differ in their hyper-parameters, or in the shapes, dtypes or "
+                "requires_grad of their parameters; sharded parameters cannot work"
+            )
+
+    def _lay_out(self, trains: Callable[[Tensor], bool]) -> bool:
+        """Make room for the parameters that train or once did. False if there are none."""
+        chosen = [
+            (param, group)
+            for group in self.param_groups
+            for param in group["params"]
+            if self.state.get(param) or trains(param)
+        ]
+        layout: list[object] = [(id(param), id(group), param.device) for param, group in chosen]
+        if chosen and layout != self._laid_out:
+            _checks.check_parameters([param for param, _ in chosen])
+            self._require_same([param.shape for param, _ in chosen])
+            self._before_new_layout()
+            for param, _ in chosen:
+                self.state[param] = self._SCALARS | _moved(self.state[param], param.device)
+            self._flat = Flat([(p, group, self.state[p]) for p, group in chosen], self._BUFFERS)
+            self._variance = Variance(self._flat, self._comm)
+            self._forget_errors()
+            self._laid_out = layout
+        return bool(chosen)
+
+    def _before_new_layout(self) -> None:
+        pass
+
+    # Saving
+
+    def _saved_extras(self) -> dict[str, Any]:
+        return {
+            "format": _checks.FORMAT,
+            "version": _checks.VERSION,
+            "algorithm": self._ALGORITHM,
+            "rank": self._comm.rank,
+            "size": self._comm.size,
+            "progress": dict(self._progress),
+            "errors": self._one_bit.state_dict() if self._laid_out else None,
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        keys, params = _checks.members(saved["param_groups"]), _checks.members(self.param_groups)
+        for key, param in zip(keys, params, strict=True):
+            if state := saved["state"].get(key):
+                self.state[param] = _moved(state, param.device, copy=True)
+        self._laid_out, self._progress = [], dict(self._PROGRESS)
+        started = self._lay_out(lambda _: False)
+        self._progress = dict(saved["progress"])
+        if not started:
+            return
+        foreign = (saved["rank"], saved["size"]) != (self._comm.rank, self._comm.size)
+        if _ranks.on_any(self._comm, [foreign], self._device)[0]:
+            _warn(
+                f"{self._ALGORITHM}: the compression errors were reset, since not every one of "
+                f"the {self._comm.size} ranks loaded its own state (this is that of rank "
+                f"{saved['rank']} of {saved['size']}). Training goes on, but not bit for bit"
+            )
+        else:
+            self._one_bit.load_state_dict(saved["errors"])
+
+
+def _moved(state: State, device: torch.device, *, copy: bool = False) -> State:
+    return {
+        name: value.to(device, copy=copy) if isinstance(value, Tensor) else value
+        for name, value in state.items()
+    }
+
+
+def _plain(option: Any) -> object:
+    """An option without what may differ between ranks that agree on it, such as a device."""
+    return [*map(_plain, option)] if isinstance(option, Sequence) else float(option)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

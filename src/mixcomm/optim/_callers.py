@@ -1,0 +1,42 @@
+"""What an optimizer has to know about torch's objects that call it."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+
+from mixcomm.communicator import Communicator
+
+
+def caller(class_name: str) -> Any:
+    """The nearest object of that class with a method on the call stack, or None."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            candidate = frame.f_locals.get("self")
+            if any(kind.__name__ == class_name for kind in type(candidate).__mro__):
+                return candidate
+    return None
+
+
+# GradScaler hands an optimizer copies of its scale and its verdict, and takes nothing back. Its
+# other protocol, of passing itself, is deprecated and warns. So after an overflow we look it up.
+# Each rank divides by its own scale, so the weights are right even if it cannot be found.
+
+
+def report_overflow(optimizer: torch.optim.Optimizer) -> None:
+    """Have the scaler back off, although the overflow may have been another rank's."""
+    if scaler := caller("GradScaler"):
+        for found in scaler._found_inf_per_device(optimizer).values():
+            found.fill_(1)
+
+
+def align_scalers(comm: Communicator, device: torch.device) -> None:
+    """Give all ranks the lowest scale, and the longest wait before it grows."""
+    scaler = caller("GradScaler")
+    held = [scaler._scale, scaler._growth_tracker] if scaler else []
+    lowest = torch.tensor([float(value) for value in held] or [math.inf] * 2, device=device)
+    comm.all_reduce(lowest, op="min")
+    for value, agreed in zip(held, lowest.tolist(), strict=False):
+        value.fill_(agreed)

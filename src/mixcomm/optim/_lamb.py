@@ -1,0 +1,116 @@
+"""1-bit LAMB (Li et al., 2021): 1-bit Adam's momentum, with a learning rate for each tensor."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from mixcomm.communicator import Communicator
+from mixcomm.optim._adam import TwoStageOptimizer
+from mixcomm.optim._flat import Run, Slot, State
+from mixcomm.optim._variance import root
+
+
+class OneBitLamb(TwoStageOptimizer):
+    """LAMB for `freeze_step` steps; after that ranks exchange one bit for each weight.
+
+    It averages the gradients over `comm` itself, so the model must not be wrapped in DDP.
+    """
+
+    _ALGORITHM = "OneBitLamb"
+    _BUFFERS = (*TwoStageOptimizer._BUFFERS, "fresh_variance")
+    _SCALARS: ClassVar[State] = TwoStageOptimizer._SCALARS | {
+        "coeff": 1.0,
+        "coeff_step": 0,
+        "factor": 1.0,
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        comm: Communicator | None = None,
+        *,
+        freeze_step: int = 100_000,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_coeff: float = 10.0,
+        min_coeff: float = 0.01,
+        coeff_beta: float = 0.9,
+        factor_max: float = 4.0,
+        factor_min: float = 0.5,
+        factor_threshold: float = 0.1,
+        bias_correction: bool = True,
+        eps_inside_sqrt: bool = False,
+        max_grad_norm: float = 0.0,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, comm, self._options(locals()))
+
+    def _descend_warming(self, runs: Sequence[Run]) -> None:
+        slots = [slot for run in runs for slot in run.slots]
+        norms = self._from_rank_0([[_norm(slot.param), _norm(_decayed(slot))] for slot in slots])
+        for slot, (weights, update) in zip(slots, norms, strict=True):
+            group, state, coeff = slot.group, slot.state, 1.0
+            if weights and update:
+                coeff = _clip(weights / update, group["min_coeff"], group["max_coeff"])
+                state["coeff_step"] += 1
+                beta = group["coeff_beta"]
+                share = (1 - beta) / (1 - beta ** state["coeff_step"])
+                state["coeff"] += share * (coeff - state["coeff"])
+            if state["step"] == group["freeze_step"]:
+                state["fresh_variance"].copy_(state["variance"])
+            slot.descend(float(group["lr"]) * coeff)
+
+    def _set_momentum(self, run: Run, update: Tensor, divisors: Tensor) -> None:
+        """First track the variance of the gradients that would have led to the new momentum."""
+        share, beta2 = run.share(0, run.state["step"]), run.group["betas"][1]
+        implied = self._flat["momentum"][run.span].mul_(share - 1).addcmul_(update, divisors)
+        fresh = self._flat["fresh_variance"][run.span]
+        fresh.mul_(beta2).addcmul_(implied, implied, value=(1 - beta2) / share**2)
+        super()._set_momentum(run, update, divisors)
+
+    def _descend_frozen(self, runs: Sequence[Run]) -> None:
+        slots, figures = [], []
+        divisors = self._variance.divisors(runs)
+        for run in runs:
+            for slot in filter(lambda slot: slot.param.numel(), run.slots):
+                fresh = self._flat["fresh_variance"][slot.span]
+                ratios = root(fresh, run, out=torch.empty_like(fresh))
+                torch.div(divisors[slot.span], ratios, out=ratios)
+                slots.append(slot)
+                figures.append([ratios.amax(), _norm(slot.wire), _norm(_decayed(slot))])
+        for slot, (factor, plain, decayed) in zip(slots, self._from_rank_0(figures), strict=True):
+            group, state = slot.group, slot.state
+            if decayed > plain:  # Weight decay's part of the update does not depend on variance.
+                factor = 1 + (factor - 1) * plain / decayed
+            factor = _clip(factor, group["factor_min"], group["factor_max"])
+            leeway = state["factor"] * group["factor_threshold"]
+            state["factor"] = _clip(factor, state["factor"] - leeway, state["factor"] + leeway)
+            slot.descend(float(group["lr"]) * state["coeff"] * state["factor"])
+
+    def _from_rank_0(self, rows: list[list[Tensor]]) -> list[list[float]]:
+        """The last bits of a norm depend on the number of threads, and ranks must not drift."""
+        if not rows:
+            return []
+        table = torch.stack([figure for row in rows for figure in row]).view(len(rows), -1)
+        self._comm.broadcast(table, 0)
+        return table.tolist()
+
+
+def _decayed(slot: Slot) -> Tensor:
+    """Add weight decay to the slot's update."""
+    weight_decay = slot.group["weight_decay"]
+    return slot.wire.add_(slot.param, alpha=weight_decay) if weight_decay else slot.wire
+
+
+def _norm(values: Tensor) -> Tensor:
+    flat = values.reshape(-1).float()
+    return flat.dot(flat).sqrt()
+
+
+def _clip(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
