@@ -1,4 +1,4 @@
-"""Trains a GPT on the bytes of a text, with DistributedDataParallel."""
+"""Trains a GPT on the bytes of a text, with DistributedDataParallel or a 1-bit optimizer."""
 
 import argparse
 from collections.abc import Callable
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from trainer import Group, Job, positive, share
+
+from mixcomm.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
+from mixcomm.torch import communicator, register_compression
 
 VOCABULARY = 256
 VALIDATION_WINDOWS = 256
@@ -89,17 +92,43 @@ class GPT(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
+def averaging_optimizer(
+    args: argparse.Namespace, model: nn.Module, group: Group
+) -> torch.optim.Optimizer:
+    """These take the place of DDP. They send gradients in full for the first 15% of the steps."""
+    warm_up = max(1, args.steps * 15 // 100)
+    kind, schedule = {
+        "1bit-adam": (OneBitAdam, {"freeze_step": warm_up}),
+        "01-adam": (
+            ZeroOneAdam,
+            {"var_freeze_step": warm_up, "local_step_scaler": warm_up, "local_step_clipper": 4},
+        ),
+        "lamb": (OneBitLamb, {"freeze_step": args.steps}),
+        "1bit-lamb": (OneBitLamb, {"freeze_step": warm_up}),
+    }[args.optimizer]
+    comm = None if group is None else communicator(group)
+    return kind(model.parameters(), args.lr, comm, weight_decay=0.01, **schedule)
+
+
 def prepare(args: argparse.Namespace, group: Group = None) -> Job:
+    if args.compress and args.optimizer != "adam":
+        raise SystemExit(f"--compress is for DDP, which --optimizer {args.optimizer} does without")
     torch.manual_seed(args.seed)
     text, model = Text(args, group), GPT(args)
-    parallel = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
-    return Job(
-        model,
-        torch.optim.AdamW(model.parameters(), args.lr, fused=True),
-        training_loss=lambda: parallel(text.next_batch()),
-        validation_loss=lambda: model(text.validation),
-        group=group,
-    )
+    if args.optimizer == "adam":
+        forward = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+        optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
+        if args.compress:
+            register_compression(forward, args.compress)
+    else:
+        forward, optimizer = model, averaging_optimizer(args, model, group)
+
+    def validation_loss() -> Tensor:
+        if isinstance(optimizer, ZeroOneAdam):
+            optimizer.synchronize()
+        return model(text.validation)
+
+    return Job(model, optimizer, lambda: forward(text.next_batch()), validation_loss, group)
 
 
 def text_parser(description: str | None) -> argparse.ArgumentParser:
@@ -115,7 +144,12 @@ def text_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def new_parser() -> argparse.ArgumentParser:
-    return text_parser(__doc__)
+    parser = text_parser(__doc__)
+    optimizers = ["adam", "1bit-adam", "01-adam", "lamb", "1bit-lamb"]
+    add = parser.add_argument
+    add("--optimizer", choices=optimizers, default="adam", help="all but adam do without DDP")
+    add("--compress", choices=["1bit", "int8", "bf16", "fp16"], help="a codec for DDP's gradients")
+    return parser
 
 
 if __name__ == "__main__":
