@@ -82,6 +82,13 @@ def beyond_gloo(rank, async_op):
     call(dist.all_to_all, outs, [values(rank * SIZE + r, r + rank, 2) for r in RANKS])
     same(outs, [values(r * SIZE + rank, r + rank, 2) for r in RANKS])
 
+    whole = torch.zeros(6 * (rank == 1))
+    if hasattr(dist, "gather_single"):  # From torch 2.14
+        call(dist.gather_single, values(rank, 2), whole if rank == 1 else None, 1)
+    else:
+        dist.group.WORLD.gather_single(whole, values(rank, 2), root=1).wait()
+    assert rank != 1 or whole.equal(torch.cat([values(r, 2) for r in RANKS]))
+
     for factor in (rank + 0.5, torch.tensor([rank + 0.5])):
         op, weighted = (
             dist._make_nccl_premul_sum(factor),

@@ -1,5 +1,6 @@
 """Making, steering, failing and ending process groups."""
 
+import functools
 import importlib
 import inspect
 import os
@@ -167,6 +168,25 @@ def own_timeout(rank):
 
 def test_the_timeout_of_one_call(world):
     world(2, own_timeout)
+
+
+def monitored(rank, name_all):
+    group = dist.new_group()
+    barrier = group.monitored_barrier
+    if torch.__version__ >= (2, 14):  # Earlier releases refuse all backends but Gloo.
+        barrier = functools.partial(dist.monitored_barrier, group)
+    barrier(100 * BRIEF)
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(mixcomm.CommTimeoutError, match="not reach monitored_barrier") as caught:
+            barrier(BRIEF / 6, wait_all_ranks=name_all)
+        assert caught.value.ranks == ([0, 2] if name_all else [0])
+    dist.barrier()
+
+
+@pytest.mark.parametrize("name_all", [False, True])
+def test_a_monitored_barrier_names_the_absent(world, name_all):
+    world(3, monitored, name_all)
 
 
 def timeouts(comm):

@@ -14,6 +14,7 @@ from mixcomm import _core
 from mixcomm.communicator import Communicator
 from mixcomm.torch import _steps as steps
 from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._monitoring import monitored_barrier
 from mixcomm.torch._options import may_block, one_list, one_tensor, options, own_timeout, reduction
 from mixcomm.torch._order import Order
 from mixcomm.torch._work import Launched, Transfer, Work
@@ -95,6 +96,11 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         outs, x = one_list(outputs), one_tensor(inputs)
         return self._in_steps(outs, opts, steps.gather, outs, x, opts.rootRank, on_gpu=x.is_cuda)
 
+    def gather_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> Work:
+        opts = options(_OPTIONS.GatherOptions, "root timeout", given, named)
+        whole = out if self.comm.rank == opts.rootRank else None
+        return self._call([out], opts, self.comm.gather, whole, x, opts.rootRank)
+
     def scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> Work:
         opts = options(_OPTIONS.ScatterOptions, "root timeout", given, named)
         out = one_tensor(outputs)
@@ -138,6 +144,13 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def barrier(self, *given: Any, **named: Any) -> Work:
         opts = options(_OPTIONS.BarrierOptions, "timeout", given, named)
         return self._call([], opts, self.comm.barrier)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        self._order.admit()
+        timeout = timeout or timedelta(seconds=self.comm._control.timeout)
+        monitored_barrier(self.comm, self._store, timeout, wait_all_ranks)
 
     # What torch's C++, and its Python before 2.13, calls them.
     _allgather_base = all_gather_single
