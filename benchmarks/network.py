@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common import (
@@ -33,6 +34,7 @@ from numpy.typing import NDArray
 from mixcomm.bench.contenders import Choice, closing
 from mixcomm.bench.contenders.runtime import Runtime
 from mixcomm.bench.sizes import format_size, parse_size
+from mixcomm.bench.timing import Call
 from mixcomm.startup import init
 
 OPS = ("all_reduce", "all_to_all")
@@ -76,7 +78,7 @@ def take_stock(_args: argparse.Namespace) -> Figures:
         figures = {"first init, with MPI's start": stock() - began}
     began = stock()
     with init(backend="native") as comm:
-        stages = {
+        stages: dict[str, Call] = {
             "second init": lambda: None,
             "all_reduce, 16 B": lambda: comm.all_reduce(x[:4]),
             "all_reduce, 16 MiB": lambda: comm.all_reduce(x),
@@ -104,7 +106,7 @@ def stock() -> NDArray[np.float64]:
 # What the command does with their figures.
 
 
-def large_across(args: argparse.Namespace, **link: str) -> tuple[float, float, float]:
+def large_across(args: argparse.Namespace, **link: Any) -> tuple[float, float, float]:
     """Prints all four times. Returns ours, ours on one stream, and Gloo's."""
     with several_hosts(congestion=args.congestion, **link) as launch:
         unstriped, ours, gloo, mpi = on_ranks(race_large, launch)["times"]
