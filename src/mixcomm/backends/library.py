@@ -126,7 +126,7 @@ class Library(Collectives):
 
 
 def is_even(parts: Parts) -> bool:
-    return min(parts) == max(parts)
+    return parts.count(parts[0]) == len(parts)
 
 
 def split(whole: Bytes, parts: Parts) -> Iterator[Bytes]:
