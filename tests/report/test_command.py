@@ -170,7 +170,8 @@ def test_the_baseline_sets_the_exit_status(report):
         (b'{"format": "mixcomm-tuning", "version": 1}', "should be mixcomm-bench or"),
         (b'{"format": "mixcomm-bench", "version": 1, "results": []}', "no results"),
         (BENCH_JSON.read_bytes().replace(b"4096", b"-1"), "results[2].bytes should be a number"),
-        (b"op,dist,backend,bytes\na,b,c\n", "line 2 has other columns"),
+        (b"op,dist,bytes,mean_us\na,b,c\n", "line 2 has other columns"),
+        (b"op,dist,bytes,mean_us\nTotal,,8,9\n", "line 2: dist should be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

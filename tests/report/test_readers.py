@@ -5,10 +5,11 @@ import re
 
 import pytest
 
+from mixcomm.bench.formats.compression import CompressionTable
 from mixcomm.bench.formats.ds_bench import DsBench
 from mixcomm.bench.formats.nccl_tests import NcclTests
 from mixcomm.bench.formats.table import Table
-from mixcomm.bench.results import write_csv
+from mixcomm.bench.results import CompressionResult, write_csv
 from tests.bench.test_formats import BARRIER, GATHER, OURS, PEER, RESULTS, printed
 from tests.report.logs import BENCH_JSON, SIZES, TIMES, findings, rows, runs, sample
 
@@ -195,3 +196,35 @@ def test_what_our_benchmark_writes_reads_back(tmp_path):
     assert rows((tmp_path / "results.csv").read_text()) == from_json
     assert [row.time_us for row in from_json] == [vars(result.time_us) for result in RESULTS]
     assert [row.busbw_GBps for row in from_json] == [result.busbw_GBps for result in RESULTS]
+
+
+@pytest.mark.parametrize("printer", [Table, CompressionTable, DsBench, NcclTests])
+def test_streams_and_codecs_stay_apart(printer):
+    measured = [
+        CompressionResult(
+            **vars(OURS) | {"tcp_streams": streams, "codec": codec},
+            wire_bytes=4096,
+            relative_error=codec and 0.0071,
+            wins_below_Gbps=codec and 12.5,
+        )
+        for streams, codec in [(None, None), (4, None), (4, "1bit")]
+    ]
+    found = rows("\n".join(printed(printer, [measured])))
+    assert [(row.tcp_streams, row.codec, row.time_us["back_to_back"]) for row in found] == [
+        (each.tcp_streams, each.codec, 50) for each in measured
+    ]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", ", ").replace("in_place", "In Place"),
+        lambda text: f"My results\n\n```\n{text}  \n```\n".replace("\n", "\r\n"),
+        lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.splitlines()),
+    ],
+)
+def test_our_csv_after_a_spreadsheet(tmp_path, save):
+    write_csv(tmp_path / "results.csv", RESULTS)
+    assert rows(save((tmp_path / "results.csv").read_text())) == rows(BENCH_JSON.read_text())

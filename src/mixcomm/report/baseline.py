@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 
 from mixcomm.bench.sizes import format_size
-from mixcomm.report.model import Finding, Row, Run
+from mixcomm.report.model import Finding, Library, Row, Run
 from mixcomm.report.series import STATISTICS, Call, Series, series_of, shared_statistic
 from mixcomm.report.words import count, duration, some
 
@@ -39,7 +39,7 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> lis
     """Each regression, then a summary. `tolerance` is the least noise assumed, as a share."""
     earlier = _Index(
         [series for run in baseline for series in series_of(run) if series.points],
-        libraries_now={(row.dist, row.backend) for run in runs for row in run.rows},
+        libraries_now={row.library for run in runs for row in run.rows},
     )
     findings: list[Finding] = []
     compared = unmatched = 0
@@ -73,7 +73,7 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> lis
 class _Index:
     """Finds a series' counterpart. What either side does not state matches anything."""
 
-    def __init__(self, every: list[Series], libraries_now: Set[_Key]) -> None:
+    def __init__(self, every: list[Series], libraries_now: Set[Library]) -> None:
         self._libraries_now = libraries_now
         pooled: dict[tuple[Call, str | None], Series] = {}
         for series in every:  # Several runs of one call are repeats, and show its noise.

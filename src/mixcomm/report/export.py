@@ -10,7 +10,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TextIO
 
-from mixcomm.bench.output import check_writable
+from mixcomm.bench.output import check_writable, is_replaceable
 from mixcomm.bench.results import FORMAT, VERSION, Times
 from mixcomm.report.model import TIMES, Report, Row, Run
 
@@ -38,7 +38,7 @@ def _same_file(one: Path, other: Path) -> bool:
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """A file that takes the place of `path` only once it is whole."""
-    in_place = path.exists() and not path.is_file()  # A pipe or a terminal.
+    in_place = not is_replaceable(path)
     target = path if in_place else path.resolve()
     draft = target if in_place else target.with_name(f".mixcomm-{os.urandom(8).hex()}")
     try:
@@ -76,12 +76,12 @@ def write_csv(report: Report, file: TextIO) -> None:
     columns = [*_ROW_KEYS, "run", "tool", "test"]
     at = columns.index("time_us")
     columns[at : at + 1] = [f"{name}_us" for name in TIMES]
-    writer = csv.DictWriter(file, columns, lineterminator="\n")
+    writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for run in report.runs:
         for row in run.rows:
             cells = _values(row) | {"run": run.name, "tool": run.tool, "test": run.test}
-            cells |= {f"{name}_us": time for name, time in cells.pop("time_us").items()}
+            cells |= {f"{name}_us": time for name, time in row.time_us.items()}
             writer.writerow({name: _inert(value) for name, value in cells.items()})
 
 

@@ -118,6 +118,9 @@ def _damage(run: Run) -> Iterator[Finding]:
         summary = f"Left out {count(len(lines), 'damaged row')}, at line {some(lines)}."
         advice = "Use the original log, if this one was cut, wrapped or edited."
         yield Finding("damaged-rows", "warning", run.name, summary, advice)
+    if sizes := [format_size(row.size) for row in run.rows if "mean" not in row.time_us]:
+        summary = f"No usable time at {some(list(dict.fromkeys(sizes)))}, so the tables omit them."
+        yield Finding("damaged-rows", "warning", run.name, summary)
     if run.complete is False:
         summary = f"The results break off after {format_size(run.rows[-1].size)}."
         advice = "The run failed, hung or was stopped there, or else the log was cut."
@@ -156,9 +159,9 @@ def _cliffs(series: Series) -> Iterator[Finding]:
 def _cliff(
     series: Series, before: tuple[int, float], at: tuple[int, float], *, recovers: bool
 ) -> Finding:
-    if series.call.backend in ("nccl", "torch-nccl"):
+    if series.call.library.backend in ("nccl", "torch-nccl"):
         remedy = "Compare runs with NCCL_ALGO and NCCL_PROTO fixed."
-    elif series.call.dist == "mixcomm":
+    elif series.call.library.dist == "mixcomm":
         remedy = "`mixcomm tune` shows whether another backend does better there."
     else:
         remedy = "Look at the library's thresholds near that size."

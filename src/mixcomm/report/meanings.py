@@ -5,7 +5,7 @@ import re
 from mixcomm import bandwidth
 from mixcomm.bench.dtypes import DTYPES
 from mixcomm.bench.operations import OPERATIONS
-from mixcomm.report.model import Row, Run
+from mixcomm.report.model import LARGEST, Row, Run
 from mixcomm.report.words import count
 
 OPS = (*OPERATIONS, "exchange")
@@ -51,7 +51,7 @@ def settle(run: Run, op: str | None, ranks: int | None) -> None:
         if row.bytes is None and row.listed_bytes is not None and row.op:
             if row.op not in _LISTS_A_PART.get(run.tool, ()):
                 row.bytes = row.listed_bytes
-            elif row.ranks:
+            elif row.ranks and row.listed_bytes * row.ranks < LARGEST:
                 row.bytes = row.listed_bytes * row.ranks
     at_odds = run.tool == "nccl-tests" and any(map(_bus_factor_disagrees, run.rows))
     if at_odds:
@@ -90,7 +90,7 @@ def _derive_bandwidths(row: Row, *, keep_bus: bool) -> None:
     """From the time: printed bandwidths are rounded, and differ in meaning by tool and era."""
     if row.op == "barrier":
         row.algbw_GBps = row.busbw_GBps = None
-    elif row.bytes is not None and "mean" in row.time_us:
+    elif row.bytes is not None and row.bytes < LARGEST * row.time_us.get("mean", 0):
         row.algbw_GBps = bandwidth.algbw(row.bytes, row.time_us["mean"])
         if (factor := bus_factor(row.op, row.ranks)) is not None and not keep_bus:
             row.busbw_GBps = row.algbw_GBps * factor

@@ -1,7 +1,7 @@
 """What a report is made of. Whatever a file does not say is None."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Evidence = dict[str, float | str | None]
 Severity = Literal["error", "warning", "note"]
@@ -12,6 +12,17 @@ TIMES = (
     *("mean", "p50", "p99", "max", "back_to_back", "min"),
     *("fastest_rank", "slowest_rank", "host_issue"),
 )
+
+
+# No real size, count, time or rate comes near, and below it arithmetic cannot overflow.
+LARGEST = 1e19
+
+
+class Library(NamedTuple):
+    dist: str | None = None
+    backend: str | None = None
+    tcp_streams: int | None = None
+    codec: str | None = None
 
 
 @dataclass(slots=True)
@@ -35,7 +46,17 @@ class Row:
     wrong: int | None = None
     samples: int | None = None
     back_to_back_calls: int | None = None
+    tcp_streams: int | None = None
+    codec: str | None = None
     listed_bytes: int | None = None  # The tool's own size column, which may be one rank's part.
+
+    @property
+    def library(self) -> Library:
+        return Library(self.dist, self.backend, self.tcp_streams, self.codec)
+
+    @library.setter
+    def library(self, library: Library) -> None:
+        self.dist, self.backend, self.tcp_streams, self.codec = library
 
     @property
     def size(self) -> int:

@@ -7,7 +7,8 @@ from functools import cached_property
 from statistics import median
 from typing import NamedTuple
 
-from mixcomm.report.model import TIMES, Row, Run
+from mixcomm.bench.results import label
+from mixcomm.report.model import TIMES, Library, Row, Run
 from mixcomm.report.words import count
 
 # Times that mean the same in every tool that has them, the steadiest first.
@@ -19,8 +20,7 @@ class Call(NamedTuple):
     """All that tells a run's rows apart, but for their size."""
 
     op: str | None
-    dist: str | None
-    backend: str | None
+    library: Library
     dtype: str | None
     reduction: str | None
     root: int | None
@@ -28,10 +28,6 @@ class Call(NamedTuple):
     ranks: int | None
     in_place: bool | None
     sized: bool  # Its sizes are true ones, and not a tool's that wait for the op or the ranks.
-
-    @property
-    def library(self) -> tuple[str | None, str | None]:
-        return self.dist, self.backend
 
 
 @dataclass
@@ -51,11 +47,12 @@ class Series:
 
     def traits(self) -> dict[str, str]:
         call = self.call
-        library = None if call.dist == self.run.tool else call.dist
+        dist, backend, streams, codec = call.library
+        library = label(dist or "?", backend or "?", streams, codec)
         traits = {
             "run": self.run.name,
             "test": self.run.test,
-            "library": library and "/".join(filter(None, (library, call.backend))),
+            "library": None if dist in (None, self.run.tool) else library,
             "dtype": call.dtype,
             "reduction": call.reduction,
             "root": None if call.root is None else f"root {call.root}",
@@ -77,7 +74,7 @@ def series_of(run: Run) -> list[Series]:
     found: dict[Call, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in run.rows:
         call = Call(
-            *(row.op, row.dist, row.backend, row.dtype, row.reduction, row.root, row.async_op),
+            *(row.op, row.library, row.dtype, row.reduction, row.root, row.async_op),
             *(row.ranks, row.in_place, row.bytes is not None),
         )
         found[call][row.size].append(row)
@@ -140,7 +137,7 @@ class Comparison:
 
     def ratio(self, row: Row) -> float | None:
         base = self.reference[1].points.get(row.size)
-        return base and row.time_us[self.statistic] / base.time_us[self.statistic]
+        return row.time_us[self.statistic] / base.time_us[self.statistic] if base else None
 
 
 def compare(runs: Sequence[Run]) -> Iterator[Comparison]:
@@ -161,7 +158,7 @@ def compare(runs: Sequence[Run]) -> Iterator[Comparison]:
         shared = [trait for name, trait in traits[0].items() if trait and name not in differing]
         if not sized:
             shared.append("sizes as the tool lists them")
-        columns = [(label or s.run.name, s) for label, s in zip(labels, shown, strict=True)]
+        columns = [(name or s.run.name, s) for name, s in zip(labels, shown, strict=True)]
         statistic = shared_statistic(row for series in shown for row in series.points.values())
         for start in range(0, len(columns), _MOST_COLUMNS):
             some = columns[start : start + _MOST_COLUMNS]

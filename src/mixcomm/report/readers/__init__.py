@@ -58,8 +58,8 @@ def read_text(text: str, name: str, op: str | None = None, ranks: int | None = N
 def _read(text: str, name: str) -> Report:
     if _OBJECT.match(text):
         return _read_json(text, name)
-    if own_files.is_csv(text):
-        return Report(own_files.read_csv(text))
+    if runs := own_files.read_csv(text):
+        return Report(runs)
     runs, why_not = logs.read(text)
     if runs:
         return Report(runs)

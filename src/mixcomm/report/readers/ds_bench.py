@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field, replace
 
 from mixcomm.report.meanings import find_op
-from mixcomm.report.model import Row, Run
-from mixcomm.report.readers.fields import LARGEST, known_times
+from mixcomm.report.model import LARGEST, Row, Run
+from mixcomm.report.readers.fields import known_times
 from mixcomm.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
-from mixcomm.report.readers.own_table import CALL, CONTENDER, described
+from mixcomm.report.readers.own_table import CALL, CONTENDER, described, library_of
 
 _TITLE = re.compile(r"[-\u2014 ]{0,6}Performance of ([\w -]{1,40}?) on ([1-9][0-9]{0,6}) devices")
 _HEADING = re.compile(r"Size \(Bytes\) Description Duration .{0,40}BusBW \((?P<unit>G[bB]ps)\)")
@@ -43,7 +43,8 @@ class DsBenchReader(Reader[_Table]):
             table.bus_unit = 1 / 8 if found["unit"] == "Gbps" else 1
         elif "/" in line.text and (found := _OURS.search(line.text)):
             table = self._opening("contender", line.tag(found.start()), line)
-            table.call = replace(described(found), dist=found["dist"], backend=found["backend"])
+            table.call = described(found)
+            table.call.library = library_of(found)
         return found is not None
 
     def _row(self, line: Line, head: re.Match[str]) -> bool:

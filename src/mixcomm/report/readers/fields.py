@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from mixcomm.report.model import LARGEST
 from mixcomm.report.words import plain
 
-# No real size, count or time lies outside, and within, arithmetic on them cannot overflow.
-LARGEST = 1e19
 SHORTEST_TIME_US = 1e-6
 
 
@@ -60,6 +59,8 @@ class Fields:
         number = self.number(key, least)
         if number is not None and not number.is_integer():
             raise self.refuse(key, "a whole number")
+        if type(self.values.get(key)) is int:  # A float would round it.
+            return int(self.values[key])
         return None if number is None else int(number)
 
     def child(self, key: str) -> "Fields":

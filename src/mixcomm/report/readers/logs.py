@@ -59,7 +59,7 @@ def _count_jobs(drafts: list[Draft]) -> None:
     crowds: dict[object, list[list[Draft]]] = defaultdict(list)
     for draft in drafts:
         first = draft.run.rows[0]
-        alike = crowds[draft.run.tool, draft.run.test, first.op, first.dist, first.backend]
+        alike = crowds[draft.run.tool, draft.run.test, first.op, first.library]
         if alike and _beside(alike[-1], draft):
             alike[-1].append(draft)
         else:

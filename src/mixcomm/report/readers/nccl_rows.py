@@ -51,6 +51,10 @@ def complete(
     op = find_op(program) if program else None
     if program and (op is None or program.startswith(_VARIANTS)):
         run.test = program
+    if program and program.startswith("sendrecv"):
+        run.notes.append(
+            "sendrecv is a ring: unlike in other pt2pt tests, every rank also receives."
+        )
     ranks = _ranks(run, devices, per_process)
     run.hosts = list(dict.fromkeys(device.host for device in devices if device.host))
     run.hardware = next((device.name for device in devices), None)

@@ -8,11 +8,12 @@ import re
 from dataclasses import dataclass, field, replace
 
 from mixcomm.report.meanings import DTYPE_NAMES
-from mixcomm.report.model import Row, Run
+from mixcomm.report.model import LARGEST, Library, Row, Run
 from mixcomm.report.readers import nccl_rows
-from mixcomm.report.readers.fields import LARGEST, known_times
+from mixcomm.report.readers.fields import known_times
 from mixcomm.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
 from mixcomm.report.readers.nccl_rows import Device
+from mixcomm.report.readers.own_table import CONTENDER, library_of
 from mixcomm.report.words import plain
 
 _TYPES = "|".join(sorted([*DTYPE_NAMES, "none"], key=len, reverse=True))
@@ -26,7 +27,7 @@ _TOUCHED_FIGURE = re.compile(rf"-1|N/A|[0-9](?:\.[0-9]{{1,5}})?e[+-][0-9]{{2}}|0
 _CONTINUATION = re.compile(rf"{START}(?<![0-9]:)(?:(?:{_FIGURE.pattern}) ){{3}}(?:[0-9]|N/A)")
 _REMARK = re.compile(
     r"(?P<version>nccl-tests version )"
-    r"|mixcomm bench of (?P<contender>[\w-]{1,40}/[\w-]{1,40})"
+    rf"|mixcomm bench of (?P<contender>{CONTENDER})"
     r"|Collective test starting: (?P<program>\S{1,80})"
     r"|(?P<settings>nThread (?P<threads>[0-9]{1,5}) nGpus (?P<gpus>[0-9]{1,5}) )"
     r"|(?P<blocking>Blocking Enabled)"
@@ -54,7 +55,7 @@ class _Partial:
 @dataclass
 class _NcclDraft(Draft):
     program: str | None = None
-    contender: str | None = None
+    contender: Library | None = None
     per_process: int = 1
     devices: list[Device] = field(default_factory=list)
     device_type: str | None = None
@@ -98,7 +99,7 @@ class NcclTestsReader(Reader[_NcclDraft]):
                 draft = self._begin(tag, line)
             draft.seen[kind] += 1
         if kind == "contender":
-            draft.contender = found[kind]
+            draft.contender = library_of(found)
         elif kind == "program":
             draft.program = plain(found[kind].rpartition("/")[2])
         elif kind == "settings":
@@ -250,7 +251,6 @@ def _finish(draft: _NcclDraft) -> None:
         elif deviation == 0 or deviation >= 1:
             row.wrong = int(deviation > 0)
     if draft.contender:
-        dist, backend = draft.contender.split("/")
         run.tool, run.test, draft.one_process = "mixcomm bench", None, False
         for row in run.rows:
-            row.dist, row.backend, row.device = dist, backend, draft.device_type
+            row.library, row.device = draft.contender, draft.device_type

@@ -5,6 +5,7 @@ import io
 import json
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 from mixcomm.bench import results
 from mixcomm.report.model import TIMES, Evidence, Finding, Link, Network, Report, Row, Run
@@ -46,34 +47,50 @@ def read_json(document: Fields, name: str) -> Report:
     return report
 
 
-def is_csv(text: str) -> bool:
-    return text[:100].lstrip().replace('"', "").startswith("op,dist,backend,")
-
-
-def read_csv(text: str) -> list[Run]:
+def read_csv(text: str) -> list[Run] | None:
+    """None if it is not our CSV. A spreadsheet may have saved it again, in its own way."""
+    if not (heading := _find_heading(text)):
+        return None
+    skipped, delimiter, columns = heading
     runs: dict[str | None, Run] = {}
-    table = csv.DictReader(io.StringIO(text.lstrip(), newline=""))
+    lines = islice(io.StringIO(text, newline=None), skipped, None)
+    table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in table:
-            if not any(cells.values()):
+            where = f"line {skipped + table.line_num}"
+            if not "".join(cells).strip(" `\t"):
                 continue
-            if None in cells or None in cells.values():
-                raise ValueError(f"line {table.line_num} has other columns than the heading")
+            if len(cells) != len(columns):
+                raise ValueError(f"{where} has other columns than the heading")
             values: dict[str, object] = {
-                key.strip(): value.strip().removeprefix("'") or None for key, value in cells.items()
+                key: cell.strip().removeprefix("'") or None
+                for key, cell in zip(columns, cells, strict=True)
             }
             values["time_us"] = {name: values.get(f"{name}_us") for name in TIMES}
-            fields = Fields(values, f"line {table.line_num}: ")
-            name = fields.text("run")
-            if name not in runs:
+            fields = Fields(values, f"{where}: ")
+            if "dist" not in fields:  # Such as a row of totals.
+                raise fields.refuse("dist", "a library's name")
+            if (name := fields.text("run")) not in runs:
                 tool = fields.text("tool") or "mixcomm bench"
                 runs[name] = Run(tool, name or "", test=fields.text("test"))
             runs[name].rows.append(_row(fields))
     except csv.Error as error:
-        raise ValueError(f"line {table.line_num} is not CSV: {error}") from None
+        raise ValueError(f"line {skipped + table.line_num} is not CSV: {error}") from None
     if not runs:
         raise ValueError("no results; expected rows under the CSV heading")
     return list(runs.values())
+
+
+def _find_heading(text: str) -> tuple[int, str, list[str]] | None:
+    """The number of its line, its delimiter and its columns."""
+    for number, line in enumerate(io.StringIO(text[:4096], newline=None), 1):
+        for delimiter in ",;\t":
+            names = [
+                "_".join(name.replace('"', "").lower().split()) for name in line.split(delimiter)
+            ]
+            if {"op", "dist", "bytes", "mean_us"} <= set(names):
+                return number, delimiter, [name.replace("w_gbps", "w_GBps") for name in names]
+    return None
 
 
 def _runs(document: Fields) -> list[Run]:
@@ -150,6 +167,8 @@ def _row(fields: Fields) -> Row:
         wrong=fields.integer("wrong"),
         samples=fields.integer("samples"),
         back_to_back_calls=fields.integer("back_to_back_calls"),
+        tcp_streams=fields.integer("tcp_streams"),
+        codec=fields.text("codec"),
         listed_bytes=fields.integer("listed_bytes"),
     )
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from mixcomm.bench.dtypes import DTYPES, REDUCTIONS
 from mixcomm.bench.operations import OPERATIONS
 from mixcomm.bench.sizes import parse_size
-from mixcomm.report.model import Row, Run
+from mixcomm.report.model import Library, Row, Run
 from mixcomm.report.readers.fields import known_times
 from mixcomm.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
 from mixcomm.report.words import plain
 
-CONTENDER = r"(?<![\w-])(?P<dist>\w{1,20})/(?P<backend>[\w-]{1,20})"
+CONTENDER = (
+    r"(?<![\w-])(?P<dist>\w{1,20})/(?P<backend>[\w-]{1,20})"
+    r"(?::(?P<streams>[0-9]{1,4}))?(?:\+(?P<codec>\w{1,20}))?"
+)
 CALL = (
     rf"\b(?P<op>{'|'.join(OPERATIONS)})(?: (?P<dtype>{'|'.join(DTYPES)}))?"
     rf"(?: (?P<reduction>{'|'.join(REDUCTIONS)}))?"
@@ -20,11 +23,13 @@ CALL = (
 _TITLE = re.compile(r"mixcomm bench: ([1-9][0-9]{0,6}) ranks? on [0-9]{1,7} hosts?, (.{1,100})")
 _LIBRARY = re.compile(rf"{CONTENDER} \(.{{1,200}}\) on ")
 _CALL = re.compile(rf"{CALL}$")
-_HEADING = "mean p50 p99 max b2b algbw busbw"
+_HEADING = re.compile("size (?:mean p50 p99 max b2b algbw busbw|p50 b2b wire error)")
+_SIZE = rf"[0-9]{{1,4}}(?:\.[0-9]{{1,3}})? (?:[KMGT]i)?B|{INTEGER}"
 _ROW = re.compile(
-    rf"{START}(?P<size>[0-9]{{1,4}}(?:\.[0-9]{{1,3}})? (?:[KMGT]i)?B|{INTEGER})(?: {CONTENDER})?"
-    rf"(?P<times>(?: {DECIMAL}){{5}})(?: {DECIMAL}| -){{2}}(?: {DECIMAL}x){{0,2}}"
-    rf" (?P<check>ok|-|{INTEGER} WRONG)$"
+    rf"{START}(?P<size>{_SIZE})(?: {CONTENDER})?"
+    rf"(?:(?P<times>(?: {DECIMAL}){{5}})(?: {DECIMAL}| -){{2}}(?: {DECIMAL}x){{0,2}}"
+    rf"| (?P<p50>{DECIMAL}) (?P<b2b>{DECIMAL}) (?:{_SIZE}) \S{{1,9}} \S{{1,9}})"  # With --compress.
+    rf" (?P<check>ok|-|{INTEGER} WRONG)(?:$| loses to | {DECIMAL}x as fast )"
 )
 _TIMES = ("mean", "p50", "p99", "max", "back_to_back")
 
@@ -40,10 +45,23 @@ def described(found: re.Match[str]) -> Row:
     )
 
 
+def library_of(found: re.Match[str]) -> Library:
+    """The library that a match of `CONTENDER` names."""
+    streams = int(found["streams"]) if found["streams"] else None
+    return Library(found["dist"], found["backend"], streams, found["codec"])
+
+
+def _times(found: re.Match[str]) -> dict[str, float]:
+    if found["times"]:
+        return known_times(**dict(zip(_TIMES, map(float, found["times"].split()), strict=True)))
+    back_to_back = float(found["b2b"])  # The only mean that the table of --compress has.
+    return known_times(mean=back_to_back, p50=float(found["p50"]), back_to_back=back_to_back)
+
+
 @dataclass
 class _Table(Draft):
     ranks: int | None = None
-    library: tuple[str | None, str | None] = (None, None)
+    library: Library = field(default_factory=Library)
     call: Row = field(default_factory=Row)
 
 
@@ -60,16 +78,15 @@ class TableReader(Reader[_Table]):
         if found := _TITLE.search(line.text):
             table = self._opening("title", line.tag(found.start()), line)
             table.ranks, table.run.hardware = int(found[1]), plain(found[2])
-        elif (at := line.text.find(f"size {_HEADING}")) >= 0:
+        elif found := _HEADING.search(line.text):
             call = _CALL.search(previous)
-            self._current(line.tag(at), line).call = described(call) if call else Row()
-            return True
+            self._current(line.tag(found.start()), line).call = described(call) if call else Row()
         elif not self.drafts:
             return False
         elif found := _ROW.search(line.text):
             self._row(line, found)
         elif found := _LIBRARY.search(line.text):
-            self._current(line.tag(found.start()), line).library = found["dist"], found["backend"]
+            self._current(line.tag(found.start()), line).library = library_of(found)
         return found is not None
 
     def _row(self, line: Line, found: re.Match[str]) -> None:
@@ -78,13 +95,10 @@ class TableReader(Reader[_Table]):
         check = found["check"].split()[0]
         row = replace(
             table.call,
-            dist=found["dist"] or table.library[0],
-            backend=found["backend"] or table.library[1],
             ranks=table.ranks,
             bytes=parse_size(found["size"]),
-            time_us=known_times(
-                **dict(zip(_TIMES, map(float, found["times"].split()), strict=True))
-            ),
+            time_us=_times(found),
             wrong=None if check == "-" else 0 if check == "ok" else int(check),
         )
+        row.library = library_of(found) if found["dist"] else table.library
         table.add(line, tag, row)
