@@ -95,14 +95,17 @@ class GPT(nn.Module):
 def averaging_optimizer(
     args: argparse.Namespace, model: nn.Module, group: Group
 ) -> torch.optim.Optimizer:
-    """These take the place of DDP. They send gradients in full for the first 15% of the steps."""
+    """These take the place of DDP. Their warm-up is the first 15% of the steps."""
     warm_up = max(1, args.steps * 15 // 100)
+    # Ranks of 0/1 Adam meet at every step until half way, then every second, then every fourth.
+    thinning = {
+        "var_freeze_step": warm_up,
+        "var_update_scaler": max(1, warm_up // 4),
+        "local_step_scaler": max(1, args.steps * 35 // 100),
+    }
     kind, schedule = {
         "1bit-adam": (OneBitAdam, {"freeze_step": warm_up}),
-        "01-adam": (
-            ZeroOneAdam,
-            {"var_freeze_step": warm_up, "local_step_scaler": warm_up, "local_step_clipper": 4},
-        ),
+        "01-adam": (ZeroOneAdam, thinning),
         "lamb": (OneBitLamb, {"freeze_step": args.steps}),
         "1bit-lamb": (OneBitLamb, {"freeze_step": warm_up}),
     }[args.optimizer]
