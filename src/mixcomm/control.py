@@ -1,5 +1,6 @@
 """Agreement among a group's ranks over the control channel, which needs no backend."""
 
+import errno
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -48,8 +49,7 @@ class Control:
             result = step()
         except Exception as error:
             self.group.check()
-            plain = isinstance(error, RuntimeError | ValueError)
-            self._agree(what, str(error) if plain else f"{type(error).__name__}: {error}")
+            self._agree(what, _explain(error))
             raise
         self._agree(what, None)
         return result
@@ -68,6 +68,13 @@ class Control:
         details, culprits = blame(self.group.world_ranks, self.gather(my_problem))
         if culprits:
             raise CommError(f"{what} failed on {details}", culprits)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return "too many open files: raise the limit (ulimit -n)"
+    plain = isinstance(error, RuntimeError | ValueError)
+    return str(error) if plain else f"{type(error).__name__}: {error}"
 
 
 def blame(ranks: Sequence[int], problems: Sequence[str | None]) -> tuple[str, list[int]]:

@@ -55,7 +55,7 @@ def main():
                 failed += 1
                 print(scenario, *verdict.problems, sep="\n", flush=True)
 
-    print("fault      runs  seconds until all ranks had raised and closed")
+    print("fault      runs  seconds until all ranks had raised")
     for fault, times in seconds.items():
         middle, limit = sorted(times)[len(times) // 2], FAULTS[fault][1]
         promise = f"promised {limit}" if limit else "waits for the timeout"

@@ -73,10 +73,12 @@ class Scenario:
         """Whether `rank` may end with this kind of error, blaming these ranks."""
         if error == "KeyboardInterrupt":
             return (self.fault, rank) == ("ctrl-c", self.victim)
+        cut_off = [host == self.hosts[self.victim] for host in self.hosts]
+        if (self.fault, error) == ("cut", "PeerLostError"):  # A stream could not be opened.
+            return sorted(cut_off[other] for other in blamed) == [False, True]
         if not blamed or FAULTS[self.fault][0] not in (error, None):
             return False
         if self.fault == "cut":  # Each side of the cut blames the other.
-            cut_off = [host == self.hosts[self.victim] for host in self.hosts]
             return all(cut_off[other] != cut_off[rank] for other in blamed)
         if self.fault == "reset":  # Neither end of a stream can tell which is at fault.
             return self.victim in blamed and len(blamed) == 2

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.chaos.workload import note_planted, work
-from tests.support.hosts import INTERFACE, Cluster
+from tests.support.hosts import Cluster
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool, fork_ranks, ranks_on
 
@@ -24,7 +24,7 @@ _CULPRIT = re.compile(r"rank (\d+) (?:died|aborted|was int|raised|exited|broke)|
 @dataclass
 class Verdict:
     problems: list[str] = field(default_factory=list)
-    seconds: float = 0  # From the fault until the last rank had raised and closed.
+    seconds: float = 0  # From the fault until the last rank had raised.
 
 
 def run_trial(scenario):
@@ -68,9 +68,7 @@ def _plant(scenario, pool, cluster, folder):
     """The other faults come from within a rank."""
     time.sleep(scenario.delay)
     if scenario.fault == "cut":
-        cluster[scenario.hosts[scenario.victim]].configure(
-            f"ip link set {INTERFACE} down",
-        )
+        cluster.cut_off(scenario.hosts[scenario.victim])
         note_planted(folder)
     elif scenario.fault in _SIGNALS:
         note_planted(folder)

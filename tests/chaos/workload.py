@@ -20,16 +20,19 @@ MOST_IN_FLIGHT = 6
 
 def work(comm, scenario, folder):
     """Leaves its report in `folder`, where its stderr goes too."""
-    rank = comm.rank
+    rank, raised = comm.rank, None
     os.dup2(os.open(folder / f"{rank}.stderr", os.O_WRONLY | os.O_CREAT), 2)
     try:
         with comm:
             (folder / f"{rank}.started").touch()
             with comm.split(0, key=-rank) as second:
-                _call_for_ever(comm, second, scenario, folder)
+                try:
+                    _call_for_ever(comm, second, scenario, folder)
+                finally:
+                    raised = time.monotonic()
     except BaseException as error:
         report = {"error": type(error).__name__, "ranks": getattr(error, "ranks", [])}
-        report |= {"text": traceback.format_exc(), "time": time.monotonic()}
+        report |= {"text": traceback.format_exc(), "time": raised or time.monotonic()}
     (folder / f"{rank}.new").write_text(json.dumps(report))
     (folder / f"{rank}.new").rename(folder / f"{rank}.json")
 

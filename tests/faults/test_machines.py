@@ -39,13 +39,13 @@ def assert_works(results):
     ],
     ids=["tiny", "full", "read-only"],
 )
-def test_dev_shm_is_not_needed(mount):
+def test_dev_shm_is_not_needed(mount, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
-    run = [sys.executable, "-m", "mixcomm", "run", "-np", "3", "/dev/fd/3"]
-    script = f'{mount} && job=$(mktemp) && cat >"$job" && exec 3<"$job" && rm "$job" && exec "$@"'
-    command = ["unshare", "--mount", "sh", "-c", script, "sh", *run]
-    job = subprocess.run(command, input=JOB, capture_output=True, text=True, timeout=60)
+    (tmp_path / "job.py").write_text(JOB)
+    run = [sys.executable, "-m", "mixcomm", "run", "-np", "3", tmp_path / "job.py"]
+    command = ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh", *run]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (job.returncode, job.stdout, job.stderr) == (0, "{3.0}\n" * 3, "")
 
 
@@ -117,11 +117,13 @@ def test_a_low_limit_on_open_files_that_may_be_raised(backend):
 @pytest.mark.parametrize("backend", ["native", "tcp"])
 def test_running_out_of_open_files_later(backend):
     script = """
-        import os, resource, numpy as np, mixcomm
+        import contextlib, os, resource, numpy as np, mixcomm
         with mixcomm.init(timeout=25) as comm:
             if comm.rank == 1:
-                most = len(os.listdir("/proc/self/fd")) - 1
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+                resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+                with contextlib.suppress(OSError):
+                    while True:
+                        os.dup(0)
             comm.split(0).all_reduce(np.ones(1_000_000))
             comm.all_reduce(np.ones(1_000_000))
     """

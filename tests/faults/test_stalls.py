@@ -12,7 +12,7 @@ import pytest
 import mixcomm
 from mixcomm import CommTimeoutError, PeerLostError
 from tests.support.failures import assert_blame, error_of
-from tests.support.hosts import INTERFACE, Cluster, unavailable
+from tests.support.hosts import Cluster, unavailable
 from tests.support.pool import ranks_on
 from tests.support.scripts import run_script
 
@@ -114,9 +114,13 @@ def test_a_rank_that_gives_up_passes_on_the_cause(own_ranks):
     assert "rank 1 gave up after an error on another communicator" in str(errors[0])
 
 
+def reduce_once(comm):
+    comm.all_reduce(np.ones(20_000))
+
+
 def reduce_for_ever(comm):
     while True:
-        comm.all_reduce(np.ones(100_000))
+        reduce_once(comm)
 
 
 def test_a_host_that_is_cut_off_is_named_by_its_ranks(own_ranks):
@@ -124,8 +128,9 @@ def test_a_host_that_is_cut_off_is_named_by_its_ranks(own_ranks):
         pytest.skip(reason)
     with Cluster(2) as cluster:
         pool = own_ranks(4, launch=ranks_on(cluster, (2, 2)), timeout=TIMEOUT)
+        pool.run(reduce_once)
         pool.start(error_of, reduce_for_ever)
-        cluster[1].configure(f"ip link set {INTERFACE} down")
+        cluster.cut_off(1)
         errors = pool.results()
     assert_blame(errors[:2], CommTimeoutError, [2, 3])
     assert_blame(errors[2:], CommTimeoutError, [0, 1])

@@ -112,6 +112,30 @@ def test_calls_leave_nothing_behind(own_ranks):
         assert new_objects < 1000  # A leak would add one for each of 10,000 rounds.
 
 
+def soak(world):
+    x, peer = np.zeros(4), 1 - world.rank
+    world.logging = True
+
+    def live_through(communicators):
+        for _ in range(communicators):
+            with world.split(0) as comm:
+                comm.all_reduce(x, async_op=True).wait()
+                comm.exchange([(x, peer)], [(x, peer)])
+                for _ in range(1000):
+                    comm.all_reduce(x)
+        gc.collect()
+        return memory("status", "RssAnon")
+
+    warmed_up, held = live_through(50), holdings()
+    grown = live_through(1000) - warmed_up
+    assert_holdings_return_to(held)
+    return grown
+
+
+def test_a_million_logged_calls_on_a_thousand_communicators_leave_all_flat(own_ranks):
+    assert max(own_ranks(2).run(soak, timeout=100)) < MIB
+
+
 def shared_names(_):
     """Files in /dev/shm and TCP sockets that this process has."""
     links = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]

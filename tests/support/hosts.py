@@ -120,6 +120,10 @@ class Cluster:
     def __len__(self):
         return len(self.hosts)
 
+    def cut_off(self, index):
+        """The switch drops all that goes to or from the host, which is told nothing."""
+        self._switch.configure(f"ip link set port{index} nomaster")
+
     def mpirun(self, command, *, ranks_per_host=1, options=()):
         """The Open MPI command line that runs `command` on all hosts, starting from the first."""
         # Stands in for ssh: options, a host, and the words of a shell command.
