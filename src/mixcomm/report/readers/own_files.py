@@ -31,7 +31,8 @@ def read_json(document: Fields, name: str) -> Report:
             f"this is version {version} of {kind}, and this mixcomm reads up to version "
             f"{_VERSIONS[kind]}; use a newer mixcomm"
         )
-    report = Report(_runs(document), links=[_link(e, name) for e in document.children("links")])
+    runs = [] if kind == _DOCTOR else _runs(document)
+    report = Report(runs, links=[_link(e, name) for e in document.children("links")])
     # Findings about runs are made anew from the runs.
     report.findings = [
         _finding(each, name)
