@@ -46,12 +46,13 @@ def subgroups(rank):
         dist.all_gather_object(order := [None] * 3, rank, backwards)
         assert order == [2, 1, 0]
         dist.destroy_process_group(backwards)
-    for _ in range(2 * (rank > 0)):  # torch gives both the same name.
+    with pytest.raises(ValueError, match="backend is gloo"):
+        communicator(dist.new_group(backend="gloo"))
+    # Last, since from torch 2.14 these put rank 0's count of groups behind the others'.
+    for _ in range(2 * (rank > 0)):  # Before that, torch gives both the same name.
         group = dist.new_group([1, 2], use_local_synchronization=True, group_desc="pair")
         assert (sum_of_ranks(group), group.group_desc) == (5, "pair")
         dist.destroy_process_group(group)
-    with pytest.raises(ValueError, match="backend is gloo"):
-        communicator(dist.new_group(backend="gloo"))
     assert sum_of_ranks() == 6
 
 
