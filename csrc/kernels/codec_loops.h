@@ -78,6 +78,7 @@ template <class Isa, class Codec, class Element>
 template <class Isa, class Codec>
 [[gnu::flatten]] void merge(const MergeArgs& shared_args) {
   const MergeArgs args = shared_args;  // a local copy cannot alias the stores
+  const float reciprocal = 1 / args.divisor;
   for_blocks(args.count, [&](size_t index, size_t valid) {
     const std::byte* const blocks = args.payloads + index * Codec::kBytes;
     Block total;
@@ -89,10 +90,7 @@ template <class Isa, class Codec>
 #pragma GCC unroll 8
       for (size_t v = 0; v < kVectors; ++v) total[v] += next[v];
     }
-    if (args.divisor != 1) {
-      for (Floats& values : total) values /= args.divisor;
-    }
-    emit<Isa, Codec>([&](size_t v) { return total[v]; }, index, valid, args.feedback,
+    emit<Isa, Codec>([&](size_t v) { return total[v] * reciprocal; }, index, valid, args.feedback,
                      args.payload + index * Codec::kBytes);
   });
   Isa::finish_stores();

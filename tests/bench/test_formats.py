@@ -33,7 +33,8 @@ def printed(printer_class, cases, **style):
 def test_version_1_only_gains_keys(tmp_path):
     write_json(tmp_path / "new.json", SAMPLE["meta"], RESULTS + SKIPPED)
     written = json.loads((tmp_path / "new.json").read_text())
-    assert {row.pop("tcp_streams") for row in written["results"] + written["skipped"]} == {None}
+    for key in "tcp_streams", "codec":
+        assert {row.pop(key) for row in written["results"] + written["skipped"]} == {None}
     assert written == SAMPLE
     assert (SAMPLE["format"], SAMPLE["version"]) == ("mixcomm-bench", 1)
 
@@ -43,8 +44,8 @@ def test_csv(tmp_path):
     assert (tmp_path / "new.csv").read_text().splitlines() == [
         "op,dist,backend,dtype,ranks,bytes,in_place,reduction,root,async_op,device,mean_us,p50_us,"
         "p99_us,max_us,back_to_back_us,algbw_GBps,busbw_GBps,wrong,samples,back_to_back_calls,"
-        "tcp_streams",
-        "barrier,mixcomm,auto,,2,0,False,,,False,cpu,0.5,0.4,0.9,2.0,0.3,,,0,20,20,",
+        "tcp_streams,codec",
+        "barrier,mixcomm,auto,,2,0,False,,,False,cpu,0.5,0.4,0.9,2.0,0.3,,,0,20,20,,",
     ]
 
 

@@ -6,6 +6,7 @@ import io
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,7 +71,7 @@ def through_a_file(state):
 def all_owed(hook):
     owed = {}
     for names, bucket in hook._buckets.items():
-        owed |= hook._parts(names, torch.from_numpy(bucket.owed()))
+        owed |= hook._parts(names, torch.from_numpy(bucket._owed()))
     flat = torch.cat([owed[name] for name, _ in new_model().named_parameters()])
     dist.all_reduce(flat)
     return flat / 2
@@ -84,7 +85,7 @@ def sum_over_regrouping(codec, options):
         groupings.add(tuple(hook._buckets))
     assert len(groupings) == 2
     assert total.abs().max() > 1e-4
-    torch.testing.assert_close(total, -all_owed(hook), atol=2e-5, rtol=0)
+    np.testing.assert_allclose(total, -all_owed(hook), atol=2e-5, rtol=0)
     return gradient(ddp, 4).tolist()
 
 
@@ -174,13 +175,13 @@ def sparse_and_uneven():
     for each in exact, ddp:
         each(torch.tensor([dist.get_rank(), 3])).sum().backward()
     for ours, theirs in zip(ddp.parameters(), exact.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad.to_dense(), theirs.grad.to_dense(), atol=0.03, rtol=0)
+        np.testing.assert_allclose(ours.grad.to_dense(), theirs.grad.to_dense(), atol=0.03, rtol=0)
 
     ddp, _ = hooked("fp16")
     with Join([ddp]):
         last = [gradient(ddp, step) for step in range(2 + dist.get_rank())][-1]
     expected = gradient(new_model(), 2) / 2 if dist.get_rank() else true_gradient(1)
-    torch.testing.assert_close(last, expected, atol=0.01, rtol=0)
+    np.testing.assert_allclose(last, expected, atol=0.01, rtol=0)
 
 
 def test_sparse_gradients_and_uneven_inputs(run):

@@ -259,6 +259,7 @@ def _subject(contender: Contender, case: Case) -> dict[str, Any]:
         "async_op": case.async_op,
         "device": contender.device.kind,
         "tcp_streams": contender.tcp_streams,
+        "codec": contender.codec,
     }
 
 

@@ -50,10 +50,11 @@ class Subject:
     async_op: bool
     device: str
     tcp_streams: int | None = field(default=None, kw_only=True)  # As given by --tcp-streams.
+    codec: str | None = field(default=None, kw_only=True)  # As given by --compress.
 
     @property
     def contender(self) -> str:
-        return label(self.dist, self.backend, self.tcp_streams)
+        return label(self.dist, self.backend, self.tcp_streams, self.codec)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class Result(Subject):
     back_to_back_calls: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class CompressionResult(Result):
+    """Of a run with --compress, whether or not this contender has a codec."""
+
+    wire_bytes: int
+    relative_error: float | None
+    wins_below_Gbps: float | None  # 0 where it saves no bytes.
+
+
 @dataclass(frozen=True)
 class Skipped(Subject):
     reason: str
@@ -74,8 +84,9 @@ class Skipped(Subject):
 Outcome = Result | Skipped
 
 
-def label(dist: str, backend: str, tcp_streams: int | None) -> str:
-    return f"{dist}/{backend}" + (f":{tcp_streams}" if tcp_streams else "")
+def label(dist: str, backend: str, tcp_streams: int | None, codec: str | None = None) -> str:
+    streams = f":{tcp_streams}" if tcp_streams else ""
+    return f"{dist}/{backend}{streams}" + (f"+{codec}" if codec else "")
 
 
 def write_json(path: Path, meta: dict[str, Any], outcomes: Sequence[Outcome]) -> None:
@@ -91,7 +102,8 @@ def write_json(path: Path, meta: dict[str, Any], outcomes: Sequence[Outcome]) ->
 
 def write_csv(path: Path, outcomes: Sequence[Outcome]) -> None:
     """One row a result, with the JSON's keys; `time_us` spreads over `mean_us` and so on."""
-    columns = [each.name for each in sorted(fields(Result), key=lambda each: each.kw_only is True)]
+    kind = next((type(each) for each in outcomes if isinstance(each, Result)), Result)
+    columns = [each.name for each in sorted(fields(kind), key=lambda each: each.kw_only is True)]
     at = columns.index("time_us")
     columns[at : at + 1] = [f"{each.name}_us" for each in fields(Times)]
     text = io.StringIO()

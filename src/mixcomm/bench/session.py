@@ -14,10 +14,12 @@ import numpy as np
 from rich.console import Console
 
 from mixcomm.bench.arena import Slot
+from mixcomm.bench.compression import CompressionHarness
 from mixcomm.bench.contenders import Choice, started
 from mixcomm.bench.contenders.base import Contender
 from mixcomm.bench.devices import open_device
 from mixcomm.bench.formats.base import Printer, Style, describe
+from mixcomm.bench.formats.compression import CompressionTable
 from mixcomm.bench.formats.ds_bench import DsBench
 from mixcomm.bench.formats.nccl_tests import NcclTests
 from mixcomm.bench.formats.table import Table
@@ -64,7 +66,8 @@ def run_rank(request: Request, placement: Placement) -> int:
     with started(request.choices, device, placement) as (contenders, notes):
         if leads:  # Only now, so that the others hear of a failure and do not wait for this rank.
             request.check_files()
-        harness = Harness(contenders, request.method, _dump if request.debug else None)
+        kind = CompressionHarness if any(each.codec for each in contenders) else Harness
+        harness = kind(contenders, request.method, _dump if request.debug else None)
         cases = list(request.plan.cases(placement.size, harness.memory_limit))
         if leads:
             outcomes = _lead(request, harness, cases, notes, open_console(placement))
@@ -83,7 +86,10 @@ def _lead(
 ) -> list[Outcome]:
     meta = _meta(request, harness, notes)
     outcomes: list[Outcome] = []
-    printer = _PRINTERS[request.style.format](console, request.style, meta)
+    layout = _PRINTERS[request.style.format]
+    if layout is Table and isinstance(harness, CompressionHarness):
+        layout = CompressionTable
+    printer = layout(console, request.style, meta)
     files = _Files(request, meta, outcomes)
     printer.start()
     try:
@@ -147,7 +153,7 @@ def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any
 
 
 def _facts(contender: Contender) -> dict[str, Any]:
-    keys = ("dist", "backend", "tcp_streams", "version", "arrays", "remark")
+    keys = ("dist", "backend", "tcp_streams", "codec", "version", "arrays", "remark")
     return {key: getattr(contender, key) for key in keys} | {"transports": contender.transports()}
 
 

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(add, "--dist", help="mixcomm (the default; also mcr_dl), torch, mpi4py, deepspeed")
     add_list(add, "--backend", help="each library runs on those it has, or else on its default")
     add_list(add, "--tcp-streams", help="streams between two hosts; several counts are compared")
+    add_list(add, "--compress", help="all_reduce with codecs, beside none: 1bit, int8, bf16, fp16")
     add("--device", choices=["cpu", "cuda", "xpu"], help="default: cpu, or cuda for NCCL")
     add("--local_rank", "--local-rank", type=int, metavar="N", help="index of this rank's device")
 
@@ -97,6 +98,7 @@ def run(args: argparse.Namespace) -> int:
 
 def make_request(args: argparse.Namespace) -> "Request":
     from mixcomm.backends import KINDS
+    from mixcomm.bench.contenders import with_codecs
     from mixcomm.bench.dtypes import find_dtypes, find_reductions
     from mixcomm.bench.formats.base import Style
     from mixcomm.bench.harness import Method
@@ -110,10 +112,15 @@ def make_request(args: argparse.Namespace) -> "Request":
     on_gpu = any(name in KINDS and KINDS[name].gpu_only for name in names(args.backend))
     device = args.device or ("cuda" if on_gpu else "cpu")
     unit = args.bw_unit or ("Gbps" if args.format == "ds_bench" else "GBps")
+    choices, operations = _choices(args, device), args.operations or OPERATIONS
+    if codecs := names(args.compress):
+        choices, operations = with_codecs(choices, codecs), args.operations or ["all_reduce"]
+        if set(operations) != {"all_reduce"}:
+            raise ValueError("--compress is for --all-reduce alone: leave out the other operations")
     return Request(
-        choices=_choices(args, device),
+        choices=choices,
         plan=Plan(
-            [each for name, each in OPERATIONS.items() if name in (args.operations or OPERATIONS)],
+            [each for name, each in OPERATIONS.items() if name in operations],
             _sizes(args),
             find_dtypes(names(args.dtype) or ["float32"]),
             find_reductions(names(args.op) or ["sum"]),

@@ -12,7 +12,15 @@ from mixcomm import _core
 from mixcomm.buffers import Tensor, writable
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import CODECS, codec_named
-from mixcomm.compress._coder import HOST_DTYPES, Array, Coder, Flag, KernelCoder, new_errors, on_host
+from mixcomm.compress._coder import (
+    HOST_DTYPES,
+    Array,
+    Coder,
+    Flag,
+    KernelCoder,
+    new_errors,
+    on_host,
+)
 from mixcomm.compress._exchange import Exchange
 from mixcomm.compress._lane import Lane
 from mixcomm.compress._state import check_format, stored
@@ -160,6 +168,14 @@ class CompressedAllReduce:
             f"ranks disagree on a compressed all-reduce ({details})",
             odd if 2 * len(odd) < len(texts) else everyone,
         )
+
+    def _owed(self) -> Array:
+        """This rank's errors as an input: reducing all ranks' gives what the results still lack."""
+        self._settle()
+        if self._errors is None or self._count is None:
+            return None
+        divisor = self._comm.size if self._op == "avg" else 1
+        return divisor * self._lane.seat.spread(self._count, on_host(self._errors), divisor)
 
     def _load(self, state: Mapping[str, Any]) -> str | None:
         """Returns a notice if the errors were reset. A state that is refused changes nothing."""

@@ -6,7 +6,7 @@ from functools import reduce
 
 from mixcomm.communicator import Communicator
 from mixcomm.compress._all_reduce import CompressedAllReduce
-from mixcomm.compress._coder import Array, Coder, Feedback, Flag, new_errors, on_host
+from mixcomm.compress._coder import Array, Coder, Feedback, Flag, new_errors
 
 
 class Bucket(CompressedAllReduce):
@@ -16,14 +16,6 @@ class Bucket(CompressedAllReduce):
         super().__init__(comm, codec, op="avg")
         self._before: Array = None
         self._last_call: tuple[Coder, Flag] | None = None
-
-    def owed(self) -> Array:
-        """What to add to this rank's next input, if its errors are not to be lost with it."""
-        self._settle()
-        if self._errors is None or self._count is None:
-            return None
-        size = self._comm.size
-        return size * self._lane.seat.spread(self._count, on_host(self._errors), size)
 
     def _reduce(self, coder: Coder, flat: Array, backend: str | None) -> Flag:
         self._last_call = coder, super()._reduce(coder, flat, backend)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,8 @@ class TorchCoder:
             return
         blocks = payloads.view(-1, self.codec.block_bytes)
         parts = self.codec.unpack(blocks).view(len(payloads) // len(payload), -1)[:, :count]
-        merged = self._pack(_rows(sum(parts[1:], parts[0]) / divisor), count, feedback)
+        reciprocal = float(np.float32(1) / np.float32(divisor))
+        merged = self._pack(_rows(sum(parts[1:], parts[0]) * reciprocal), count, feedback)
         payload[: merged.numel()] = merged.flatten()
 
     def decode(self, payloads: Array, parts: int, x: Array) -> Flag:

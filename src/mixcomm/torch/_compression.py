@@ -190,7 +190,7 @@ class CompressionHook:
 
     def _regroup(self, names: Names) -> None:
         for old in [old for old in self._buckets if not set(old).isdisjoint(names)]:
-            if (owed := self._buckets.pop(old).owed()) is not None:
+            if (owed := self._buckets.pop(old)._owed()) is not None:
                 for name, part in self._parts(old, torch.from_numpy(owed)):
                     self._owed[name] = part + self._owed.get(name, 0)
         self._buckets[names] = Bucket(self._comm, self._codec)

@@ -20,6 +20,7 @@ class Choice(NamedTuple):
     dist: str
     backend: str
     tcp_streams: int | None = None
+    codec: str | None = None
 
     @property
     def needs_mpi(self) -> bool:
@@ -67,6 +68,21 @@ def with_streams(choices: Sequence[Choice], counts: Sequence[int], device: str) 
     return entered
 
 
+def with_codecs(choices: Sequence[Choice], codecs: Sequence[str]) -> list[Choice]:
+    """Enter each choice of mixcomm once more for each codec. "none" is the one already there."""
+    from mixcomm.compress._codecs import CODECS
+
+    lossy = [codec for codec in dict.fromkeys(codecs) if codec != "none"]
+    if not lossy or not set(lossy) <= set(CODECS):
+        raise ValueError(
+            f"--compress {','.join(codecs)}: beside none, name one or more of {', '.join(CODECS)}"
+        )
+    ours = [choice for choice in choices if choice.dist == "mixcomm"]
+    if not ours:
+        raise ValueError("--compress is for mixcomm's own calls: add mixcomm to --dist")
+    return [*choices, *(choice._replace(codec=codec) for choice in ours for codec in lossy)]
+
+
 def _backends_of(dist: str) -> Sequence[str]:
     if dist == "mixcomm":
         from mixcomm.backends import NAMES
@@ -108,6 +124,10 @@ def started(
 
 def _start(choice: Choice, device: Device, placement: Placement) -> Contender:
     # Each library is imported only when asked for.
+    if choice.codec:
+        from mixcomm.bench.contenders.compressed import Compressed
+
+        return Compressed(choice.codec, choice.backend, device, choice.tcp_streams)
     if choice.dist == "mixcomm":
         from mixcomm.bench.contenders.runtime import Runtime
 

@@ -31,6 +31,7 @@ class Contender(ABC):
     version: str
     arrays: str  # What its calls are given, in words.
     tcp_streams: int | None = None  # The count that it was asked to use.
+    codec: str | None = None
     remark: str | None = None  # What else a reader must know to tell what was measured.
 
     def __init__(self, backend: str, device: Device, rank: int, size: int) -> None:
@@ -38,7 +39,7 @@ class Contender(ABC):
 
     @property
     def label(self) -> str:
-        return label(self.dist, self.backend, self.tcp_streams)
+        return label(self.dist, self.backend, self.tcp_streams, self.codec)
 
     def transports(self) -> dict[str, Transport]:
         """By backend, what its calls travel over on this rank, where the library tells."""

@@ -94,7 +94,8 @@ class BlockPrinter(Printer):
 
 def label_of(contender: dict[str, Any]) -> str:
     """Of an entry in `meta["contenders"]`."""
-    return label(contender["dist"], contender["backend"], contender.get("tcp_streams"))
+    options = contender.get("tcp_streams"), contender.get("codec")
+    return label(contender["dist"], contender["backend"], *options)
 
 
 def paths_of(contender: dict[str, Any]) -> list[str]:

@@ -28,6 +28,10 @@ class Table(Printer):
             self._line(f"  {label} ({contender['version']}) on {contender['arrays']}")
             for path in paths_of(contender):
                 self._line(f"    {path}")
+        self._legend()
+        super().start()
+
+    def _legend(self) -> None:
         unit = "Gbit/s" if self._style.unit == "Gbps" else "GB/s"
         self._line("Times are microseconds a call on the slowest rank. mean to max: single calls,")
         self._line(
@@ -35,7 +39,6 @@ class Table(Printer):
         )
         if self._compares:
             self._line(f"Ratios: time over that of {self._labels[0]}, so above 1x is slower.")
-        super().start()
 
     def show(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:

@@ -1,0 +1,106 @@
+"""The compressed all-reduce against its targets, beside every uncompressed backend.
+
+    python benchmarks/compression.py                      # everything, in under a minute
+    python benchmarks/compression.py fast --backend mpi
+
+Hosts are network namespaces. Calls on 16 MiB of fp32 are timed back to back from Python, taking
+turns, and the median round counts. Codecs average normal noise; exact calls sum, which is their
+quickest. Needs torch, mpi4py, Open MPI and root. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from common import Figures, judge, main, new_parser, on_ranks, one_host, several_hosts
+
+from mixcomm.bench.devices import Host
+from mixcomm.bench.referee import ControlReferee
+from mixcomm.bench.timing import Call, HostTimer
+from mixcomm.compress import CompressedAllReduce
+from mixcomm.startup import init
+
+ELEMENTS = 4 << 20
+BACKENDS = ("native", "mpi", "gloo")
+CODECS = ("1bit", "int8", "bf16")
+CALLS_A_TURN = 8  # So that a link's burst allowance, which a pause refills, counts for little.
+
+
+def race(args: argparse.Namespace) -> Figures:
+    with init(backends=BACKENDS) as comm:
+        zeros = np.zeros(ELEMENTS, np.float32)
+        calls: dict[str, Call] = {n: partial(comm.all_reduce, zeros, backend=n) for n in BACKENDS}
+        for codec in CODECS:
+            noise = np.random.default_rng(comm.rank).standard_normal(ELEMENTS, np.float32)
+            all_reduce = CompressedAllReduce(comm, codec, "avg")
+            calls[codec] = partial(all_reduce, noise, backend=args.backend)
+        referee = ControlReferee(comm, Host())
+
+        def turn(name: str) -> float:
+            repeats = CALLS_A_TURN if name in ("1bit", "int8") else 3
+            us = HostTimer().back_to_back([calls[name]] * repeats, referee.spread_out)
+            return referee.slowest([us / repeats / 1e3])[0]
+
+        for call in calls.values():
+            call()
+        rounds = [{name: turn(name) for name in calls} for _ in range(args.rounds)]
+        return {name: [median(each[name] for each in rounds)] for name in calls}
+
+
+def show(figures: Figures) -> dict[str, float]:
+    print("  " + ", ".join(f"{name} {ms:.1f} ms" for name, (ms,) in figures.items()))
+    return {name: ms for name, (ms,) in figures.items()}
+
+
+def across(args: argparse.Namespace, rate: str, targets: dict[str, float]) -> Iterator[bool]:
+    print(f"two hosts, {rate}", flush=True)
+    with several_hosts(rate=rate, congestion=args.congestion) as launch:
+        ms = show(on_ranks(race, launch))
+    best = min(BACKENDS, key=ms.__getitem__)
+    for codec, target in targets.items():
+        yield judge(f"{codec}: speed-up over {best}", ms[best] / ms[codec], "x", ">=", target)
+
+
+def slow(args: argparse.Namespace) -> Iterator[bool]:
+    return across(args, "1gbit", {"1bit": 10, "int8": 3.3})
+
+
+def fast(args: argparse.Namespace) -> Iterator[bool]:
+    return across(args, "10gbit", {"1bit": 2})
+
+
+def local(_args: argparse.Namespace) -> Iterator[bool]:
+    print("one host", flush=True)
+    ms = show(on_ranks(race, one_host(2)))
+    yield judge("1bit: speed-up over gloo", ms["gloo"] / ms["1bit"], "x", ">=", 2)
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "bench -np 2 --backend native --compress none,1bit -b 16M -e 16M --json".split()
+        output = Path(folder, "results.json")
+        subprocess.run([sys.executable, "-m", "mixcomm", *flags, output], check=True)
+        exact, lossy = (row["time_us"]["p50"] for row in json.loads(output.read_text())["results"])
+    yield judge("1bit: time over native's, by mixcomm bench", lossy / exact, "x", ">=", 1)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = new_parser(__doc__, (slow, fast, local))
+    add = parser.add_argument
+    add("--backend", choices=BACKENDS, help="that carries the payloads (default: auto)")
+    add("--rounds", type=int, default=5, help="turns that each call takes (default: 5)")
+    add("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return args
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.exit(main(parse_arguments(), [race]))
