@@ -82,9 +82,9 @@ def local(_args: argparse.Namespace) -> Iterator[bool]:
     ms = show(on_ranks(race, one_host(2)))
     yield judge("1bit: speed-up over gloo", ms["gloo"] / ms["1bit"], "x", ">=", 2)
     with tempfile.TemporaryDirectory() as folder:
-        flags = "bench -np 2 --backend native --compress none,1bit -b 16M -e 16M --json".split()
+        flags = "bench -np 2 --backend native --compress none,1bit -b 16M -e 16M --json"
         output = Path(folder, "results.json")
-        subprocess.run([sys.executable, "-m", "mixcomm", *flags, output], check=True)
+        subprocess.run([sys.executable, "-m", "mixcomm", *flags.split(), output], check=True)
         exact, lossy = (row["time_us"]["p50"] for row in json.loads(output.read_text())["results"])
     yield judge("1bit: time over native's, by mixcomm bench", lossy / exact, "x", ">=", 1)
 

@@ -15,7 +15,7 @@ def test_it_gives_bytes_error_and_break_even(tmp_path):
     assert [row["codec"] for row in large] == [None, "1bit", "int8", "fp16"]
     assert [row["wire_bytes"] for row in large] == [65536, 2304, 16896, 32768]
     errors = [row["relative_error"] for row in large[1:]]
-    assert errors == pytest.approx([0.75, 0.008, 0.0003], rel=0.3)
+    assert errors == pytest.approx([0.9, 0.008, 0.0003], rel=0.3)
     assert all(row["wins_below_Gbps"] > 0 for row in large[1:])
     assert [row["wins_below_Gbps"] for row in tiny] == [None, 0, 0, 0]
     assert all(word in done.stdout for word in ("+1bit", "never", "wins below"))

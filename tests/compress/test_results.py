@@ -30,7 +30,7 @@ def noise(count, *seed):
 
 def short_segments():
     """So that a small tensor goes through the pipeline."""
-    return mock.patch.object(KernelCoder, "segment_blocks", lambda *_: 1)
+    return mock.patch.object(KernelCoder, "segment_blocks", return_value=1)
 
 
 def assert_same_on_all(comm, x):

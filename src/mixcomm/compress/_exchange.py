@@ -115,7 +115,7 @@ class Exchange:
     def _segments(self, count: int) -> list[_Segment]:
         parts, block_bytes = self.lane.seat.peers, self.coder.codec.block_bytes
         rounds = -(-blocks_in(count) // parts)  # of dealing a block to each peer
-        number = -(-rounds // self.coder.segment_blocks(parts))
+        number = max(rounds // self.coder.segment_blocks(parts), 1)
         slot_bytes = -(-rounds // number) * parts * block_bytes
         slots = self.coder.scratch("payloads", 2 * min(number, _IN_FLIGHT) * slot_bytes, "uint8")
         segments = []

@@ -14,7 +14,7 @@ from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
 from mixcomm.compress._coder import Array, Feedback, Flag
 from mixcomm.gpu import streams
 
-# Each operation is a launch, so segments are long. This bounds the temporaries, at 64 MiB each.
+# Each operation is a launch, so segments are long. A temporary takes 64 to 128 MiB.
 _SEGMENT_BLOCKS = 1 << 16
 
 
