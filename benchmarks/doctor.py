@@ -3,7 +3,7 @@
 healthy      ten probes and ten traces of sound jobs blame no rank and no link
 wait         the wait for a rank that is 20 ms late is found within 10%
 streams, compression, tuning, fusion
-             the predicted gain is within 25% of the gain that a new job then measures
+             the predicted gain is within 25% of the gain that new jobs then measure
 duration     a probe takes under 30 s on a very slow link, and on many hosts
 """
 
@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from mixcomm.compress import CompressedAllReduce
 from mixcomm.doctor.probes import FUSED_TENSORS, SMALL_BYTES
 
 DOCTOR = [sys.executable, "-m", "mixcomm", "doctor"]
-ROUNDS, STEPS, DELAY_US = 7, 100, 20_000
+JOBS, ROUNDS, STEPS, DELAY_US = 3, 5, 100, 20_000
 
 Findings = dict[str, dict[str, Any]]
 
@@ -95,8 +96,10 @@ def within(label: str, found: float, true: float, percent: float) -> bool:
 
 def prediction_holds(label: str, launch: Launch, finding: dict[str, Any], *flags: str) -> bool:
     evidence = finding["evidence"]
-    times = on_ranks(before_and_after, launch, "--evidence", json.dumps(evidence), *flags)["us"]
-    return within(label, evidence["predicted_gain"], times[0] / times[1], 25)
+    # A job's ports decide which of its flows share a cap, so one job is not enough.
+    run = partial(on_ranks, before_and_after, launch, "--evidence", json.dumps(evidence), *flags)
+    gain = median(before / after for before, after in (run()["us"] for _ in range(JOBS)))
+    return within(label, evidence["predicted_gain"], gain, 25)
 
 
 def healthy(_args: argparse.Namespace) -> Iterator[bool]:

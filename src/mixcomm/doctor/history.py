@@ -107,7 +107,8 @@ def _time_in(calls: Records, starts: Records, ends: Records) -> Records:
     inside = np.cumsum(left - entered)
     times = np.column_stack([entered, left]).ravel()
     totals = np.column_stack([inside - (left - entered), inside]).ravel()
-    return (np.interp(ends, times, totals) - np.interp(starts, times, totals)).astype(np.int64)
+    spent: Records = np.interp(ends, times, totals) - np.interp(starts, times, totals)
+    return spent.astype(np.int64)
 
 
 def _alike(arrivals: Arrivals, *fields: str, rough: bool) -> Iterator[Arrivals]:

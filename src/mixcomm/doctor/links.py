@@ -81,7 +81,7 @@ class _Meter:
         comm = self._comm
         ping = partial(comm.send, self._outgoing[:1], peer)
         pong = partial(comm.recv, self._incoming[:1], peer)
-        trip = [ping, pong] if comm.rank < peer else [pong, ping]
+        trip: list[Call] = [ping, pong] if comm.rank < peer else [pong, ping]
 
         def swap(nbytes: int) -> list[Call]:
             ours, theirs = self._outgoing[: nbytes // 4], self._incoming[: nbytes // 4]

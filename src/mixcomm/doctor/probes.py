@@ -103,7 +103,9 @@ class _Job:
             for codec in CODECS:
                 reduce = CompressedAllReduce(self._comm, codec, op="avg")
                 ways[codec] = partial(reduce, noise[: nbytes // 4])
-            if not (race := self._race("compression", nbytes, ways)):
+            if not (
+                race := self._race("compression", nbytes, ways, brief=nbytes < self._long_bytes)
+            ):
                 break
             self._facts.codecs.insert(0, race)
             if all(race.gain(way) <= 1 for way in race.times_us):
@@ -118,7 +120,10 @@ class _Job:
             for tensor in tensors:
                 comm.all_reduce(tensor)
 
-        ways = {"separate": one_by_one, "fused": partial(comm.all_reduce_many, tensors)}
+        ways: dict[str, Call] = {
+            "separate": one_by_one,
+            "fused": partial(comm.all_reduce_many, tensors),
+        }
         self._facts.fusion = self._race("fusion", SMALL_BYTES * FUSED_TENSORS, ways)
 
     def repeat_one_call(self) -> None:
@@ -174,9 +179,11 @@ class _Job:
     def _all_reduce(self, comm: Communicator, nbytes: int) -> Call:
         return partial(comm.all_reduce, self._zeros[: nbytes // 4])
 
-    def _race(self, topic: str, nbytes: int, ways: dict[str, Call]) -> Race | None:
+    def _race(
+        self, topic: str, nbytes: int, ways: dict[str, Call], *, brief: bool = False
+    ) -> Race | None:
         """The first way is the current one."""
-        times, current = self._watch.race(ways), next(iter(ways))
+        times, current = self._watch.race(ways, brief=brief), next(iter(ways))
         if current in times and len(times) > 1:
             return Race("all_reduce", nbytes, current, times)
         self._facts.notes.append(f"time ran out while probing {topic}: raise --seconds")

@@ -18,7 +18,7 @@ _IN_FLIGHT_NS = 1_000_000_000
 
 def find_stalls(trace: Trace) -> list[Stall]:
     """Each communicator's first, in order of time: later ones may only follow from it."""
-    found = []
+    found: list[tuple[int, Stall]] = []
     for communicator, members in trace.communicators.items():
         traced = [rank for rank in members if rank in trace.ranks]
         calls_of = {rank: _calls_on(trace, rank, communicator) for rank in traced}

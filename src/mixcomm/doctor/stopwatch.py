@@ -17,7 +17,9 @@ LARGEST_BYTES = 16 << 20
 
 _FIRST_BYTES = 16 << 10
 _LONG_US = 50_000  # A call this long outlasts a link's burst allowance, and a time slice.
-_TURN_US = 8_000  # Short calls are repeated to fill this.
+# Short calls are repeated to fill a turn. In a brief one, the cold first call weighs too much for
+# a prediction, but not for telling which way is faster.
+_TURN_US, _BRIEF_TURN_US = 30_000, 6_000
 _ROUNDS = 5
 _SETTLED = 1.05  # A way whose times agree this well needs no more rounds.
 _NEEDS_NO_WARM_UP_US = 400_000
@@ -47,10 +49,11 @@ class Stopwatch:
         elapsed = self.device.timer.back_to_back([call] * repeats, self.comm.barrier)
         return self.slowest(elapsed) / repeats
 
-    def race(self, ways: Mapping[str, Call]) -> dict[str, list[float]]:
+    def race(self, ways: Mapping[str, Call], *, brief: bool) -> dict[str, list[float]]:
         """Each way's time in each round. Those that time does not allow for are left out."""
         times: dict[str, list[float]] = {name: [] for name in ways}
         repeats = dict.fromkeys(ways, 1)
+        turn_us = _BRIEF_TURN_US if brief else _TURN_US
         for turn in range(_ROUNDS + 1):
             for name, call in ways.items():
                 if len(own := times[name]) > 2 and max(own) < _SETTLED * min(own):
@@ -58,9 +61,9 @@ class Stopwatch:
                 if self.seconds_left() <= 0:
                     return {name: each for name, each in times.items() if each}
                 took = self.time_us(call, repeats[name])
-                if turn == 0 and took < _TURN_US:  # The first call may have had to connect.
+                if turn == 0 and took < turn_us:  # The first call may have had to connect.
                     took = self.time_us(call)
-                repeats[name] = math.ceil(_TURN_US / took)
+                repeats[name] = math.ceil(turn_us / took)
                 if turn > 0 or took > _NEEDS_NO_WARM_UP_US:
                     times[name].append(took)
         return times

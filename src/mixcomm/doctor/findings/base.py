@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mixcomm.doctor.facts import Race
+
 Evidence = dict[str, float | str]
 
 
@@ -13,6 +15,15 @@ class Finding:
     summary: str
     evidence: Evidence
     advice: str
+
+
+def prediction(race: Race, way: str) -> Evidence:
+    return {
+        "bytes": race.bytes,
+        "time_us": race.time_us(race.current),
+        "predicted_time_us": race.time_us(way),
+        "predicted_gain": race.gain(way),
+    }
 
 
 def duration(us: float) -> str:

@@ -52,7 +52,7 @@ def _explain(stall: Stall) -> tuple[list[int], str, str]:
 def straggler(facts: Facts) -> Iterator[Finding]:
     if facts.source == "probe" and any(crowds(facts)):
         return  # The probe gives all the same work, so they are only taking turns on the cores.
-    named = []
+    named: list[list[int]] = []
     for series in sorted(facts.series, key=lambda series: -series.wait_us[1:].sum()):
         finding = _lateness(series, facts)
         if finding and finding.ranks not in named and len(named) < _MOST_OF_A_KIND:

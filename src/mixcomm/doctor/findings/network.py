@@ -6,7 +6,7 @@ from statistics import median_high
 from mixcomm.bandwidth import busbw
 from mixcomm.bench.sizes import format_size
 from mixcomm.doctor.facts import Facts, Link, Race
-from mixcomm.doctor.findings.base import Evidence, Finding, duration, rate
+from mixcomm.doctor.findings.base import Evidence, Finding, duration, prediction, rate
 from mixcomm.doctor.findings.calls import crowds
 from mixcomm.errors import name_ranks
 
@@ -165,8 +165,9 @@ def _flow_limited(race: Race, count: int, evidence: Evidence) -> Finding:
         [],
         f"One TCP stream cannot fill the link: {count} streams make an all_reduce of "
         f"{format_size(race.bytes)} {over_one:.1f}x as fast as one does.",
-        {"streams": count, "gain_over_one_stream": over_one, "predicted_gain": gain}
-        | {"current": race.current, **evidence},
+        {"streams": count, "current": race.current, "gain_over_one_stream": over_one}
+        | prediction(race, way)
+        | evidence,
         advice,
     )
 

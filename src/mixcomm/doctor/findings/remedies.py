@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from mixcomm.bench.sizes import format_size
-from mixcomm.doctor.facts import Facts, Race
-from mixcomm.doctor.findings.base import Evidence, Finding, duration
+from mixcomm.doctor.facts import Facts
+from mixcomm.doctor.findings.base import Evidence, Finding, duration, prediction
 
 # Gains below these are not worth the change, or may be noise.
 _BACKEND_GAIN, _FUSION_GAIN, _CODEC_GAIN = 1.3, 1.5, 1.15
@@ -33,7 +33,7 @@ def wrong_backend(facts: Facts) -> Iterator[Finding]:
         "wrong-backend",
         [],
         f"Another backend is faster: {gains}.",
-        {"op": race.op, "backend": race.current, "faster_backend": way, **_gain(race, way)},
+        {"op": race.op, "backend": race.current, "faster_backend": way, **prediction(race, way)},
         f"{advice}.",
     )
 
@@ -52,7 +52,7 @@ def compression(facts: Facts) -> Iterator[Finding]:
             [],
             f"Compression does not pay: at {size} the best codec, {codec}, takes "
             f"{1 / gains[codec]:.2f}x the time of a plain all_reduce.",
-            {"codec": codec, **_gain(longest, codec), **evidence},
+            {"codec": codec, **prediction(longest, codec), **evidence},
             "Leave compression off: here, encoding costs about as much as it saves on the way, "
             "or more.",
         )
@@ -71,7 +71,7 @@ def compression(facts: Facts) -> Iterator[Finding]:
         [],
         f"Compression pays from {format_size(start)}: {codec} makes an all_reduce of {size} "
         f"{gains[codec]:.1f}x as fast{f' (milder codecs: {milder})' if milder else ''}.",
-        {"codec": codec, "from_bytes": start, **_gain(longest, codec), **evidence},
+        {"codec": codec, "from_bytes": start, **prediction(longest, codec), **evidence},
         f'Reduce gradients with mixcomm.torch.register_compression(ddp, "{codec}") or '
         "mixcomm.compress.CompressedAllReduce. It loses precision, so compare the training loss.",
     )
@@ -86,7 +86,7 @@ def small_messages(facts: Facts) -> Iterator[Finding]:
             f"Small calls are costly here: {format_size(race.bytes)} in small tensors takes "
             f"{duration(race.time_us(race.current))} one by one, and "
             f"{duration(race.time_us('fused'))} fused.",
-            _gain(race, "fused"),
+            prediction(race, "fused"),
             advice,
         )
     if (bursts := facts.bursts) and bursts.time_us >= _FUSION_GAIN * bursts.fused_us:
@@ -107,12 +107,3 @@ def small_messages(facts: Facts) -> Iterator[Finding]:
                 },
                 advice,
             )
-
-
-def _gain(race: Race, way: str) -> Evidence:
-    return {
-        "bytes": race.bytes,
-        "time_us": race.time_us(race.current),
-        "predicted_time_us": race.time_us(way),
-        "predicted_gain": race.gain(way),
-    }
