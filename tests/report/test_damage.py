@@ -62,7 +62,7 @@ def test_a_row_without_a_time_does_not_vanish_silently():
 def test_random_damage(name):
     generator, text, read = random.Random(name), sample(name), 0
     values = list(re.finditer(r'"[^"\n]*"(?=[,}\]])|[\d.]+', text))
-    for value in generator.choices(values, k=6):
+    for value in generator.choices(values, k=12):
         damaged = text[: value.start()] + generator.choice(ODD_VALUES) + text[value.end() :]
         try:
             report = read_text(damaged, name)
