@@ -1,0 +1,146 @@
+"""Finding the ranks, and refusing what cannot work."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import mixcomm.torch
+from mixcomm.optim import OneBitAdam
+from tests.optim.training import (
+    STEPS,
+    each_optimizer,
+    equal_on_all_ranks,
+    new_optimizer,
+    new_params,
+    snapshot,
+    train,
+)
+
+BAD_OPTIONS = [
+    ("OneBitAdam", {"lr": -1}, ValueError, "lr=-1: must be 0 or more"),
+    ("OneBitAdam", {"lr": "1e-3"}, TypeError, "expected a number"),
+    ("OneBitAdam", {"eps": 0}, ValueError, "eps=0"),
+    ("OneBitAdam", {"betas": (0.9, 1)}, ValueError, r"betas\[1\]"),
+    ("OneBitAdam", {"betas": 0.9}, TypeError, "pair"),
+    ("OneBitAdam", {"freeze_step": 0}, ValueError, "freeze_step=0"),
+    ("OneBitAdam", {"amsgrad": True}, ValueError, "frozen variance"),
+    ("OneBitAdam", {"cuda_aware": False}, TypeError, "cuda_aware"),
+    ("OneBitLamb", {"min_coeff": 11}, ValueError, "more than max_coeff"),
+    ("ZeroOneAdam", {"local_step_clipper": 1.5}, ValueError, "whole number"),
+]
+BAD_GROUPS = [
+    ("OneBitAdam", {"exp_avg_mask": torch.ones(21)}, "stay still without it"),
+    ("OneBitAdam", {"max_grad_norm": 1}, "whole optimizer"),
+    ("ZeroOneAdam", {"var_freeze_step": 3}, "whole optimizer"),
+    ("ZeroOneAdam", {"non_freeze": True}, "use OneBitAdam"),
+    ("OneBitLamb", {"params": [torch.zeros(2, device="meta")]}, "on cpu and meta"),
+    ("OneBitLamb", {"params": [torch.eye(2).to_sparse()]}, "sparse"),
+]
+
+
+def refuse_arguments(comm):
+    params = new_params()
+    for name, options, kind, reason in BAD_OPTIONS:
+        with pytest.raises(kind, match=reason):
+            new_optimizer(name, params, comm, **options)
+    for name, group, reason in BAD_GROUPS:
+        optimizer = new_optimizer(name, params[:1], comm)
+        with pytest.raises(ValueError, match=reason):
+            optimizer.add_param_group({"params": params[1:]} | group)
+        assert len(optimizer.param_groups) == 1
+    with pytest.raises(TypeError, match="comm must be a mixcomm"):
+        OneBitAdam(params, comm="world")
+    with pytest.raises(TypeError, match="complex"):
+        OneBitAdam([torch.zeros(2, dtype=torch.complex64)], comm=comm)
+    with pytest.raises(ValueError, match="ranks differ"):
+        OneBitAdam(params[comm.rank :], comm=comm)
+    with pytest.raises(ValueError, match="ranks differ"):
+        OneBitAdam(params, comm=comm, freeze_step=5 + comm.rank)
+
+
+def test_bad_arguments_are_refused_with_the_reason(ranks):
+    ranks(2).run(refuse_arguments)
+
+
+def refuse_sparse_gradient(comm, name):
+    embedding = nn.Embedding(10, 4, sparse=comm.rank == 1)
+    optimizer = new_optimizer(name, embedding.parameters(), comm)
+    embedding(torch.tensor([1])).sum().backward()
+    with pytest.raises(ValueError, match="sparse=False"):
+        optimizer.step()
+
+
+@each_optimizer
+def test_one_ranks_sparse_gradient_is_refused_on_all(ranks, name):
+    ranks(2).run(refuse_sparse_gradient, name)
+
+
+def train_odd_layouts(comm, name):
+    ends = []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        params = new_params(seed=comm.rank, shapes=[(4, 3, 5, 2), (0, 3)])
+        params[0] = params[0].detach().contiguous(memory_format=layout).requires_grad_()
+        train(new_optimizer(name, params, comm), params, comm, range(1, STEPS + 1))
+        assert params[0].is_contiguous(memory_format=layout)
+        ends.append(snapshot(params))
+    torch.testing.assert_close(*ends, rtol=1e-5, atol=1e-5)
+
+
+@each_optimizer
+def test_channels_last_and_empty_parameters(ranks, name):
+    ranks(2).run(train_odd_layouts, name)
+
+
+def train_on_default_ranks(comm):
+    params = new_params(seed=comm.rank)
+    optimizer = new_optimizer("OneBitAdam", params, None)
+    assert torch.equal(snapshot(params), snapshot(new_params(seed=0)))
+    train(optimizer, params, comm, range(1, 10))
+    assert equal_on_all_ranks(comm, params)
+    return optimizer
+
+
+def use_torch(comm, folder):
+    train_on_default_ranks(comm)
+    for backend in ("gloo", "mixcomm"):
+        dist.init_process_group(
+            backend, f"file://{folder}/{backend}", rank=comm.rank, world_size=comm.size
+        )
+        optimizer = train_on_default_ranks(comm)
+        if backend == "mixcomm":
+            assert optimizer._comm is mixcomm.torch.communicator()
+            notice_ddp(comm)
+            refuse_shards()
+        dist.destroy_process_group()
+
+
+def notice_ddp(comm):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(3, 2))
+    optimizer = OneBitAdam(model.parameters())
+    model(torch.full((1, 3), 1.0 + comm.rank)).sum().backward()
+    with pytest.warns(UserWarning, match="DistributedDataParallel, unwrap it"):
+        optimizer.step()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with model.no_sync():
+            model(torch.full((1, 3), 1.0 + comm.rank)).sum().backward()
+        OneBitAdam(model.parameters()).step()
+
+
+def refuse_shards():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    sharded = fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match=r"sharded \(it is a DTensor\)"):
+        OneBitAdam(sharded.parameters())
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer shards"):
+        ZeroRedundancyOptimizer(new_params(shapes=[(3,), (3,)]), OneBitAdam)
+
+
+def test_default_ranks_ddp_and_sharding(own_ranks, tmp_path):
+    own_ranks(2).run(use_torch, tmp_path)
