@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket, PrefixStore
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -128,7 +129,7 @@ class CompressionHook:
             warnings.warn(notice or saved_by, stacklevel=2)
 
     # DDP checks these annotations.
-    def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _on_bucket(self, bucket: GradBucket) -> Future[Tensor]:
         if self._last_index is not None and bucket.index() <= self._last_index:
             self._conclude_step()
         self._last_index = bucket.index()
@@ -214,7 +215,7 @@ class CompressionHook:
         self._steps_to_hold = max(self._steps_to_hold - 1, 0)
 
     def _parts(self, names: Names, flat: Tensor) -> list[tuple[str, Tensor]]:
-        return list(zip(names, flat.split([self._sizes[name] for name in names]), strict=True))
+        return list(zip(names, torch.split(flat, [self._sizes[n] for n in names]), strict=True))
 
 
 def _communicator_of(group: dist.ProcessGroup) -> Communicator:
@@ -222,6 +223,6 @@ def _communicator_of(group: dist.ProcessGroup) -> Communicator:
     if isinstance(group, Group):
         return group.comm
     if group not in _beside:
-        store = dist.PrefixStore("compression", group.get_group_store())
+        store = PrefixStore("compression", group.get_group_store())
         _beside[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)
     return _beside[group]
