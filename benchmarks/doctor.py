@@ -16,7 +16,6 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from mixcomm.compress import CompressedAllReduce
 from mixcomm.doctor.probes import FUSED_TENSORS, SMALL_BYTES
 
 DOCTOR = [sys.executable, "-m", "mixcomm", "doctor"]
-JOBS, ROUNDS, STEPS, DELAY_US = 3, 5, 100, 20_000
+JOBS, ROUNDS, STEPS, DELAY_US = 5, 3, 100, 20_000
 
 Findings = dict[str, dict[str, Any]]
 
@@ -98,8 +97,8 @@ def prediction_holds(label: str, launch: Launch, finding: dict[str, Any], *flags
     evidence = finding["evidence"]
     # A job's ports decide which of its flows share a cap, so one job is not enough.
     run = partial(on_ranks, before_and_after, launch, "--evidence", json.dumps(evidence), *flags)
-    gain = median(before / after for before, after in (run()["us"] for _ in range(JOBS)))
-    return within(label, evidence["predicted_gain"], gain, 25)
+    before, after = np.mean([run()["us"] for _ in range(JOBS)], axis=0)
+    return within(label, evidence["predicted_gain"], before / after, 25)
 
 
 def healthy(_args: argparse.Namespace) -> Iterator[bool]:

@@ -1,7 +1,7 @@
 """Measures the live job. Every function here is collective, and adds to the same `Facts` on all."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -26,6 +26,7 @@ CODECS = ("bf16", "int8", "1bit")
 SMALL_BYTES, FUSED_TENSORS = 1 << 10, 64
 
 _STREAM_COUNTS = (1, 16, 4, 8, 2)  # Those that tell most come first, in case time runs out.
+_REDIALS, _WORTH_REDIALLING = 7, 1.3
 _SIZE_STEP, _LEAST_CODEC_BYTES = 4, 16 << 10
 _STEADY_CALLS, _WORK_ELEMENTS = 100, 100_000  # About a millisecond of sorting.
 _TORCH_IMPORT_SECONDS = 4.0
@@ -92,7 +93,12 @@ class _Job:
                 if str(count) not in ways and (count == 1 or self._watch.seconds_left() > reserve):
                     rival = connect(self._watch.device, backend, count)
                     ways[str(count)] = self._all_reduce(stack.enter_context(rival), nbytes)
-            facts.streams = self._race("streams", nbytes, ways)
+            race = facts.streams = self._race("streams", nbytes, ways)
+        if race and "1" in race.times_us:
+            counts = [way for way in race.times_us if way.isdecimal()]
+            helpful = [way for way in counts if race.wins(way, _WORTH_REDIALLING, over="1")]
+            dials = {w: partial(connect, self._watch.device, backend, int(w)) for w in helpful}
+            self._redial(race, dials)
 
     def race_codecs(self) -> None:
         from mixcomm.compress import CompressedAllReduce
@@ -158,6 +164,24 @@ class _Job:
                     ways = {name: self._all_reduce(comm, nbytes) for name, comm in comms.items()}
                     self._facts.rivals += filter(None, [self._race("backends", nbytes, ways)])
 
+            race = self._facts.rivals[-1] if self._facts.rivals else None
+            striped = race and len(self._facts.hosts) > 1 and "native" in race.times_us
+            if race and striped and race.wins("native", _WORTH_REDIALLING):
+                self._redial(race, {"native": partial(connect, self._watch.device, "native")})
+
+    def _redial(self, race: Race, dials: Mapping[str, Callable[[], Communicator]]) -> None:
+        """Average these ways over new connections: ports decide which flows share a path or cap."""
+        draws = {way: [race.times_us[way]] for way in dials}
+        for way in [*dials] * _REDIALS:
+            if self._watch.seconds_left() <= 0:
+                break
+            with dials[way]() as comm:
+                call = self._all_reduce(comm, race.bytes)
+                draws[way] += self._watch.race({way: call}, brief=True, rounds=2).values()
+        for way, rounds in draws.items():
+            quartiles = [np.percentile(times, [25, 50, 75]) for times in rounds]
+            race.times_us[way] = np.mean(quartiles, axis=0).tolist()
+
     def _other_backends(self) -> Iterator[str]:
         facts = self._facts
         for name in self._comm.backends:
@@ -165,10 +189,17 @@ class _Job:
             if unsuited or facts.backends == [name]:
                 continue
             needs_torch = name == "gloo" and facts.device == "cpu"
-            if self._watch.seconds_left() > _TORCH_IMPORT_SECONDS * needs_torch:
+            if self._watch.seconds_left() > self._torch_import_seconds() * needs_torch:
                 yield name
             else:
                 facts.notes.append(f"no time was left to try {name}: raise --seconds")
+
+    def _torch_import_seconds(self) -> float:
+        """An import cannot be cut short, and ranks that share cores make it in turn."""
+        machine = self._facts.places[self._comm.rank].machine
+        here = [place for place in self._facts.places if place.machine == machine]
+        cores = {core for place in here for core in place.cores}
+        return _TORCH_IMPORT_SECONDS * self._watch.slowest(max(len(here) / len(cores), 1))
 
     def _bypasses_ip(self) -> bool:
         before = ip_bytes_sent()

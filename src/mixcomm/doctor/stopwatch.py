@@ -49,12 +49,14 @@ class Stopwatch:
         elapsed = self.device.timer.back_to_back([call] * repeats, self.comm.barrier)
         return self.slowest(elapsed) / repeats
 
-    def race(self, ways: Mapping[str, Call], *, brief: bool) -> dict[str, list[float]]:
+    def race(
+        self, ways: Mapping[str, Call], *, brief: bool, rounds: int = _ROUNDS
+    ) -> dict[str, list[float]]:
         """Each way's time in each round. Those that time does not allow for are left out."""
         times: dict[str, list[float]] = {name: [] for name in ways}
         repeats = dict.fromkeys(ways, 1)
         turn_us = _BRIEF_TURN_US if brief else _TURN_US
-        for turn in range(_ROUNDS + 1):
+        for turn in range(rounds + 1):
             for name, call in ways.items():
                 if len(own := times[name]) > 2 and max(own) < _SETTLED * min(own):
                     continue
