@@ -160,14 +160,13 @@ def _flow_limited(race: Race, count: int, evidence: Evidence) -> Finding:
     advice = f"Set {setting} on every rank: long calls should run {gain:.1f}x as fast as on {now}."
     if gain < _AS_GOOD:
         advice = f"Change nothing: this gain is already had with {now}."
+    counts: Evidence = {"streams": count, "current": race.current, "gain_over_one_stream": over_one}
     return Finding(
         "flow-limited",
         [],
         f"One TCP stream cannot fill the link: {count} streams make an all_reduce of "
         f"{format_size(race.bytes)} {over_one:.1f}x as fast as one does.",
-        {"streams": count, "current": race.current, "gain_over_one_stream": over_one}
-        | prediction(race, way)
-        | evidence,
+        counts | prediction(race, way) | evidence,
         advice,
     )
 
