@@ -11,8 +11,8 @@ namespace {
 // A reduction takes one step while a rank has at most this much of its peers' data to read. On
 // two ranks, one step measured faster at 4 KiB and two at 64 KiB; at 16 KiB they were level.
 constexpr size_t kWholeReduceBytes = 8 << 10;
-// The output of a call with a root is written past the cache from this size. Measured on a
-// broadcast: level at 4 MiB, and 1.2 times as fast at 16 MiB.
+// An output is written past the cache from this size. A broadcast measured level at 4 MiB, and at
+// 16 MiB 1.2 times as fast; an all_gather 1.8 times.
 constexpr size_t kLargeOutputBytes = 8 << 20;
 
 }  // namespace
@@ -42,6 +42,7 @@ void BoardCollectives::run(const Stage& stage, const Signature& signature) {
   signature_ = &signature;
   out_ = stage.out;
   in_ = stage.in;
+  past_cache_ = is_output_cold();
   const uint64_t previous_call = board_.step();
   switch (stage_->op) {
     case Op::Barrier:
@@ -249,10 +250,19 @@ void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t byte
 }
 
 void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
-  if (!has_root()) return copies_.add(to, from, bytes);
-  copy_bytes(to, from, bytes,
-             (stage_->op == Op::Scatter ? stage_->parts[rank_].length : whole_bytes()) >=
-                 kLargeOutputBytes);
+  has_root() ? copy_bytes(to, from, bytes, past_cache_) : copies_.add(to, from, bytes, past_cache_);
+}
+
+// Lines that have just been read as input are cheaper to write where they are.
+bool BoardCollectives::is_output_cold() const {
+  switch (stage_->op) {
+    case Op::Scatter:
+      return stage_->parts[rank_].length >= kLargeOutputBytes;
+    case Op::AllToAll:
+      return in_ != out_ && stage_->received.longest() * size_ >= kLargeOutputBytes;
+    default:
+      return whole_bytes() >= kLargeOutputBytes;
+  }
 }
 
 void BoardCollectives::collect_sources(const std::byte* mine) {

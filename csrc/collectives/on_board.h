@@ -46,6 +46,7 @@ class BoardCollectives {
   void deal(const Parts& parts, Piece piece);
   void copy_in(std::byte* to, const std::byte* from, size_t bytes);
   void copy_out(std::byte* to, const std::byte* from, size_t bytes);
+  bool is_output_cold() const;
   void collect_sources(const std::byte* mine);
   void reduce(size_t bytes, std::byte* to, std::byte* also_to = nullptr);
 
@@ -68,6 +69,7 @@ class BoardCollectives {
   const Signature* signature_ = nullptr;
   std::byte* out_ = nullptr;
   const std::byte* in_ = nullptr;
+  bool past_cache_ = false;
 };
 
 }  // namespace mixcomm

@@ -16,10 +16,11 @@ namespace mixcomm {
 // two start at the same address.
 class CopyBatch {
  public:
-  void add(std::byte* to, const std::byte* from, size_t bytes) {
+  void add(std::byte* to, const std::byte* from, size_t bytes, bool past_cache = false) {
     if (bytes == 0 || to == from) return;
     if (count_ == copies_.size()) flush();
-    copies_[count_] = {to, from};
+    copies_[count_] = {to, from,
+                       past_cache && reinterpret_cast<uintptr_t>(to) % kStreamAlignment == 0};
     lengths_[count_++] = bytes;
   }
 
@@ -29,7 +30,8 @@ class CopyBatch {
     shared = count_ > 1 && shared >= kShortCopy ? shared / kCacheLine * kCacheLine : 0;
     if (shared > 0) kernels().copy_together(copies_.data(), count_, shared);
     for (size_t i = 0; i < count_; ++i) {
-      copy_bytes(copies_[i].to + shared, copies_[i].from + shared, lengths_[i] - shared);
+      const auto [to, from, past_cache] = copies_[i];
+      copy_bytes(to + shared, from + shared, lengths_[i] - shared, past_cache);
     }
     count_ = 0;
   }

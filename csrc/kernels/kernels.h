@@ -13,7 +13,9 @@ inline constexpr size_t kShortCopy = 1024;
 struct Copy {
   std::byte* to;
   const std::byte* from;
+  bool past_cache;  // needs `to` to be a multiple of kStreamAlignment
 };
+inline constexpr size_t kStreamAlignment = 16;
 
 // Combines `bytes` of each source, in order. A destination may be exactly one of the sources.
 struct ReduceArgs {

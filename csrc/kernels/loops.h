@@ -3,6 +3,10 @@
 // the linker cannot hand one set's instructions to another.
 #pragma once
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -59,8 +63,9 @@ V combine(V a, V b) {
 }
 
 // How far ahead of a stream its lines are asked for. The CPU's own prefetcher stops at each
-// page's end: with this, a 16 MiB all-reduce measured 10% faster.
-constexpr size_t kPrefetchBytes = 1024;
+// page's end: a 16 MiB all-reduce measured 10% faster with 1 KiB, and 1.2 to 1.4 times as fast
+// again with a whole page.
+constexpr size_t kPrefetchBytes = 4096;
 
 // A stretch of whole vectors.
 struct Whole {
@@ -135,6 +140,19 @@ void reduce(const ReduceArgs& shared_args) {
   }
 }
 
+#if defined(__SSE2__)
+void store_past_cache(std::byte* to, int v, Bits bits) {
+  __m128i halves[kVectorBytes / kStreamAlignment];
+  std::memcpy(halves, &bits, sizeof bits);
+  auto* place = reinterpret_cast<__m128i*>(to + v * kVectorBytes);
+  for (const __m128i half : halves) _mm_stream_si128(place++, half);
+}
+void finish_stores_past_cache() { _mm_sfence(); }
+#else
+void store_past_cache(std::byte* to, int v, Bits bits) { Whole{}.store(to, v, bits); }
+void finish_stores_past_cache() {}
+#endif
+
 template <size_t Count>
 void copy_streams(const Copy* shared_copies, size_t bytes) {
   Copy copies[Count];
@@ -149,8 +167,13 @@ void copy_streams(const Copy* shared_copies, size_t bytes) {
     }
 #pragma GCC unroll 12
     for (size_t i = 0; i < Count * kPerLine; ++i) {
-      Whole{}.store(copies[i / kPerLine].to + at, i % kPerLine, line[i]);
+      const Copy& copy = copies[i / kPerLine];
+      copy.past_cache ? store_past_cache(copy.to + at, i % kPerLine, line[i])
+                      : Whole{}.store(copy.to + at, i % kPerLine, line[i]);
     }
+  }
+  for (const Copy& copy : copies) {
+    if (copy.past_cache) return finish_stores_past_cache();
   }
 }
 
