@@ -28,13 +28,14 @@ import mixcomm.torch
 ROOT = Path(__file__).parents[1]
 HEADER = {"format": "mixcomm-convergence", "version": 1}
 
-# A million weights and a small batch: on 1 Gbit/s, most of a step is communication.
-MODEL = "--layers 2 --width 192 --context 32 --batch 2"
+MODEL = "--layers 2 --width 192 --context 32"
+# A core is slow beside the link: only with the smallest batch is 70% of a step communication.
+BATCH, TIMED_BATCH = 2, 1
 # Each rate is the best of three for the uncompressed optimizer; see docs/optimizers.md.
 ADAM_LR, LAMB_LR = 0.001, 0.004
 METHODS = {
     "Adam": f"--optimizer adam --lr {ADAM_LR}",
-    "1-bit Adam": f"--optimizer 1bit-adam --lr {ADAM_LR}",
+    "1-bit Adam": f"--optimizer 1bit-adam --warm-up 10 --lr {ADAM_LR}",
     "0/1 Adam": f"--optimizer 01-adam --lr {ADAM_LR}",
     "Adam, int8 hook": f"--optimizer adam --compress int8 --lr {ADAM_LR}",
     "LAMB": f"--optimizer lamb --lr {LAMB_LR}",
@@ -45,8 +46,9 @@ SEEDS = range(3)
 POINTS = 10
 
 
-def flags_of(args: argparse.Namespace, method: str, seed: int) -> str:
-    return f"{MODEL} {METHODS[method]} --steps {args.steps} --seed {seed} {args.flags}".strip()
+def flags_of(args: argparse.Namespace, method: str, seed: int, batch: int = BATCH) -> str:
+    run = f"--batch {batch} {METHODS[method]} --steps {args.steps} --seed {seed}"
+    return f"{MODEL} {run} {args.flags}".strip()
 
 
 def new_job(flags: str, group: dist.ProcessGroup | None = None) -> Any:
@@ -141,7 +143,8 @@ def whole_runs(args: argparse.Namespace) -> Figures:
     comm = mixcomm.torch.communicator()
 
     def timed(method: str, backend: str | None, steps: int) -> list[float]:
-        job = new_job(flags_of(args, method, 0), backend and dist.new_group(backend=backend))
+        group = dist.new_group(backend=backend) if backend else None
+        job = new_job(flags_of(args, method, 0, TIMED_BATCH), group)
         comm.barrier()
         start = time.perf_counter()
         for _ in range(steps):

@@ -95,9 +95,9 @@ class GPT(nn.Module):
 def averaging_optimizer(
     args: argparse.Namespace, model: nn.Module, group: Group
 ) -> torch.optim.Optimizer:
-    """These take the place of DDP. Their warm-up is the first 15% of the steps."""
-    warm_up = max(1, args.steps * 15 // 100)
-    # Ranks of 0/1 Adam meet at every step until half way, then every second, then every fourth.
+    """These take the place of DDP."""
+    warm_up = max(1, args.steps * args.warm_up // 100)
+    # After the warm-up, 0/1 Adam's ranks meet at every step, then every second, then every fourth.
     thinning = {
         "var_freeze_step": warm_up,
         "var_update_scaler": max(1, warm_up // 4),
@@ -151,6 +151,7 @@ def new_parser() -> argparse.ArgumentParser:
     optimizers = ["adam", "1bit-adam", "01-adam", "lamb", "1bit-lamb"]
     add = parser.add_argument
     add("--optimizer", choices=optimizers, default="adam", help="all but adam do without DDP")
+    add("--warm-up", type=positive, default=15, help="per cent of the steps before the freeze")
     add("--compress", choices=["1bit", "int8", "bf16", "fp16"], help="a codec for DDP's gradients")
     return parser
 
