@@ -1,10 +1,8 @@
-"""The terminal and the files of a measuring command. Only rank 0 uses them."""
+"""The terminal of a measuring command. Only rank 0 uses it."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -49,35 +47,3 @@ def progress_bar(output: Console) -> Iterator[Progress]:
     else:
         with progress:
             yield progress
-
-
-def check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise ValueError(f"cannot write {path}: it is a directory")
-    if not path.parent.is_dir():
-        raise ValueError(f"cannot write {path}: there is no directory {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: permission denied")
-
-
-def is_replaceable(path: Path) -> bool:
-    """False for a pipe or a device, which can be written only once."""
-    if Path("/dev") in path.absolute().parents[:2] and Path("/dev/shm") not in path.parents:
-        return False  # /dev/stdout may lead to a regular file, which the shell holds open.
-    return (path.is_file() or not path.exists()) and os.access(path.resolve().parent, os.W_OK)
-
-
-def replace_file(path: Path, text: str) -> None:
-    """In one step where that is possible, so that a kill leaves the old text or the new."""
-    if not is_replaceable(path):
-        path.write_text(text)
-        return
-    target = path.resolve()
-    draft = target.with_name(f".mixcomm-{os.urandom(8).hex()}")
-    try:
-        draft.write_text(text)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

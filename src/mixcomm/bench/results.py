@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from mixcomm.bench.output import replace_file
+from mixcomm.files import replace_file
 
 FORMAT = "mixcomm-bench"
 VERSION = 1

@@ -25,11 +25,12 @@ from mixcomm.bench.formats.nccl_tests import NcclTests
 from mixcomm.bench.formats.table import Table
 from mixcomm.bench.harness import Harness, Method
 from mixcomm.bench.operations import Case
-from mixcomm.bench.output import check_writable, is_replaceable, open_console, progress_bar
+from mixcomm.bench.output import open_console, progress_bar
 from mixcomm.bench.plan import Plan
 from mixcomm.bench.results import Outcome, Result, Skipped, write_csv, write_json
 from mixcomm.bench.sizes import format_size
 from mixcomm.bench.transports import NO_NETWORK
+from mixcomm.files import check_writable, is_replaceable
 from mixcomm.launch.environment import Placement
 
 _PRINTERS: dict[str, type[Printer]] = {"table": Table, "ds_bench": DsBench, "nccl-tests": NcclTests}

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from mixcomm.bench.output import check_writable, open_console
+from mixcomm.bench.output import open_console
 from mixcomm.cli.common import integer, launched_as, start_ranks
+from mixcomm.files import check_writable
 from mixcomm.launch.environment import Placement, detect
 
 _SECONDS = 20  # With start-up and the last call's overrun, that stays under 30.

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mixcomm.bench import network
-from mixcomm.bench.output import check_writable, open_console, replace_file
+from mixcomm.bench.output import open_console
 from mixcomm.bench.sizes import describe_route
+from mixcomm.files import check_writable, replace_file
 from mixcomm.launch.environment import Placement, detect
 from mixcomm.launch.local import find_mpirun
 from mixcomm.settings import VARIABLES, Settings, load_settings

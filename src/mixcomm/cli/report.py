@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from mixcomm.cli.common import integer
+from mixcomm.files import replacing
 
 _REGRESSED = 3  # 1 and 2 are for errors, so a script can tell a verdict from a failure.
 _TOLERANCE_PERCENT = 10.0
@@ -71,7 +72,7 @@ def _merge_trace(args: argparse.Namespace) -> int:
     trace = read_trace(path)
     output = args.json or directory / f"{re.sub(r'[^A-Za-z0-9-]', '_', trace.run)}.perfetto.json"
     export.check_outputs([output], list(directory.glob("*.trace")))
-    with export.replacing(output) as file:
+    with replacing(output) as file:
         timeline.write_timeline(trace, file)
     print(*timeline.summarise(trace), sep="\n")
     print(f"Wrote {output}. Open it at https://ui.perfetto.dev.")
@@ -104,7 +105,7 @@ def _compare(args: argparse.Namespace) -> int:
         report.findings += baseline.judge(report.runs, earlier, percent / 100)
     report.findings = findings.by_severity(report.findings)
     for path, write in writers:
-        with export.replacing(path) as file:
+        with replacing(path) as file:
             write(report, file)
     try:
         terminal.show(report, Console())

@@ -10,12 +10,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from mixcomm.bench.output import replace_file
 from mixcomm.doctor.facts import Facts
 from mixcomm.doctor.findings import judge
 from mixcomm.doctor.findings.base import Finding, duration, rate
 from mixcomm.doctor.findings.calls import warm_up_calls
 from mixcomm.errors import name_ranks
+from mixcomm.files import replace_file
 from mixcomm.routing.router import describe_layout
 from mixcomm.routing.table import layout_of
 

@@ -2,16 +2,13 @@
 
 import csv
 import json
-import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TextIO
 
-from mixcomm.bench.output import check_writable, is_replaceable
 from mixcomm.bench.results import FORMAT, VERSION, Times
+from mixcomm.files import check_writable
 from mixcomm.report.model import TIMES, Report, Row, Run
 
 _ROW_KEYS = [field.name for field in fields(Row)]
@@ -33,26 +30,6 @@ def _same_file(one: Path, other: Path) -> bool:
     if one.exists() and other.exists():
         return one.samefile(other)
     return one.resolve() == other.resolve()
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    in_place = not is_replaceable(path)
-    target = path if in_place else path.resolve()
-    draft = target if in_place else target.with_name(f".mixcomm-{os.urandom(8).hex()}")
-    try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        if not in_place:
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if not in_place:
-            draft.unlink(missing_ok=True)
 
 
 def write_json(report: Report, file: TextIO) -> None:

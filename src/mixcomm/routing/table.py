@@ -1,8 +1,6 @@
 """The tuning table, and its file."""
 
 import json
-import os
-import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mixcomm.backends import KINDS, NAMES
+from mixcomm.files import replace_file
 from mixcomm.settings import MOST_TCP_STREAMS
 
 FORMAT, VERSION = "mixcomm-tuning", 1
@@ -66,21 +65,7 @@ class Table:
         }
 
     def write(self, path: Path) -> None:
-        """Replace the file in one step, so that a failure leaves the old one as it was."""
-        target = path.resolve()
-        draft = target.with_name(f".mixcomm-{os.urandom(8).hex()}")
-        try:
-            with draft.open("x") as file:
-                file.write(json.dumps(self.to_json(), indent=1) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        except OSError as error:
-            raise ValueError(f"cannot write the tuning table {path}: {error.strerror}") from None
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, json.dumps(self.to_json(), indent=1) + "\n")
 
     @classmethod
     def read(cls, path: str) -> "Table":

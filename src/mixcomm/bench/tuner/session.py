@@ -20,13 +20,14 @@ from mixcomm.bench.contenders.runtime import Runtime
 from mixcomm.bench.devices import Device, open_device
 from mixcomm.bench.dtypes import DType
 from mixcomm.bench.harness import Harness
-from mixcomm.bench.output import check_writable, open_console, progress_bar
+from mixcomm.bench.output import open_console, progress_bar
 from mixcomm.bench.referee import ControlReferee, Referee
 from mixcomm.bench.tuner import streams
 from mixcomm.bench.tuner.report import show_routes, show_stream_times, show_times
 from mixcomm.bench.tuner.tournament import SCREENING, Tournament
 from mixcomm.bench.tuner.verdicts import Contest
 from mixcomm.errors import CommError
+from mixcomm.files import check_writable
 from mixcomm.launch.environment import Placement
 from mixcomm.routing import Layout, Router, Table
 from mixcomm.routing.router import describe_layout
