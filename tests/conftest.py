@@ -4,6 +4,13 @@ import functools
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A folder's tests share their ranks, so they go to one worker."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else []:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(3)` is a pool shared by all tests, which must leave its communicator working."""
