@@ -77,13 +77,6 @@ def own_hosts(ranks_per_host, **options):
     return launch
 
 
-def mpirun_ranks_on(cluster, ranks_per_host=1):
-    """A `launch` that has Open MPI start ranks on all the cluster's hosts."""
-    return lambda size, address, store: _running(
-        cluster.mpirun(_rank_command(address), ranks_per_host=ranks_per_host)
-    )
-
-
 def _rank_command(address):
     return [sys.executable, "-m", "tests.support.rank", address]
 
