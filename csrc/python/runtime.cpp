@@ -98,6 +98,7 @@ void bind_runtime(nb::module_& module) {
              release_dropped_objects();
              return engine.submit_callback(as_task(callback));
            })
+      .def("set_delay", [](Engine& engine, double seconds) { engine.set_delay(Seconds(seconds)); })
       .def("perform", &Engine::perform, ReleaseGil())
       .def("take_entry", &Engine::take_entry)
       .def("check_library_calls", &Engine::check_library_calls)

@@ -39,6 +39,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // the same; the collectives that it makes run at once.
   std::shared_ptr<Work> submit_callback(std::function<void()> callback);
 
+  // Leaves the calls issued from now on to a thread that waits for them, for up to `delay`.
+  void set_delay(Seconds delay) { sequencer_.set_delay(delay); }
+
   // Uses up a place in the order, so that the peers' call is not paired with our next.
   void reject(Op op);
 

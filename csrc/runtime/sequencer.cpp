@@ -34,10 +34,18 @@ std::shared_ptr<Sequencer::Task> Sequencer::submit(std::function<void()> body, b
   if (!worker_.joinable() && !stopping_) {
     worker_ = start_background_thread("mixcomm-worker", [this] { serve(); });
   }
+  const auto due = delay_.count() ? Clock::now() + delay_ : kAtOnce;
+  const bool is_news = queue_.empty() || due < due_;
+  if (is_news) due_ = due;
   queue_.push_back(task);
   lock.unlock();
-  changed_.notify_one();
+  if (is_news) changed_.notify_one();
   return task;
+}
+
+void Sequencer::set_delay(Seconds delay) {
+  std::lock_guard lock(mutex_);
+  delay_ = std::chrono::duration_cast<Clock::duration>(delay);
 }
 
 void Sequencer::then(Task& task, std::function<void()> callback) {
@@ -89,7 +97,7 @@ void Sequencer::run(Task& task, std::unique_lock<std::mutex>& lock) {
   }
   runner_ = outer_runner;
   in_callback_ = outer_callback;
-  if (!queue_.empty() || stopping_) changed_.notify_one();
+  if (queue_.empty() ? stopping_ : is_due()) changed_.notify_one();
   if (error) std::rethrow_exception(error);
 }
 
@@ -99,12 +107,30 @@ void Sequencer::run_next(std::unique_lock<std::mutex>& lock) {
   run(*task, lock);
 }
 
+// False once there will be no more.
+bool Sequencer::await_work(std::unique_lock<std::mutex>& lock) {
+  while (!queue_.empty() || !stopping_) {
+    if (!queue_.empty() && !is_due()) {
+      changed_.wait_until(lock, Clock::time_point(due_));  // a copy, since `due_` may change
+    } else if (queue_.empty() || is_running()) {
+      changed_.wait(lock);
+      // Waking may have taken the core of a caller that was about to wait, and so to help. The
+      // callers have a core each, whereas the workers of two ranks often end up sharing one.
+      lock.unlock();
+      sched_yield();
+      lock.lock();
+    } else {
+      return true;
+    }
+  }
+  return false;
+}
+
 void Sequencer::serve() {
   for (;;) {
     try {
       std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return queue_.empty() ? stopping_ : !is_running(); });
-      if (queue_.empty()) return;
+      if (!await_work(lock)) return;
       run_next(lock);
     } catch (const std::exception&) {
       // The task has noted its failure for whoever waits for it.

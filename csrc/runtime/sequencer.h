@@ -44,6 +44,9 @@ class Sequencer {
 
   // What `body` throws goes to the thread that runs it; the worker drops it.
   std::shared_ptr<Task> submit(std::function<void()> body, bool is_callback);
+  // The worker leaves tasks that are submitted from now on to `help` for this long, unless one
+  // behind them is due sooner.
+  void set_delay(Seconds delay);
   // Runs `callback`, which must not throw, once `task` is done: here and now if it already is.
   void then(Task& task, std::function<void()> callback);
   // Runs queued tasks here until `task` is done, or another thread has the turn.
@@ -59,12 +62,18 @@ class Sequencer {
   void run(Task& task, std::unique_lock<std::mutex>& lock);
   void run_next(std::unique_lock<std::mutex>& lock);
   void serve();
+  bool await_work(std::unique_lock<std::mutex>& lock);
+  bool is_due() const { return stopping_ || due_ == kAtOnce || Clock::now() >= due_; }
   bool is_running() const { return runner_ != std::thread::id(); }
   bool in_callback_here() const { return in_callback_ && runner_ == std::this_thread::get_id(); }
+
+  static constexpr Clock::time_point kAtOnce{};
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<Task>> queue_;
+  Clock::duration delay_{};
+  Clock::time_point due_ = kAtOnce;  // when the worker takes up the queue
   std::thread::id runner_;
   bool in_callback_ = false;
   bool stopping_ = false;

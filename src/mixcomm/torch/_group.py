@@ -1,5 +1,6 @@
 """The ProcessGroup: torch's calls in the Communicator's terms."""
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -13,6 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from mixcomm import _core
 from mixcomm.communicator import Communicator
 from mixcomm.torch import _steps as steps
+from mixcomm.torch._backward import is_backward_itself
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._monitoring import monitored_barrier
 from mixcomm.torch._options import may_block, one_list, one_tensor, options, own_timeout, reduction
@@ -50,6 +52,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             return self._in_steps([x], opts, steps.sparse_all_reduce, x, op, factor)
         if factor is not None:
             return self._in_steps([x], opts, steps.premultiplied_sum, [x], factor)
+        if not may_block(opts) and x.is_cpu and is_backward_itself(sys._getframe().f_back):
+            with self._order.awaited_after_backward():
+                return self._call([x], opts, self.comm.all_reduce, x, op=op)
         return self._call([x], opts, self.comm.all_reduce, x, op=op)
 
     def allreduce_coalesced(self, tensors: list[Tensor], *given: Any, **named: Any) -> Work:

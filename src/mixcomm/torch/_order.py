@@ -1,10 +1,13 @@
 """Puts what runs beside a group's collectives at the same place in their order on every rank."""
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from mixcomm.communicator import Communicator
 from mixcomm.errors import CommError
@@ -14,6 +17,8 @@ _ADDED_LATE = (
     "made a collective from a future's callback that was added after the group's next call, "
     "so ranks could order the two differently: add the callback before that call"
 )
+# Seconds that a call waits for the end of backward, before the worker takes it after all.
+_DELAY = 0.1
 
 
 class Order:
@@ -63,6 +68,25 @@ class Order:
 
         self._open[id(future)] = future
         return self._after_the_queue(complete)
+
+    @contextmanager
+    def awaited_after_backward(self) -> Iterator[None]:
+        """Leave what is issued here to the thread that waits, if overlap would only slow it."""
+        if self._has_overlap_to_gain():
+            yield
+            return
+        self._engine.set_delay(_DELAY)
+        try:
+            yield
+        finally:
+            self._engine.set_delay(0)
+
+    def _has_overlap_to_gain(self) -> bool:
+        """Within a host a call is all work for the CPU, so it needs a core that backward leaves."""
+        if self._comm.local_size < self._comm.size:
+            return True
+        neighbours = getattr(dist.group.WORLD, "comm", self._comm).local_size
+        return len(os.sched_getaffinity(0)) > neighbours * torch.get_num_threads()
 
     def limit(self, timeout: timedelta) -> None:
         """Fail the group unless the calls made so far end within `timeout`."""

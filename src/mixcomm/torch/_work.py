@@ -77,12 +77,15 @@ class Work(dist.Work):
                 with torch.cuda.stream(_side_stream(gpus[0])):
                     return self._report_to(ended)
 
+            if for_ddp := is_backward_itself(sys._getframe().f_back):
+                after_backward(self._wait_before_ddp)
             if self.is_completed():
                 complete()
+            elif for_ddp and not gpus:
+                with self._order.awaited_after_backward():
+                    self._when_ended(complete)
             else:
                 self._when_ended(complete)
-            if is_backward_itself(sys._getframe().f_back):
-                after_backward(self._wait_before_ddp)
         return self._future
 
     def _wait_before_ddp(self) -> None:
