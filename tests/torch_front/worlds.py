@@ -1,30 +1,30 @@
 """Pools whose ranks are in a torch.distributed world, and comparisons with Gloo."""
 
 import os
+import secrets
+import tempfile
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 import mixcomm.torch  # noqa: F401
-from tests.support.hosts import INTERFACE, SUBNET
+from tests.support.hosts import INTERFACE
 
 TIMEOUT = timedelta(seconds=60)
-FIRST_HOST = SUBNET.replace("0/24", "1")
 
 
 def join(comm, backend="mixcomm", **arguments):
-    """Make a new world of the pool's ranks, which meet in a store of rank 0's."""
+    """Make a new world of the pool's ranks, which meet in a file."""
     if dist.is_initialized():
         dist.destroy_process_group()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if comm.local_size == comm.size else INTERFACE
-    port = torch.zeros(1, dtype=torch.int64)
-    if comm.rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        port[0] = store.port
-    comm.broadcast(port, 0)
-    if comm.rank != 0:
-        store = dist.TCPStore("127.0.0.1" if comm.host_index == 0 else FIRST_HOST, int(port))
+    # Not a TCPStore, which looks up the names of its peers and so may wait seconds for DNS.
+    name = torch.tensor(secrets.randbits(63))
+    comm.broadcast(name, 0)
+    # A pool removes its folder, but ranks that MPI has started are not told of it.
+    folder = os.environ.get("MIXCOMM_STORE") or tempfile.gettempdir()
+    store = dist.FileStore(f"{folder}/torch-store-{int(name):x}", comm.size)
     arguments = {"timeout": TIMEOUT} | arguments
     dist.init_process_group(backend, store=store, rank=comm.rank, world_size=comm.size, **arguments)
 
