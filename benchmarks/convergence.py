@@ -91,7 +91,9 @@ def new_runs(args: argparse.Namespace) -> Figures:
 
 
 def read_runs(path: Path) -> dict[str, Figures]:
-    kept = json.loads(path.read_text()) if path.exists() else HEADER | {"runs": {}}
+    if not path.exists():
+        return {}
+    kept = json.loads(path.read_text())
     if {key: kept.get(key) for key in HEADER} != HEADER:
         sys.exit(f"{path} is not a file of runs in this version: delete it, or name another")
     return dict(kept["runs"])

@@ -9,6 +9,7 @@ from torch import nn
 
 import mixcomm.torch
 from mixcomm.optim import OneBitAdam
+from tests.examples.test_training import prepare
 from tests.optim.training import (
     STEPS,
     each_optimizer,
@@ -114,6 +115,7 @@ def use_torch(comm, folder):
             assert optimizer._comm is mixcomm.torch.communicator()
             notice_ddp(comm)
             refuse_shards()
+            train_gpt()
         dist.destroy_process_group()
 
 
@@ -142,5 +144,18 @@ def refuse_shards():
         ZeroRedundancyOptimizer(new_params(shapes=[(3,), (3,)]), OneBitAdam)
 
 
-def test_default_ranks_ddp_and_sharding(own_ranks, tmp_path):
+def train_gpt():
+    names = ("1bit-adam", "01-adam", "lamb", "1bit-lamb", "adam --compress int8")
+    for name in names:
+        job, steps = prepare("gpt", f"--optimizer {name}")
+        first = job.validate()
+        for _ in range(steps):
+            job.step()
+        assert job.validate() < 0.9 * first, name
+    with pytest.raises(SystemExit, match="--compress is for DDP"):
+        prepare("gpt", "--optimizer lamb --compress int8")
+
+
+def test_default_ranks_ddp_sharding_and_the_example(own_ranks, tmp_path):
+    """One test, since each new rank takes seconds to import what torch's optimizers need."""
     own_ranks(2).run(use_torch, tmp_path)

@@ -17,7 +17,8 @@ class TwoStageOptimizer(AveragingOptimizer):
     def _advance(self, gradients: Gradients) -> None:
         if (used := self._agree(gradients)) is None:
             return
-        warming, frozen = [], []
+        warming: list[Run] = []
+        frozen: list[Run] = []
         for run in join(used):
             is_frozen = run.state["step"] >= run.group["freeze_step"]
             (frozen if is_frozen and not run.group.get("non_freeze") else warming).append(run)

@@ -61,8 +61,8 @@ class OneBitLamb(TwoStageOptimizer):
                 beta = group["coeff_beta"]
                 share = (1 - beta) / (1 - beta ** state["coeff_step"])
                 state["coeff"] += share * (coeff - state["coeff"])
-            if state["step"] == group["freeze_step"]:
-                state["fresh_variance"].copy_(state["variance"])
+            # Any step may be the last of the warm-up, since the program can lower `freeze_step`.
+            state["fresh_variance"].copy_(state["variance"])
             slot.descend(float(group["lr"]) * coeff)
 
     def _set_momentum(self, run: Run, update: Tensor, divisors: Tensor) -> None:
