@@ -114,12 +114,16 @@ def test_a_low_limit_on_open_files_that_may_be_raised(backend):
     assert_works(run_job(set_up, MIXCOMM_BACKEND=backend))
 
 
-@pytest.mark.parametrize("backend", ["native", "tcp"])
-def test_running_out_of_open_files_later(backend):
-    script = """
-        import contextlib, os, resource, numpy as np, mixcomm
+@pytest.mark.parametrize(
+    ("backend", "path_changes"), [("native", False), ("tcp", False), ("tcp", True)]
+)
+def test_running_out_of_open_files_later(backend, path_changes):
+    script = f"""
+        import contextlib, importlib, os, resource, numpy as np, mixcomm
         with mixcomm.init(timeout=25) as comm:
             if comm.rank == 1:
+                if {path_changes}:
+                    importlib.invalidate_caches()
                 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
                 with contextlib.suppress(OSError):
                     while True:

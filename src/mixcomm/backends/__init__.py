@@ -3,6 +3,7 @@
 Asking imports none of them: a library is loaded only by a job that uses it.
 """
 
+import errno
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -54,7 +55,12 @@ class Availability:
 
 
 def survey() -> list[Availability]:
-    reasons = {name: kind.why_missing() for name, kind in KINDS.items()}
+    try:
+        reasons = {name: kind.why_missing() for name, kind in KINDS.items()}
+    except OSError as error:  # Python lists a directory on its path anew when that has changed.
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(error.errno, "Too many open files: raise the limit (ulimit -n)") from None
     return [
         Availability(name, reason is None, reason or KINDS[name].summary)
         for name, reason in reasons.items()
