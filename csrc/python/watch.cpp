@@ -51,12 +51,17 @@ nb::list totals(Journal& journal) {
 std::string locate_in_python(pthread_t thread) {
   if (!Py_IsInitialized()) return {};
   HoldingGil gil;
-  try {
-    const nb::object locate = nb::module_::import_("mixcomm.watch.places").attr("place_of");
-    return nb::str(locate(thread)).c_str();
-  } catch (const nb::python_error&) {
-    return {};
-  }
+  // Python code gives up the GIL, and may ask for it back while the interpreter shuts down. No
+  // destructor may run then, so the references are plain.
+  const nb::object place = nb::steal(take_gil_or_sleep([thread] {
+    PyObject* module = PyImport_ImportModule("mixcomm.watch.places");
+    PyObject* found = module ? PyObject_CallMethod(module, "place_of", "k", thread) : nullptr;
+    Py_XDECREF(module);
+    return found;
+  }));
+  const char* text = place.is_valid() ? PyUnicode_AsUTF8(place.ptr()) : nullptr;
+  PyErr_Clear();
+  return text ? text : "";
 }
 
 }  // namespace
