@@ -56,6 +56,16 @@ class Camps {
   std::vector<Camp> camps_;
 };
 
+// Says in words what differs, where the calls show it only as a checksum.
+std::string explain_digests(std::vector<Signature> calls) {
+  if (calls[0].op == Op::AllToAll) return "";
+  for (Signature& call : calls) call.counts_digest = 0;
+  if (std::ranges::count(calls, calls[0]) != std::ssize(calls)) return "";
+  return calls[0].op == Op::AllReduce
+             ? "\n  Their lists differ in the tensors' sizes, dtypes or order."
+             : "\n  Their counts differ: every rank must pass the same list.";
+}
+
 std::string at_place(const Witness& witness) {
   return witness.place && !witness.place->empty() ? " at " + *witness.place : "";
 }
@@ -125,16 +135,19 @@ Stall explain(std::span<const Witness> witnesses, int me, const std::vector<int>
 std::optional<Failure> find_mismatch(std::span<const Witness> witnesses, uint32_t number) {
   for (uint32_t at = number - Position::kWindow + 1; at != number + 1; ++at) {
     Camps camps;
+    std::vector<Signature> calls;
     for (const Witness& witness : witnesses) {
       if (const Signature* call = witness.position ? witness.position->find(at) : nullptr) {
         camps.add(call->describe(), witness.world_rank);
+        calls.push_back(*call);
       }
     }
     if (camps.size() < 2) continue;
     std::vector<int> odd = camps.ranks(camps.ranks().size() / 2);
     std::string message = "ranks disagree on " + name_call(at);
     if (odd.size() < camps.ranks().size()) message += ", with " + name_ranks(odd) + " out of line";
-    return Failure{Failure::Kind::Mismatch, std::move(odd), message + ":" + camps.list()};
+    message = message + ":" + camps.list() + explain_digests(std::move(calls));
+    return Failure{Failure::Kind::Mismatch, std::move(odd), message};
   }
   return std::nullopt;
 }

@@ -234,8 +234,7 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Send `x` to `dst`. It may block until a receive with the same tag matches it."""
-        work = self._transfer(self._check.send(x, dst, tag), True, backend, async_op)
-        return work if async_op else work.wait()
+        return self._transfer([self._check.send(x, dst, tag)], [], backend, async_op)
 
     @_shortcut(tensors=1)
     def recv(
@@ -248,8 +247,8 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """Receive into `x` from `src`, or from any rank if it is None; return the sender's rank."""
-        work = self._transfer(self._check.recv(x, src, tag), False, backend, async_op)
-        return work if async_op else work.wait()
+        message = self._check.recv(x, src, tag)
+        return self._transfer([], [message], backend, async_op, returns_sender=True)
 
     def exchange(
         self,
@@ -262,9 +261,7 @@ class Communicator:
         """Make all these sends and receives, each a (tensor, peer) with tag 0, at the same time."""
         outgoing = [self._check.send(x, dst, 0) for x, dst in _pairs(sends, "sends")]
         incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
-        posted = self._dispatcher.post(outgoing, incoming, backend, bool(async_op))
-        work = Work(posted, self, returns_sender=False)
-        return work if async_op else work.wait()
+        return self._transfer(outgoing, incoming, backend, async_op)
 
     @_shortcut(tensors=0)
     def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":
@@ -364,10 +361,22 @@ class Communicator:
             return Work(self._dispatcher.submit(call, name), self, returns_sender=False)
         return self._dispatcher.run(call, name)
 
-    def _transfer(self, message: Message, sending: bool, name: str | None, async_op: bool) -> Work:
-        sends, recvs = ([message], []) if sending else ([], [message])
-        posted = self._dispatcher.post(sends, recvs, name, bool(async_op))
-        return Work(posted, self, returns_sender=not sending)
+    def _transfer(
+        self,
+        sends: list[Message],
+        recvs: list[Message],
+        name: str | None,
+        async_op: bool,
+        returns_sender: bool = False,
+    ) -> Any:
+        try:
+            posted = self._dispatcher.post(sends, recvs, name, bool(async_op))
+            work = Work(posted, self, returns_sender)
+            return work if async_op else work.wait()
+        except (KeyboardInterrupt, SystemExit):
+            # A receive that stayed posted would take the message of the next one.
+            self._control.group.abort("was interrupted in a send or receive")
+            raise
 
 
 def start(

@@ -38,6 +38,11 @@ def test_the_odd_rank_and_both_calls_are_named(pool):
         assert all(word in str(error) for error in errors for word in words)
 
 
+def test_a_difference_in_counts_is_put_in_words(pool):
+    for error in pool.run(error_in_a_copy, disagree, "all_gather counts", [0]):
+        assert "Their counts differ" in str(error)
+
+
 def differ_in_root(comm):
     x = np.full(4, comm.rank)
     try:
@@ -101,6 +106,16 @@ def check_on_rank_2_alone(world):
 
 def test_one_rank_turns_checking_on_for_all(ranks):
     assert_blame(ranks(3).run(check_on_rank_2_alone), MismatchError, [0])
+
+
+def broadcast_too_much(comm):
+    comm.broadcast(np.ones(8 if comm.rank == 0 else 4), 0, backend="mpi")
+    comm.barrier()
+
+
+def test_a_librarys_error_does_not_blame_the_rank_that_got_it():
+    with RankPool(3, launch=mpi_ranks) as pool:
+        assert_blame(pool.run(error_of, broadcast_too_much), MismatchError, [0])
 
 
 def be_routed_apart(world, table):

@@ -11,6 +11,10 @@ from mixcomm.backends.transfers import Postman, report_failure
 from mixcomm.control import Control
 from mixcomm.errors import CommError
 
+# Seconds. A library's error in a collective often stems from a mismatch, and this rank need not be
+# the odd one. The watchdog takes up to this long to say who is, if it has to wait for latecomers.
+_DIAGNOSIS_TIME = 3.0
+
 
 def start(
     name: str, find: Callable[[], type[Library]], control: Control, engine: _core.Engine
@@ -22,8 +26,8 @@ def start(
     kind = find()
     if not kind.cancellable and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _core.count_interrupts()
-    group.set_uncancellable(not kind.cancellable)
     try:
+        group.set_uncancellable(not kind.cancellable)
         library = kind(control)
     except Exception as error:
         report_failure(group, kind.name, error)
@@ -51,13 +55,16 @@ class Adapter:
         set_uncancellable = group.set_uncancellable
 
         def run(out: Bytes, x: Bytes) -> None:
-            set_uncancellable(uncancellable)
             try:
+                set_uncancellable(uncancellable)
                 steps(out, x)
             except Exception as error:
                 set_uncancellable(False)
-                report_failure(group, library.name, error)
+                report_failure(group, library.name, error, _DIAGNOSIS_TIME)
                 raise CommError(f"{library.name} failed: {error}") from error
+            except BaseException:
+                library.break_off()
+                raise
             finally:
                 set_uncancellable(False)
 

@@ -1,9 +1,11 @@
 """The `gloo` backend."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -35,9 +37,11 @@ class Gloo(ProcessGroupLibrary):
         super().__init__(control)
         kind: Any = c10d.ProcessGroupGloo
         options = kind._Options()
-        options._devices = _devices(control)
+        options._devices = devices = _devices(control)
         options._timeout = timedelta(seconds=min(control.timeout, NO_TIMEOUT.total_seconds()))
         options._threads = 1
+        self._device_count = len(devices)
+        self._requests: weakref.WeakSet[_Requests] = weakref.WeakSet()
         self._store = NoticeStore(self.group, self.name)
         self.process_group = kind(self._store, self.rank, self.size, options)
         self.process_group._set_default_timeout(NO_TIMEOUT)
@@ -60,6 +64,11 @@ class Gloo(ProcessGroupLibrary):
             raise
         work.wait()
 
+    def break_off(self) -> None:
+        self.disconnect()
+        with contextlib.suppress(RuntimeError):
+            self.barrier()  # Gloo's one thread fails this after the call that it was given before.
+
     def check_letter(self, peer: int | None, tag: int) -> None:
         if peer == self.rank or self.size == 1:
             raise ValueError("gloo: a rank cannot send to itself; use another backend for that")
@@ -75,16 +84,18 @@ class Gloo(ProcessGroupLibrary):
             for x, peer, tag in receives
         ]
         outgoing = [group.send([self.tensor(x)], peer, tag) for x, peer, tag in sends]
-        return _Requests(incoming, outgoing, self.disconnect)
+        requests = _Requests(incoming, outgoing, self.disconnect)
+        self._requests.add(requests)
+        requests.waiter.start()
+        return requests
 
     def disconnect(self) -> None:
         """End all that is in flight. Gloo cannot abort, but a timeout closes its connections."""
-        for peer in range(self.size):
+        tags = range(MAX_TAG, MAX_TAG - self._device_count, -1)  # A tag picks its interface.
+        for peer, tag in itertools.product(range(self.size), tags):
             if peer != self.rank and self.process_group is not None:
                 with contextlib.suppress(RuntimeError):
-                    unmatched = self.process_group.recv(
-                        [torch.empty(1, device="cpu")], peer, MAX_TAG
-                    )
+                    unmatched = self.process_group.recv([torch.empty(1, device="cpu")], peer, tag)
                     unmatched.wait(timedelta(milliseconds=1))
 
     def flush(self) -> None:
@@ -95,6 +106,10 @@ class Gloo(ProcessGroupLibrary):
             time.sleep(0.001)
 
     def close(self) -> None:
+        # Ctrl-C may have orphaned a thread, which would abort the process if it woke during exit.
+        for requests in list(self._requests):
+            if requests.waiter.is_alive():
+                requests.cancel()
         self.process_group = None
 
 
@@ -107,14 +122,14 @@ class _Requests:
         self.sender: int | None = None
         self._disconnect = disconnect
         self._error: RuntimeError | None = None
-        self._waiter = threading.Thread(
+        self._ended = False  # Before Python 3.13, Ctrl-C in `join` makes a thread look finished.
+        self.waiter = threading.Thread(
             target=self._wait_all, args=(incoming, outgoing), name="mixcomm-gloo", daemon=True
         )
-        self._waiter.start()
 
     def wait(self, seconds: float) -> bool:
-        self._waiter.join(seconds)
-        if self._waiter.is_alive():
+        self.waiter.join(seconds)
+        if self.waiter.is_alive() or not self._ended:
             return False
         if self._error:
             raise self._error
@@ -122,7 +137,7 @@ class _Requests:
 
     def cancel(self) -> None:
         self._disconnect()
-        self._waiter.join(_LINGER)
+        self.waiter.join(_LINGER)
 
     def _wait_all(self, incoming: list[Any], outgoing: list[Any]) -> None:
         try:
@@ -132,6 +147,7 @@ class _Requests:
                 self.sender = incoming[0]._source_rank()
         except RuntimeError as error:
             self._error = error
+        self._ended = True
 
 
 def _ends_soon(work: Any) -> bool:

@@ -117,6 +117,9 @@ class Library(Collectives):
     @abstractmethod
     def post(self, sends: Sequence[Letter], receives: Sequence[Letter]) -> Request: ...
 
+    def break_off(self) -> None:
+        """Let go of a collective's memory, wherever in it a signal handler has raised."""
+
     def flush(self) -> None:
         """Stay for as long as peers may need this rank to finish a call that it has left."""
 

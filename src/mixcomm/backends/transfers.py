@@ -21,11 +21,11 @@ GRACE = 0.5
 _BRISK_POLL, _BRISK_TIME, _IDLE_POLL = 0.0005, 1.0, 0.005
 
 
-def report_failure(group: _core.Group, name: str, error: Exception) -> None:
+def report_failure(group: _core.Group, name: str, error: Exception, grace: float = GRACE) -> None:
     """Fail the group for a library's error, unless a better explanation comes first."""
     if isinstance(error, CommError):
         group.fail(type(error).__name__, str(error), error.ranks)
-    deadline = time.monotonic() + GRACE
+    deadline = time.monotonic() + grace
     while not group.failed and time.monotonic() < deadline:
         time.sleep(NAP)
     me = group.world_ranks[group.rank]
@@ -198,13 +198,13 @@ class Batch:
             for buffer, _, _ in sends
         ]
         self._incoming = [_stage(library, buffer, False) for buffer, _, _ in receives]
+        _UNFINISHED.add(self)
         try:
             self._request = library.post(
                 [(s.view(), m[1], m[2]) for s, m in zip(self._outgoing, sends, strict=True)],
                 [(s.view(), m[1], m[2]) for s, m in zip(self._incoming, receives, strict=True)],
             )
         except Exception as error:
-            _ABANDONED.append(self)
             self._report(error)
             self._group.check()
 
@@ -271,6 +271,7 @@ class Batch:
             for index, entry in enumerate(self._entries):
                 entry.end(True, self.sender() if index == 0 and self.receives else None)
             self.succeeded = self.ended = True
+            _UNFINISHED.discard(self)
             self._claims.withdraw()
             return
         if self._error is None:
@@ -308,7 +309,6 @@ class Batch:
 
     def _give_up(self) -> None:
         if not self.ended:
-            _ABANDONED.append(self)
             self._request.cancel()
             for entry in self._entries:
                 entry.end(False)
@@ -342,5 +342,5 @@ class Batch:
         return [self._group.world_ranks[rank] for rank in ranks]
 
 
-# A library may still touch the memory of a transfer that it could not cancel.
-_ABANDONED: list[Batch] = []
+# A library may still touch the memory of a transfer that failed, or whose caller was interrupted.
+_UNFINISHED: set[Batch] = set()
