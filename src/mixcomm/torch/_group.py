@@ -35,7 +35,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, comm: Communicator, store: dist.Store) -> None:
+    def __init__(self, comm: Communicator, store: c10d.Store) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm
         self._store = store
@@ -196,7 +196,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def set_timeout(self, timeout: timedelta) -> None:
         raise NotImplementedError(f"a group's timeout is fixed: make one with timeout={timeout!r}")
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     @property

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from mixcomm import _core
 from mixcomm.backends import check_name
@@ -60,7 +61,7 @@ def _read_options(pg_options: Any) -> dict[str, Any]:
 
 
 def _subgroup(
-    world: Communicator, members: Sequence[int], settings: Settings, store: dist.Store
+    world: Communicator, members: Sequence[int], settings: Settings, store: Store
 ) -> Communicator:
     """`split`, but agreed in the store, since the ranks that are left out take no part.
 

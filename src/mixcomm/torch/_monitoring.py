@@ -2,15 +2,13 @@
 
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from mixcomm.communicator import Communicator
 from mixcomm.errors import name_ranks
 
 
-def monitored_barrier(
-    comm: Communicator, store: dist.Store, timeout: timedelta, name_all: bool
-) -> None:
+def monitored_barrier(comm: Communicator, store: Store, timeout: timedelta, name_all: bool) -> None:
     """Each rank leaves a mark in `store` for as long as it waits."""
     marks = [f"mixcomm/at-barrier-{rank}" for rank in comm.world_ranks]
     store.set(marks[comm.rank], "")

@@ -2,5 +2,5 @@
 
 import torch
 
-if torch.__version__ < (2, 8):
+if torch.__version__ < "2.8":
     raise ImportError(f"mixcomm.torch needs torch 2.8 or newer, but this is {torch.__version__}")

@@ -121,7 +121,7 @@ class Transfer(Work):
 
     def source_rank(self) -> int:
         self.wait()
-        sender = self.handle and self.handle.sender()
+        sender = None if self.handle is None else self.handle.sender()
         if sender is None:
             raise RuntimeError("only a receive has a source rank")
         return sender
