@@ -98,6 +98,8 @@ def test_the_late_rank_is_named(ranks):
     # A root that leaves early is quick, and not late.
     assert by_kind(rows)["broadcast", "native", 3, 32]["late_rank"] == 1
     assert "1 (100%)" in printed
+    (line,) = (line for line in printed.splitlines() if line.startswith("all_reduce"))
+    assert float(line.split()[7]) == pytest.approx(row["algbw_GBps"], rel=0.01)
 
 
 def in_subgroups(comm):
@@ -118,6 +120,8 @@ def switched(comm):
     comm.logging = False
     comm.barrier()
     comm.logging = comm.rank == 1
+    if comm.rank == 0:
+        time.sleep(5 * DELAY)  # A row is that of the rank that spent longest.
     comm.barrier()
     with pytest.raises(TypeError, match="True or False"):
         comm.logging = "no"
