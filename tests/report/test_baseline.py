@@ -84,6 +84,26 @@ def test_few_and_scattered_samples_widen_the_noise():
     assert regressions(result(130, 2000), result(100, 2000))
 
 
+def sweep(factors, tail):
+    times = [factor * time for factor, time in zip(factors, TIMES, strict=True)]
+    spreads = [{"mean": time, "p50": time, "p99": tail * time} for time in times]
+    rows = (
+        {"bytes": 16 << at, "time_us": each, "samples": 2000} for at, each in enumerate(spreads)
+    )
+    return ours(*rows)
+
+
+def test_a_drifting_machine_is_no_regression_but_a_doubling_on_it_is():
+    steady, wandering = [1] * 16, [1.1, 1.2, 1.3, 1.4, 1.4, 1.3, 1.2, 1.1] * 2
+    before = sweep(steady, tail=2)
+    (note,) = judge(runs(sweep(wandering, tail=2)), runs(before), 0.1)
+    assert "The runs are noisy" in note.advice
+    assert regressions(sweep([2 * factor for factor in wandering], tail=2), before)
+    # Neither sign of drift is enough by itself.
+    assert regressions(sweep([1.3] * 16, tail=2), before)
+    assert regressions(sweep(wandering, tail=1.05), sweep(steady, tail=1.05))
+
+
 def test_each_library_is_held_against_itself_unless_it_replaces_another():
     slow = {"backend": "gloo", "time_us": {"mean": 900}}
     assert not regressions(ours({}, slow), ours({}, slow))

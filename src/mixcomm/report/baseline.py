@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import median
 
 from mixcomm.bench.sizes import format_size
@@ -17,6 +16,8 @@ _SIGMAS_TO_P99 = 2.33  # Of a normal distribution, as are the next two.
 _MEDIAN_ERROR = 1.25  # The standard error of a median, over that of a mean.
 _MEDIAN_STEP = 0.954  # The median distance between two draws, in sigmas.
 _FEWEST_FOR_SCATTER = 6
+# Chosen on 36 pairs of identical runs on a shared virtual machine. A doubling clears the limit.
+_DRIFT_SIGMAS, _MOST_DRIFT, _LONGEST_STRIDE = 5, 0.6, 3
 _RESOLUTION_US = 0.1
 _MOST_ALIKE = 100  # Keeps the search linear.
 _CALL_FIELDS = ("op", "dtype", "reduction", "root", "async_op", "ranks", "in_place", "sized")
@@ -35,6 +36,21 @@ class _Change:
         return self.now_us > self.before_us * (1 + noises * self.noise) + _RESOLUTION_US
 
 
+class _Pair:
+    """A series and its counterpart, at the sizes that both have."""
+
+    def __init__(self, old: Series, new: Series, sizes: list[int]) -> None:
+        self.old, self.new, self.sizes = old, new, sizes
+        self.rows = [(old.points[size], new.points[size]) for size in sizes]
+        self.statistic = shared_statistic(row for both in self.rows for row in both)
+        self.times = [(a.time_us[self.statistic], b.time_us[self.statistic]) for a, b in self.rows]
+
+    def steps(self, stride: int) -> list[float]:
+        """How far the change at each size is from that `stride` sizes on, as a logarithm."""
+        logs = [math.log(now / before) for before, now in self.times]
+        return [b - a for a, b in zip(logs, logs[stride:], strict=False)]
+
+
 def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> list[Finding]:
     """Each regression, then a summary. `tolerance` is the least noise assumed, as a share."""
     earlier = _Index(
@@ -44,19 +60,26 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> lis
     findings: list[Finding] = []
     compared = unmatched = 0
     reached: dict[int, set[int]] = defaultdict(set)
+    noises: list[float] = []
     for run in runs:
-        changes: dict[Call, tuple[Series, str, dict[int, _Change]]] = {}
+        pairs = []
         for series in series_of(run):
             old = earlier.counterpart(series)
             sizes = [size for size in series.points if old and size in old.points]
             compared, unmatched = compared + len(sizes), unmatched + len(series.points) - len(sizes)
             if old and sizes:
                 reached[id(old)].update(sizes)
-                changes[series.call] = (series, *_changes(old, series, sizes, tolerance))
-        for call, (series, statistic, own) in changes.items():
+                pairs.append(_Pair(old, series, sizes))
+        drift = _drift(pairs)
+        changes = {
+            pair.new.call: (pair, _changes(pair, max(tolerance, drift, _drift([pair]))))
+            for pair in pairs
+        }
+        for call, (pair, own) in changes.items():
             twin = changes.get(call._replace(in_place=not call.in_place))
-            if slower := list(_regressions(list(own.values()), twin[2] if twin else {})):
-                findings.append(_finding(series, statistic, slower))
+            if slower := list(_regressions(list(own.values()), twin[1] if twin else {})):
+                findings.append(_finding(pair.new, pair.statistic, slower))
+            noises += (change.noise for change in own.values())
     if not compared:
         raise ValueError(
             "the baseline shares no measurement with these results; they must agree in operation, "
@@ -67,7 +90,10 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> lis
     summary = f"{verdict}: {count(compared, 'measurement')} compared"
     if unmatched or missing:
         summary += f", {unmatched} only here, {missing} only in the baseline"
-    return [*findings, Finding("baseline", "note", baseline[0].file, f"{summary}.")]
+    advice = ""
+    if (usual := median(noises)) > tolerance:
+        advice = f"The runs are noisy: at most sizes, a slowdown under {usual:.0%} would not show."
+    return [*findings, Finding("baseline", "note", baseline[0].file, f"{summary}.", advice)]
 
 
 class _Index:
@@ -126,29 +152,47 @@ def _same_test(one: Run, other: Run) -> bool:
     return one.tool != other.tool or one.test == other.test
 
 
-def _changes(
-    old: Series, new: Series, sizes: list[int], tolerance: float
-) -> tuple[str, dict[int, _Change]]:
-    statistic = shared_statistic(series.points[size] for series in (old, new) for size in sizes)
-    times = [(old.points[s].time_us[statistic], new.points[s].time_us[statistic]) for s in sizes]
-    # A real change moves neighbouring sizes together. How far they move apart is noise.
-    steps = [abs(b - a) for a, b in pairwise(math.log(now / before) for before, now in times)]
-    scatter = median(steps) / _MEDIAN_STEP if len(sizes) >= _FEWEST_FOR_SCATTER else 0
+def _changes(pair: _Pair, least_noise: float) -> dict[int, _Change]:
+    if len(pair.sizes) >= _FEWEST_FOR_SCATTER:
+        # A real change moves neighbouring sizes together. How far they move apart is noise.
+        least_noise = max(least_noise, _SIGMAS * median(map(abs, pair.steps(1))) / _MEDIAN_STEP)
     changes = {}
-    for size, (before, now) in zip(sizes, times, strict=True):
-        sampling = math.hypot(*(_standard_error(series.points[size]) for series in (old, new)))
-        ranges = (_range(series.repeats[size], statistic) for series in (old, new))
-        noise = max(tolerance, _SIGMAS * scatter, _SIGMAS * sampling, *ranges)
-        changes[size] = _Change(size, before, now, noise)
-    return statistic, changes
+    for size, rows, (before, now) in zip(pair.sizes, pair.rows, pair.times, strict=True):
+        sampling = math.hypot(*map(_standard_error, rows))
+        ranges = (_range(series.repeats[size], pair.statistic) for series in (pair.old, pair.new))
+        changes[size] = _Change(size, before, now, max(least_noise, _SIGMAS * sampling, *ranges))
+    return changes
+
+
+def _drift(pairs: Sequence[_Pair]) -> float:
+    """How far the machine's own speed may have moved, which shifts whole stretches of a sweep.
+
+    It takes two signs: single calls have a long tail, and the change wanders from size to size.
+    """
+    tails = [_tail(row) for pair in pairs for both in pair.rows for row in both]
+    wander: list[float] = []
+    for pair in pairs:
+        # Strides stay short enough that a few sizes which really changed spoil under half.
+        strides = min((len(pair.sizes) - 2) // 3, _LONGEST_STRIDE)
+        for steps in map(pair.steps, range(1, strides + 1)):
+            trend = median(steps)
+            wander += (abs(step - trend) for step in steps)
+    if not wander:
+        return 0
+    sigma = min(median(wander) / _MEDIAN_STEP, 1)
+    return min(median(tails), math.expm1(_DRIFT_SIGMAS * sigma), _MOST_DRIFT)
+
+
+def _tail(row: Row) -> float:
+    """How far p99 lies above the median, as a share of it; 0 if the row does not say."""
+    known = {"p50", "p99"} <= row.time_us.keys()
+    return max(row.time_us["p99"] / row.time_us["p50"] - 1, 0) if known else 0
 
 
 def _standard_error(row: Row) -> float:
     """Of the row's time, as a share of it, as far as its percentiles show."""
-    if not {"p50", "p99"} <= row.time_us.keys():
-        return 0
     # A few stalls can lift p99 without limit, and barely move the median.
-    sigma = min(row.time_us["p99"] / row.time_us["p50"] - 1, 1) / _SIGMAS_TO_P99
+    sigma = min(_tail(row), 1) / _SIGMAS_TO_P99
     return _MEDIAN_ERROR * sigma / math.sqrt(row.samples or 20)
 
 
