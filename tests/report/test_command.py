@@ -209,6 +209,15 @@ def test_a_failed_write_leaves_the_old_file(report, monkeypatch):
     assert (os.listdir(), Path("old").read_text()) == (["old"], "kept")
 
 
+def test_a_redirected_input_is_not_overwritten(tmp_path):
+    (log := tmp_path / "log").write_text(sample("osu.log"))
+    with log.open() as file:
+        command = [sys.executable, "-m", "mixcomm", "report", "-", "--json", log]
+        done = subprocess.run(command, stdin=file, capture_output=True, text=True, timeout=60)
+    assert "one of the inputs" in done.stderr
+    assert log.read_text() == sample("osu.log")
+
+
 def test_from_a_pipe_to_an_ascii_terminal():
     done = subprocess.run(
         [sys.executable, "-m", "mixcomm", "report", "-", "--op", "AllReduce"],

@@ -136,6 +136,13 @@ def test_runs_do_not_overwrite_each_other(tmp_path):
     assert len(read_trace(older).ranks[0].calls) == 1
 
 
+def test_a_named_run_opens_beside_a_damaged_one(tmp_path):
+    trace_alone(tmp_path)
+    (good,) = tmp_path.iterdir()
+    (tmp_path / "old.rank0.trace").write_text("{")
+    assert read_trace(good).other_runs == ["old"]
+
+
 def test_version_1_opens():
     trace = read_trace(SAMPLE)
     assert (trace.size, sorted(trace.communicators.values())) == (2, [(0,), (0, 1), (1,)])
@@ -173,7 +180,13 @@ def test_a_file_cut_short_anywhere_opens_or_says_why(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2.*upgrade"), ({"rank": None}, "damaged"), ({"format": 1}, "not a")],
+    [
+        ({"version": 2}, "version 2.*upgrade"),
+        ({"rank": None}, "damaged"),
+        ({"size": 10**12}, "damaged.*size"),
+        ({"names": {"op": 3}}, "damaged.*names"),
+        ({"format": 1}, "not a"),
+    ],
 )
 def test_a_bad_header_is_refused_by_name(tmp_path, change, message):
     path = Path(shutil.copy(min(SAMPLE.iterdir()), tmp_path))

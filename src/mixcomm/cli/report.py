@@ -83,7 +83,7 @@ def _compare(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from mixcomm.report import baseline, export, findings, page, terminal
-    from mixcomm.report.readers import read_files
+    from mixcomm.report.readers import STANDARD_INPUT, read_files
 
     if args.tolerance is not None and not args.baseline:
         raise ValueError("--tolerance needs --baseline")
@@ -96,7 +96,10 @@ def _compare(args: argparse.Namespace) -> int:
         )
         if path
     ]
-    export.check_outputs([path for path, _ in writers], [*args.files, *(args.baseline or ())])
+    inputs = [*args.files, *(args.baseline or ())]
+    if STANDARD_INPUT in inputs and (redirected := Path("/dev/stdin")).is_file():
+        inputs.append(redirected)
+    export.check_outputs([path for path, _ in writers], inputs)
     report = read_files(args.files, args.op, args.ranks)
     report.findings += findings.examine(report.runs)
     if args.baseline:

@@ -77,7 +77,7 @@ def _side_by_side(comparison: Comparison, reference_label: str) -> Table:
 def _ratio(ratio: float | None) -> Cell:
     if ratio is None:
         return Cell("")
-    text = f"{figure(ratio) if ratio >= 0.1 else f'{ratio:.2g}'}x"
+    text = f"{figure(ratio)}x"
     if max(ratio, 1 / ratio) < _NOTABLE_RATIO:
         return Cell(text)
     return Cell(text, "slower" if ratio > 1 else "faster")

@@ -1,5 +1,6 @@
 """Text for people, and the one gate through which a file's text reaches them."""
 
+import math
 from collections.abc import Sequence
 
 from mixcomm.report.model import Finding, Network, Run
@@ -16,6 +17,8 @@ def plain(text: str, limit: int = 200) -> str:
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
+    if 1e-9 < value < 0.1:  # Two significant digits.
+        return f"{value:.{1 - math.floor(math.log10(value))}f}"
     return f"{value:.{2 if value < 100 else 1 if value < 1000 else 0}f}"
 
 

@@ -99,6 +99,10 @@ def _number(key: str, digits: int, scale: float = 1) -> Callable[[Row], str]:
     return lambda row: "-" if row[key] is None else f"{row[key] * scale:,.{digits}f}"
 
 
+def _rate(key: str) -> Callable[[Row], str]:
+    return lambda row: np.format_float_positional(row[key], 3, fractional=False, trim="-")
+
+
 def _late(row: Row) -> str:
     return "-" if row["late_rank"] is None else f"{row['late_rank']} ({row['late_share']:.0%})"
 
@@ -111,8 +115,8 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "count": _number("count", 0),
     "total ms": _number("total_us", 2, 1e-3),
     "mean us": _number("mean_us", 1),
-    "algbw GB/s": _number("algbw_GBps", 3),
-    "busbw GB/s": _number("busbw_GBps", 3),
+    "algbw GB/s": _rate("algbw_GBps"),
+    "busbw GB/s": _rate("busbw_GBps"),
 }
 _STRAGGLER_COLUMNS: dict[str, Callable[[Row], str]] = {
     "wait us": _number("wait_us", 1),

@@ -21,7 +21,8 @@ from mixcomm.watch.records import CALL, IS_CALL, IS_NOTE, READING, Clock, Record
 FORMAT, VERSION = "mixcomm-trace", 1
 
 _FILE_NAME = re.compile(r"(?P<run>.+)\.rank[0-9]+\.trace")
-_LONGEST_HEADER = 1 << 20
+_LONGEST_HEADER = _MOST_RANKS = 1 << 20
+_NAMED_FIELDS = ("op", "backend", "dtype", "reduction")
 
 
 def start_trace(control: Control, directory: str | None) -> None:
@@ -97,7 +98,7 @@ class Trace:
     names: dict[str, list[str]]
     """What the numbers in the calls' op, backend, dtype and reduction stand for."""
     other_runs: list[str]
-    """The directory's other runs, oldest first."""
+    """The directory's other runs."""
 
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
@@ -109,7 +110,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
             chosen = _peek(path)["run"]
             runs.setdefault(chosen, [path])
         elif runs:
-            chosen = list(runs)[-1]
+            chosen = max(runs, key=lambda run: _peek(runs[run][0])["started"])
         else:
             raise ValueError(
                 f"{path} holds no RUN.rankN.trace files: MIXCOMM_TRACE=DIR writes them"
@@ -129,12 +130,12 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
 
 
 def _find_runs(directory: Path) -> dict[str, list[Path]]:
-    """Oldest first. An empty file is that of a rank that was killed as it made it."""
+    """An empty file is that of a rank that was killed as it made it."""
     runs: dict[str, list[Path]] = {}
     for file in sorted(directory.iterdir()):
         if (name := _FILE_NAME.fullmatch(file.name)) and file.stat().st_size:
             runs.setdefault(name["run"], []).append(file)
-    return dict(sorted(runs.items(), key=lambda run: _peek(run[1][0])["started"]))
+    return runs
 
 
 def _peek(path: Path) -> dict[str, Any]:
@@ -155,9 +156,18 @@ def _read_header(file: BinaryIO) -> dict[str, Any]:
             f"version {VERSION}: upgrade mixcomm"
         )
     kinds = {"run": str, "started": float, "rank": int, "size": int, "host": str, "names": dict}
-    if wrong := [key for key, kind in kinds.items() if not isinstance(header.get(key), kind)]:
+    wrong = [key for key, kind in kinds.items() if not isinstance(header.get(key), kind)]
+    if not wrong and not 0 <= header["rank"] < header["size"] <= _MOST_RANKS:
+        wrong = ["size" if header["rank"] >= 0 else "rank"]
+    if not wrong and not all(_is_names(header["names"].get(field)) for field in _NAMED_FIELDS):
+        wrong = ["names"]
+    if wrong:
         raise ValueError(f"{file.name} is damaged: its header has no proper {wrong[0]!r}")
     return header
+
+
+def _is_names(names: object) -> bool:
+    return isinstance(names, list) and all(isinstance(name, str) for name in names)
 
 
 def _read_rank(path: Path) -> RankTrace:
@@ -169,7 +179,7 @@ def _read_rank(path: Path) -> RankTrace:
         notes = list(_parse_notes(records[records["kind"] == IS_NOTE]))
         readings = [(n.time, *map(int, n.text.split())) for n in notes if n.topic == "clock"]
         clock = Clock(np.array(readings, READING))
-        for field in ("op", "backend", "dtype", "reduction"):
+        for field in _NAMED_FIELDS:
             if calls[field].max(initial=0) >= len(header["names"][field]):
                 raise ValueError(f"a call has an unknown {field}")
     except (ValueError, KeyError, TypeError, OverflowError) as error:
