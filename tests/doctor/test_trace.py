@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm.watch.records import UNFINISHED
+from mixcomm.doctor.findings import judge
+from mixcomm.doctor.history import examine
+from mixcomm.watch.records import DONE, UNFINISHED
 from mixcomm.watch.trace import read_trace
 from tests.doctor.running import read, run_on, started_on
 
@@ -122,3 +124,49 @@ def test_a_killed_rank(hosts, tmp_path):
 
     next(traces.glob("*.rank2.trace")).unlink()
     assert "there is no file of rank 2" in read(traces)["meta"]["notes"][0]
+
+
+DIE = "os.kill(os.getpid(), 9)"
+
+
+@pytest.mark.parametrize(
+    ("programs", "blamed", "said"),
+    [
+        (("comm.barrier()", "busy()", f"when_in_a_call(0); {DIE}"), [2], "never entered"),
+        (("comm.barrier()", "busy()", "when_in_a_call(0)"), [2], "never entered"),
+        (("busy()", f"comm.recv(x, 0, async_op=True); {DIE}"), [1], "died or froze inside"),
+        (("comm.recv(x, None)", f"when_in_a_call(0); {DIE}"), [1], "a send for rank 0's recv"),
+        (("comm.all_reduce(x)", "comm.all_reduce(x[1:])", "comm.all_reduce(x)"), [1], "disagree"),
+        (("busy()", DIE), None, "rank 1 died"),
+    ],
+    ids=["killed", "exited", "in a receive", "any sender", "mismatch", "between calls"],
+)
+def test_a_rank_that_was_only_busy_is_not_blamed(tmp_path, monkeypatch, programs, blamed, said):
+    source = f"""
+        from mixcomm.watch.trace import read_trace
+
+        def watch(seen):
+            while not seen(read_trace(os.environ["MIXCOMM_TRACE"]).ranks):
+                time.sleep(0.01)
+
+        def when_in_a_call(rank):
+            watch(lambda ranks: (ranks[rank].calls["outcome"] == {UNFINISHED}).any())
+
+        def busy():
+            watch(lambda ranks: "failure" in [note.topic for note in ranks[comm.rank].notes])
+
+        comm.barrier()
+        watch(lambda ranks: all({DONE} in own.calls["outcome"] for own in ranks.values()))
+        exec({programs}[comm.rank])
+    """
+    hosts = [None] * len(programs)
+    with started_on(hosts, job(source), tmp_path, MIXCOMM_TRACE=str(tmp_path / "traces")) as ranks:
+        for rank in ranks:
+            rank.wait(60)
+    # On a loaded machine, the error may be slow to come.
+    monkeypatch.setattr("mixcomm.doctor.stalls._IN_FLIGHT_NS", 60 * 10**9)
+    facts = examine(read_trace(tmp_path / "traces"))
+    stuck = [finding for finding in judge(facts) if finding.kind == "stuck"]
+
+    assert [finding.ranks for finding in stuck] == ([blamed] if blamed else [])
+    assert said in (stuck[0].summary if blamed else facts.notes[0])

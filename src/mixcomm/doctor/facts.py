@@ -95,6 +95,8 @@ class Stall:
     lost: list[int]
     """The ranks whose trace ends inside it, while others lived to see it fail."""
     error: str | None
+    out_of_line: list[int] | None = None
+    """If the ranks made different calls: those in the minority, where there is one."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mixcomm.doctor.facts import Bursts, Facts, Place, Race, Series
-from mixcomm.doctor.stalls import find_stalls, is_collective
+from mixcomm.doctor.stalls import find_stalls, first_failure, is_collective
 from mixcomm.errors import name_ranks
 from mixcomm.watch.arrivals import Arrivals, compare_arrivals
 from mixcomm.watch.records import DONE, Records
@@ -55,6 +55,8 @@ def _place(rank: int, own: RankTrace) -> Place:
 
 
 def _notes(trace: Trace, facts: Facts) -> Iterator[str]:
+    if not facts.stalls and (failure := first_failure(trace)):
+        yield f"no call was stuck, but the run met an error: {failure.text}"
     if missing := set(range(trace.size)) - set(trace.ranks):
         yield (
             f"there is no file of {name_ranks(missing)}, so calls with them cannot be compared: "

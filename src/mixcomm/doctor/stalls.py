@@ -1,5 +1,6 @@
 """Finds the calls of a trace that did not finish, and who was missing from them."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,12 +9,14 @@ from mixcomm.bench.sizes import format_size
 from mixcomm.doctor.facts import Stall
 from mixcomm.errors import name_ranks
 from mixcomm.watch.records import DONE, FAILED, REJECTED, UNFINISHED, Records
-from mixcomm.watch.trace import Trace
+from mixcomm.watch.trace import Note, Trace
 
 # A rank that is alive writes to its trace about every 5 s.
 _SILENT_NS = 12_000_000_000
 # A job that is running, or was stopped, has calls in flight that are merely not over yet.
 _IN_FLIGHT_NS = 1_000_000_000
+# How the runtime's errors name the ranks at fault.
+_CULPRITS = re.compile(r"ranks? ([0-9]{1,9}(?:, [0-9]{1,9})*) (?:died|exited|aborted|out of line)")
 
 
 def find_stalls(trace: Trace) -> list[Stall]:
@@ -24,7 +27,15 @@ def find_stalls(trace: Trace) -> list[Stall]:
         calls_of = {rank: _calls_on(trace, rank, communicator) for rank in traced}
         found += _stalled_collective(trace, communicator, calls_of)
         found += _stalled_transfers(trace, communicator, calls_of)
+    found = found or list(_unanswered_receives(trace))
     return [stall for _, stall in sorted(found, key=lambda each: each[0])]
+
+
+def first_failure(trace: Trace, communicator: int | None = None) -> Note | None:
+    """The earliest error that any rank noted, on this communicator or on any."""
+    notes = (note for own in trace.ranks.values() for note in own.notes if note.topic == "failure")
+    wanted = (note for note in notes if communicator in (None, note.communicator))
+    return min(wanted, key=lambda note: note.time, default=None)
 
 
 def is_collective(calls: Records, trace: Trace) -> Records:
@@ -65,6 +76,17 @@ def _stalled_collective(
             waiting.pop(rank, None)
     lost = [r for r, c in waiting.items() if c["outcome"] == UNFINISHED and gave_up is not None]
     lost += [r for r in waiting if r not in lost and _fell_silent(trace, r)]
+    failure = first_failure(trace, communicator)
+    culprits = _culprits(_early_failure(trace, communicator, since))
+    if culprits and not set(culprits) & set(trace.communicators[communicator]):
+        return  # It only follows from an error on another communicator.
+    if _is_mismatch(failure) or not set(culprits) <= entries.keys():
+        excused = set(absent) - (set() if _is_mismatch(failure) else set(culprits))
+    else:  # Killing a job that hangs looks the same, unless the absent rank then went on.
+        excused = {r for r in absent if culprits and _closed(trace, r, communicator)}
+    excused -= {rank for rank, call in entries.items() if call["outcome"] == REJECTED}
+    absent = {rank: fate for rank, fate in absent.items() if rank not in excused}
+    lost = [r for r in culprits if r in waiting and waiting[r]["outcome"] == UNFINISHED] or lost
     waiting = {rank: call for rank, call in waiting.items() if rank not in lost} or waiting
     waited = max(_waited_ns(trace, rank, call) for rank, call in waiting.items())
     if absent or lost or gave_up is not None or waited >= _IN_FLIGHT_NS:
@@ -76,13 +98,14 @@ def _stalled_collective(
         )
         call_name = f"call {min(numbers)} of {_group(trace, communicator)} ({what})"
         error = _error(trace, communicator, list(waiting))
-        yield since, Stall(call_name, list(waiting), waited / 1e9, absent, lost, error)
+        odd = _culprits(failure) if _is_mismatch(failure) else None
+        yield since, Stall(call_name, list(waiting), waited / 1e9, absent, lost, error, odd)
 
 
 def _stalled_transfers(
     trace: Trace, communicator: int, calls_of: dict[int, Records]
 ) -> Iterator[tuple[int, Stall]]:
-    """Each rank's first send or receive whose other half was never posted."""
+    """Each rank's first send or receive whose other half was never posted, or in which it died."""
     members, ops = trace.communicators[communicator], trace.names["op"]
     for rank, own in calls_of.items():
         for call in _broken_off(own[~is_collective(own, trace)]):
@@ -98,11 +121,51 @@ def _stalled_transfers(
             same = own[(own["op"] == call["op"]) & (own["peer"] == call["peer"])]
             halves = theirs[theirs["op"] == ops.index(other)]
             halves = halves[np.isin(halves["peer"], [members.index(rank), -1])]
-            if (halves["tag"] == call["tag"]).sum() < (same["tag"] == call["tag"]).sum():
-                name = f"the {other} for rank {rank}'s {_describe(trace, call)}, tag {call['tag']}"
-                absent = {peer: _fate(trace, peer, communicator)}
-                yield int(call["entered"]), Stall(name, [rank], waited / 1e9, absent, [], error)
+            halves = halves[halves["tag"] == call["tag"]]
+            since, name = int(call["entered"]), _describe_transfer(trace, rank, call)
+            died = rank in _culprits(_early_failure(trace, communicator, since))
+            if died and call["outcome"] == UNFINISHED and _closed(trace, peer, communicator):
+                error = _error(trace, communicator, [peer])
+                yield since, Stall(name, [rank], waited / 1e9, {}, [rank], error)
                 break
+            if len(halves) < (same["tag"] == call["tag"]).sum():
+                name, absent = f"the {other} for {name}", {peer: _fate(trace, peer, communicator)}
+                yield since, Stall(name, [rank], waited / 1e9, absent, [], error)
+                break
+
+
+def _unanswered_receives(trace: Trace) -> Iterator[tuple[int, Stall]]:
+    """From any rank. Only a rank's last call counts, as one may be left open just in case."""
+    for rank, own in trace.ranks.items():
+        for call in _broken_off(own.calls[-1:]):
+            communicator, waited = int(call["communicator"]), _waited_ns(trace, rank, call)
+            error = _error(trace, communicator, [rank])
+            from_any = trace.names["op"][call["op"]] == "recv" and call["peer"] < 0
+            if from_any and (error or (call["outcome"] == UNFINISHED and waited >= _IN_FLIGHT_NS)):
+                peers = set(trace.communicators.get(communicator, ())) & set(trace.ranks) - {rank}
+                absent = {peer: _fate(trace, peer, communicator) for peer in peers}
+                name = f"a send for {_describe_transfer(trace, rank, call)}"
+                yield int(call["entered"]), Stall(name, [rank], waited / 1e9, absent, [], error)
+
+
+def _early_failure(trace: Trace, communicator: int, since: int) -> Note | None:
+    """An error that came before anybody had waited long, when an absent rank may just be busy."""
+    failure = first_failure(trace, communicator)
+    return failure if failure and failure.time - since < _IN_FLIGHT_NS else None
+
+
+def _culprits(failure: Note | None) -> list[int]:
+    named = _CULPRITS.search(failure.text) if failure else None
+    return [int(rank) for rank in named[1].split(", ")] if named else []
+
+
+def _is_mismatch(failure: Note | None) -> bool:
+    return failure is not None and failure.text.startswith("MismatchError")
+
+
+def _closed(trace: Trace, rank: int, communicator: int) -> bool:
+    notes = trace.ranks[rank].notes
+    return any((note.topic, note.communicator) == ("closed", communicator) for note in notes)
 
 
 def _waited_ns(trace: Trace, rank: int, call: Records) -> int:
@@ -122,9 +185,9 @@ def _fate(trace: Trace, rank: int, communicator: int) -> str:
         return f"was in {_describe(trace, call)} of {_group(trace, int(call['communicator']))}"
     done = own.calls[(own.calls["outcome"] == DONE) & (own.calls["backend"] != 0)]
     last = f"finished {_describe(trace, done[-1])} last" if len(done) else "made no call"
-    if any((note.topic, note.communicator) == ("closed", communicator) for note in own.notes):
+    if _closed(trace, rank, communicator):
         return f"{last}, and later closed the communicator or exited"
-    if _fell_silent(trace, rank):
+    if _fell_silent(trace, rank) or rank in _culprits(first_failure(trace, communicator)):
         return f"{last}, and then died or froze"
     return f"{last}, and entered no other"
 
@@ -133,6 +196,10 @@ def _describe(trace: Trace, call: Records) -> str:
     op, backend = (trace.names[field][call[field]] for field in ("op", "backend"))
     size = f" of {format_size(int(call['bytes']))}" if call["bytes"] and not call["uneven"] else ""
     return f"{op}{size} with {backend}" if call["backend"] else op
+
+
+def _describe_transfer(trace: Trace, rank: int, call: Records) -> str:
+    return f"rank {rank}'s {_describe(trace, call)}, tag {call['tag']}"
 
 
 def _group(trace: Trace, communicator: int) -> str:

@@ -31,6 +31,8 @@ def stuck(facts: Facts) -> Iterator[Finding]:
 
 def _explain(stall: Stall) -> tuple[list[int], str, str]:
     waited = f"{name_ranks(stall.waiting)} waited at least {duration(stall.waited_s * 1e6)}"
+    if not stall.waited_s:  # A rank notes the time only every few seconds.
+        waited = f"it was still open on {name_ranks(stall.waiting)}"
     if stall.absent:
         who = name_ranks(absent := sorted(stall.absent))
         fates = " ".join(f"Rank {rank} {stall.absent[rank]}." for rank in absent[:_MOST_OF_A_KIND])
@@ -45,6 +47,9 @@ def _explain(stall: Stall) -> tuple[list[int], str, str]:
         who = name_ranks(stall.lost)
         advice = f"Look at the output of {who}, and at its host's `dmesg` for a kill over memory."
         return stall.lost, f"{who.capitalize()} died or froze inside {stall.call}.", advice
+    if stall.out_of_line is not None:
+        advice = "Find why the op, size or dtype differs by rank here, or who skipped a call."
+        return stall.out_of_line, f"The ranks disagree on {stall.call}.", advice
     advice = "Check that all ranks make the same call here, and that the network is up."
     return [], f"No rank was absent from {stall.call}, but it did not finish; {waited}.", advice
 
