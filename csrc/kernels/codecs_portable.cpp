@@ -5,6 +5,7 @@
 constexpr size_t kVectorBytes = 16;
 
 #include "kernels/codec_loops.h"
+#include "kernels/half.h"
 #include "kernels/kernels.h"
 
 namespace mixcomm {
@@ -54,25 +55,11 @@ struct Portable {
   static void store_past_cache(float* to, Floats values) { write(to, 0, values); }
   static void finish_stores() {}
 
-  // The floating-point unit does the rounding, and moves the exponent.
-  struct Float16 {
+  struct Float16 : Halves<Floats, Bits> {
     static constexpr size_t kSize = 2;
-
-    static Floats widen(Bits half) {
-      const Bits magnitude = half & 0x7fff;
-      const Floats small = __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f;
-      const Floats large = (Floats)((magnitude << 13) + (224 << 23)) * 0x1p-112f;
-      return (Floats)((Bits)(magnitude < 0x400 ? small : large) | (half >> 15 << 31));
-    }
     static Floats load(const std::byte* from, size_t v) { return widen(load_shorts(from, v)); }
-
     static Floats store(std::byte* to, size_t v, Floats values) {
-      const Floats magnitude = kLesser((Floats)((Bits)values & 0x7fffffff), splat(0x1p16f));
-      // Adding a number 2^13 times as large leaves the eleven bits that a half keeps.
-      const Bits exponent = (Bits)kGreater(magnitude, splat(0x1p-14f)) >> 23;
-      const Bits digits = (Bits)(magnitude + (Floats)((exponent + 13) << 23)) & 0xfff;
-      const Bits number = ((exponent - 113) << 10) + digits;
-      const Bits half = (values == values ? number : Bits{} + 0x7e00) | ((Bits)values >> 31 << 15);
+      const Bits half = narrow(values);
       store_shorts(to, v, half);
       return widen(half);
     }
