@@ -1,9 +1,10 @@
 // What a block looks like on the wire, for each codec. The including file defines kVectorBytes.
 // As in loops.h, everything has internal linkage.
 //
-// A codec has kBytes, kFeedback, `encode(values, valid, block)` and a `Reader` of a block.
-// Values from `valid` on are zeros that `encode` may change. An inf or NaN among the values must
-// come out of the Reader as one or the other.
+// A codec has kBytes, kFeedback, `encode(values, valid, block, errors)` and a `Reader` of a block.
+// Values from `valid` on are zeros that `encode` may change. With kFeedback, `errors` gets the
+// values less what the Reader will give. An inf or NaN among the values must come out of the
+// Reader as one or the other.
 #pragma once
 
 #include <cstdint>
@@ -136,13 +137,22 @@ struct OneBit {
     return __builtin_sqrtf(fold_lanes(sum_by_halves(shifted), kPlus) / valid) / shift;
   }
 
-  static void encode(Block& values, size_t valid, std::byte* block) {
-    write(block, 0, root_mean_square(values, valid));
+  static Floats with_signs(Bits scale, Bits signs) {
+    return (Floats)(scale ^ (signs & 0x80000000));
+  }
+
+  static void encode(Block& values, size_t valid, std::byte* block, float* errors) {
+    const float scale = root_mean_square(values, valid);
+    write(block, 0, scale);
     for (size_t word = 0; word < kCodecBlock / 32; ++word) {
       uint32_t signs = 0;
 #pragma GCC unroll 8
-      for (size_t v = 0; v < kPerWord; ++v)
-        signs |= Isa::gather_bits(values[word * kPerWord + v] < 0) << (v * kLanes);
+      for (size_t i = 0; i < kPerWord; ++i) {
+        const size_t v = word * kPerWord + i;
+        const Ints negative = values[v] < 0;
+        signs |= Isa::gather_bits(negative) << (i * kLanes);
+        write(errors, v, values[v] - with_signs((Bits)splat(scale), (Bits)negative));
+      }
       write(block, 1 + word, signs);
     }
   }
@@ -153,7 +163,7 @@ struct OneBit {
 
     Floats operator[](size_t v) const {
       const Bits signs = Isa::spread_bits(read<uint32_t>(block, 1 + v / kPerWord), v % kPerWord);
-      return (Floats)(scale ^ (signs & 0x80000000));
+      return with_signs(scale, signs);
     }
   };
 };
@@ -165,7 +175,7 @@ struct Int8 {
   static constexpr size_t kBytes = kHeader + kCodecBlock;
   static constexpr bool kFeedback = true;
 
-  static void encode(Block& values, size_t valid, std::byte* block) {
+  static void encode(Block& values, size_t valid, std::byte* block, float* errors) {
     fill_from(values, valid, values[0][0]);
     Floats lows = values[0], highs = values[0];
     FiniteCheck finite;
@@ -190,6 +200,9 @@ struct Int8 {
       for (size_t i = 0; i < 4; ++i) levels[i] = Isa::nearest((values[v + i] - base) * per_step);
       Isa::store_clamped_bytes(block + kHeader + v * kLanes, levels);
     }
+    const Reader sent{block};
+#pragma GCC unroll 8
+    for (size_t v = 0; v < kVectors; ++v) write(errors, v, values[v] - sent[v]);
   }
 
   struct Reader {
@@ -208,7 +221,7 @@ struct Cast {
   static constexpr size_t kBytes = kCodecBlock * Element::kSize;
   static constexpr bool kFeedback = false;
 
-  static void encode(Block& values, size_t, std::byte* block) {
+  static void encode(Block& values, size_t, std::byte* block, float*) {
     for (size_t v = 0; v < kVectors; ++v) Element::store(block, v, values[v]);
   }
 

@@ -33,24 +33,21 @@ size_t offset_of(size_t index, Deal deal) {
 template <class Isa, class Codec, class Source>
 [[gnu::always_inline]] inline void emit(const Source& source, size_t index, size_t valid,
                                         Feedback feedback, std::byte* block) {
+  float* const errors = Codec::kFeedback ? feedback.errors + index * kCodecBlock : nullptr;
   Block values;
 #pragma GCC unroll 8
   for (size_t v = 0; v < kVectors; ++v) {
     values[v] = source(v);
     if constexpr (Codec::kFeedback) {
-      prefetch_beyond(feedback.errors + index * kCodecBlock, v * kVectorBytes);
-      const auto owed = read<Floats>(feedback.errors, index * kVectors + v);
+      prefetch_beyond(errors, v * kVectorBytes);
+      const auto owed = read<Floats>(errors, v);
       Isa::store_past_cache(feedback.backup + index * kCodecBlock + v * kLanes, owed);
       values[v] += owed;
     }
   }
   fill_from(values, valid, 0);
-  Codec::encode(values, valid, block);
+  Codec::encode(values, valid, block, errors);
   if constexpr (Codec::kFeedback) {
-    float* const errors = feedback.errors + index * kCodecBlock;
-    const typename Codec::Reader sent{block};
-#pragma GCC unroll 8
-    for (size_t v = 0; v < kVectors; ++v) write(errors, v, values[v] - sent[v]);
     for (size_t i = valid; i < kCodecBlock; ++i) errors[i] = 0;
   }
 }
@@ -81,8 +78,16 @@ template <class Isa, class Codec>
   const float reciprocal = 1 / args.divisor;
   for_blocks(args.count, [&](size_t index, size_t valid) {
     const std::byte* const blocks = args.payloads + index * Codec::kBytes;
-    Block total;
+    const auto emit_sum = [&](const auto& sum) {
+      emit<Isa, Codec>([&](size_t v) { return sum(v) * reciprocal; }, index, valid, args.feedback,
+                       args.payload + index * Codec::kBytes);
+    };
     const typename Codec::Reader first{blocks};
+    if (args.deal.parts == 2) {  // A pair needs no passes of its own.
+      const typename Codec::Reader second{blocks + args.deal.stride};
+      return emit_sum([&](size_t v) { return first[v] + second[v]; });
+    }
+    Block total;
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) total[v] = first[v];
     for (size_t source = 1; source < args.deal.parts; ++source) {
@@ -90,8 +95,7 @@ template <class Isa, class Codec>
 #pragma GCC unroll 8
       for (size_t v = 0; v < kVectors; ++v) total[v] += next[v];
     }
-    emit<Isa, Codec>([&](size_t v) { return total[v] * reciprocal; }, index, valid, args.feedback,
-                     args.payload + index * Codec::kBytes);
+    emit_sum([&](size_t v) { return total[v]; });
   });
   Isa::finish_stores();
 }

@@ -10,7 +10,6 @@ from mixcomm.compress._coder import Feedback, HostMemory, KernelCoder, new_error
 from mixcomm.compress._costs import codec_seconds, wire_bytes
 from mixcomm.compress._torch_coder import TorchCoder
 
-PARTS = 3
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -27,21 +26,21 @@ def awkward_blocks():
     return torch.cat([*scaled, noise + 1000, noise.relu(), noise * 0 - 3, noise[:77] + 9])
 
 
-def three_passes(coder, x, view):
+def three_passes(coder, x, view, parts):
     """Everything that is written in two calls, by a rank that is sent all of its own payloads."""
-    owned = blocks_in(blocks_in(len(x)) * BLOCK // PARTS) * BLOCK - 5
+    owned = blocks_in(blocks_in(len(x)) * BLOCK // parts) * BLOCK - 5
     width = blocks_in(owned) * coder.codec.block_bytes
     errors = [torch.from_numpy(new_errors(blocks_in(n) * BLOCK)) for n in (len(x), owned) * 2]
     sent, reduced = (
         Feedback(*map(view, errors[i::2])) if coder.codec.has_feedback else Feedback()
         for i in range(2)
     )
-    payloads, merged = (torch.full([n * width], 0xA5, dtype=torch.uint8) for n in (PARTS, 1))
+    payloads, merged = (torch.full([n * width], 0xA5, dtype=torch.uint8) for n in (parts, 1))
     out = torch.empty_like(x)
     for _ in range(2):
-        coder.encode(view(x), 0.5, sent, view(payloads), PARTS)
+        coder.encode(view(x), 0.5, sent, view(payloads), parts)
         coder.merge(view(payloads), owned, 3, reduced, view(merged))
-        finite = bool(coder.decode(view(payloads), PARTS, view(out)))
+        finite = bool(coder.decode(view(payloads), parts, view(out)))
     return finite, out, [payloads, merged, *errors, torch.as_tensor(coder.widen(view(x)))]
 
 
@@ -49,21 +48,22 @@ def as_array(x):
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
 
 
-def by_kernels(codec, x):
-    return three_passes(KernelCoder(CODECS[codec], HostMemory()), x, as_array)
+def by_kernels(codec, x, parts=3):
+    return three_passes(KernelCoder(CODECS[codec], HostMemory()), x, as_array, parts)
 
 
-def by_torch(codec, x):
-    return three_passes(TorchCoder(CODECS[codec], torch.device("cpu")), x, lambda each: each)
+def by_torch(codec, x, parts=3):
+    return three_passes(TorchCoder(CODECS[codec], torch.device("cpu")), x, lambda each: each, parts)
 
 
+@pytest.mark.parametrize("parts", [2, 3])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("codec", CODECS)
-def test_kernels_and_torch_operations_give_the_same_bits(kernels, codec, dtype):
+def test_kernels_and_torch_operations_give_the_same_bits(kernels, codec, dtype, parts):
     largest = 6e4 if codec == "fp16" or dtype == torch.float16 else torch.inf
     x = awkward_blocks().clamp(-largest / 2, largest / 2).to(dtype)
     (finite, out, written), (torch_finite, torch_out, theirs) = (
-        way(codec, x) for way in (by_kernels, by_torch)
+        way(codec, x, parts) for way in (by_kernels, by_torch)
     )
     assert finite
     assert torch_finite
