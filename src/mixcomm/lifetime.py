@@ -14,6 +14,10 @@ from mixcomm.errors import CommError
 class Companion(Protocol):
     """Makes calls for a communicator on others of its own, and ends with it."""
 
+    @property
+    def groups(self) -> Sequence[_core.Group]:
+        """Those in which peers may be waiting for it."""
+
     def is_idle(self) -> bool: ...
 
     def abort(self, reason: str) -> None: ...
@@ -52,7 +56,8 @@ def abandon_calls(
 ) -> None:
     """For a rank that is going down with `error`: its unfinished calls must not hold it up."""
     if isinstance(error, CommError) and error.ranks:
-        _pass_on(group, error)
+        for each in group, *(own for companion in companions for own in companion.groups):
+            _pass_on(each, error)
     if not (engine.is_idle() and all(companion.is_idle() for companion in companions)):
         abort(group, companions, f"raised {type(error).__name__} with calls unfinished")
 

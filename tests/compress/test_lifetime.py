@@ -93,6 +93,24 @@ def test_abort_reaches_the_calls_in_flight(layout):
     layout(2).run(abort_while_waiting)
 
 
+def give_up_elsewhere(comm):
+    """Rank 0 waits in the lane for rank 1, which goes down for what rank 2 did."""
+    with comm.split(comm.rank == 2) as pair, comm.split(comm.rank == 0) as other:
+        all_reduce = CompressedAllReduce(pair, "1bit")
+        work = all_reduce(noise(9, 0), async_op=True) if comm.rank == 0 else None
+        comm.barrier()
+        if comm.rank == 2:
+            other.abort()
+            return
+        with pytest.raises(mixcomm.CommError, match="rank 2 aborted") as caught, pair:
+            work.wait() if work else other.barrier()
+        assert caught.value.ranks == [2]
+
+
+def test_a_rank_that_gives_up_passes_the_cause_to_the_calls_in_flight(layout):
+    layout(3).run(give_up_elsewhere)
+
+
 def disagree(comm, codec, count):
     with comm.split(0) as group:
         codec, count = (codec, count) if comm.rank == 1 else ("bf16", 100)

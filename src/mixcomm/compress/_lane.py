@@ -24,7 +24,7 @@ class Lane:
 
     def __init__(self, parent: Communicator) -> None:
         self.memory = HostMemory()
-        self._groups = [parent._control.group]
+        self.groups = [parent._control.group]
         self._children: list[Communicator] = []
         self._pid = os.getpid()
         self._turn = threading.RLock()
@@ -60,7 +60,7 @@ class Lane:
     def admit(self) -> None:
         """Raise if no more calls can be made."""
         try:
-            for group in self._groups:
+            for group in self.groups:
                 group.refuse_if_unusable()
         except CommError:
             self._failure_is_known = True
@@ -101,7 +101,7 @@ class Lane:
 
     def abort(self, reason: str) -> None:
         self._failure_is_known = True
-        for group in self._groups:
+        for group in self.groups:
             group.abort(reason)
 
     def close(self) -> None:
@@ -127,7 +127,7 @@ class Lane:
         if child is not None:
             child._finalizer.detach()  # At exit it would close ahead of the calls that need it.
             self._children.append(child)
-            self._groups.append(child._control.group)
+            self.groups.append(child._control.group)
         return child
 
     def _perform(self, body: Body) -> None:
@@ -138,7 +138,7 @@ class Lane:
         except CommError as error:
             # A traceback would keep the parent alive.
             self._failure = self._failure or type(error)(str(error), error.ranks)
-            for group in self._groups:
+            for group in self.groups:
                 group.fail(type(error).__name__, str(error), error.ranks)
                 with contextlib.suppress(CommError):
                     group.check()  # so that the group's own `close` does not repeat it
@@ -171,7 +171,7 @@ class Job:
         self.ended.set()
 
     def await_end(self, timeout: float | None) -> bool:
-        self._lane._groups[0].refuse_forked_child()
+        self._lane.groups[0].refuse_forked_child()
         try:
             return self.ended.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
         except BaseException as error:
@@ -181,7 +181,7 @@ class Job:
             raise
 
     def is_completed(self) -> bool:
-        self._lane._groups[0].refuse_forked_child()
+        self._lane.groups[0].refuse_forked_child()
         return self.ended.is_set()
 
     def wait(self, timeout: float | None = None) -> bool:
