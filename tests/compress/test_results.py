@@ -133,6 +133,32 @@ def test_an_overflow_shows_everywhere_and_leaves_all_errors(pool, codec):
     pool.run(overflow, codec)
 
 
+def errors_that_overflow(comm, in_torch):
+    all_reduce = CompressedAllReduce(comm, "1bit")
+
+    def is_finite(value):
+        x = torch.full([600], value, dtype=torch.float16)
+        if in_torch:
+            all_reduce._reduce(TorchCoder(CODECS["1bit"], x.device), x, None)
+        else:
+            all_reduce(x)
+        return bool(x.isfinite().all())
+
+    all_reduce(np.ones(600, np.float16))
+    state = all_reduce.state_dict()
+    state["worker_error"] += 40_000
+    all_reduce.load_state_dict(state)
+    before = errors_of(all_reduce)
+    assert not is_finite(torch.inf if comm.rank == 0 else 0)
+    assert torch.equal(errors_of(all_reduce), before)
+    assert [is_finite(1), is_finite(1)] == [False, True]
+
+
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_errors_too_large_for_float16_do_not_overflow_for_ever(pool, in_torch):
+    pool.run(errors_that_overflow, in_torch)
+
+
 def in_torch_operations(comm, codec):
     kernels, operations = (CompressedAllReduce(comm, codec, "avg") for _ in range(2))
     coder = TorchCoder(CODECS[codec], torch.device("cpu"))

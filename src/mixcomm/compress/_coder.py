@@ -61,6 +61,12 @@ class Coder(Protocol):
     def restore(self, feedback: Feedback, unless: Flag) -> None:
         """Put the errors back as they were."""
 
+    def clip(self, errors: Array, limit: float, when: Flag) -> None:
+        """Bring the errors within `limit` of zero."""
+
+    def may_be_false(self, flag: Flag) -> bool:
+        """As far as can be told without waiting."""
+
 
 class HostMemory:
     """Scratch that grows to the largest call, for calls that run one at a time."""
@@ -120,6 +126,13 @@ class KernelCoder:
     def restore(self, feedback: Feedback, unless: Flag) -> None:
         if not unless:
             feedback.errors[:] = feedback.backup
+
+    def clip(self, errors: Array, limit: float, when: Flag) -> None:
+        if when:
+            errors.clip(-limit, limit, out=errors)
+
+    def may_be_false(self, flag: Flag) -> bool:
+        return not flag
 
 
 def on_host(array: Array) -> Array:

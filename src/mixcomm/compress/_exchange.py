@@ -1,5 +1,6 @@
 """One compressed all-reduce: encode, all-to-all, merge, all-gather, decode."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from mixcomm.work import Work
 # A segment is encoded while the one before it is in its all-to-all, and the one before that in
 # its all-gather.
 _IN_FLIGHT = 3
+_LARGEST_FLOAT16 = 65504
 
 
 class _Segment(NamedTuple):
@@ -42,10 +44,27 @@ class Exchange:
                 finite = self._among_peers(x, x, weight=1)
             else:
                 finite = self._by_host(self.lane.neighbours, x)
+            if self.errors is not None and _is_float16(x) and self.coder.may_be_false(finite):
+                self._leave_room(finite)
         finally:
             for feedback in self._touched if self.errors is not None else ():
                 self.coder.restore(feedback, unless=finite)
         return finite
+
+    def _leave_room(self, finite: Flag) -> None:
+        """Errors can grow to overflow float16 by themselves, which no loss scale would cure.
+
+        So if finite inputs gave a result that is not, they are cut to fill half the range at most.
+        """
+        inputs_finite = self._on_all(self.lane.everyone, (abs(self.errors) < math.inf).all())
+        terms = 2 if self.op == "avg" else self.lane.seat.peers + 1
+        self.coder.clip(self.backup, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
+
+    def _on_all(self, ranks: Communicator, flag: Flag) -> Flag:
+        vote = self.coder.scratch("vote", 1, "uint8")
+        vote[0] = flag
+        ranks.all_reduce(vote, op="min", backend=self.backend)
+        return vote[0] != 0
 
     def _by_host(self, neighbours: Communicator, x: Array) -> Flag:
         seat = self.lane.seat
@@ -61,12 +80,7 @@ class Exchange:
         size = len(whole) // len(x)
         part = whole[mine.start * size : mine.stop * size]
         neighbours.all_gather(whole, part, counts=[n * size for n in counts], backend=self.backend)
-        if self.errors is None:
-            return finite
-        vote = self.coder.scratch("vote", 1, "uint8")
-        vote[0] = finite
-        neighbours.all_reduce(vote, op="min", backend=self.backend)
-        return vote[0] != 0
+        return finite if self.errors is None else self._on_all(neighbours, finite)
 
     def _among_peers(self, x: Array, out: Array, weight: float) -> Flag:
         peers, coder, seat = self.lane.peers, self.coder, self.lane.seat
@@ -131,6 +145,10 @@ class Exchange:
             return Feedback()
         span = slice(start, start + padded(count))
         return Feedback(self.errors[span], self.backup[span])
+
+
+def _is_float16(x: Array) -> bool:
+    return str(x.dtype).removeprefix("torch.") == "float16"
 
 
 def _wait(work: Work | None) -> None:

@@ -62,6 +62,12 @@ class TorchCoder:
         errors, backup = feedback
         errors.copy_(backup if unless is False else errors.where(unless, backup))
 
+    def clip(self, errors: Array, limit: float, when: Flag) -> None:
+        errors.copy_(errors.clamp(-limit, limit).where(when, errors))
+
+    def may_be_false(self, flag: Flag) -> bool:
+        return flag is not True
+
     def _pack(self, values: Tensor, count: int, feedback: Feedback) -> Tensor:
         valid = _rows(values.new_ones(count, dtype=torch.bool))
         if feedback.errors is None:
