@@ -47,7 +47,7 @@ def new_model():
 
 
 def hooked(codec, model=None, **options):
-    ddp = DistributedDataParallel(model or new_model(), bucket_cap_mb=0.001, **options)
+    ddp = DistributedDataParallel(model or new_model(), **{"bucket_cap_mb": 0.001} | options)
     return ddp, register_compression(ddp, codec)
 
 
@@ -105,12 +105,17 @@ def test_no_error_is_lost_when_ddp_regroups(run, group, codec, options):
 
 def resume(codec, options):
     ddp, hook = hooked(codec, **options)
-    for step in range(3):
+    for step in range(3 if "static_graph" in options else 2):
         gradient(ddp, step)
     resumed, resumed_hook = hooked(codec, **options)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         resumed_hook.load_state_dict(through_a_file(hook.state_dict()))
+        gradient(ddp, 9), gradient(resumed, 9)
+        # Again, while the resumed DDP still has its first grouping.
+        state = resumed_hook.state_dict()
+        resumed, resumed_hook = hooked(codec, **options)
+        resumed_hook.load_state_dict(state)
     for step in range(3, 7):
         assert torch.equal(gradient(ddp, step), gradient(resumed, step))
 
@@ -126,6 +131,52 @@ def resume(codec, options):
 )
 def test_resuming_is_bit_for_bit(run, codec, options):
     run(resume, codec, options)
+
+
+def resume_early(options, steps):
+    ddp, hook = hooked("1bit", **options)
+    total = sum(gradient(ddp, step) - true_gradient(step) for step in range(steps))
+    resumed, resumed_hook = hooked("1bit", **options)
+    with pytest.warns(UserWarning, match="before DDP had rebuilt its buckets"):
+        resumed_hook.load_state_dict(through_a_file(hook.state_dict()))
+    total += sum(gradient(resumed, step) - true_gradient(step) for step in range(steps, 6))
+    np.testing.assert_allclose(total, -all_owed(resumed_hook), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, 1), ({"static_graph": True}, 2)])
+def test_a_state_from_before_the_regrouping_says_so_and_loses_nothing(run, options, steps):
+    run(resume_early, options, steps)
+
+
+def resume_on_one_rank(bucket_cap_mb):
+    ddp, hook = hooked("int8", bucket_cap_mb=bucket_cap_mb)
+    for step in range(2):
+        gradient(ddp, step)
+    resumed, resumed_hook = hooked("int8", bucket_cap_mb=bucket_cap_mb)
+    if dist.get_rank() == 0:
+        resumed_hook.load_state_dict(hook.state_dict())
+    for step in range(3):
+        truth = true_gradient(step)
+        assert (gradient(resumed, step) - truth).norm() < 0.1 * truth.norm()
+
+
+@pytest.mark.parametrize("bucket_cap_mb", [0.001, 25])
+def test_a_rank_with_no_state_may_join_those_that_resume(run, bucket_cap_mb):
+    run(resume_on_one_rank, bucket_cap_mb)
+
+
+def freeze_and_copy():
+    ddp = DistributedDataParallel(new_model(), find_unused_parameters=True)
+    ddp.module[0].bias.requires_grad_(False)
+    register_compression(ddp, "int8")
+    ddp(torch.ones(9)).sum().backward()
+    assert (ddp.module[3].bias.grad - 1).abs().max() < 0.05
+    with pytest.raises(TypeError, match="copy or save its module"):
+        copy.deepcopy(ddp)
+
+
+def test_a_parameter_may_freeze_after_wrapping_and_copying_ddp_is_refused(run):
+    run(freeze_and_copy)
 
 
 def load_the_sample():

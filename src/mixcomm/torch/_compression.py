@@ -2,9 +2,11 @@
 
 import warnings
 import weakref
+import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -26,8 +28,6 @@ from mixcomm.torch._group import Group
 from mixcomm.torch._work import _side_stream
 
 FORMAT, VERSION = "mixcomm-ddp-compression", 1
-# DDP regroups its buckets after its first step, or with a static graph after its second.
-_STEPS_TO_REGROUP = 2
 
 Names = tuple[str, ...]
 _beside: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
@@ -63,20 +63,24 @@ class CompressionHook:
     """Errors belong to a group of parameters. When DDP regroups them, the errors follow."""
 
     def __init__(self, ddp: DistributedDataParallel, codec: str, backend: str | None) -> None:
-        trained = {
+        # A parameter that was frozen after DDP was made is still in its buckets.
+        params = {
             name: param
             for name, param in ddp.module.named_parameters()
-            if param.requires_grad and name not in ddp.parameters_to_ignore
+            if name not in ddp.parameters_to_ignore
         }
-        for name, param in trained.items():
-            if str(param.dtype).removeprefix("torch.") not in HOST_DTYPES:
+        for name, param in params.items():
+            if param.requires_grad and str(param.dtype).removeprefix("torch.") not in HOST_DTYPES:
                 raise TypeError(
                     f"{name} has dtype {param.dtype}, "
                     f"but only {', '.join(HOST_DTYPES)} can be compressed"
                 )
-        self._names = {id(param): name for name, param in trained.items()}
-        self._sizes = {name: param.numel() for name, param in trained.items()}
-        self._regroups = ddp.static_graph or not ddp.find_unused_parameters
+        self._names = {id(param): name for name, param in params.items()}
+        self._sizes = {name: param.numel() for name, param in params.items()}
+        self._early_steps = 2 if ddp.static_graph else 0 if ddp.find_unused_parameters else 1
+        """Steps that DDP has yet to take with its first grouping."""
+        self._provisional = False
+        """Whether `_buckets` are of that grouping."""
         self._group = ddp.process_group
         self._comm = _communicator_of(ddp.process_group)
         self._lane = Lane.of(self._comm)
@@ -87,7 +91,7 @@ class CompressionHook:
         """Errors of buckets that are gone, to be added to each parameter's next gradient."""
         self._paid: list[str] = []
         self._last_index: int | None = None
-        self._steps_to_hold = 0
+        self._resuming = False
         self._held: list[_Arrival] = []
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,6 +102,7 @@ class CompressionHook:
             "version": VERSION,
             "codec": self._codec,
             "place": [self._comm.rank, self._comm.size],
+            "provisional": self._provisional,
             "buckets": [
                 {"parameters": list(names), "state": bucket.state_dict()}
                 for names, bucket in self._buckets.items()
@@ -122,16 +127,32 @@ class CompressionHook:
         self._conclude_step()
         self._buckets = buckets
         self._owed = {name: owed.cpu() for name, owed in state["owed"].items() if own}
-        self._steps_to_hold = _STEPS_TO_REGROUP if buckets and self._regroups else 0
+        self._provisional = state.get("provisional", False)
+        self._resuming = bool(buckets and self._early_steps)
         if not own:
             rank, size = state["place"]
             saved_by = f"the compression errors were reset: they are those of rank {rank} of {size}"
             warnings.warn(notice or saved_by, stacklevel=2)
+        elif self._provisional and codec_named(self._codec).has_feedback:
+            warnings.warn(
+                "the compression state was saved before DDP had rebuilt its buckets. No error is "
+                "lost, but the run will not go on bit for bit: for that, save after the second "
+                "step, or with static_graph the third",
+                stacklevel=2,
+            )
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a DDP with compression holds a communicator: copy or save its module, and the "
+            "hook's state_dict()"
+        )
 
     # DDP checks these annotations.
     def _on_bucket(self, bucket: GradBucket) -> Future[Tensor]:
         if self._last_index is not None and bucket.index() <= self._last_index:
             self._conclude_step()
+        if self._last_index is None:
+            self._begin_step()
         self._last_index = bucket.index()
         buffer = bucket.buffer()
         ended: Any = Future(devices=[buffer.device] if buffer.is_cuda else None)
@@ -141,13 +162,25 @@ class CompressionHook:
         if buffer.is_sparse:
             work = dist.all_reduce(buffer.div_(self._comm.size), group=self._group, async_op=True)
             result = work.get_future().then(lambda done: done.wait()[0])
-        elif self._steps_to_hold and arrival.names not in self._buckets:
+        elif self._resuming and arrival.names not in self._buckets:
             self._held.append(arrival)
         else:
             self._start(arrival)
         if bucket.is_last():
             self._release_held()
         return result
+
+    def _begin_step(self) -> None:
+        """Saved buckets will do only if all ranks have loaded them, which a new rank has not."""
+        if self._early_steps:
+            digest = zlib.crc32(repr(list(self._buckets)).encode()) if self._resuming else -1
+            bounds = np.array([digest, -digest])
+            self._lane.run(lambda: self._lane.everyone.all_reduce(bounds, op="max"))
+            self._resuming = self._resuming and not bounds.sum()
+        else:
+            self._resuming = False
+        if not self._resuming:
+            self._provisional = self._early_steps > 0
 
     def _start(self, arrival: _Arrival) -> None:
         names, buffer, ended = arrival
@@ -212,7 +245,7 @@ class CompressionHook:
             for name in self._paid:
                 del self._owed[name]
         self._paid, self._last_index = [], None
-        self._steps_to_hold = max(self._steps_to_hold - 1, 0)
+        self._early_steps = max(self._early_steps - 1, 0)
 
     def _parts(self, names: Names, flat: Tensor) -> list[tuple[str, Tensor]]:
         return list(zip(names, torch.split(flat, [self._sizes[n] for n in names]), strict=True))
