@@ -24,7 +24,7 @@ class Camps {
   void add(const std::string& statement, int rank) {
     auto camp = std::ranges::find(camps_, statement, &Camp::statement);
     if (camp == camps_.end()) camp = camps_.insert(camp, {statement, {}});
-    camp->ranks.push_back(rank);
+    camp->ranks.insert(std::ranges::upper_bound(camp->ranks, rank), rank);
   }
 
   size_t size() const { return camps_.size(); }
