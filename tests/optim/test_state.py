@@ -107,6 +107,20 @@ def test_version_1_still_resumes(ranks, name):
     ranks(2).run(resume_sample, name)
 
 
+def resume_after_a_look(comm):
+    params = new_params()
+    params[0].requires_grad_(False)
+    optimizer = new_optimizer("OneBitAdam", params, comm)
+    train(optimizer, params[1:], comm, [1])
+    assert comm.rank or optimizer.state[params[0]] == {}
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[params[1]]["step"] == 1
+
+
+def test_looking_at_a_frozen_parameter_does_not_spoil_the_state(ranks):
+    ranks(2).run(resume_after_a_look)
+
+
 def refuse_states(comm):
     params, state = load(save_after(comm, "OneBitAdam", 8))
     optimizer = new_optimizer("OneBitAdam", params, comm)

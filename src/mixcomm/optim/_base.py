@@ -96,7 +96,8 @@ class AveragingOptimizer(torch.optim.Optimizer):
 
         def set_aside(_: object, given: dict[str, Any]) -> dict[str, Any]:
             _checks.check_state(given, self._ALGORITHM, self.param_groups)
-            steps = [given["progress"], [state["step"] for state in given["state"].values()]]
+            # Merely looking at `state[param]` leaves an empty entry.
+            steps = [given["progress"], [each["step"] for each in given["state"].values() if each]]
             if not _ranks.same_on_all(self._comm, repr(steps).encode(), self._device):
                 raise ValueError("the ranks are loading states that were saved at different steps")
             saved.update(given)
