@@ -49,6 +49,25 @@ def test_a_rank_that_is_late_for_having_waited_is_not_blamed(tmp_path):
     assert diagnose([None] * 3, job(source), tmp_path).only("straggler")["ranks"] == [0]
 
 
+def test_a_rank_that_waited_for_a_message_is_not_blamed(tmp_path):
+    source = """
+        for _ in range(10):
+            if comm.rank == 0:
+                time.sleep(0.05)
+                comm.send(x, 1)
+            if comm.rank == 1:
+                comm.recv(x, 0)
+                time.sleep(0.005)
+            comm.all_reduce(x)
+    """
+    report = diagnose([None] * 3, job(source), tmp_path)
+
+    late = [each for each in report["findings"] if each["kind"] == "straggler"]
+    assert all(each["evidence"]["wait_us"] < 40_000 for each in late if each["ranks"] == [1])
+    assert "for rank 1 while it was in sends and receives" in report["meta"]["notes"][0]
+    assert "look at rank 0" in report["meta"]["notes"][0]
+
+
 def test_the_example_is_explained(tmp_path):
     report = diagnose([None] * 2, [sys.executable, EXAMPLE, "--steps", "40"], tmp_path)
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from mixcomm.doctor import excuses
 from mixcomm.doctor.facts import Bursts, Facts, Place, Race, Series
-from mixcomm.doctor.stalls import find_stalls, first_failure, is_collective
+from mixcomm.doctor.stalls import find_stalls, first_failure
 from mixcomm.errors import name_ranks
 from mixcomm.watch.arrivals import Arrivals, compare_arrivals
-from mixcomm.watch.records import DONE, Records
 from mixcomm.watch.trace import RankTrace, Trace
 
 _LEAST_CALLS_TO_COMPARE = 5
@@ -34,13 +34,16 @@ def examine(trace: Trace) -> Facts:
     )
     arrivals = compare_arrivals(calls_of, trace.names["op"])
     if len(arrivals.calls):
-        arrivals = replace(arrivals, wait=arrivals.wait - _inherited(arrivals, trace))
         began, ended = arrivals.calls["entered"], arrivals.calls["entered"] + arrivals.transfer
         facts.span_us = max(int(ended.max() - began.min()), 1) / 1e3
+        in_messages = excuses.in_messages(arrivals, trace)
+        facts.notes += excuses.held_by_messages(arrivals, in_messages, trace, facts.span_us)
+        own_wait = arrivals.wait - excuses.in_collectives(arrivals, trace) - in_messages
+        arrivals = replace(arrivals, wait=own_wait.clip(0))
         facts.series = [_series(each, trace) for each in _alike(arrivals, "backend", rough=True)]
         facts.rivals = list(_rivals(arrivals, trace))
         facts.bursts = _bursts(arrivals, trace)
-    facts.notes = list(_notes(trace, facts))
+    facts.notes += _notes(trace, facts)
     return facts
 
 
@@ -68,49 +71,6 @@ def _notes(trace: Trace, facts: Facts) -> Iterator[str]:
         yield f"this is run {trace.run}; name one of its files to read another run"
     if len(facts.hosts) > 1:
         yield "to judge links, streams and compression, run `mixcomm doctor` on these hosts"
-
-
-def _inherited(arrivals: Arrivals, trace: Trace) -> Records:
-    """The part of each wait that is no fault of the late rank: an earlier call held it up."""
-    calls = arrivals.calls
-    first_out = np.full(len(calls), np.iinfo(np.int64).max)
-    in_other_calls, late_in, late_out = np.zeros((3, len(calls)), np.int64)
-    # Arrivals are in order of communicator and number.
-    communicators, starts = np.unique(calls["communicator"], return_index=True)
-    rows_of = dict(zip(communicators, np.split(np.arange(len(calls)), starts[1:]), strict=True))
-    for rank, rank_trace in trace.ranks.items():
-        own = rank_trace.calls
-        own = own[is_collective(own, trace) & (own["outcome"] == DONE)]
-        late = arrivals.late_rank == rank
-        if late.any():
-            arrived = calls["entered"][late]
-            in_other_calls[late] = _time_in(own, arrived - arrivals.wait[late], arrived)
-        for communicator in np.intersect1d(own["communicator"], communicators):
-            rows, mine = rows_of[communicator], own[own["communicator"] == communicator]
-            mine = mine[np.argsort(mine["number"])]
-            mine = mine[
-                np.searchsorted(mine["number"], calls["number"][rows]).clip(max=len(mine) - 1)
-            ]
-            rows, before = rows[1:], mine[:-1]
-            first_out[rows] = np.minimum(first_out[rows], before["ended"])
-            rows, before = rows[late[rows]], before[late[rows]]
-            late_in[rows], late_out[rows] = before["entered"], before["ended"]
-    # On a slow link one rank leaves a call well after another, and is as late for the next.
-    left_later = late_out - np.maximum(first_out, late_in)
-    inherited: Records = np.maximum(in_other_calls, left_later).clip(0, arrivals.wait)
-    return inherited
-
-
-def _time_in(calls: Records, starts: Records, ends: Records) -> Records:
-    """How much of each interval one rank spent inside any of `calls`, which may overlap."""
-    calls = calls[np.argsort(calls["entered"])]
-    left = np.maximum.accumulate(calls["ended"])
-    entered = np.maximum(calls["entered"], np.r_[calls["entered"][0], left[:-1]])
-    inside = np.cumsum(left - entered)
-    times = np.column_stack([entered, left]).ravel()
-    totals = np.column_stack([inside - (left - entered), inside]).ravel()
-    spent: Records = np.interp(ends, times, totals) - np.interp(starts, times, totals)
-    return spent.astype(np.int64)
 
 
 def _alike(arrivals: Arrivals, *fields: str, rough: bool) -> Iterator[Arrivals]:

@@ -66,7 +66,8 @@ def _stalled_collective(
     waiting = {r: call for r, call in entries.items() if call["outcome"] in (UNFINISHED, FAILED)}
     since = min(int(call["entered"]) for call in waiting.values())
     # A rank that turns up once the others have given up was absent all the same.
-    gave_up = min((c["ended"] for c in waiting.values() if c["outcome"] == FAILED), default=None)
+    failed = [call for call in waiting.values() if call["outcome"] == FAILED]
+    gave_up = min((max(call["entered"], call["ended"]) for call in failed), default=None)
     absent = {rank: _fate(trace, rank, communicator) for rank in found if rank not in entries}
     for rank, call in entries.items():
         if call["outcome"] == REJECTED:
@@ -80,12 +81,9 @@ def _stalled_collective(
     culprits = _culprits(_early_failure(trace, communicator, since))
     if culprits and not set(culprits) & set(trace.communicators[communicator]):
         return  # It only follows from an error on another communicator.
-    if _is_mismatch(failure) or not set(culprits) <= entries.keys():
-        excused = set(absent) - (set() if _is_mismatch(failure) else set(culprits))
-    else:  # Killing a job that hangs looks the same, unless the absent rank then went on.
-        excused = {r for r in absent if culprits and _closed(trace, r, communicator)}
-    excused -= {rank for rank, call in entries.items() if call["outcome"] == REJECTED}
-    absent = {rank: fate for rank, fate in absent.items() if rank not in excused}
+    for rank in _only_busy(trace, communicator, set(absent), culprits):
+        if rank not in entries or entries[rank]["outcome"] != REJECTED:
+            del absent[rank]
     lost = [r for r in culprits if r in waiting and waiting[r]["outcome"] == UNFINISHED] or lost
     waiting = {rank: call for rank, call in waiting.items() if rank not in lost} or waiting
     waited = max(_waited_ns(trace, rank, call) for rank, call in waiting.items())
@@ -100,6 +98,16 @@ def _stalled_collective(
         error = _error(trace, communicator, list(waiting))
         odd = _culprits(failure) if _is_mismatch(failure) else None
         yield since, Stall(call_name, list(waiting), waited / 1e9, absent, lost, error, odd)
+
+
+def _only_busy(trace: Trace, communicator: int, absent: set[int], culprits: list[int]) -> set[int]:
+    """Those of the absent ranks that an error overtook on their way to the call."""
+    if _is_mismatch(first_failure(trace, communicator)):
+        return absent
+    if absent.intersection(culprits):
+        return absent.difference(culprits)
+    # A death inside the call looks like the kill of a job that hangs, unless the absent went on.
+    return {rank for rank in absent if culprits and _closed(trace, rank, communicator)}
 
 
 def _stalled_transfers(

@@ -21,6 +21,7 @@ from mixcomm.watch.records import CALL, IS_CALL, IS_NOTE, READING, Clock, Record
 FORMAT, VERSION = "mixcomm-trace", 1
 
 _FILE_NAME = re.compile(r"(?P<run>.+)\.rank[0-9]+\.trace")
+_RANKS = re.compile(r"[0-9 ]+")
 _LONGEST_HEADER = _MOST_RANKS = 1 << 20
 _NAMED_FIELDS = ("op", "backend", "dtype", "reduction")
 
@@ -179,6 +180,8 @@ def _read_rank(path: Path) -> RankTrace:
         notes = list(_parse_notes(records[records["kind"] == IS_NOTE]))
         readings = [(n.time, *map(int, n.text.split())) for n in notes if n.topic == "clock"]
         clock = Clock(np.array(readings, READING))
+        if not all(_RANKS.fullmatch(note.text) for note in notes if note.topic == "members"):
+            raise ValueError("a communicator's members are not ranks")
         for field in _NAMED_FIELDS:
             if calls[field].max(initial=0) >= len(header["names"][field]):
                 raise ValueError(f"a call has an unknown {field}")
