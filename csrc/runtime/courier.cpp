@@ -128,6 +128,7 @@ bool Courier::is_idle() {
 
 void Courier::stop_receiving() {
   std::lock_guard lock(mutex_);
+  if (group_.failed()) return mailbox_.abandon_all();
   while (advance()) {
   }
   mailbox_.abandon_unmatched_receives();

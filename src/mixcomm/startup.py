@@ -76,8 +76,11 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         group, member.hosts, routes, settings.timeout, member.address, member.interface
     )
 
+    table_problem = None
+
     def prepare() -> tuple[Control, Table | None]:
-        table = _share_table(control, settings)
+        nonlocal table_problem
+        table, table_problem = _share_table(control, settings)
         streams = _agree_on_streams(control, settings, table)
         # What any rank turns on holds for all, since it takes all of them.
         log, check = map(any, zip(*control.gather([settings.log, settings.check]), strict=True))
@@ -87,6 +90,9 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         return agreed, table
 
     comm = start(group, prepare, settings)
+    if table_problem:  # Raised within the call, it would reach slower ranks as this one's failure.
+        comm.close()
+        raise ValueError(table_problem)
     if (objection := comm._dispatcher.router.set_aside) and member.rank == 0:
         warnings.warn(f"the tuning table {settings.tuning} is not used: {objection}", stacklevel=3)
     return comm
@@ -123,8 +129,8 @@ def _count_cores(control: Control) -> Control:
     return replace(control, crowded=len(local) > len(set().union(*local)))
 
 
-def _share_table(control: Control, settings: Settings) -> Table | None:
-    """Rank 0's table: the file need not exist anywhere else."""
+def _share_table(control: Control, settings: Settings) -> tuple[Table | None, str | None]:
+    """Rank 0's table, or why it cannot be read: the file need not exist anywhere else."""
     document = problem = None
     if control.group.rank == 0 and settings.tuning:
         try:
@@ -132,6 +138,4 @@ def _share_table(control: Control, settings: Settings) -> Table | None:
         except ValueError as error:
             problem = str(error)
     document, problem = control.gather([document, problem])[0]
-    if problem:
-        raise ValueError(problem)
-    return None if document is None else Table.from_json(document)
+    return None if document is None else Table.from_json(document), problem

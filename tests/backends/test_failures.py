@@ -1,6 +1,5 @@
 """A rank that dies, is late, is out of line or gives up, while the others are in a library."""
 
-import os
 import signal
 import threading
 import time
@@ -10,7 +9,7 @@ import pytest
 
 import mixcomm
 from tests.backends.jobs import side_by_side
-from tests.support.failures import assert_blame, error_of
+from tests.support.failures import assert_blame, error_of, interrupt_next_call
 
 LARGE = 1_000_000  # Elements: too many to be sent before they are asked for.
 
@@ -97,7 +96,7 @@ def break_off(world, library, call, how):
             if how == "abort":
                 threading.Timer(0.1, comm.abort).start()
             else:
-                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                interrupt_next_call()
             with pytest.raises(mixcomm.CommError if how == "abort" else KeyboardInterrupt):
                 call(comm)
         elif comm.rank == 1:

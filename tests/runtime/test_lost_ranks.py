@@ -10,7 +10,7 @@ import pytest
 
 import mixcomm
 from mixcomm import CommError, CommTimeoutError, PeerLostError
-from tests.support.failures import assert_blame, error_of
+from tests.support.failures import assert_blame, error_of, interrupt_next_call
 
 LARGE = 1_000_000
 # Seconds for ranks to get well into a wait, and the timeout of tests that run into it.
@@ -145,7 +145,7 @@ def test_time_between_calls_does_not_count_towards_the_timeout(own_ranks):
 
 
 def press_ctrl_c_during(comm, call):
-    threading.Timer(SETTLE, os.kill, (os.getpid(), signal.SIGINT)).start()
+    interrupt_next_call()
     with pytest.raises(KeyboardInterrupt):
         wait_for(comm, 0, call)
     return error_of(comm, wait_for, 0)

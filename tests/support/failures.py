@@ -1,5 +1,12 @@
 """Carrying errors from the ranks to the test."""
 
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+
 import pytest
 
 import mixcomm
@@ -10,6 +17,24 @@ def error_of(comm, function, *args):
     with pytest.raises(mixcomm.CommError) as caught:
         function(comm, *args)
     return caught.value
+
+
+def interrupt_next_call():
+    """Send Ctrl-C once this thread has been within mixcomm for a while."""
+    waiter = threading.get_ident()
+
+    def is_within():
+        stack = traceback.walk_stack(sys._current_frames()[waiter])
+        return any(frame.f_globals["__name__"].startswith("mixcomm.") for frame, _ in stack)
+
+    def watch():
+        sightings = 0
+        while sightings < 5:
+            time.sleep(0.025)
+            sightings = sightings + 1 if is_within() else 0
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def assert_blame(errors, kind, ranks):
