@@ -70,9 +70,9 @@ def own_hosts(ranks_per_host, **options):
 
     @contextlib.contextmanager
     def launch(*arguments):
-        with Cluster(len(ranks_per_host), **options) as cluster:
-            with ranks_on(cluster, ranks_per_host)(*arguments):
-                yield
+        cluster = Cluster(len(ranks_per_host), **options)
+        with cluster, ranks_on(cluster, ranks_per_host)(*arguments):
+            yield
 
     return launch
 
