@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from mixcomm import _core
 from mixcomm.backends import gpu_context
 from mixcomm.backends.labels import Labelled
-from mixcomm.backends.library import Library
+from mixcomm.backends.library import Collectives, Library
 from mixcomm.calls import Message
 from mixcomm.errors import CommError, MismatchError, name_ranks
 
@@ -33,7 +33,7 @@ def report_failure(group: _core.Group, name: str, error: Exception, grace: float
 
 
 def begin_entries(
-    library: Library, sends: Sequence[Message], receives: Sequence[Message]
+    library: Collectives, sends: Sequence[Message], receives: Sequence[Message]
 ) -> list[_core.Entry]:
     """The transfers' entries in the log and the trace, receives first; none while both are off."""
     journal = library.group.journal
