@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 from unittest import mock
 
@@ -55,7 +54,7 @@ def interrupt_a_transfer(world, backend, call, function):
         if comm.rank == 0:
             interrupt_after(function, call, comm)
         error = error_of(comm, receive)
-    assert "mixcomm-gloo" not in [thread.name for thread in threading.enumerate()]
+    assert "_wait_all" not in [frame.f_code.co_name for frame in sys._current_frames().values()]
     return error
 
 
@@ -66,7 +65,7 @@ def interrupt_a_transfer(world, backend, call, function):
         ("tcp", exchange, "Dispatcher.post"),
         ("mpi", receive, "Mpi.post"),
         ("mpi", receive, "Dispatcher.post"),
-        ("gloo", receive, "Thread.start"),
+        ("gloo", receive, "start_new_thread"),
         ("gloo", receive, "Dispatcher.post"),
     ],
 )

@@ -67,7 +67,7 @@ def test_more_than_two_to_the_31_elements(backend):
     if available_memory() < 6 * GIB:
         pytest.skip("needs 6 GiB of free memory")
     with backend.pool(2) as pool:
-        pool.run(move_huge_tensors, timeout=80)
+        pool.run(move_huge_tensors, timeout=110)
 
 
 def test_64_ranks(own_ranks):

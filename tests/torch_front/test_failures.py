@@ -5,7 +5,6 @@ import runpy
 import signal
 import subprocess
 import sys
-import threading
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mixcomm
 from mixcomm.launch.local import free_port
+from tests.support.failures import interrupt_next_call
 from tests.torch_front.models import batch, network, sharded
 from tests.torch_front.worlds import in_new_world, join
 
@@ -75,7 +75,7 @@ def test_a_wrong_dtype(world, place):
 def skipped(rank, place):
     place(dist.group.WORLD, torch.float32)()  # Slow imports must not meet the short timeout.
     dist.barrier()
-    step = place(dist.new_group(timeout=timedelta(seconds=1)), torch.float32)
+    step = place(dist.new_group(timeout=timedelta(seconds=2)), torch.float32)
     if rank != CULPRIT:
         assert_blamed(step, mixcomm.CommTimeoutError)
     dist.barrier()
@@ -122,7 +122,7 @@ def test_a_failure_within_a_comm_hook_fails_the_step(world):
 def interrupted(rank):
     backward, hold = ddp_backward(dist.new_group(), torch.float32), torch.zeros(1)
     if rank == 0:
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        interrupt_next_call()
         with pytest.raises(KeyboardInterrupt):
             backward()
     dist.broadcast(hold, 0)

@@ -1,11 +1,10 @@
 """The `gloo` backend."""
 
+import _thread
 import contextlib
 import itertools
 import os
-import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -41,7 +40,7 @@ class Gloo(ProcessGroupLibrary):
         options._timeout = timedelta(seconds=min(control.timeout, NO_TIMEOUT.total_seconds()))
         options._threads = 1
         self._device_count = len(devices)
-        self._requests: weakref.WeakSet[_Requests] = weakref.WeakSet()
+        self._in_flight: set[_Requests] = set()
         self._store = NoticeStore(self.group, self.name)
         self.process_group = kind(self._store, self.rank, self.size, options)
         self.process_group._set_default_timeout(NO_TIMEOUT)
@@ -85,8 +84,7 @@ class Gloo(ProcessGroupLibrary):
         ]
         outgoing = [group.send([self.tensor(x)], peer, tag) for x, peer, tag in sends]
         requests = _Requests(incoming, outgoing, self.disconnect)
-        self._requests.add(requests)
-        requests.waiter.start()
+        requests.start(self._in_flight)
         return requests
 
     def disconnect(self) -> None:
@@ -107,9 +105,8 @@ class Gloo(ProcessGroupLibrary):
 
     def close(self) -> None:
         # Ctrl-C may have orphaned a thread, which would abort the process if it woke during exit.
-        for requests in list(self._requests):
-            if requests.waiter.is_alive():
-                requests.cancel()
+        for requests in list(self._in_flight):
+            requests.cancel()
         self.process_group = None
 
 
@@ -122,14 +119,18 @@ class _Requests:
         self.sender: int | None = None
         self._disconnect = disconnect
         self._error: RuntimeError | None = None
-        self._ended = False  # Before Python 3.13, Ctrl-C in `join` makes a thread look finished.
-        self.waiter = threading.Thread(
-            target=self._wait_all, args=(incoming, outgoing), name="mixcomm-gloo", daemon=True
-        )
+        self._incoming, self._outgoing = incoming, outgoing
+        self._ended = False
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+
+    def start(self, in_flight: "set[_Requests]") -> None:
+        in_flight.add(self)
+        # Freeing a `threading.Thread` runs a weakref callback, in which Python drops a Ctrl-C.
+        _thread.start_new_thread(self._serve, (in_flight,))
 
     def wait(self, seconds: float) -> bool:
-        self.waiter.join(seconds)
-        if self.waiter.is_alive() or not self._ended:
+        if not self._ended and not self._running.acquire(timeout=seconds):
             return False
         if self._error:
             raise self._error
@@ -137,17 +138,25 @@ class _Requests:
 
     def cancel(self) -> None:
         self._disconnect()
-        self.waiter.join(_LINGER)
+        if not self._ended:
+            self._running.acquire(timeout=_LINGER)
 
-    def _wait_all(self, incoming: list[Any], outgoing: list[Any]) -> None:
+    def _serve(self, in_flight: "set[_Requests]") -> None:
         try:
-            for work in incoming + outgoing:
-                work.wait(NO_TIMEOUT)
-            if incoming:
-                self.sender = incoming[0]._source_rank()
+            self._wait_all()
         except RuntimeError as error:
             self._error = error
+        # torch's destructors must not run on this thread once the interpreter may be ending.
+        self._incoming = self._outgoing = []
+        in_flight.discard(self)
         self._ended = True
+        self._running.release()
+
+    def _wait_all(self) -> None:
+        for work in self._incoming + self._outgoing:
+            work.wait(NO_TIMEOUT)
+        if self._incoming:
+            self.sender = self._incoming[0]._source_rank()
 
 
 def _ends_soon(work: Any) -> bool:
