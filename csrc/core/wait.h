@@ -78,9 +78,12 @@ void wait_until(Ready&& ready, Bell& bell, bool crowded, BeforeNap&& before_nap)
     relax_cpu();
     if (ready()) return;
   }
+  // On a busy core each yield lasts a time slice, and failures and signals would go unseen.
+  const auto start = Clock::now();
   for (int i = 0; i < patience.yields; ++i) {
     sched_yield();
     if (ready()) return;
+    if (Clock::now() - start > kNap) break;
   }
   do {
     before_nap();

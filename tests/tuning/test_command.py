@@ -75,7 +75,7 @@ def native_is_wrong_at_64_bytes(settings, rank, out):
 
 def native_is_slow_from_64_bytes(settings, rank, out):
     if settings.backend == "native" and rank == 1 and out.nbytes >= 64:
-        time.sleep(0.03)
+        time.sleep(0.12)  # On a busy machine Gloo too takes tens of milliseconds.
 
 
 def two_streams_are_best_of_those_that_work(settings, _rank, out):
