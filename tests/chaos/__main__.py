@@ -3,6 +3,7 @@ process or file that is left behind. A seed fixes all but the timing, so `--seed
 repeats a job."""
 
 import argparse
+import contextlib
 import ctypes
 import os
 import sys
@@ -26,12 +27,13 @@ def trial_or_problem(scenario):
 
 def descendants(pid):
     """Live ones, but for the two helpers that `multiprocessing` keeps."""
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        for child in (task / "children").read_text().split():
-            command = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")
-            if command and not (pid == os.getpid() and "from multiprocessing" in command):
-                yield f"process {child}: {command}"
-            yield from descendants(int(child))
+    for task in Path(f"/proc/{pid}").glob("task/*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+            for child in (task / "children").read_text().split():
+                command = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")
+                if command and not (pid == os.getpid() and "from multiprocessing" in command):
+                    yield f"process {child}: {command}"
+                yield from descendants(int(child))
 
 
 def main():
