@@ -103,8 +103,9 @@ def test_ds_bench_command_line_under_a_launcher(tmp_path):
     ]
     assert "--local_rank picks an accelerator, so it has no effect" in done.stderr
     dumps = [line for line in done.stderr.splitlines() if line.startswith("rank")]
-    speakers = [line.split()[1:3] for line in dumps[:6]]
-    assert speakers == [[rank, moment] for moment in ("before", "after") for rank in "012"]
+    for rank in "012":  # The launcher relays the ranks' lines in any order.
+        moments = [line.split()[2] for line in dumps if line.split()[1] == rank]
+        assert moments[:2] == ["before", "after"]
 
 
 FAULTY = """

@@ -53,6 +53,8 @@ def main():
     with ThreadPoolExecutor(args.jobs) as jobs:
         for scenario, verdict in zip(scenarios, jobs.map(trial_or_problem, scenarios), strict=True):
             seconds[scenario.fault].append(verdict.seconds)
+            if verdict.pressed_twice:
+                print(f"seed {scenario.seed}: the first Ctrl-C was lost", flush=True)
             if verdict.problems:
                 failed += 1
                 print(scenario, *verdict.problems, sep="\n", flush=True)

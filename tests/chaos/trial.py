@@ -25,6 +25,7 @@ _CULPRIT = re.compile(r"rank (\d+) (?:died|aborted|was int|raised|exited|broke)|
 class Verdict:
     problems: list[str] = field(default_factory=list)
     seconds: float = 0  # From the fault until the last rank had raised.
+    pressed_twice: bool = False
 
 
 def run_trial(scenario):
@@ -53,7 +54,13 @@ def run_trial(scenario):
             return len(reports) == len(scenario.witnesses)
 
         _await(all_have_reported)
+        # Python drops a KeyboardInterrupt that lands in a finalizer, so a user would press again.
+        pressed_twice = scenario.fault == "ctrl-c" and not reports
+        if pressed_twice:
+            _plant(scenario, pool, cluster, folder)
+            _await(all_have_reported)
         verdict = _judge(scenario, reports, folder)
+        verdict.pressed_twice = pressed_twice
         verdict.problems += [f"left behind: {path}" for path in stores[0].rglob("*")]
         return verdict
 
