@@ -1,7 +1,13 @@
 import contextlib
 import functools
+import signal
 
 import pytest
+
+
+def pytest_sessionstart():
+    # A shell starts its background jobs with SIGINT ignored, and our ranks would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

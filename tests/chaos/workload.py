@@ -9,6 +9,7 @@ import time
 import traceback
 
 import numpy as np
+import numpy.random  # NumPy would import it at first use, and drop a Ctrl-C that came meanwhile.
 
 import mixcomm
 from tests.backends.test_mixing import Routed, draw_case
