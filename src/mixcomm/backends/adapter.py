@@ -27,7 +27,7 @@ def start(
     if not kind.cancellable and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _core.count_interrupts()
     try:
-        group.set_uncancellable(not kind.cancellable)
+        group.set_uncancellable(True)  # Gloo too would wait out the timeout for a lost peer.
         library = kind(control)
     except Exception as error:
         report_failure(group, kind.name, error)
