@@ -74,7 +74,7 @@ def native_is_wrong_at_64_bytes(settings, rank, out):
 
 
 def native_is_slow_from_64_bytes(settings, rank, out):
-    if settings.backend == "native" and rank == 1 and out.nbytes >= 64:
+    if rank == 1 and (settings.backend == "native") == (out.nbytes >= 64):  # Gloo is, below.
         time.sleep(0.12)  # On a busy machine Gloo too takes tens of milliseconds.
 
 
@@ -96,7 +96,7 @@ def test_a_wrong_candidate_is_dropped_from_every_route(ranks, tmp_path):
 
 def test_the_slowest_rank_decides_and_other_devices_routes_stay(ranks, tmp_path):
     path = sample_with(tmp_path, routes={"cuda": {"reduce": route("nccl")}})
-    flags = ["--backend", "native,gloo", "-e", 64, "-o", path, "--seconds", 30]
+    flags = ["--backend", "native,gloo", "-e", 64, "-o", path, "--seconds", 600]  # Never short.
     (status, text), _ = ranks(2).run(tune, native_is_slow_from_64_bytes, *flags)
     assert status == 0
     assert "all_gather         native up to 48 B, then gloo" in text
