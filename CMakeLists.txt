@@ -19,7 +19,7 @@ if(SANITIZE)
 endif()
 
 # Everything but the bindings: this part knows nothing of Python.
-file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER runtime_sources EXCLUDE REGEX "csrc/python/[^/]*$|_avx2\\.cpp$")
 add_library(runtime STATIC ${runtime_sources})
 target_include_directories(runtime PUBLIC csrc)

@@ -21,18 +21,18 @@ from typing import Any
 
 import numpy as np
 
-from mixcomm.bench.contenders import Choice, started
-from mixcomm.bench.contenders.base import Contender
-from mixcomm.bench.devices import Host
-from mixcomm.bench.dtypes import DTYPES
-from mixcomm.bench.harness import Harness, Method
-from mixcomm.bench.operations import OPERATIONS, Case
-from mixcomm.bench.results import Result
-from mixcomm.bench.sizes import with_bytes
-from mixcomm.bench.timing import Call, HostTimer
+from mixcomm._bootstrap.environment import detect
+from mixcomm._launcher.local import run_mpi_ranks, run_ranks
+from mixcomm._tools.bench.contenders import Choice, started
+from mixcomm._tools.bench.contenders.base import Contender
+from mixcomm._tools.bench.devices import Host
+from mixcomm._tools.bench.dtypes import DTYPES
+from mixcomm._tools.bench.harness import Harness, Method
+from mixcomm._tools.bench.operations import OPERATIONS, Case
+from mixcomm._tools.bench.results import Result
+from mixcomm._tools.bench.sizes import with_bytes
+from mixcomm._tools.bench.timing import Call, HostTimer
 from mixcomm.communicator import Communicator
-from mixcomm.launch.environment import detect
-from mixcomm.launch.local import run_mpi_ranks, run_ranks
 
 LEAST_ROUND_US = 20_000
 

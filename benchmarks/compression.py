@@ -22,11 +22,11 @@ from statistics import median
 import numpy as np
 from common import Figures, judge, main, new_parser, on_ranks, one_host, several_hosts
 
-from mixcomm.bench.devices import Host
-from mixcomm.bench.referee import ControlReferee
-from mixcomm.bench.timing import Call, HostTimer
+from mixcomm._startup import init
+from mixcomm._tools.bench.devices import Host
+from mixcomm._tools.bench.referee import ControlReferee
+from mixcomm._tools.bench.timing import Call, HostTimer
 from mixcomm.compress import CompressedAllReduce
-from mixcomm.startup import init
 
 ELEMENTS = 4 << 20
 BACKENDS = ("native", "mpi", "gloo")

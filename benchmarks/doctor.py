@@ -22,8 +22,8 @@ import numpy as np
 from common import Figures, Launch, judge, main, new_parser, on_ranks, several_hosts, time_in_turns
 
 import mixcomm
+from mixcomm._tools.doctor.probes import FUSED_TENSORS, SMALL_BYTES
 from mixcomm.compress import CompressedAllReduce
-from mixcomm.doctor.probes import FUSED_TENSORS, SMALL_BYTES
 
 DOCTOR = [sys.executable, "-m", "mixcomm", "doctor"]
 JOBS, ROUNDS, STEPS, DELAY_US = 5, 3, 100, 20_000

@@ -34,13 +34,13 @@ from common import (
     time_in_turns,
 )
 
-from mixcomm.backends import KINDS
-from mixcomm.bench.contenders import Choice
-from mixcomm.bench.operations import OPERATIONS
-from mixcomm.bench.sizes import format_size, parse_size
+from mixcomm._runtime.routing import Router, Table
+from mixcomm._startup import init
+from mixcomm._tools.bench.contenders import Choice
+from mixcomm._tools.bench.operations import OPERATIONS
+from mixcomm._tools.bench.sizes import format_size, parse_size
+from mixcomm.backends.registry import KINDS
 from mixcomm.communicator import Communicator
-from mixcomm.routing import Router, Table
-from mixcomm.startup import init
 
 # Beside the tuner's own sizes, some that lie between them.
 SIZES = (16, 256, 3 << 10, 16 << 10, 96 << 10, 1 << 20, 6 << 20, 16 << 20)

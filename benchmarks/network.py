@@ -31,11 +31,11 @@ from common import (
 )
 from numpy.typing import NDArray
 
-from mixcomm.bench.contenders import Choice, closing
-from mixcomm.bench.contenders.runtime import Runtime
-from mixcomm.bench.sizes import format_size, parse_size
-from mixcomm.bench.timing import Call
-from mixcomm.startup import init
+from mixcomm._startup import init
+from mixcomm._tools.bench.contenders import Choice, closing
+from mixcomm._tools.bench.contenders.runtime import Runtime
+from mixcomm._tools.bench.sizes import format_size, parse_size
+from mixcomm._tools.bench.timing import Call
 
 OPS = ("all_reduce", "all_to_all")
 SIZES = tuple(16 << power for power in range(0, 23, 2))

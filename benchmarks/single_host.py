@@ -31,12 +31,12 @@ from common import (
     time_calls,
 )
 
-from mixcomm.bench.contenders import Choice
-from mixcomm.bench.harness import Harness
-from mixcomm.bench.sizes import format_size, parse_size
-from mixcomm.launch.environment import detect
-from mixcomm.launch.local import run_ranks
-from mixcomm.startup import init
+from mixcomm._bootstrap.environment import detect
+from mixcomm._launcher.local import run_ranks
+from mixcomm._startup import init
+from mixcomm._tools.bench.contenders import Choice
+from mixcomm._tools.bench.harness import Harness
+from mixcomm._tools.bench.sizes import format_size, parse_size
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 SIZES = (16, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from common import Figures, judge, main, new_parser, on_ranks, one_host, time_in_turns
 
 import mixcomm.dist
-from mixcomm.bench.sizes import format_size
+from mixcomm._tools.bench.sizes import format_size
 from mixcomm.communicator import Communicator
 from mixcomm.torch import communicator
 

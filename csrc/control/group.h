@@ -9,13 +9,13 @@
 #include <string>
 #include <vector>
 
-#include "control/channel.h"
+#include "control/clock_sync.h"
 #include "control/history.h"
-#include "control/locator.h"
-#include "control/timekeeper.h"
+#include "control/mesh.h"
+#include "control/stack_sampler.h"
 #include "control/watchdog.h"
 #include "core/failure.h"
-#include "watch/journal.h"
+#include "tracing/recorder.h"
 
 namespace mixcomm {
 

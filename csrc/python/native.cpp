@@ -1,5 +1,5 @@
 // Starting our own backends, and looking into them.
-#include "runtime/native.h"
+#include "native/native.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>

@@ -8,8 +8,8 @@
 
 #include "control/group.h"
 #include "core/backend.h"
-#include "runtime/sequencer.h"
-#include "runtime/work.h"
+#include "runtime/queue.h"
+#include "runtime/request.h"
 
 namespace mixcomm {
 

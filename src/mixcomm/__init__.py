@@ -1,8 +1,8 @@
 """A communication runtime for distributed deep learning."""
 
+from mixcomm._startup import init
 from mixcomm.communicator import Communicator
 from mixcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
-from mixcomm.startup import init
 from mixcomm.work import Work
 
 __all__ = [

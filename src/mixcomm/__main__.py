@@ -2,7 +2,7 @@
 
 import sys
 
-from mixcomm.cli import main
+from mixcomm._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from mixcomm import _core, lifetime
-from mixcomm.buffers import Tensor
-from mixcomm.calls import Checker, Counts, Message, integer
-from mixcomm.control import Control
-from mixcomm.dispatch import Dispatcher
-from mixcomm.routing import Table
+from mixcomm import _core
+from mixcomm._buffers import Message, Tensor
+from mixcomm._control import Control
+from mixcomm._runtime import lifetime
+from mixcomm._runtime.dispatch import Dispatcher
+from mixcomm._runtime.routing import Table
+from mixcomm._runtime.validate import Checker, Counts, integer
+from mixcomm._tracing import summary
 from mixcomm.settings import Settings
-from mixcomm.watch import summary
 from mixcomm.work import Series, Work
 
 Method = TypeVar("Method", bound=Callable[..., Any])

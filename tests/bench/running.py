@@ -7,7 +7,7 @@ import subprocess
 import sys
 import textwrap
 
-from mixcomm.launch.environment import without_launchers
+from mixcomm._bootstrap.environment import without_launchers
 
 COMMAND = [sys.executable, "-m", "mixcomm", "bench"]
 QUICK = ["-n", "3", "-w", "1"]

@@ -2,8 +2,8 @@ import argparse
 
 import pytest
 
-from mixcomm.bench.contenders import Choice, choose
-from mixcomm.cli import bench, main
+from mixcomm._tools.bench.contenders import Choice, choose
+from mixcomm._tools.cli import bench, main
 
 K, M = 1 << 10, 1 << 20
 

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mixcomm.bench.arena import Arena
-from mixcomm.bench.checking import Check
-from mixcomm.bench.devices import Host
-from mixcomm.bench.dtypes import DTYPES, REDUCTIONS
-from mixcomm.bench.operations import OPERATIONS, Case
+from mixcomm._tools.bench.arena import Arena
+from mixcomm._tools.bench.checking import Check
+from mixcomm._tools.bench.devices import Host
+from mixcomm._tools.bench.dtypes import DTYPES, REDUCTIONS
+from mixcomm._tools.bench.operations import OPERATIONS, Case
 
 UFUNCS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 UFUNCS |= {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm.bench.operations import OPERATIONS
+from mixcomm._tools.bench.operations import OPERATIONS
 from tests.bench.running import COMMAND, QUICK, bench, environment
 
 SAMPLE = json.loads(Path(__file__).with_name("results-v1.json").read_text())
@@ -144,7 +144,7 @@ def test_a_faulty_all_gather_cannot_hide_by_garbling_the_reports(tmp_path):
 
 def test_a_barrier_that_does_not_wait_is_wrong(tmp_path):
     prelude = """
-        from mixcomm.bench.contenders.mpi import Mpi4py
+        from mixcomm._tools.bench.contenders.mpi import Mpi4py
         Mpi4py.bind_collective = lambda *_: lambda: None
     """
     flags = ("--barrier", "--dist", "mixcomm,mpi4py", "-c", 10)
@@ -179,7 +179,7 @@ def test_a_request_that_nothing_can_run_is_an_error(tmp_path):
 
 
 SMALL_HOST = """
-    from mixcomm.bench import devices
+    from mixcomm._tools.bench import devices
     devices.available_memory = lambda sharers: (8 << 20) // sharers
 """
 
@@ -205,7 +205,7 @@ def test_a_sweep_ends_where_memory_does(tmp_path):
 def test_ranks_give_up_a_size_together_when_one_cannot_allocate(tmp_path):
     prelude = """
         import os
-        from mixcomm.bench.devices import Host
+        from mixcomm._tools.bench.devices import Host
         allocate = Host.allocate
         def refuse_much(self, size):
             if size >= 1 << 20 and os.environ["RANK"] == "1":

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from mixcomm.bench.formats.base import Style
-from mixcomm.bench.formats.ds_bench import DsBench
-from mixcomm.bench.formats.nccl_tests import NcclTests
-from mixcomm.bench.formats.table import Table
-from mixcomm.bench.results import Result, Skipped, Times, write_csv, write_json
+from mixcomm._tools.bench.formats.base import Style
+from mixcomm._tools.bench.formats.ds_bench import DsBench
+from mixcomm._tools.bench.formats.nccl_tests import NcclTests
+from mixcomm._tools.bench.formats.table import Table
+from mixcomm._tools.bench.results import Result, Skipped, Times, write_csv, write_json
 
 SAMPLE = json.loads(Path(__file__).with_name("results-v1.json").read_text())
 RESULTS = [Result(**row | {"time_us": Times(**row["time_us"])}) for row in SAMPLE["results"]]

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mixcomm import bandwidth
-from mixcomm.bench import timing
-from mixcomm.bench.arena import Arena
-from mixcomm.bench.devices import Host
-from mixcomm.bench.dtypes import DTYPES
-from mixcomm.bench.memory import available_memory
-from mixcomm.bench.operations import OPERATIONS, Case
-from mixcomm.bench.results import Times
+from mixcomm import _bandwidth as bandwidth
+from mixcomm._tools.bench import timing
+from mixcomm._tools.bench.arena import Arena
+from mixcomm._tools.bench.devices import Host
+from mixcomm._tools.bench.dtypes import DTYPES
+from mixcomm._tools.bench.memory import available_memory
+from mixcomm._tools.bench.operations import OPERATIONS, Case
+from mixcomm._tools.bench.results import Times
 
 G = 1 << 30
 
@@ -109,6 +109,6 @@ def test_available_memory_heeds_the_host_and_every_cgroup(tmp_path, cgroup, file
 def test_available_memory_heeds_ulimit():
     script = (
         f"import resource; resource.setrlimit(resource.RLIMIT_AS, ({G}, {G}))\n"
-        "from mixcomm.bench.memory import available_memory; print(available_memory(1))"
+        "from mixcomm._tools.bench.memory import available_memory; print(available_memory(1))"
     )
     assert 0 < int(subprocess.check_output([sys.executable, "-c", script], timeout=30)) < G

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mixcomm.cli import main
+from mixcomm._tools.cli import main
 from tests.bench.running import COMMAND, QUICK, bench, environment
 from tests.support.hosts import Cluster, unavailable
 

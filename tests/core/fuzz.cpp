@@ -9,7 +9,7 @@
 #include <random>
 
 #include "control/wire.h"
-#include "transport/mailbox.h"
+#include "native/matching_engine.h"
 
 namespace mixcomm {
 namespace {

@@ -8,8 +8,8 @@
 #include <numeric>
 #include <random>
 
-#include "collectives/on_board.h"
-#include "runtime/courier.h"
+#include "native/p2p_progress.h"
+#include "native/shm/collectives.h"
 #include "runtime/engine.h"
 
 namespace mixcomm {

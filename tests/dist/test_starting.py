@@ -9,8 +9,8 @@ import torch
 import torch.distributed
 
 import mixcomm.dist as dist
-from mixcomm.launch.environment import detect
-from mixcomm.launch.local import free_port
+from mixcomm._bootstrap.environment import detect
+from mixcomm._launcher.local import free_port
 from mixcomm.torch import communicator
 from tests.support.pool import RankPool, mpirun_ranks
 from tests.torch_front.worlds import join

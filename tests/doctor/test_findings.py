@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from mixcomm.doctor.facts import Facts, Link, Place, Race, Series, Stall
-from mixcomm.doctor.findings import judge
-from mixcomm.doctor.output import show, write_json
+from mixcomm._tools.doctor.facts import Facts, Link, Place, Race, Series, Stall
+from mixcomm._tools.doctor.findings import judge
+from mixcomm._tools.doctor.output import show, write_json
 
 # A probe of three test hosts, of which the second has a slower link.
 SAMPLE = json.loads(Path(__file__).with_name("doctor-v1.json").read_text())

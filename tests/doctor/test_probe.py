@@ -5,8 +5,8 @@ from itertools import combinations
 
 import pytest
 
-from mixcomm.cli import main
-from mixcomm.doctor.links import round_robin
+from mixcomm._tools.cli import main
+from mixcomm._tools.doctor.links import round_robin
 from tests.bench.running import environment
 from tests.doctor.running import DOCTOR, Report, probe
 

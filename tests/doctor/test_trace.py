@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm.doctor.findings import judge
-from mixcomm.doctor.history import examine
-from mixcomm.watch.records import DONE, UNFINISHED
-from mixcomm.watch.trace import read_trace
+from mixcomm._tools.doctor.findings import judge
+from mixcomm._tools.doctor.history import examine
+from mixcomm._tracing.records import DONE, UNFINISHED
+from mixcomm._tracing.trace import read_trace
 from tests.doctor.running import read, run_on, started_on
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "uneven_all_to_all.py"
@@ -162,7 +162,7 @@ DIE = "os.kill(os.getpid(), 9)"
 )
 def test_a_rank_that_was_only_busy_is_not_blamed(tmp_path, monkeypatch, programs, blamed, said):
     source = f"""
-        from mixcomm.watch.trace import read_trace
+        from mixcomm._tracing.trace import read_trace
 
         def watch(seen):
             while not seen(read_trace(os.environ["MIXCOMM_TRACE"]).ranks):
@@ -183,7 +183,7 @@ def test_a_rank_that_was_only_busy_is_not_blamed(tmp_path, monkeypatch, programs
         for rank in ranks:
             rank.wait(60)
     # On a loaded machine, the error may be slow to come.
-    monkeypatch.setattr("mixcomm.doctor.stalls._IN_FLIGHT_NS", 60 * 10**9)
+    monkeypatch.setattr("mixcomm._tools.doctor.stalls._IN_FLIGHT_NS", 60 * 10**9)
     facts = examine(read_trace(tmp_path / "traces"))
     stuck = [finding for finding in judge(facts) if finding.kind == "stuck"]
 

@@ -114,7 +114,7 @@ def test_gloo_gives_up_a_call_on_each_of_its_interfaces(pair, earlier_calls):
 
 def test_a_rank_exits_while_its_place_is_looked_up():
     script = """
-        import contextlib, threading, time, mixcomm, mixcomm.watch.places
+        import contextlib, threading, time, mixcomm, mixcomm._tracing.call_sites
 
         def slowly(thread):
             asked.set()
@@ -125,7 +125,7 @@ def test_a_rank_exits_while_its_place_is_looked_up():
             def __del__(self, sleep=time.sleep):
                 sleep(0.2)
 
-        asked, mixcomm.watch.places.place_of = threading.Event(), slowly
+        asked, mixcomm._tracing.call_sites.place_of = threading.Event(), slowly
         time.last = SlowToGo()
         comm = mixcomm.init(timeout=2)
         if comm.rank == 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mixcomm.backends import KINDS
+from mixcomm.backends.registry import KINDS
 from tests.gpu.jobs import NCCLS, Job, Setup
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool, fork_ranks

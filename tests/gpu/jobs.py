@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import mixcomm
-from mixcomm.backends import cuda_mpi
+from mixcomm.backends._common import cuda_mpi
 from tests.conformance.cases import COLLECTIVES
 from tests.gpu import simulation
 from tests.support.pool import COMM_TIMEOUT

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as c10d
 
-from mixcomm.backends import gpu_probes
+from mixcomm.backends._common import probes
 
 CYCLES_A_SECOND = 10**9
 libnccl = None
@@ -37,8 +37,8 @@ def install(libnccl_path):
     # nccl4py takes a libnccl.so.2 that is already loaded.
     libnccl = ctypes.CDLL(libnccl_path, os.RTLD_GLOBAL)
     libnccl.standInRun.argtypes = [ctypes.c_void_p]
-    gpu_probes._torch_has = lambda library: True
-    gpu_probes._DRIVERS = ["/dev/null"]
+    probes._torch_has = lambda library: True
+    probes._DRIVERS = ["/dev/null"]
     torch.empty = _empty
     c10d.is_nccl_available = lambda: True
     c10d.ProcessGroupNCCL = ProcessGroupNCCL

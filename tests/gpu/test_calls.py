@@ -176,7 +176,7 @@ def test_only_an_mpi_that_is_not_aware_gets_copies(job):
 
 
 def count_pinned_buffers_with_one_unaware_rank(comm):
-    from mixcomm.backends import cuda_mpi
+    from mixcomm.backends._common import cuda_mpi
 
     cuda_mpi.platforms = lambda: ["cuda"] * (comm.rank != 1)
     with comm.split(0) as child:

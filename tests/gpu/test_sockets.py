@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import mixcomm
-from mixcomm.backends import nccl_sockets
+from mixcomm.backends._common import nccl_sockets
 from mixcomm.settings import MOST_TCP_STREAMS, Settings
 from tests.gpu.jobs import NCCLS, gpu
 

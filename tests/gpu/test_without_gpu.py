@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mixcomm
-from mixcomm.backends import gpu_probes
+from mixcomm.backends._common import probes
 from mixcomm.settings import gpu_index
 from tests.gpu.jobs import upload
 from tests.support.scripts import run_script
@@ -17,14 +17,14 @@ def test_a_job_on_host_tensors_loads_nothing_for_gpus():
         import sys, numpy, mixcomm
         with mixcomm.init() as comm:
             comm.all_reduce_many([numpy.ones(3)])
-        print([name for name in sys.modules if name.startswith(("torch", "nccl", "mixcomm.gpu"))])
+        print([name for name in sys.modules if name.startswith(("torch", "nccl", "mixcomm._gpu"))])
     """
     assert [(r.stdout, r.stderr) for r in run_script(source, 2)] == [("[]\n", "")] * 2
 
 
 def reduce_where_rank_1_has_a_cpu_torch(world):
-    has = mock.patch.object(gpu_probes, "_torch_has", return_value=world.rank != 1)
-    drivers = mock.patch.object(gpu_probes, "_DRIVERS", ["/dev/null"])
+    has = mock.patch.object(probes, "_torch_has", return_value=world.rank != 1)
+    drivers = mock.patch.object(probes, "_DRIVERS", ["/dev/null"])
     with has, drivers, mixcomm.init() as comm:
         assert "torch-nccl" not in comm.backends
         x = upload([1.0])

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from mixcomm.launch.environment import without_launchers
+from mixcomm._bootstrap.environment import without_launchers
 from tests.launch.jobs import starter
 
 

@@ -12,8 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mixcomm._bootstrap import join
 from mixcomm.errors import CommError
-from mixcomm.launch import join
 from mixcomm.settings import Settings
 from tests.launch.member import check_links, close_links
 

@@ -5,8 +5,8 @@ import os
 import socket
 import sys
 
+from mixcomm._bootstrap import join
 from mixcomm.errors import CommError
-from mixcomm.launch import join
 from mixcomm.settings import load_settings
 
 

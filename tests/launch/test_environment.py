@@ -2,8 +2,8 @@
 
 import pytest
 
-from mixcomm.launch import slurm
-from mixcomm.launch.environment import RUN_MARKER, Placement, detect, without_launchers
+from mixcomm._bootstrap import slurm
+from mixcomm._bootstrap.environment import RUN_MARKER, Placement, detect, without_launchers
 
 
 def variables(text):

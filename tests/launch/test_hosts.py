@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from mixcomm.launch.interfaces import Address, select
+from mixcomm._bootstrap.interfaces import Address, select
 from tests.launch.jobs import MEMBER, add_cable, all_said, wait_until
 from tests.support import hosts
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mixcomm._bootstrap import Membership, join
+from mixcomm._bootstrap.mesh import MAX_STRANGERS
+from mixcomm._bootstrap.stores import DirectoryStore
 from mixcomm.errors import CommError, CommTimeoutError, MismatchError
-from mixcomm.launch import Membership, join
-from mixcomm.launch.mesh import MAX_STRANGERS
-from mixcomm.launch.stores import DirectoryStore
 from mixcomm.settings import Settings
 from tests.launch.jobs import MEMBER, SECONDS, all_said, attempt, in_threads, python, wait_until
 from tests.launch.member import check_links, close_links
@@ -116,7 +116,8 @@ def test_a_rank_that_gives_up_first_is_not_blamed(meet):
 )
 def test_a_rank_that_dies_in_init_is_named(start_rank, meet, tmp_path, moment):
     script = python(f"""
-        from mixcomm.launch import membership, mesh
+        from mixcomm._bootstrap import membership
+        from mixcomm._bootstrap import mesh
         {moment} = lambda *_: os._exit(9)
         print(flush=True)
         join_and_say(store=sys.argv[1])
@@ -198,7 +199,7 @@ def test_disagreement_is_named_on_all_ranks(meet, tmp_path, change, text):
 
 
 def test_another_wire_version(start_rank, meet):
-    script = python("from mixcomm.launch import wire; wire.WIRE_VERSION = 999; join_and_say()")
+    script = python("from mixcomm._bootstrap import wire; wire.WIRE_VERSION = 999; join_and_say()")
     other = start_rank(script, 1, 2)
     assert_raised(meet([0], 2), MismatchError, [0, 1], "wire version 999 on rank 1")
     assert "different versions of mixcomm" in other.said()[0]["message"]

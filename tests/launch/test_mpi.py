@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mixcomm.launch.local import find_mpirun
+from mixcomm._launcher.local import find_mpirun
 from tests.launch.jobs import MEMBER, python
 
 try:
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="
 
 LAUNCH = """
 import sys
-from mixcomm.launch.local import run_mpi_ranks
+from mixcomm._launcher.local import run_mpi_ranks
 sys.exit(run_mpi_ranks(sys.argv[2:], int(sys.argv[1])))
 """
 
@@ -30,7 +30,7 @@ RAISES = """
 """
 NEVER_INITIALISES = """
     import time
-    from mixcomm.launch.environment import detect
+    from mixcomm._bootstrap.environment import detect
     time.sleep(600) if detect().rank else join_and_say(timeout=0.5)
 """
 

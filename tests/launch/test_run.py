@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm.cli import main
+from mixcomm._tools.cli import main
 from tests.launch.jobs import MEMBER, MIXCOMM, SECONDS, wait_until
 
 # Each rank starts a grandchild that leaves its session, and prints both pids.

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mixcomm.launch.local import free_port
+from mixcomm._launcher.local import free_port
 from tests.launch.jobs import MIXCOMM, all_said, starter
 from tests.support import hosts
 from tests.support.scripts import mpirun

@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 
+from mixcomm._bootstrap import mesh
+from mixcomm._bootstrap import store_gather as rollcall
+from mixcomm._launcher.local import free_port
 from mixcomm.errors import CommError, CommTimeoutError
-from mixcomm.launch import mesh, rollcall
-from mixcomm.launch.local import free_port
 from tests.launch.jobs import attempt, in_threads
 
 torch = pytest.importorskip("torch")

@@ -1,6 +1,6 @@
 import pytest
 
-from mixcomm.cli import main
+from mixcomm._tools.cli import main
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def report(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     # A failing command would otherwise abort MPI, if an earlier test started it, as pytest exits.
-    monkeypatch.setattr("mixcomm.cli.prepare_to_fail", lambda error, status: None)
+    monkeypatch.setattr("mixcomm._tools.cli.prepare_to_fail", lambda error, status: None)
 
     def run(*arguments, status=0):
         found = main(["report", *map(str, arguments)])

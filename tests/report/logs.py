@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mixcomm.report.findings import examine
-from mixcomm.report.readers import read_text
+from mixcomm._tools.report.findings import examine
+from mixcomm._tools.report.readers import read_text
 
 SAMPLES = Path(__file__).with_name("samples")
 BENCH_JSON = Path(__file__).parents[1] / "bench" / "results-v1.json"

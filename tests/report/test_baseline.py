@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from mixcomm.report.baseline import judge
+from mixcomm._tools.report.baseline import judge
 from tests.report.logs import BENCH_JSON, nccl_log, runs, sample
 
 TIMES = [20 + 2.0**power for power in range(16)]

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm.report import export
-from mixcomm.report.readers import MAX_BYTES, read_files
+from mixcomm._tools.report import export
+from mixcomm._tools.report.readers import MAX_BYTES, read_files
 from tests.report.logs import BENCH_JSON, SAMPLES, nccl_log, sample
 
 NEW, DOCTOR = SAMPLES / "nccl-2025.log", SAMPLES / "doctor.json"

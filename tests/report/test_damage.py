@@ -7,9 +7,9 @@ import re
 import pytest
 from rich.console import Console
 
-from mixcomm.report import export, page, terminal
-from mixcomm.report.findings import examine
-from mixcomm.report.readers import read_text
+from mixcomm._tools.report import export, page, terminal
+from mixcomm._tools.report.findings import examine
+from mixcomm._tools.report.readers import read_text
 from tests.report.logs import SAMPLES, findings, rows, sample
 
 ODD_VALUES = [

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from mixcomm.report.readers import read_files
+from mixcomm._tools.report.readers import read_files
 from tests.report.logs import TEXT_LOGS, findings, prefixed, rows, runs, sample
 
 NEW = sample("nccl-2025.log")

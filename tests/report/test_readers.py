@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from mixcomm.bench.formats.compression import CompressionTable
-from mixcomm.bench.formats.ds_bench import DsBench
-from mixcomm.bench.formats.nccl_tests import NcclTests
-from mixcomm.bench.formats.table import Table
-from mixcomm.bench.results import CompressionResult, write_csv
+from mixcomm._tools.bench.formats.compression import CompressionTable
+from mixcomm._tools.bench.formats.ds_bench import DsBench
+from mixcomm._tools.bench.formats.nccl_tests import NcclTests
+from mixcomm._tools.bench.formats.table import Table
+from mixcomm._tools.bench.results import CompressionResult, write_csv
 from tests.bench.test_formats import BARRIER, GATHER, OURS, PEER, RESULTS, printed
 from tests.report.logs import BENCH_JSON, SIZES, TIMES, findings, rows, runs, sample
 

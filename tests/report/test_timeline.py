@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mixcomm.watch.records import CALL, DONE, FAILED, IS_CALL, IS_NOTE, UNFINISHED
+from mixcomm._tracing.records import CALL, DONE, FAILED, IS_CALL, IS_NOTE, UNFINISHED
 from tests.support.scripts import run_script
 
-SAMPLE = Path(__file__).parents[1] / "watch" / "trace-v1"
+SAMPLE = Path(__file__).parents[1] / "tracing" / "trace-v1"
 HEADER = json.loads(min(SAMPLE.iterdir()).read_bytes().partition(b"\n")[0])
 
 

@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from mixcomm.launch.local import find_mpirun
+from mixcomm._launcher.local import find_mpirun
 
 INTERFACE = "eth0"
 SUBNET = "10.77.0.0/24"

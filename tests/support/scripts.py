@@ -11,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from mixcomm.launch.local import find_mpirun
+from mixcomm._launcher.local import find_mpirun
 
 
 def rank_environment(rank, size, store):

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from mixcomm._tracing.trace import read_trace
 from mixcomm.torch import _order, communicator
-from mixcomm.watch.trace import read_trace
 from tests.torch_front.models import STEPS, batch, network, train
 from tests.torch_front.worlds import join
 

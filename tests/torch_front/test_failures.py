@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import mixcomm
-from mixcomm.launch.local import free_port
+from mixcomm._launcher.local import free_port
 from tests.support.failures import interrupt_next_call
 from tests.torch_front.models import batch, network, sharded
 from tests.torch_front.worlds import in_new_world, join

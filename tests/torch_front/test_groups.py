@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import mixcomm
-from mixcomm.launch.local import free_port
-from mixcomm.routing.table import Range, Table
+from mixcomm._launcher.local import free_port
+from mixcomm._runtime.routing.table import Range, Table
 from mixcomm.torch import communicator
 from tests.support.pool import mpirun_ranks
 from tests.support.scripts import run_script

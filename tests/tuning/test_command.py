@@ -14,9 +14,9 @@ import pytest
 
 import mixcomm
 from mixcomm import Communicator
-from mixcomm.cli import main
-from mixcomm.routing import Table
-from mixcomm.routing.table import SIZED_OPS, UNSIZED_OPS
+from mixcomm._runtime.routing import Table
+from mixcomm._runtime.routing.table import SIZED_OPS, UNSIZED_OPS
+from mixcomm._tools.cli import main
 from tests.bench.running import bench, environment
 from tests.support.pool import RankPool, own_hosts
 from tests.tuning.tables import route, sample_with
@@ -61,7 +61,7 @@ def tune(_world, fault, *flags, op="all_gather", **variables):
     with (
         mock.patch.object(Communicator, op, faulty),
         mock.patch.dict(os.environ, variables),
-        mock.patch("mixcomm.cli.prepare_to_fail"),
+        mock.patch("mixcomm._tools.cli.prepare_to_fail"),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):

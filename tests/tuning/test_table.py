@@ -6,9 +6,9 @@ import resource
 
 import pytest
 
-from mixcomm.bench.contenders import Choice
-from mixcomm.cli import main
-from mixcomm.routing import Table
+from mixcomm._runtime.routing import Table
+from mixcomm._tools.bench.contenders import Choice
+from mixcomm._tools.cli import main
 from tests.tuning.tables import SAMPLE, route, sample_with
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from mixcomm.bench.tuner.verdicts import Contest, route_by_size, route_for_all_sizes
+from mixcomm._tools.bench.tuner.verdicts import Contest, route_by_size, route_for_all_sizes
 
 
 def decide(times, preference="abc", nbytes=16, noise=lambda: 1):

@@ -12,12 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as c10d
 
-from mixcomm.backends.library import Letter
-from mixcomm.backends.memory import Bytes
-from mixcomm.backends.process_group import NO_TIMEOUT, NoticeStore, ProcessGroupLibrary
-from mixcomm.backends.transfers import NAP
-from mixcomm.calls import MAX_TAG
-from mixcomm.control import Control
+from mixcomm._control import Control
+from mixcomm.backends._common.memory import Bytes
+from mixcomm.backends._common.process_group import NO_TIMEOUT, NoticeStore, ProcessGroupLibrary
+from mixcomm.backends.base import MAX_TAG, NAP, Letter
 
 # Seconds that a closing rank stays, since its sockets may not have delivered all they hold.
 _LINGER = 1.0

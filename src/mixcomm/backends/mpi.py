@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from mixcomm.backends.library import Letter, Library, Parts, is_even, split
-from mixcomm.backends.memory import ITEMSIZES, Bytes
-from mixcomm.backends.mpi_progress import keep_moving
-from mixcomm.control import Control
+from mixcomm._bootstrap import mpi as launcher
+from mixcomm._bootstrap.environment import Placement
+from mixcomm._control import Control
+from mixcomm.backends._common.memory import ITEMSIZES, Bytes
+from mixcomm.backends._common.mpi_progress import keep_moving
+from mixcomm.backends.base import Letter, Library, Parts, is_even, split
 from mixcomm.errors import MismatchError, name_ranks
-from mixcomm.launch import mpi as launcher
-from mixcomm.launch.environment import Placement
 
 # Before MPI 4, counts and displacements are 32-bit.
 _MOST_BYTES = 2**30

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from mixcomm import _core
-from mixcomm.control import Control
-from mixcomm.launch.membership import reserve_descriptors
+from mixcomm._bootstrap.membership import reserve_descriptors
+from mixcomm._control import Control
 
 _LOOPBACK = ("127.0.0.1", "127.0.0.1")
 _TOKEN_BYTES = 16

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from nccl.bindings import nccl
 
-from mixcomm.backends.gpu_library import GpuLibrary, Parcel
-from mixcomm.backends.memory import ITEMSIZES, Bytes
-from mixcomm.backends.polling import poll
-from mixcomm.control import Control
+from mixcomm._control import Control
+from mixcomm.backends._common.memory import ITEMSIZES, Bytes
+from mixcomm.backends._common.nccl_base import GpuLibrary, Parcel
+from mixcomm.backends._common.polling import poll
 
 # 2.14 brought communicators that do not block, which are the only ones safe to abort.
 _OLDEST_VERSION = 21400

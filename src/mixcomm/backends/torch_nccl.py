@@ -10,10 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as c10d
 
-from mixcomm.backends.gpu_library import GpuLibrary, Parcel
-from mixcomm.backends.memory import Bytes
-from mixcomm.backends.process_group import NO_TIMEOUT, OPS, NoticeStore, ProcessGroupCollectives
-from mixcomm.control import Control
+from mixcomm._control import Control
+from mixcomm.backends._common.memory import Bytes
+from mixcomm.backends._common.nccl_base import GpuLibrary, Parcel
+from mixcomm.backends._common.process_group import (
+    NO_TIMEOUT,
+    OPS,
+    NoticeStore,
+    ProcessGroupCollectives,
+)
 
 # torch reads these as it makes a group. Left alone, its watchdog would end the process at an
 # error before ours had named the cause, and a blocking wait would hold up asynchronous calls.

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from mixcomm import _core
-from mixcomm.buffers import Tensor, writable
+from mixcomm._buffers import Tensor, writable
+from mixcomm._control import blame
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import CODECS, codec_named
 from mixcomm.compress._coder import (
@@ -22,9 +23,8 @@ from mixcomm.compress._coder import (
     on_host,
 )
 from mixcomm.compress._exchange import Exchange
-from mixcomm.compress._lane import Lane
+from mixcomm.compress._executor import Lane
 from mixcomm.compress._state import check_format, stored
-from mixcomm.control import blame
 from mixcomm.errors import MismatchError
 from mixcomm.work import Handle, Work
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import BLOCK, blocks_in
 from mixcomm.compress._coder import Array, Coder, Feedback, Flag
-from mixcomm.compress._lane import Lane
+from mixcomm.compress._executor import Lane
 from mixcomm.compress._layout import padded
 from mixcomm.work import Work
 

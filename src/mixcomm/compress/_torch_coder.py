@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixcomm.backends.polling import poll
+from mixcomm._gpu import streams
+from mixcomm.backends._common.polling import poll
 from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
 from mixcomm.compress._coder import Array, Feedback, Flag
-from mixcomm.gpu import streams
 
 # Each operation is a launch, so segments are long. A temporary takes 64 to 128 MiB.
 _SEGMENT_BLOCKS = 1 << 16

@@ -13,7 +13,12 @@ from torch import Tensor
 from torch._C import _distributed_c10d
 from torch.distributed import ReduceOp
 
-from mixcomm.dist._groups import AnyGroup, directly, joined, keep_place, root_in, routed
+from mixcomm.dist._groups import AnyGroup
+from mixcomm.dist._groups import directly
+from mixcomm.dist._groups import joined
+from mixcomm.dist._groups import keep_place
+from mixcomm.dist._groups import root_in
+from mixcomm.dist._groups import routed
 from mixcomm.torch._group import Group
 from mixcomm.torch._options import _NAMES
 

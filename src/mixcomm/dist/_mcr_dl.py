@@ -13,9 +13,13 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _world
 
-from mixcomm.dist._collectives import Op, reduce_scatter_tensor
-from mixcomm.dist._groups import AnyGroup, directly, joined
-from mixcomm.dist._starting import discover, init_process_group
+from mixcomm.dist._collectives import Op
+from mixcomm.dist._collectives import reduce_scatter_tensor
+from mixcomm.dist._groups import AnyGroup
+from mixcomm.dist._groups import directly
+from mixcomm.dist._groups import joined
+from mixcomm.dist._starting import discover
+from mixcomm.dist._starting import init_process_group
 from mixcomm.torch import communicator
 from mixcomm.torch._group import Group
 

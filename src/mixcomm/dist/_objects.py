@@ -10,10 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixcomm.backends import KINDS
+from mixcomm.backends.registry import KINDS
 from mixcomm.dist._collectives import root_with_list
-from mixcomm.dist._groups import AnyGroup, directly, joined, keep_place, root_in
-from mixcomm.dist._transfers import recv, send
+from mixcomm.dist._groups import AnyGroup
+from mixcomm.dist._groups import directly
+from mixcomm.dist._groups import joined
+from mixcomm.dist._groups import keep_place
+from mixcomm.dist._groups import root_in
+from mixcomm.dist._transfers import recv
+from mixcomm.dist._transfers import send
 from mixcomm.torch._group import Group
 
 Device = torch.device | str | None

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 
-from mixcomm.backends import check_name
-from mixcomm.launch.environment import Placement, detect, with_master
-from mixcomm.launch.local import free_port
-from mixcomm.startup import init
+from mixcomm.backends.registry import check_name
+from mixcomm._bootstrap.environment import Placement
+from mixcomm._bootstrap.environment import detect
+from mixcomm._bootstrap.environment import with_master
+from mixcomm._launcher.local import free_port
+from mixcomm._startup import init
 from mixcomm.torch._group import NAME
 
 Options = Mapping[str, Any] | None

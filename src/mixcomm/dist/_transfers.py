@@ -9,9 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mixcomm.calls import MAX_TAG
+from mixcomm.backends.base import MAX_TAG
 from mixcomm.communicator import Communicator
-from mixcomm.dist._groups import AnyGroup, directly, joined, peer_in, routed
+from mixcomm.dist._groups import AnyGroup
+from mixcomm.dist._groups import directly
+from mixcomm.dist._groups import joined
+from mixcomm.dist._groups import peer_in
+from mixcomm.dist._groups import routed
 from mixcomm.errors import name_ranks
 from mixcomm.torch._work import Transfer
 from mixcomm.work import Work

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from mixcomm._startup import init
 from mixcomm.communicator import Communicator
-from mixcomm.startup import init
 from mixcomm.torch import communicator
 
 _beside: weakref.WeakKeyDictionary[object, Communicator] = weakref.WeakKeyDictionary()

@@ -14,15 +14,15 @@ from torch._C._distributed_c10d import GradBucket, PrefixStore
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from mixcomm.backends import check_name
+from mixcomm._startup import connect
+from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator
 from mixcomm.compress._bucket import Bucket, conclude
 from mixcomm.compress._codecs import codec_named
 from mixcomm.compress._coder import HOST_DTYPES
-from mixcomm.compress._lane import Lane
+from mixcomm.compress._executor import Lane
 from mixcomm.compress._state import check_format
 from mixcomm.settings import load_settings
-from mixcomm.startup import connect
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._group import Group
 from mixcomm.torch._work import _side_stream

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from mixcomm import _core
-from mixcomm.backends import check_name
+from mixcomm._bootstrap.store_gather import RollCall
+from mixcomm._bootstrap.torch_store import TorchStore
+from mixcomm._control import Control
+from mixcomm._runtime.routing import Table
+from mixcomm._startup import connect
+from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator, start
-from mixcomm.control import Control
 from mixcomm.errors import CommError, PeerLostError
-from mixcomm.launch.rollcall import RollCall
-from mixcomm.launch.torch_store import TorchStore
-from mixcomm.routing import Table
 from mixcomm.settings import Settings, gpu_index, load_settings
-from mixcomm.startup import connect
 from mixcomm.torch._group import Group
 
 _PG_OPTIONS = ("backend", "backends", "device")

@@ -1,0 +1,91 @@
+#include "control/clock_sync.h"
+
+#include <algorithm>
+
+#include "control/wire.h"
+
+namespace mixcomm {
+namespace {
+
+// The quickest of these round trips counts: it has spent the least time in queues.
+constexpr int kPings = 8;
+// Clocks that NTP does not steer drift by about 10 µs a second.
+constexpr Seconds kShortestPeriod{5};
+// Keeps rank 0's share of the work level in a large job.
+constexpr Seconds kPeriodPerRank{0.05};
+constexpr size_t kMostReadings = 256;
+constexpr Seconds kLongestWait{1};
+
+struct Pong {
+  int64_t sent, answered;
+};
+
+}  // namespace
+
+Timekeeper::Timekeeper(Channel& channel, bool is_reference, int ranks)
+    : channel_(channel),
+      is_reference_(is_reference),
+      period_(std::max(kShortestPeriod, kPeriodPerRank * ranks)) {}
+
+void Timekeeper::start(const std::shared_ptr<Trace>& trace) {
+  if (std::lock_guard lock(mutex_); trace) trace_ = trace;
+  started_ = true;
+  channel_.hurry();
+}
+
+std::vector<Timekeeper::Reading> Timekeeper::readings() {
+  std::vector<Reading> readings;
+  const auto deadline = Clock::now() + kLongestWait;
+  const auto over = [&] {
+    std::lock_guard lock(mutex_);
+    readings = readings_;
+    return !readings.empty() || !started_ || Clock::now() >= deadline;
+  };
+  while (!published_.sleep_unless(over, kNap)) {
+  }
+  return readings;
+}
+
+void Timekeeper::on_frame(int peer, Frame frame) {
+  const int64_t now = nanoseconds_now();
+  std::string_view payload = frame.payload;
+  if (frame.type == Frame::Type::Question) {
+    const Pong pong{take<int64_t>(payload).value_or(0), now};
+    return channel_.send(peer, kGroup, {Frame::Type::Answer, to_wire(pong)});
+  }
+  const std::optional<Pong> pong = take<Pong>(payload);
+  if (!pong || pings_left_ == 0 || pong->sent < 0 || pong->sent > now || pong->answered < 0) return;
+  if (const int64_t round_trip = now - pong->sent; round_trip < best_.round_trip) {
+    best_ = {now, pong->answered - (now - round_trip / 2), round_trip};
+  }
+  --pings_left_ > 0 ? ping() : publish(best_);
+}
+
+void Timekeeper::on_tick(Seconds elapsed) {
+  if (!started_ || pings_left_ > 0 || (until_next_ -= elapsed) > Seconds()) return;
+  until_next_ = period_;
+  if (is_reference_) return publish({nanoseconds_now(), 0, 0});
+  pings_left_ = kPings;
+  best_.round_trip = INT64_MAX;
+  ping();
+}
+
+void Timekeeper::ping() {
+  channel_.send(0, kGroup, {Frame::Type::Question, to_wire(nanoseconds_now())});
+}
+
+void Timekeeper::publish(const Reading& reading) {
+  std::lock_guard lock(mutex_);
+  if (const auto trace = trace_.lock()) {
+    trace->note("clock", 0,
+                std::to_string(reading.offset) + " " + std::to_string(reading.round_trip));
+  }
+  if (readings_.size() == kMostReadings) {
+    for (size_t i = 0; i < kMostReadings / 2; ++i) readings_[i] = readings_[2 * i];
+    readings_.resize(kMostReadings / 2);
+  }
+  readings_.push_back(reading);
+  published_.ring();
+}
+
+}  // namespace mixcomm

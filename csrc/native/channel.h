@@ -1,0 +1,125 @@
+// The two ways that a Mailbox's packets reach a peer. Neither ever blocks.
+#pragma once
+
+#include <bit>
+#include <optional>
+#include <vector>
+
+#include "native/shm/ring_buffer.h"
+#include "native/tcp/connection.h"
+
+namespace mixcomm {
+
+class Conduit {
+ public:
+  virtual ~Conduit() = default;
+
+  // The longest Data packet.
+  virtual size_t longest_data() const = 0;
+  virtual bool try_write(const Envelope& envelope, const std::byte* payload) = 0;
+  // Whether the last packet has left the memory that it was written from.
+  virtual bool flush() = 0;
+  virtual std::optional<Envelope> peek() = 0;
+  // Takes the packet that `peek` shows. For Data alone it may return false, to be called again.
+  virtual bool read(const Envelope& envelope, std::byte* payload) = 0;
+
+  virtual void note_match() = 0;
+  // Whether a rank that has sent this many messages gains nothing by staying.
+  virtual bool is_settled(uint32_t messages_sent) const = 0;
+  // For a peer that has left: whether all that it wrote has been read, or can be at once.
+  virtual bool has_delivered_all() = 0;
+  // After packets have moved either way.
+  virtual void notify() = 0;
+};
+
+class SharedConduit final : public Conduit {
+ public:
+  SharedConduit(Pipe out, Pipe in, Doorbell& bell) : out_(out), in_(in), bell_(bell) {}
+
+  size_t longest_data() const override { return Pipe::kMaxPayload; }
+  bool try_write(const Envelope& envelope, const std::byte* payload) override {
+    return out_.try_write(envelope, payload);
+  }
+  bool flush() override { return true; }
+  std::optional<Envelope> peek() override { return in_.peek(); }
+  bool read(const Envelope& envelope, std::byte* payload) override {
+    in_.read(envelope, payload);
+    return true;
+  }
+
+  void note_match() override { in_.messages_matched().fetch_add(1, std::memory_order_relaxed); }
+  bool is_settled(uint32_t messages_sent) const override {
+    return static_cast<uint32_t>(out_.messages_matched().load()) == messages_sent;
+  }
+  bool has_delivered_all() override { return true; }
+  void notify() override { bell_.ring(); }
+
+ private:
+  Pipe out_, in_;
+  Doorbell& bell_;
+};
+
+// Each end dials the link that it writes to, so a short send does not wait for its receiver.
+class SocketConduit final : public Conduit {
+ public:
+  SocketConduit(Switchboard& switchboard, int peer)
+      : switchboard_(switchboard),
+        peer_(peer),
+        out_(switchboard, peer, Switchboard::Purpose::Messages, true),
+        in_(switchboard, peer, Switchboard::Purpose::Messages, false) {}
+
+  // Other packets wait behind one.
+  size_t longest_data() const override { return 8 << 20; }
+  bool try_write(const Envelope& envelope, const std::byte* payload) override {
+    if (!out_.push()) return false;
+    out_.send(std::bit_cast<Chunk::Label>(envelope), payload, envelope.payload_bytes,
+              switchboard_.streams());
+    out_.push();
+    return true;
+  }
+  bool flush() override { return out_.push(); }
+
+  std::optional<Envelope> peek() override {
+    if (!next_) {
+      const Chunk* head = in_.peek();
+      if (!head) return std::nullopt;
+      next_ = std::bit_cast<Envelope>(head->label);
+      if (!next_->is_sound(head->total)) switchboard_.raise_break(peer_, EPROTO);
+      if (next_->kind != Envelope::Kind::Data) {
+        held_.resize(head->total);
+        in_.receive(held_.data());
+      }
+    }
+    return next_->kind == Envelope::Kind::Data || in_.pull() ? next_ : std::nullopt;
+  }
+  bool read(const Envelope& envelope, std::byte* payload) override {
+    if (envelope.kind == Envelope::Kind::Data) {
+      if (!in_.is_receiving()) in_.receive(payload);
+      if (!in_.pull()) return false;
+    } else {
+      copy_bytes(payload, held_.data(), held_.size());
+    }
+    next_.reset();
+    return true;
+  }
+
+  void note_match() override {}
+  bool is_settled(uint32_t) const override { return out_.is_delivered(); }
+  bool has_delivered_all() override { return !in_.was_dialled() || in_.has_ended(); }
+  void notify() override {}
+
+  void watch(Poller& poller, bool reading) {
+    out_.watch_sending(poller);
+    if (reading) in_.watch_receiving(poller);
+  }
+  uint64_t moved() const { return out_.moved() + in_.moved(); }
+
+ private:
+  Switchboard& switchboard_;
+  const int peer_;
+  Link out_, in_;
+  std::optional<Envelope> next_;
+  std::vector<std::byte> held_;  // a Whole packet's payload
+};
+
+}  // namespace mixcomm

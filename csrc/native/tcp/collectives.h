@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "native/schedule.h"
+#include "native/shm/collectives.h"
+#include "native/tcp/connection.h"
+
+namespace mixcomm {
+
+// Carries out a Schedule on the calling thread: over TCP between hosts, on the board within one.
+class NetworkCollectives final : Steps {
+ public:
+  NetworkCollectives(Group& group, const Layout& layout, BoardCollectives& board,
+                     Switchboard& switchboard);
+
+  void run(const FlatCall& flat);
+  void close();
+
+ private:
+  struct Peer {
+    std::optional<Link> link;
+    // The messages of this step that have the link.
+    const Send* sending = nullptr;
+    const Receive* receiving = nullptr;
+  };
+
+  void exchange(std::span<const Send> sends, std::span<const Receive> receives) override;
+  void within_host(const Stage& stage) override { board_.run(stage, *signature_); }
+  void copy(std::byte* to, const std::byte* from, size_t bytes) override;
+  void clear(std::byte* to, size_t bytes) override;
+  void combine(Reducer reducer, std::byte* to, const std::byte* first, const std::byte* second,
+               size_t bytes) override;
+  std::byte* scratch(size_t bytes) override;
+
+  void average(Stage call);
+  bool advance(const Send& send, int width);
+  bool advance(const Receive& receive);
+  void verify(const Chunk& head, const Receive& receive);
+  void await_sockets();
+  Peer& peer(int rank);
+
+  Group& group_;
+  BoardCollectives& board_;
+  Switchboard& switchboard_;
+  Schedule schedule_;
+  std::vector<Peer> peers_;
+  std::vector<const Send*> sends_;
+  std::vector<const Receive*> receives_;
+  std::vector<std::byte> scratch_;
+  Poller poller_;
+  Clock::time_point signals_checked_;
+  const Call* call_ = nullptr;
+  const Signature* signature_ = nullptr;
+};
+
+}  // namespace mixcomm

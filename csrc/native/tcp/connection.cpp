@@ -1,0 +1,291 @@
+#include "native/tcp/connection.h"
+
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+namespace mixcomm {
+namespace {
+
+// A shorter message takes one stream.
+constexpr size_t kStripedBytes = 256 << 10;
+// Short chunks keep a slow stream from holding up the end of a message. Long ones cost fewer
+// system calls, so a stream that keeps up gets up to 512 KiB at a time.
+constexpr size_t kShortestChunk = 32 << 10;
+constexpr int kMostDoublings = 4;
+// A stream whose round trips take longer is not keeping up, even if it takes all that it is given:
+// the queue of a shaped flow can swallow a whole message.
+constexpr uint32_t kLaggingMicroseconds = 500;
+// A header and this much data are read in one system call.
+constexpr size_t kInboxBytes = sizeof(Chunk) + (8 << 10);
+// Data to be reduced passes through this much memory, which stays in the L2 cache.
+constexpr size_t kStagingBytes = 256 << 10;
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+bool lags(const Descriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  return info.tcpi_rtt > kLaggingMicroseconds;
+}
+
+std::byte* staging() {
+  thread_local const auto memory = std::make_unique<std::byte[]>(kStagingBytes);
+  return memory.get();
+}
+
+}  // namespace
+
+Link::Link(Switchboard& switchboard, int peer, Switchboard::Purpose purpose, bool dials)
+    : switchboard_(switchboard),
+      peer_(peer),
+      purpose_(purpose),
+      dials_(dials),
+      streams_(switchboard.streams()) {}
+
+bool Link::open(Stream& stream, bool urgent) {
+  if (stream.open || stream.ended) return !stream.ended;
+  if (!stream.socket) {
+    stream.socket = dials_ ? switchboard_.dial(peer_)
+                           : switchboard_.answer(peer_, purpose_, index(stream), urgent);
+  }
+  if (!stream.socket || !stream.writable) return false;
+  if (dials_) {
+    const Switchboard::Hello hello = switchboard_.hello(peer_, purpose_, index(stream));
+    if (::send(stream.socket.get(), &hello, sizeof hello, MSG_NOSIGNAL) < 0) {
+      stream.writable = false;
+      if (would_block()) return false;
+      // The peer may have finished without this stream.
+      switchboard_.explain_break(peer_, errno);
+      stream.ended = true;
+      return false;
+    }
+  }
+  ++switchboard_.traffic(index(stream)).sockets;
+  ++moved_;
+  return stream.open = true;
+}
+
+void Link::watch(Stream& stream, short events, Poller& poller) {
+  if (stream.ended) return;
+  if (!stream.socket) return poller.expect_more();
+  const bool writes = events == POLLOUT || !stream.open;
+  poller.add(stream.socket.get(), writes ? POLLOUT : POLLIN,
+             writes ? stream.writable : stream.readable);
+}
+
+void Link::send(const Chunk::Label& label, const std::byte* data, size_t bytes, int width) {
+  if (bytes < kStripedBytes) width = 1;
+  outgoing_ = {{label, bytes, 0, width == 1 ? bytes : 0, sent_++, static_cast<uint32_t>(width)},
+               data};
+  if (streams_[0].open) streams_[0].writable = true;
+}
+
+bool Link::push() {
+  if (!outgoing_) return true;
+  Outgoing& message = *outgoing_;
+  Stream& first = streams_[0];
+  if (!message.announced) {
+    if (!open(first) && first.ended) switchboard_.raise_break(peer_, 0);
+    if (!first.open) return false;
+    message.announced = true;
+    message.dealt = message.head.length;
+    first.header = message.head;
+    first.unsent = sizeof(Chunk) + message.head.length;
+  }
+  // A stream gets a chunk only while those before it lag: one stream is cheaper than several.
+  bool written = true, dealing = message.dealt < message.head.total;
+  for (Stream& stream : std::span(streams_).first(message.head.width)) {
+    if (stream.unsent > 0 && stream.writable) write(stream);
+    if (dealing && stream.unsent == 0 && open(stream) && stream.writable) dealing = !deal(stream);
+    written &= stream.unsent == 0;
+  }
+  if (written && message.dealt == message.head.total) outgoing_.reset();
+  return !outgoing_;
+}
+
+// Returns whether the stream keeps up, or took the last chunk.
+bool Link::deal(Stream& stream) {
+  Outgoing& message = *outgoing_;
+  stream.header = message.head;
+  stream.header.offset = message.dealt;
+  stream.header.length =
+      std::min(kShortestChunk << stream.doublings, message.head.total - message.dealt);
+  const size_t whole = stream.unsent = sizeof(Chunk) + stream.header.length;
+  write(stream);
+  if (stream.unsent == whole) {
+    stream.unsent = 0;
+    return false;
+  }
+  message.dealt += stream.header.length;
+  const bool keeps_up = stream.unsent == 0 && !lags(stream.socket);
+  stream.doublings = std::clamp(stream.doublings + (keeps_up ? 1 : -1), 0, kMostDoublings);
+  return keeps_up || message.dealt == message.head.total;
+}
+
+void Link::write(Stream& stream) {
+  const Chunk& header = stream.header;
+  const size_t of_data = std::min<size_t>(stream.unsent, header.length);
+  const size_t of_header = stream.unsent - of_data;
+  const std::byte* end = outgoing_->data + header.offset + header.length;
+  iovec pieces[] = {{reinterpret_cast<char*>(&stream.header + 1) - of_header, of_header},
+                    {const_cast<std::byte*>(end - of_data), of_data}};
+  msghdr message{};
+  message.msg_iov = pieces;
+  message.msg_iovlen = 2;
+  const ssize_t sent = sendmsg(stream.socket.get(), &message, MSG_NOSIGNAL);
+  stream.writable = sent == static_cast<ssize_t>(stream.unsent);
+  if (sent < 0) return would_block() ? void() : switchboard_.raise_break(peer_, errno);
+  stream.unsent -= sent;
+  moved_ += sent;
+  switchboard_.traffic(index(stream)).sent.fetch_add(sent, std::memory_order_relaxed);
+}
+
+bool Link::is_delivered() const {
+  return std::ranges::all_of(streams_, [](const Stream& stream) {
+    int unacknowledged = 0;
+    if (stream.open) ioctl(stream.socket.get(), SIOCOUTQ, &unacknowledged);
+    return unacknowledged == 0;
+  });
+}
+
+void Link::watch_sending(Poller& poller) {
+  if (!outgoing_) return;
+  const bool more = outgoing_->dealt < outgoing_->head.total || !outgoing_->announced;
+  for (Stream& stream :
+       std::span(streams_).first(outgoing_->announced ? outgoing_->head.width : 1)) {
+    if (more || stream.unsent > 0) watch(stream, POLLOUT, poller);
+  }
+}
+
+const Chunk* Link::peek() {
+  Stream& first = streams_[0];
+  if (!read_header(first)) return nullptr;
+  if (!first.chunk->is_head(received_, streams_.size())) switchboard_.raise_break(peer_, EPROTO);
+  return &*first.chunk;
+}
+
+void Link::receive(std::byte* to, Reducer reducer, const std::byte* mine) {
+  const Chunk& head = *streams_[0].chunk;
+  incoming_ = {head, to, reducer, mine, head.total, head.total};
+}
+
+bool Link::pull() {
+  if (!incoming_) return true;
+  bool can_go_on = false;
+  for (Stream& stream : std::span(streams_).first(incoming_->head.width)) {
+    // No poll would announce a chunk that is already in the inbox.
+    do {
+      if (!read_header(stream) || !is_current(stream)) break;
+      read_data(stream);
+    } while (!stream.chunk && stream.buffered() >= sizeof(Chunk));
+    if (stream.ended && stream.chunk && stream.counted) switchboard_.raise_break(peer_, 0);
+    can_go_on |= !stream.ended;
+  }
+  if (incoming_->missing > 0 && !can_go_on) switchboard_.raise_break(peer_, 0);
+  if (incoming_->missing > 0) return false;
+  incoming_.reset();
+  ++received_;
+  return true;
+}
+
+void Link::watch_receiving(Poller& poller) {
+  for (Stream& stream : std::span(streams_).first(incoming_ ? incoming_->head.width : 1)) {
+    // A stream that has reached the next message must wait for it.
+    if (!stream.chunk || stream.counted) watch(stream, POLLIN, poller);
+  }
+}
+
+bool Link::read_header(Stream& stream) {
+  if (stream.chunk) return true;
+  if (stream.buffered() < sizeof(Chunk)) {
+    if (!open(stream)) return false;
+    if (!stream.inbox) stream.inbox.reset(new std::byte[kInboxBytes]);
+    std::byte* inbox = stream.inbox.get();
+    std::memmove(inbox, inbox + stream.inbox_begin, stream.buffered());
+    stream.inbox_end -= std::exchange(stream.inbox_begin, 0);
+    stream.inbox_end += read(stream, inbox + stream.inbox_end, kInboxBytes - stream.inbox_end);
+    if (stream.buffered() < sizeof(Chunk)) return false;
+  }
+  std::memcpy(&stream.chunk.emplace(), stream.inbox.get() + stream.inbox_begin, sizeof(Chunk));
+  stream.inbox_begin += sizeof(Chunk);
+  stream.counted = false;
+  return true;
+}
+
+bool Link::is_current(Stream& stream) {
+  if (stream.counted) return true;
+  if (stream.chunk->message != received_) return false;
+  if (!stream.chunk->fits(incoming_->head.total, incoming_->unannounced)) {
+    switchboard_.raise_break(peer_, EPROTO);
+  }
+  incoming_->unannounced -= stream.chunk->length;
+  return stream.counted = true;
+}
+
+void Link::read_data(Stream& stream) {
+  Chunk& chunk = *stream.chunk;
+  std::byte* inbox = stream.inbox.get();
+  stream.inbox_begin += place(stream, inbox + stream.inbox_begin, stream.buffered());
+  if (chunk.length > 0 && !incoming_->reducer) {
+    std::byte* to = incoming_->to + chunk.offset;
+    place(stream, to, read(stream, to, chunk.length));
+  } else if (chunk.length > 0) {
+    // The inbox keeps the odd bytes from one read to the next.
+    std::byte* staged = staging();
+    size_t bytes = stream.buffered();
+    std::memcpy(staged, inbox + stream.inbox_begin, bytes);
+    bytes += read(stream, staged + bytes, std::min<size_t>(chunk.length, kStagingBytes) - bytes);
+    const size_t placed = place(stream, staged, bytes);
+    std::memcpy(inbox, staged + placed, bytes - placed);
+    stream.inbox_begin = 0;
+    stream.inbox_end = bytes - placed;
+  }
+  if (chunk.length == 0) stream.chunk.reset();
+}
+
+// Puts the chunk's next bytes where they belong. Returns how many it has used.
+size_t Link::place(Stream& stream, const std::byte* from, size_t bytes) {
+  Chunk& chunk = *stream.chunk;
+  Incoming& message = *incoming_;
+  if (bytes >= chunk.length) {
+    bytes = chunk.length;
+  } else if (message.reducer) {
+    bytes -= bytes % Chunk::kAlignment;
+  }
+  if (bytes == 0) return 0;
+  if (message.reducer) {
+    const std::byte* sources[] = {from, message.mine + chunk.offset};
+    message.reducer({sources, 2, bytes, message.to + chunk.offset});
+  } else {
+    copy_bytes(message.to + chunk.offset, from, bytes);
+  }
+  chunk.offset += bytes;
+  chunk.length -= bytes;
+  message.missing -= bytes;
+  return bytes;
+}
+
+size_t Link::read(Stream& stream, std::byte* to, size_t bytes) {
+  if (!stream.readable || stream.ended) return 0;
+  const ssize_t got = recv(stream.socket.get(), to, bytes, 0);
+  stream.readable = got == static_cast<ssize_t>(bytes);
+  if (got > 0) {
+    moved_ += got;
+    switchboard_.traffic(index(stream)).received.fetch_add(got, std::memory_order_relaxed);
+    return got;
+  }
+  if (got < 0 && would_block()) return 0;
+  if (got < 0) switchboard_.explain_break(peer_, errno);
+  stream.ended = true;
+  return 0;
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,116 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "control/group.h"
+#include "python/python.h"
+
+namespace mixcomm {
+namespace {
+
+using namespace nb::literals;
+
+Record::Outcome outcome_of(bool succeeded) {
+  return succeeded ? Record::Outcome::Done : Record::Outcome::Failed;
+}
+
+template <class T>
+nb::bytes as_bytes(const std::vector<T>& items) {
+  return nb::bytes(items.data(), items.size() * sizeof(T));
+}
+
+template <size_t N>
+std::vector<std::string_view> listed(const std::string_view (&names)[N]) {
+  return {std::begin(names), std::end(names)};
+}
+
+nb::dict names_in_records() {
+  std::vector<std::string> dtypes{"other"};
+  for (int scalar = 1; scalar <= static_cast<int>(Scalar::Complex128); ++scalar) {
+    dtypes.push_back(DType(static_cast<Scalar>(scalar)).name());
+  }
+  nb::dict names;
+  names["op"] = listed(kOpNames);
+  names["backend"] = listed(kBackendNames);
+  names["dtype"] = dtypes;
+  names["reduction"] = listed(kReductionNames);
+  return names;
+}
+
+nb::list totals(Journal& journal) {
+  nb::list rows;
+  for (const auto& [key, total] : journal.log().totals()) {
+    rows.append(nb::make_tuple(name_in(kOpNames, key.op), name_in(kBackendNames, key.backend),
+                               key.ranks, key.bytes, key.rounded, total.calls, total.bytes,
+                               total.nanoseconds));
+  }
+  return rows;
+}
+
+std::string locate_in_python(pthread_t thread) {
+  if (!Py_IsInitialized()) return {};
+  HoldingGil gil;
+  // Python code gives up the GIL, and may ask for it back while the interpreter shuts down. No
+  // destructor may run then, so the references are plain.
+  const nb::object place = nb::steal(take_gil_or_sleep([thread] {
+    PyObject* module = PyImport_ImportModule("mixcomm._tracing.call_sites");
+    PyObject* found = module ? PyObject_CallMethod(module, "place_of", "k", thread) : nullptr;
+    Py_XDECREF(module);
+    return found;
+  }));
+  const char* text = place.is_valid() ? PyUnicode_AsUTF8(place.ptr()) : nullptr;
+  PyErr_Clear();
+  return text ? text : "";
+}
+
+}  // namespace
+
+void bind_watch(nb::module_& module) {
+  locate_thread = locate_in_python;
+  module.def("names_in_records", names_in_records);
+
+  nb::class_<Journal::Entry>(module, "Entry")
+      .def(
+          "end",
+          [](Journal::Entry& entry, bool succeeded, std::optional<int> peer) {
+            entry.end(outcome_of(succeeded), peer);
+          },
+          "succeeded"_a, "peer"_a = nb::none())
+      .def("end_at", [](Journal::Entry& entry, int64_t entered, int64_t ended) {
+        entry.end(Record::Outcome::Done, entered, ended);
+      });
+
+  nb::class_<Journal>(module, "Journal")
+      .def_prop_ro("is_on", &Journal::is_on)
+      .def_prop_ro("is_logging", [](Journal& journal) { return journal.log().on.load(); })
+      .def(
+          "begin_transfer",
+          [](Journal& journal, bool sending, std::string_view backend, const Buffer& buffer,
+             std::optional<int> peer, int tag) {
+            return journal.begin_transfer(sending, parse<BackendId>(kBackendNames, backend), buffer,
+                                          peer.value_or(-1), tag);
+          },
+          "sending"_a, "backend"_a, "buffer"_a, "peer"_a.none(), "tag"_a)
+      .def("totals", totals)
+      .def("latest",
+           [](Journal& journal, size_t most) { return as_bytes(journal.log().latest(most)); });
+
+  nb::borrow<nb::class_<Group>>(module.attr("Group"))
+      .def_prop_ro("journal", &Group::journal)
+      .def("set_logging", &Group::set_logging)
+      .def("trace_to",
+           [](Group& group, int fd, std::string path) {
+             group.trace_to(make_fork_safe<Trace>(Descriptor::duplicate(fd), std::move(path)));
+           })
+      .def("clock_readings", [](Group& group) {
+        std::vector<Timekeeper::Reading> readings;
+        {
+          WithoutGil released;
+          readings = group.clock_readings();
+        }
+        return as_bytes(readings);
+      });
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,88 @@
+#include "tracing/recorder.h"
+
+#include <algorithm>
+
+namespace mixcomm {
+
+void Journal::Entry::end(Record::Outcome outcome, std::optional<int> peer) {
+  call_.peer = peer.value_or(call_.peer);
+  end(outcome, call_.entered, nanoseconds_now());
+}
+
+void Journal::Entry::end(Record::Outcome outcome, int64_t entered, int64_t ended) {
+  call_.entered = entered;
+  call_.ended = ended;
+  call_.outcome = outcome;
+  if (const auto traced = std::move(traced_)) {
+    traced->peer = call_.peer;
+    traced->entered = entered;
+    traced->ended = ended;
+    std::atomic_ref(traced->outcome).store(outcome, std::memory_order_release);
+  }
+  const std::shared_ptr<Log> own = std::move(log_);
+  if (outcome != Record::Outcome::Done || call_.backend == BackendId::None) return;
+  for (Log* log = own.get(); log; log = log->parent.get()) {
+    if (log->on.load(std::memory_order_relaxed)) log->add(call_);
+  }
+}
+
+Journal::Journal(uint64_t communicator, int ranks, const Journal* parent)
+    : communicator_(communicator),
+      ranks_(ranks),
+      log_(std::make_shared<Log>(parent ? parent->log_ : nullptr)) {
+  if (parent) log_->on = parent->log_->on.load();
+}
+
+std::optional<Journal::Entry> Journal::begin_transfer(bool sending, BackendId backend,
+                                                      const Buffer& buffer, int peer, int tag) {
+  if (!is_on()) return std::nullopt;
+  return begin({.op = sending ? Op::Send : Op::Recv,
+                .backend = backend,
+                .scalar = buffer.dtype.scalar(),
+                .on_gpu = buffer.device >= 0,
+                .bytes = buffer.bytes(),
+                .peer = peer,
+                .tag = tag,
+                .count = buffer.count});
+}
+
+void Journal::trace_to(std::shared_ptr<Trace> trace) {
+  std::lock_guard lock(mutex_);
+  tracing_ = trace != nullptr;
+  trace_ = std::move(trace);
+}
+
+std::shared_ptr<Trace> Journal::trace() const {
+  if (!tracing_.load(std::memory_order_relaxed)) return nullptr;
+  std::lock_guard lock(mutex_);
+  return trace_;
+}
+
+Record Journal::record_of(const Call& call) {
+  const Signature& signature = call.signature;
+  const bool uneven = signature.op == Op::AllToAll && !call.counts.empty();
+  const uint64_t count = uneven ? std::max(call.in->count, call.out->count) : signature.count;
+  return {.op = signature.op,
+          .backend = signature.backend,
+          .scalar = signature.dtype.scalar(),
+          .reduction = signature.reduction,
+          .on_gpu = call.device() >= 0,
+          .uneven = uneven,
+          .number = signature.number,
+          .bytes = count * signature.dtype.size(),
+          .peer = signature.root,
+          .count = count};
+}
+
+Journal::Entry Journal::begin(const Record& call) {
+  Entry entry;
+  entry.call_ = call;
+  entry.call_.communicator = communicator_;
+  entry.call_.ranks = ranks_;
+  entry.call_.entered = nanoseconds_now();
+  entry.log_ = log_;
+  if (const auto file = trace()) entry.traced_ = file->add(entry.call_);
+  return entry;
+}
+
+}  // namespace mixcomm

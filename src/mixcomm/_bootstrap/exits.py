@@ -1,0 +1,45 @@
+"""What a rank and its launcher tell each other about how ranks end."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from mixcomm._bootstrap.environment import RUN_MARKER
+from mixcomm._bootstrap.mpi import abort_at_exit
+from mixcomm.errors import PeerLostError
+
+
+def prepare_to_fail(error: BaseException, status: int) -> None:
+    """Call this when `error` is about to end the process with `status`."""
+    abort_at_exit(status)
+    # We may exit before the peer that we lost does. This note keeps the supervisor of
+    # `mixcomm run` from taking us for the first rank to fail.
+    directory, rank = os.environ.get(RUN_MARKER), os.environ.get("RANK")
+    if isinstance(error, PeerLostError) and directory:
+        with contextlib.suppress(OSError):
+            Path(directory, f"rank {rank} lost a peer").touch()
+
+
+def finished_ranks() -> list[int]:
+    """The ranks that `mixcomm run` has seen exit with status 0, which does not end the job."""
+    try:
+        names = os.listdir(os.environ[RUN_MARKER])
+    except (KeyError, OSError):
+        return []
+    notes = (re.fullmatch(r"rank (\d+) has finished", name) for name in names)
+    return sorted(int(note[1]) for note in notes if note)
+
+
+@functools.cache
+def watch_uncaught_exceptions() -> None:
+    report = sys.excepthook
+
+    def prepare_and_report(kind: Any, error: BaseException, traceback: Any) -> None:
+        prepare_to_fail(error, 1)
+        report(kind, error, traceback)
+
+    sys.excepthook = prepare_and_report

@@ -1,0 +1,141 @@
+"""`init`: from a process that a launcher started to a working Communicator."""
+
+import os
+import socket
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from mixcomm import _bootstrap, _core
+from mixcomm._control import Control, blame
+from mixcomm._runtime.routing import Table
+from mixcomm._runtime.routing.table import layout_of
+from mixcomm._tracing.trace import start_trace
+from mixcomm.backends.registry import check_name
+from mixcomm.communicator import Communicator, start
+from mixcomm.errors import MismatchError
+from mixcomm.settings import Settings, gpu_index, load_settings
+
+
+def init(
+    *,
+    backend: str | None = None,
+    backends: Iterable[str] | None = None,
+    timeout: float | timedelta | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+    store: str | os.PathLike[str] | None = None,
+    secret: str | None = None,
+    tcp_streams: int | None = None,
+    interface: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
+    log: bool | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    check: bool | None = None,
+    device: Any = None,
+) -> Communicator:
+    """Meet the job's other ranks and return a new communicator of them all.
+
+    A process that no launcher started is a group of one. A setting that is not given is taken
+    from its `MIXCOMM_*` variable. `device` names this rank's GPU, such as "cuda:1".
+    """
+    if isinstance(backends, str):
+        backends = [backends]
+    settings = load_settings(
+        backend=backend,
+        backends=None if backends is None else tuple(backends),
+        timeout=timeout,
+        rank=rank,
+        size=size,
+        store=store,
+        secret=secret,
+        tcp_streams=tcp_streams,
+        interface=interface,
+        tuning=tuning,
+        log=log,
+        trace=trace,
+        check=check,
+        device=gpu_index(device),
+    )
+    return connect(settings)
+
+
+def connect(settings: Settings, store: Any = None) -> Communicator:
+    """`init` with its settings read. Ranks meet in the `torch.distributed` store, if given one."""
+    for name in (settings.backend, *settings.backends):
+        check_name(name)
+    member = _bootstrap.join(settings, store)
+    routes = tuple(_route(member.links.get(peer)) for peer in range(member.size))
+    sockets = [
+        -1 if peer == member.rank else member.links[peer].detach() for peer in range(member.size)
+    ]
+    group = _core.Group.world(sockets, member.rank, settings.timeout)
+    control = Control(
+        group, member.hosts, routes, settings.timeout, member.address, member.interface
+    )
+
+    table_problem = None
+
+    def prepare() -> tuple[Control, Table | None]:
+        nonlocal table_problem
+        table, table_problem = _share_table(control, settings)
+        streams = _agree_on_streams(control, settings, table)
+        # What any rank turns on holds for all, since it takes all of them.
+        log, check = map(any, zip(*control.gather([settings.log, settings.check]), strict=True))
+        agreed = replace(_count_cores(control), tcp_streams=streams, checking=check)
+        group.set_logging(log)
+        start_trace(agreed, settings.trace)
+        return agreed, table
+
+    comm = start(group, prepare, settings)
+    if table_problem:  # Raised within the call, it would reach slower ranks as this one's failure.
+        comm.close()
+        raise ValueError(table_problem)
+    if (objection := comm._dispatcher.router.set_aside) and member.rank == 0:
+        warnings.warn(f"the tuning table {settings.tuning} is not used: {objection}", stacklevel=3)
+    return comm
+
+
+def _route(link: socket.socket | None) -> tuple[str, str] | None:
+    if link is None or link.family == socket.AF_UNIX:
+        return None
+    try:
+        return link.getsockname()[0], link.getpeername()[0]
+    except OSError:  # The peer has just died, as the first call will say.
+        return None
+
+
+def _agree_on_streams(control: Control, settings: Settings, table: Table | None) -> int:
+    tuned = table.tcp_streams if table and table.layout == layout_of(control.hosts) else None
+    counts: list[int] = control.gather(settings.tcp_streams or tuned or control.tcp_streams)
+    usual = max(counts, key=counts.count)
+    if odd := [rank for rank, count in enumerate(counts) if count != usual]:
+        details, everyone = blame(range(len(counts)), list(map(str, counts)))
+        raise MismatchError(
+            f"ranks disagree on the number of TCP streams ({details}): give all the same "
+            "tcp_streams or MIXCOMM_TCP_STREAMS",
+            odd if 2 * len(odd) < len(counts) else everyone,
+        )
+    return usual
+
+
+def _count_cores(control: Control) -> Control:
+    # A launcher may bind each rank to a core of its own, so one rank's mask does not tell.
+    masks = control.gather(sorted(os.sched_getaffinity(0)))
+    here = control.hosts[control.group.rank]
+    local = [mask for mask, host in zip(masks, control.hosts, strict=True) if host == here]
+    return replace(control, crowded=len(local) > len(set().union(*local)))
+
+
+def _share_table(control: Control, settings: Settings) -> tuple[Table | None, str | None]:
+    """Rank 0's table, or why it cannot be read: the file need not exist anywhere else."""
+    document = problem = None
+    if control.group.rank == 0 and settings.tuning:
+        try:
+            document = replace(Table.read(settings.tuning), meta={}).to_json()
+        except ValueError as error:
+            problem = str(error)
+    document, problem = control.gather([document, problem])[0]
+    return None if document is None else Table.from_json(document), problem

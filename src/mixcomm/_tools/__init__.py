@@ -1,0 +1,1 @@
+"""The commands, and what they are made of. The runtime imports none of this."""

@@ -1,0 +1,73 @@
+"""What `mixcomm info` says of the network. In a job, the ranks meet to find out."""
+
+import os
+import socket
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mixcomm._bootstrap import interfaces
+from mixcomm._bootstrap.environment import Placement
+from mixcomm._startup import init
+from mixcomm._tools.bench.referee import share_over_control
+from mixcomm._tools.bench.transports import (
+    NO_NETWORK,
+    describe_traffic,
+    describe_transport,
+    transport_of,
+)
+from mixcomm.errors import CommError
+from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
+
+_MEETING_SECONDS = 30.0  # Perhaps no other rank runs this command.
+_TRIAL_MIB = 4
+
+
+def survey(placement: Placement | None, settings: Settings) -> dict[str, Any]:
+    """Collective within a job. `hosts` has each host's first rank, and is empty if none met."""
+    facts: dict[str, Any] = {
+        "backend": "tcp" if settings.backend == "tcp" else "native",
+        "tcp_streams": settings.tcp_streams or DEFAULT_TCP_STREAMS,
+        "candidates": [],
+        "hosts": [],
+        "problem": None,
+    }
+    try:
+        usable = interfaces.select(interfaces.local_addresses(), settings.interface)
+        facts["candidates"] = [f"{each.interface} ({each.subnet})" for each in usable]
+    except ValueError as error:
+        facts["problem"] = str(error)
+    if placement and placement.size > 1:
+        try:
+            facts |= {"hosts": _meet(facts["backend"]), "problem": None}
+        except (CommError, ValueError) as error:
+            facts["problem"] = f"the ranks did not meet: {error}"
+    return facts
+
+
+def _meet(backend: str) -> list[dict[str, Any]]:
+    timeout = None if os.environ.get("MIXCOMM_TIMEOUT") else _MEETING_SECONDS
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The report itself covers what `init` warns of.
+        comm = init(backend=backend, timeout=timeout)
+    with comm:
+        comm.all_reduce(np.zeros(_TRIAL_MIB << 20, np.uint8))
+        host = {"host": socket.gethostname(), "ranks": comm.local_size}
+        ours = host | transport_of(comm, backend) if comm.local_rank == 0 else None
+        return list(filter(None, share_over_control(comm, ours)))
+
+
+def describe(facts: dict[str, Any], *, alone: bool) -> Iterator[str]:
+    for host in facts["hosts"]:
+        yield f"{host['host']}: {describe_transport(host)}"
+        if host["streams"]:
+            yield f"  on each, in a trial all_reduce of {_TRIAL_MIB} MiB: {describe_traffic(host)}"
+    if alone or (facts["hosts"] and not facts["hosts"][0]["streams"]):
+        yield NO_NETWORK
+    if not facts["hosts"] and facts["candidates"]:
+        candidates = ", ".join(facts["candidates"])
+        yield f"across hosts: {facts['tcp_streams']} TCP streams, on one of {candidates}"
+    if facts["problem"]:
+        yield facts["problem"]

@@ -1,0 +1,201 @@
+"""One rank's part in `mixcomm bench`. Every rank measures; rank 0 prints and writes the files."""
+
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from mixcomm._bootstrap.environment import Placement
+from mixcomm._files import check_writable, is_replaceable
+from mixcomm._tools.bench.arena import Slot
+from mixcomm._tools.bench.compression import CompressionHarness
+from mixcomm._tools.bench.contenders import Choice, started
+from mixcomm._tools.bench.contenders.base import Contender
+from mixcomm._tools.bench.devices import open_device
+from mixcomm._tools.bench.formats.base import Printer, Style, describe
+from mixcomm._tools.bench.formats.compression import CompressionTable
+from mixcomm._tools.bench.formats.ds_bench import DsBench
+from mixcomm._tools.bench.formats.nccl_tests import NcclTests
+from mixcomm._tools.bench.formats.table import Table
+from mixcomm._tools.bench.harness import Harness, Method
+from mixcomm._tools.bench.operations import Case
+from mixcomm._tools.bench.output import open_console, progress_bar
+from mixcomm._tools.bench.plan import Plan
+from mixcomm._tools.bench.results import Outcome, Result, Skipped, write_csv, write_json
+from mixcomm._tools.bench.sizes import format_size
+from mixcomm._tools.bench.transports import NO_NETWORK
+
+_PRINTERS: dict[str, type[Printer]] = {"table": Table, "ds_bench": DsBench, "nccl-tests": NcclTests}
+_DEBUG_ELEMENTS = 16
+# Once saving takes this long, as in a sweep of hundreds of sizes, it gets a tenth of the time.
+_SLOW_SAVE_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Request:
+    choices: Sequence[Choice]
+    plan: Plan
+    method: Method
+    style: Style
+    device: str
+    device_index: int | None  # None takes the local rank.
+    json: Path | None
+    csv: Path | None
+    debug: bool
+    argv: Sequence[str]
+
+    def check_files(self) -> None:
+        """Fail now, and not after the measuring."""
+        for path in filter(None, (self.json, self.csv)):
+            check_writable(path)
+        if self.json and self.csv and self.json.resolve() == self.csv.resolve():
+            raise ValueError(f"--json and --csv both name {self.json}")
+
+
+def run_rank(request: Request, placement: Placement) -> int:
+    """Carry out `request` with the other ranks, and return the exit status."""
+    leads = placement.rank == 0
+    device = open_device(request.device, request.device_index, placement)
+    with started(request.choices, device, placement) as (contenders, notes):
+        if leads:  # Only now, so that the others hear of a failure and do not wait for this rank.
+            request.check_files()
+        kind = CompressionHarness if any(each.codec for each in contenders) else Harness
+        harness = kind(contenders, request.method, _dump if request.debug else None)
+        cases = list(request.plan.cases(placement.size, harness.memory_limit))
+        if leads:
+            outcomes = _lead(request, harness, cases, notes, open_console(placement))
+        else:
+            wanted = takewhile(lambda _: harness.referee.share(None)[0], cases)
+            outcomes = [outcome for case in wanted for outcome in harness.measure(case)]
+        failures = list(_failures(outcomes))
+        if leads and failures:
+            print("\n".join(f"mixcomm bench: {line}" for line in failures), file=sys.stderr)
+        harness.referee.line_up()  # A launcher may end rank 0 as soon as another rank exits.
+    return 1 if failures else 0
+
+
+def _lead(
+    request: Request, harness: Harness, cases: list[Case], notes: list[str], console: Console
+) -> list[Outcome]:
+    meta = _meta(request, harness, notes)
+    outcomes: list[Outcome] = []
+    layout = _PRINTERS[request.style.format]
+    if layout is Table and isinstance(harness, CompressionHarness):
+        layout = CompressionTable
+    printer = layout(console, request.style, meta)
+    files = _Files(request, meta, outcomes)
+    printer.start()
+    try:
+        with progress_bar(console) as progress:
+            task = progress.add_task("", total=len(cases))
+            for done, case in enumerate(cases):
+                # With no reader and no file, nobody would see the rest.
+                wanted = done == 0 or not console.quiet or bool(request.json or request.csv)
+                if not harness.referee.share(wanted)[0]:
+                    return outcomes
+                label = f"{case.operation.name} {format_size(case.message_bytes)}"
+                progress.update(task, description=label, completed=done, refresh=True)
+                measured = harness.measure(case)
+                outcomes += measured
+                meta["contenders"] = list(map(_facts, harness.contenders))
+                files.save_progress()
+                printer.show(measured)
+        meta["complete"] = True
+    finally:  # A run that breaks off keeps what it has measured.
+        files.save()
+        printer.finish()
+    return outcomes
+
+
+class _Files:
+    """Keeps --json and --csv up to date: a launcher may kill a rank without notice."""
+
+    def __init__(self, request: Request, meta: dict[str, Any], outcomes: list[Outcome]) -> None:
+        self._request, self._meta, self._outcomes = request, meta, outcomes
+        self._not_before = 0.0
+
+    def save_progress(self) -> None:
+        if (start := time.monotonic()) >= self._not_before:
+            self.save(is_replaceable)
+            if (spent := time.monotonic() - start) > _SLOW_SAVE_SECONDS:
+                self._not_before = start + 10 * spent
+
+    def save(self, allowed: Callable[[Path], bool] = bool) -> None:
+        if any(isinstance(outcome, Result) for outcome in self._outcomes):
+            if (path := self._request.json) and allowed(path):
+                write_json(path, self._meta, self._outcomes)
+            if (path := self._request.csv) and allowed(path):
+                write_csv(path, self._outcomes)
+
+
+def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any]:
+    return {
+        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "complete": False,
+        "argv": list(request.argv),
+        "ranks": harness.referee.size,
+        "places": harness.referee.places,
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "contenders": list(map(_facts, harness.contenders)),
+        "method": asdict(request.method),
+        "sizes": asdict(request.plan.sizes),
+        "memory_limit": harness.memory_limit,
+        "notes": [*notes, *dict.fromkeys(_caveats(request, harness))],
+    }
+
+
+def _facts(contender: Contender) -> dict[str, Any]:
+    keys = ("dist", "backend", "tcp_streams", "codec", "version", "arrays", "remark")
+    return {key: getattr(contender, key) for key in keys} | {"transports": contender.transports()}
+
+
+def _caveats(request: Request, harness: Harness) -> Iterator[str]:
+    """Flags that do less than was asked."""
+    asked = request.method.memory_fraction
+    if asked is not None and harness.memory_fraction < asked:
+        yield f"--mem-factor is lowered to {harness.memory_fraction:.2g}, to stay in memory"
+    if request.device_index is not None and request.device == "cpu":
+        # No error, since some launchers add the flag by themselves.
+        yield "--local_rank picks an accelerator, so it has no effect with --device cpu"
+    for contender in harness.contenders:
+        for backend, transport in contender.transports().items():
+            if contender.tcp_streams and transport["streams"] == []:
+                yield f"--tcp-streams has no effect on {backend}: {NO_NETWORK}"
+            elif contender.tcp_streams and backend in ("mpi", "gloo"):
+                yield f"--tcp-streams has no effect on the calls that auto gives to {backend}"
+
+
+def _failures(outcomes: list[Outcome]) -> Iterator[str]:
+    results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
+    if not results:
+        reasons = dict.fromkeys(each.reason for each in outcomes if isinstance(each, Skipped))
+        yield f"nothing could be measured: {'; '.join(reasons)}"
+    sizes: dict[str, list[str]] = {}
+    for result in results:
+        if result.wrong:
+            call = f"{result.contender}, {describe(result)}"
+            sizes.setdefault(call, []).append(format_size(result.bytes))
+    for call, wrong in sizes.items():
+        yield f"WRONG results from {call}, at {', '.join(dict.fromkeys(wrong))}"
+
+
+def _dump(moment: str, contender: Contender, case: Case, slot: Slot) -> None:
+    """Print the start of this rank's input before a checked call, and of its output after."""
+    buffer = slot.input if moment == "before" else slot.output
+    if buffer is not None:
+        dtype = case.dtype
+        start = contender.device.read(buffer[: _DEBUG_ELEMENTS * dtype.itemsize])
+        values = np.array2string(dtype.decode(start.view(dtype.storage)), max_line_width=10_000)
+        more = " ..." * (len(start) < len(buffer))
+        call = f"{contender.label} {case.operation.name} {format_size(case.message_bytes)}"
+        sys.stderr.write(f"rank {contender.rank} {moment} {call}: {values}{more}\n")
+        sys.stderr.flush()

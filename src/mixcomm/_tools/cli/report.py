@@ -1,0 +1,137 @@
+"""Compare benchmark logs, ours and other tools', or merge a trace for Perfetto."""
+
+import argparse
+import math
+import os
+import re
+import sys
+from pathlib import Path
+
+from mixcomm._files import replacing
+from mixcomm._tools.cli.common import integer
+
+_REGRESSED = 3  # 1 and 2 are for errors, so a script can tell a verdict from a failure.
+_TOLERANCE_PERCENT = 10.0
+_TRACE_FILE = re.compile(r"\.rank[0-9]+\.trace$")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="output of nccl-tests, ds_bench, OSU, mixcomm bench or mixcomm doctor (- is stdin); "
+        "or the directory of a trace",
+    )
+    add = parser.add_argument_group("what a log does not say").add_argument
+    add("--op", type=_operation, help="the operation, such as all_reduce")
+    add("--ranks", type=integer(1, 1 << 30), metavar="N", help="the number of ranks")
+    add = parser.add_argument_group("regressions").add_argument
+    add(
+        "--baseline",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help=f"exit with {_REGRESSED} if slower than this beyond the noise, or wrong; may repeat",
+    )
+    add(
+        "--tolerance",
+        type=_percentage,
+        metavar="PERCENT",
+        help=f"the least noise to assume (default {_TOLERANCE_PERCENT:g})",
+    )
+    add = parser.add_argument_group("files to write").add_argument
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="the results, in the format of mixcomm bench; or a trace's timeline",
+    )
+    add("--csv", type=Path, metavar="FILE", help="the results, one a row")
+    add("--html", type=Path, metavar="FILE", help="one self-contained page with charts")
+
+
+def run(args: argparse.Namespace) -> int:
+    if any(path.is_dir() or _TRACE_FILE.search(path.name) for path in args.files):
+        return _merge_trace(args)
+    return _compare(args)
+
+
+def _merge_trace(args: argparse.Namespace) -> int:
+    from mixcomm._tools.report import export, timeline
+    from mixcomm._tracing.trace import read_trace
+
+    if len(args.files) > 1:
+        raise ValueError("name one trace, on its own; for logs, name the files and not a directory")
+    path: Path = args.files[0]
+    for flag in ("op", "ranks", "baseline", "tolerance", "csv", "html"):
+        if getattr(args, flag) is not None:
+            raise ValueError(f"--{flag} is for logs, and {path} is a trace or a directory")
+    directory = path if path.is_dir() else path.parent
+    trace = read_trace(path)
+    output = args.json or directory / f"{re.sub(r'[^A-Za-z0-9-]', '_', trace.run)}.perfetto.json"
+    export.check_outputs([output], list(directory.glob("*.trace")))
+    with replacing(output) as file:
+        timeline.write_timeline(trace, file)
+    print(*timeline.summarise(trace), sep="\n")
+    print(f"Wrote {output}. Open it at https://ui.perfetto.dev.")
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from mixcomm._tools.report import baseline, export, findings, page, terminal
+    from mixcomm._tools.report.readers import STANDARD_INPUT, read_files
+
+    if args.tolerance is not None and not args.baseline:
+        raise ValueError("--tolerance needs --baseline")
+    writers = [
+        (path, write)
+        for path, write in (
+            (args.json, export.write_json),
+            (args.csv, export.write_csv),
+            (args.html, page.write_page),
+        )
+        if path
+    ]
+    inputs = [*args.files, *(args.baseline or ())]
+    if STANDARD_INPUT in inputs and (redirected := Path("/dev/stdin")).is_file():
+        inputs.append(redirected)
+    export.check_outputs([path for path, _ in writers], inputs)
+    report = read_files(args.files, args.op, args.ranks)
+    report.findings += findings.examine(report.runs)
+    if args.baseline:
+        percent = _TOLERANCE_PERCENT if args.tolerance is None else args.tolerance
+        earlier = read_files(args.baseline, args.op, args.ranks).runs
+        report.findings += baseline.judge(report.runs, earlier, percent / 100)
+    report.findings = findings.by_severity(report.findings)
+    for path, write in writers:
+        with replacing(path) as file:
+            write(report, file)
+    try:
+        terminal.show(report, Console())
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    failed = any(each.kind in ("regression", "wrong-results") for each in report.findings)
+    return _REGRESSED if args.baseline and failed else 0
+
+
+def _operation(text: str) -> str:
+    from mixcomm._tools.report.meanings import OPS, find_op
+
+    if op := find_op(text):
+        return op
+    raise argparse.ArgumentTypeError(f"unknown operation {text!r}; choose from {', '.join(OPS)}")
+
+
+def _percentage(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 10")
+    return percent

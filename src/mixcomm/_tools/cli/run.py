@@ -1,0 +1,37 @@
+"""Run a Python program as several ranks on this host."""
+
+import argparse
+import os
+import sys
+
+from mixcomm._launcher.local import run_ranks
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s -np N (SCRIPT | -m MODULE) [ARG ...]"
+    parser.allow_abbrev = False
+    parser.add_argument(
+        "-np", "-n", type=int, required=True, metavar="N", help="the number of ranks"
+    )
+    parser.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        help="run a module, as `python -m` does, with the arguments that follow",
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script and its arguments"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.module:
+        # argparse ends the option at a "--", which here belongs to the module.
+        program = ["-m", *args.module, *args.script]
+    else:
+        program = args.script[1:] if args.script[:1] == ["--"] else args.script
+        if not program:
+            raise ValueError("name a script, or a module with -m")
+        if not os.path.exists(program[0]):
+            raise FileNotFoundError(f"no such script: {program[0]}")
+    return run_ranks([sys.executable, *program], args.np)

@@ -1,0 +1,198 @@
+"""Findings about ranks and their calls: who is absent, late or short of cores."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mixcomm._tools.doctor.facts import Facts, Place, Series, Stall
+from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration
+from mixcomm.errors import name_ranks
+
+_MOST_OF_A_KIND = 3
+_SURELY_STUCK_SECONDS = 1.0
+
+# A rank is late beyond what waking up takes, and beyond this share of the transfer.
+_LATE_US, _LATE_SHARE = 500.0, 0.05
+# To tell it from scheduling noise, lateness must be frequent, or long and always one rank's.
+_FREQUENT, _LONG_US, _SAME_RANK, _LEAST_LATE_CALLS = 0.25, 10_000.0, 0.8, 3
+_SHARE_OF_RUN = 0.05
+
+_WARM_UP_CALLS, _OUTLIER = 5, 3.0
+_LEAST_CALLS, _JITTER, _JITTER_US = 20, 2.5, 200.0
+
+
+def stuck(facts: Facts) -> Iterator[Finding]:
+    for stall in facts.stalls[:_MOST_OF_A_KIND]:
+        evidence: Evidence = {"call": stall.call, "waiting": name_ranks(stall.waiting)}
+        evidence |= {"waited_s": stall.waited_s} | ({"error": stall.error} if stall.error else {})
+        ranks, summary, advice = _explain(stall)
+        yield Finding("stuck", ranks, summary, evidence, advice)
+
+
+def _explain(stall: Stall) -> tuple[list[int], str, str]:
+    waited = f"{name_ranks(stall.waiting)} waited at least {duration(stall.waited_s * 1e6)}"
+    if not stall.waited_s:  # A rank notes the time only every few seconds.
+        waited = f"it was still open on {name_ranks(stall.waiting)}"
+    if stall.absent:
+        who = name_ranks(absent := sorted(stall.absent))
+        fates = " ".join(f"Rank {rank} {stall.absent[rank]}." for rank in absent[:_MOST_OF_A_KIND])
+        advice = (
+            f"Look at the output of {who} for a crash or a kill, and at the code before this call "
+            "for a branch, a loop or a data loader that differs by rank."
+        )
+        if stall.waited_s < _SURELY_STUCK_SECONDS and not stall.error:
+            advice += " The wait on record is short, so the job may only have been stopped here."
+        return absent, f"{who.capitalize()} never entered {stall.call}; {waited}. {fates}", advice
+    if stall.lost:
+        who = name_ranks(stall.lost)
+        advice = f"Look at the output of {who}, and at its host's `dmesg` for a kill over memory."
+        return stall.lost, f"{who.capitalize()} died or froze inside {stall.call}.", advice
+    if stall.out_of_line is not None:
+        advice = "Find why the op, size or dtype differs by rank here, or who skipped a call."
+        return stall.out_of_line, f"The ranks disagree on {stall.call}.", advice
+    advice = "Check that all ranks make the same call here, and that the network is up."
+    return [], f"No rank was absent from {stall.call}, but it did not finish; {waited}.", advice
+
+
+def straggler(facts: Facts) -> Iterator[Finding]:
+    if facts.source == "probe" and any(crowds(facts)):
+        return  # The probe gives all the same work, so they are only taking turns on the cores.
+    named: list[list[int]] = []
+    for series in sorted(facts.series, key=lambda series: -series.wait_us[1:].sum()):
+        finding = _lateness(series, facts)
+        if finding and finding.ranks not in named and len(named) < _MOST_OF_A_KIND:
+            named.append(finding.ranks)
+            yield finding
+
+
+def _lateness(series: Series, facts: Facts) -> Finding | None:
+    # The first call waits for whoever was slowest to start.
+    start = max(warm_up_calls(series), 1)
+    wait, transfer = series.wait_us[start:], series.transfer_us[start:]
+    if len(wait) < _LEAST_LATE_CALLS:
+        return None
+    late = wait > max(_LATE_US, _LATE_SHARE * float(np.median(transfer)))
+    if late.sum() < _LEAST_LATE_CALLS or wait[late].sum() < _SHARE_OF_RUN * facts.span_us:
+        return None
+    blamed = series.late_rank[start:]
+    shares = np.bincount(blamed[late], wait[late]) / wait[late].sum()
+    if always := bool(shares.max() >= _SAME_RANK):
+        ranks = [int(shares.argmax())]
+        late &= blamed == ranks[0]
+    else:
+        ranks = np.flatnonzero(shares >= shares.max() / 4).tolist()
+    typical = float(np.median(wait[late]))
+    steady = always and typical >= _LONG_US and late.sum() >= _LEAST_LATE_CALLS
+    if late.mean() < _FREQUENT and not steady:
+        return None
+    if facts.source == "probe" and not (always and late.mean() >= _SAME_RANK):
+        return None  # With equal work, anything less is passing load.
+    # A call takes the first rank its wait and the transfer, and the last rank the transfer alone.
+    explained = max(1 - transfer.var() / np.concatenate([transfer, transfer + wait]).var(), 0)
+    who = name_ranks(ranks)
+    if not always:
+        advice = "Even out the work before this call, such as batch lengths or tokens per expert."
+    elif facts.source == "probe":
+        advice = f"All ranks had the same work, so look for other load or throttling on {who}."
+    else:
+        advice = (
+            f"Find what {who} alone does before this call: more data, logging, a slower device."
+        )
+    return Finding(
+        "straggler",
+        ranks,
+        f"{who.capitalize()} {'arrives late' if always else 'arrive late in turn'} at {series}, "
+        f"by {duration(typical)} in {late.sum():,} of {len(late):,} calls. That explains "
+        f"{explained:.0%} of the spread in its time; the transfer itself takes "
+        f"{duration(float(np.median(transfer)))}.",
+        {
+            "op": series.op,
+            "bytes": series.bytes,
+            "pattern": "always the same" if always else "in turn",
+            "calls": len(late),
+            "late_calls": int(late.sum()),
+            "wait_us": typical,
+            "transfer_us": float(np.median(transfer)),
+            "spread_explained": float(explained),
+            "share_of_run": min(float(wait[late].sum()) / facts.span_us, 1.0),
+        },
+        f"{advice} To time the transfer alone, put a barrier before the call.",
+    )
+
+
+def warm_up_calls(series: Series) -> int:
+    """How many calls at the start to set apart: up to the last early one that is an outlier."""
+    early, later = np.split(series.transfer_us, [min(_WARM_UP_CALLS, len(series.transfer_us) // 4)])
+    outliers = np.flatnonzero(early > max(_OUTLIER * np.median(later), np.percentile(later, 90)))
+    return int(outliers[-1]) + 1 if len(outliers) else 0
+
+
+def jitter(facts: Facts) -> Iterator[Finding]:
+    """For the series in which varying costs most."""
+    for series in sorted(facts.series, key=lambda series: -_excess_us(series)):
+        warm_up = warm_up_calls(series)
+        times = series.transfer_us[warm_up:]
+        if len(times) < _LEAST_CALLS or _excess_us(series) < _SHARE_OF_RUN * facts.span_us:
+            continue
+        p25, p50, p95 = np.percentile(times, [25, 50, 95], method="lower").tolist()
+        if p95 < max(_JITTER * p25, p25 + _JITTER_US):
+            continue
+        evidence: Evidence = {"op": series.op, "bytes": series.bytes, "calls": len(times)}
+        evidence |= {"p25_us": p25, "p50_us": p50, "p95_us": p95, "max_us": float(times.max())}
+        evidence["warm_up_calls"] = warm_up
+        apart = ""
+        if warm_up:
+            evidence["warm_up_max_us"] = longest = float(series.transfer_us[:warm_up].max())
+            apart = f" Warm-up is set apart: {warm_up} of the calls, of up to {duration(longest)}."
+        yield Finding(
+            "jitter",
+            [],
+            f"The transfer of {series} itself varies: a quarter take under {duration(p25)}, and "
+            f"one in twenty over {duration(p95)}.{apart}",
+            evidence,
+            "Look for other processes on these cores and other traffic on this network, and give "
+            "each rank cores of its own.",
+        )
+        return
+
+
+def _excess_us(series: Series) -> float:
+    times = series.transfer_us[warm_up_calls(series) :]
+    return float(np.maximum(times - np.percentile(times, 25), 0).sum())
+
+
+def oversubscribed(facts: Facts) -> Iterator[Finding]:
+    if not (found := list(crowds(facts))):
+        return
+    places, threads, cores = max(found, key=lambda crowd: crowd[1] / crowd[2])
+    names = ", ".join(list(dict.fromkeys(place.host_name for place in places))[:_MOST_OF_A_KIND])
+    load = f"{len(places)} rank{'s' * (len(places) > 1)}"
+    load += f" with {threads} threads" * (threads > len(places))
+    advice = f"Set OMP_NUM_THREADS={max(int(cores // len(places)), 1)} on every rank."
+    if len(places) > cores:
+        advice = "Start fewer ranks there, or give the job more cores, and check how it binds them."
+    yield Finding(
+        "oversubscribed",
+        sorted({place.rank for crowd, _, _ in found for place in crowd}),
+        f"On {names}, {load} must share {cores:g} core{'s' * (cores != 1)}, so calls wait for "
+        "ranks that are not running.",
+        {"ranks": len(places), "threads": threads, "cores": cores, "crowded_sets": len(found)},
+        advice,
+    )
+
+
+def crowds(facts: Facts) -> Iterator[tuple[list[Place], int, float]]:
+    """Each set of ranks that has more threads than cores, with those two numbers."""
+    machines: dict[str, list[Place]] = {}
+    for place in facts.places:
+        machines.setdefault(place.machine, []).append(place)
+    for everyone in machines.values():
+        masks = dict.fromkeys(frozenset(place.cores) for place in everyone)
+        # A machine may have cores to spare, and yet have several ranks bound to one.
+        for mask in dict.fromkeys([frozenset[int]().union(*masks), *masks]):
+            places = [place for place in everyone if mask.issuperset(place.cores)]
+            quotas = {place.host: place.cpu_quota or len(mask) for place in places}
+            cores = min(len(mask), sum(quotas.values()))
+            if mask and (threads := sum(place.threads or 1 for place in places)) > cores:
+                yield places, threads, cores
+                break

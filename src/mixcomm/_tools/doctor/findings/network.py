@@ -1,0 +1,186 @@
+"""Findings about links and streams."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median_high
+
+from mixcomm._bandwidth import busbw
+from mixcomm._tools.bench.sizes import format_size
+from mixcomm._tools.doctor.facts import Facts, Link, Race
+from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration, prediction, rate
+from mixcomm._tools.doctor.findings.calls import crowds
+from mixcomm.errors import name_ranks
+
+# Healthy links differ by less than these factors. Within a host, sockets and caches add to that.
+_SLOWER_BETWEEN_HOSTS, _SLOWER_WITHIN_A_HOST = 2.0, 4.0
+_HARMLESS_LATENCY_US = 500.0
+_STREAMS_HELP = 1.3
+_AS_GOOD = 1.1
+_FILLS_THE_NIC = 0.8
+
+Slowness = Callable[[Link, Link], float]
+"""How many times slower a link is than another."""
+
+
+def slow_link(facts: Facts) -> Iterator[Finding]:
+    host_of = {place.rank: place.host for place in facts.places}
+    across = [link for link in facts.links if len({host_of[rank] for rank in link.ranks}) > 1]
+    groups = [(across, _SLOWER_BETWEEN_HOSTS)]
+    if not any(crowds(facts)):  # Else shared memory is as fast as the scheduler lets it be.
+        for host in facts.hosts:
+            within = [k for k in facts.links if {host_of[rank] for rank in k.ranks} == {host}]
+            groups.append((within, _SLOWER_WITHIN_A_HOST))
+    for links, factor in groups:
+        for slowness in (_narrower, _later):
+            if found := list(_outliers(facts, links, slowness, factor, links is across)):
+                yield from found
+                break
+
+
+def _narrower(link: Link, other: Link) -> float:
+    return other.bandwidth_GBps / link.bandwidth_GBps
+
+
+def _later(link: Link, other: Link) -> float:
+    return link.latency_us / (other.latency_us + _HARMLESS_LATENCY_US)
+
+
+def _outliers(
+    facts: Facts, links: Sequence[Link], slowness: Slowness, factor: float, across: bool
+) -> Iterator[Finding]:
+    """A slow end spoils all its links, which among three is most. So ends count by their best."""
+    ordered = sorted(links, key=lambda link: -slowness(link, links[0]))
+    best = {rank: link for link in ordered for rank in link.ranks}
+    if len(links) < 2:
+        return
+    usual = ordered[median_high(map(ordered.index, best.values()))]
+    slow_ends = [
+        rank
+        for rank, link in sorted(best.items())
+        if slowness(link, usual) >= factor and sum(rank in each.ranks for each in links) > 1
+    ]
+    places = {place.rank: place for place in facts.places}
+    for rank in slow_ends:
+        name = places[rank].host_name
+        ranks = [place.rank for place in facts.hosts[places[rank].host]] if across else [rank]
+        yield Finding(
+            "slow-link",
+            ranks,
+            f"Every link of {name if across else f'rank {rank}'} is slow: "
+            + _contrast(best[rank], usual),
+            _link_evidence(best[rank], usual) | {"host": name},
+            f"Leave {name} out of the job, or have its cable, switch port and NIC speed checked: "
+            "every collective goes at the pace of the slowest host."
+            if across
+            else f"Look for another process on the cores of rank {rank}, and at how it is bound.",
+        )
+    pairs = [
+        link
+        for link in ordered
+        if slowness(link, usual) >= factor and not set(link.ranks) & set(slow_ends)
+    ]
+    if pairs:
+        worst, more = pairs[0], f", and {len(pairs) - 1} more pairs are" * (len(pairs) > 1)
+        names = " and ".join(dict.fromkeys(places[rank].host_name for rank in worst.ranks))
+        yield Finding(
+            "slow-link",
+            worst.ranks,
+            f"The link between {name_ranks(worst.ranks)} ({names}) is slow{more}: "
+            + _contrast(worst, usual),
+            _link_evidence(worst, usual) | {"slow_pairs": len(pairs)},
+            "Ask for hosts on one switch or in one placement group, or have the route between "
+            "these two checked."
+            if across
+            else "Bind ranks that talk much to cores of one CPU socket.",
+        )
+
+
+def _contrast(link: Link, usual: Link) -> str:
+    ours, theirs = (
+        f"{rate(each.bandwidth_GBps)} with a latency of {duration(each.latency_us)}"
+        for each in (link, usual)
+    )
+    return f"{ours}, where the others have {theirs}."
+
+
+def _link_evidence(link: Link, usual: Link) -> Evidence:
+    return {
+        "bandwidth_GBps": link.bandwidth_GBps,
+        "usual_bandwidth_GBps": usual.bandwidth_GBps,
+        "latency_us": link.latency_us,
+        "usual_latency_us": usual.latency_us,
+    }
+
+
+def no_tcp(facts: Facts) -> Iterator[Finding]:
+    evidence: Evidence = {"hosts": len(facts.hosts), "backend": "+".join(facts.backends)}
+    if len(facts.hosts) == 1 and facts.complete:
+        summary = "All ranks are on one host, so no data crosses a network."
+    elif facts.bypasses_ip:
+        summary = "Data crosses between hosts without passing through TCP, as it does with RDMA."
+    else:
+        return
+    advice = "Leave the number of TCP streams alone: it cannot matter here."
+    yield Finding("no-tcp", [], summary, evidence, advice)
+
+
+def streams(facts: Facts) -> Iterator[Finding]:
+    race = facts.streams
+    counts = sorted(int(way) for way in race.times_us if way.isdecimal()) if race else []
+    if race is None or len(counts) < 2 or counts[0] != 1:
+        return
+    least_us = min(race.time_us(str(count)) for count in counts)
+    enough = next(count for count in counts if race.time_us(str(count)) <= _AS_GOOD * least_us)
+    evidence: Evidence = {
+        "bytes": race.bytes,
+        "one_stream_GBps": _link_rate(facts, race, race.time_us("1")),
+        "rate_GBps": _link_rate(facts, race, least_us),
+        "most_streams_tried": counts[-1],
+    }
+    if race.wins(str(enough), _STREAMS_HELP, over="1"):
+        yield _flow_limited(race, enough, evidence)
+    else:
+        yield _link_saturated(facts, race, least_us, evidence)
+
+
+def _link_rate(facts: Facts, race: Race, time_us: float) -> float:
+    """What each host's link carries each way during the all-reduce."""
+    senders = len(facts.places) if facts.backends == ["tcp"] else len(facts.hosts)
+    return busbw(race.op, race.bytes, time_us, senders)
+
+
+def _flow_limited(race: Race, count: int, evidence: Evidence) -> Finding:
+    way = str(count)
+    over_one, gain = race.gain(way, over="1"), race.gain(way)
+    setting = f"MIXCOMM_TCP_STREAMS={count}"
+    if race.current.isdecimal():
+        now = f"the job's {race.current} stream{'s' * (race.current != '1')}"
+    else:
+        now = race.current
+        setting = f"{setting} and MIXCOMM_BACKEND=native"
+    advice = f"Set {setting} on every rank: long calls should run {gain:.1f}x as fast as on {now}."
+    if gain < _AS_GOOD:
+        advice = f"Change nothing: this gain is already had with {now}."
+    counts: Evidence = {"streams": count, "current": race.current, "gain_over_one_stream": over_one}
+    return Finding(
+        "flow-limited",
+        [],
+        f"One TCP stream cannot fill the link: {count} streams make an all_reduce of "
+        f"{format_size(race.bytes)} {over_one:.1f}x as fast as one does.",
+        counts | prediction(race, way) | evidence,
+        advice,
+    )
+
+
+def _link_saturated(facts: Facts, race: Race, least_us: float, evidence: Evidence) -> Finding:
+    measured = _link_rate(facts, race, least_us)
+    summary = f"More streams do not help: the link carries {rate(measured)} at best."
+    advice = "Send less, with compression or fewer exchanges a step, or use a faster network."
+    if nic := min((place.nic_GBps for place in facts.places if place.nic_GBps), default=None):
+        evidence = evidence | {"nic_GBps": nic}
+        summary += f" The NIC is rated {rate(nic)}."
+        if measured < _FILLS_THE_NIC * nic:
+            advice += (
+                " The NIC itself is not full, so the limit is a switch, a cap on the host's "
+                "traffic, or the CPU."
+            )
+    return Finding("link-saturated", [], summary, evidence, advice)

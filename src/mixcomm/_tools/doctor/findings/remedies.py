@@ -1,0 +1,109 @@
+"""Findings about what a change to the job would gain."""
+
+from collections.abc import Iterator
+
+from mixcomm._tools.bench.sizes import format_size
+from mixcomm._tools.doctor.facts import Facts
+from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration, prediction
+
+# Gains below these are not worth the change, or may be noise.
+_BACKEND_GAIN, _FUSION_GAIN, _CODEC_GAIN = 1.3, 1.5, 1.15
+_NEARLY_THE_BEST = 0.8
+_SHARE_OF_RUN = 0.05
+
+
+def wrong_backend(facts: Facts) -> Iterator[Finding]:
+    wins = [
+        (race, way)
+        for race in facts.rivals
+        if race.wins(way := min(race.times_us, key=race.time_us), _BACKEND_GAIN)
+    ]
+    if not wins:
+        return
+    race, way = max(wins, key=lambda win: win[0].gain(win[1]))
+    gains = "; ".join(
+        f"{each.op} of {format_size(each.bytes)} is {each.gain(name):.1f}x as fast on {name} "
+        f"as on {each.current}"
+        for each, name in wins[:3]
+    )
+    advice = "Run `mixcomm tune` under the job's launcher, and set MIXCOMM_TUNING as it says"
+    if [name for _, name in wins] == [way] * len(facts.rivals):
+        advice = f"Set MIXCOMM_BACKEND={way}, or run `mixcomm tune` to choose by call and size"
+    yield Finding(
+        "wrong-backend",
+        [],
+        f"Another backend is faster: {gains}.",
+        {"op": race.op, "backend": race.current, "faster_backend": way, **prediction(race, way)},
+        f"{advice}.",
+    )
+
+
+def compression(facts: Facts) -> Iterator[Finding]:
+    if not facts.codecs:
+        return
+    longest = facts.codecs[-1]
+    gains = {way: longest.gain(way) for way in longest.times_us if way != longest.current}
+    evidence: Evidence = {f"gain_{codec}": gain for codec, gain in gains.items()}
+    size = format_size(longest.bytes)
+    if not (paying := [codec for codec in gains if longest.wins(codec, _CODEC_GAIN)]):
+        codec = max(gains, key=gains.__getitem__)
+        yield Finding(
+            "compression-loses",
+            [],
+            f"Compression does not pay: at {size} the best codec, {codec}, takes "
+            f"{1 / gains[codec]:.2f}x the time of a plain all_reduce.",
+            {"codec": codec, **prediction(longest, codec), **evidence},
+            "Leave compression off: here, encoding costs about as much as it saves on the way, "
+            "or more.",
+        )
+        return
+    # Codecs are listed from the mildest, and a harsher one must earn its loss of precision.
+    enough = _NEARLY_THE_BEST * max(gains[codec] for codec in paying)
+    codec = next(codec for codec in paying if gains[codec] >= enough)
+    start = longest.bytes
+    for race in reversed(facts.codecs):
+        if codec not in race.times_us or not race.wins(codec, _CODEC_GAIN):
+            break
+        start = race.bytes
+    milder = ", ".join(f"{name} {gains[name]:.1f}x" for name in paying[: paying.index(codec)])
+    yield Finding(
+        "compression-pays",
+        [],
+        f"Compression pays from {format_size(start)}: {codec} makes an all_reduce of {size} "
+        f"{gains[codec]:.1f}x as fast{f' (milder codecs: {milder})' if milder else ''}.",
+        {"codec": codec, "from_bytes": start, **prediction(longest, codec), **evidence},
+        f'Reduce gradients with mixcomm.torch.register_compression(ddp, "{codec}") or '
+        "mixcomm.compress.CompressedAllReduce. It loses precision, so compare the training loss.",
+    )
+
+
+def small_messages(facts: Facts) -> Iterator[Finding]:
+    advice = "Pass small tensors that are ready together to one comm.all_reduce_many([...])."
+    if (race := facts.fusion) and race.wins("fused", _FUSION_GAIN):
+        yield Finding(
+            "small-messages",
+            [],
+            f"Small calls are costly here: {format_size(race.bytes)} in small tensors takes "
+            f"{duration(race.time_us(race.current))} one by one, and "
+            f"{duration(race.time_us('fused'))} fused.",
+            prediction(race, "fused"),
+            advice,
+        )
+    if (bursts := facts.bursts) and bursts.time_us >= _FUSION_GAIN * bursts.fused_us:
+        saving = bursts.time_us - bursts.fused_us
+        if (share := saving / facts.span_us) >= _SHARE_OF_RUN:
+            yield Finding(
+                "small-messages",
+                [],
+                f"{bursts.calls:,} small all_reduce calls came back to back. Fused, they would "
+                f"save about {duration(saving)}, or {share:.0%} of the run.",
+                {
+                    "calls": bursts.calls,
+                    "bursts": bursts.count,
+                    "mean_bytes": bursts.bytes // bursts.calls,
+                    "time_us": bursts.time_us,
+                    "predicted_saving_us": saving,
+                    "share_of_run": share,
+                },
+                advice,
+            )

@@ -1,0 +1,91 @@
+"""Timing against a deadline. Ranks decide only from shared numbers, so they stop together."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mixcomm._tools.bench.contenders.base import as_tensor
+from mixcomm._tools.bench.devices import Device
+from mixcomm._tools.bench.dtypes import DTYPES
+from mixcomm._tools.bench.timing import Call
+from mixcomm.communicator import Communicator
+
+LARGEST_BYTES = 16 << 20
+
+_FIRST_BYTES = 16 << 10
+_LONG_US = 50_000  # A call this long outlasts a link's burst allowance, and a time slice.
+# Short calls are repeated to fill a turn. In a brief one, the cold first call weighs too much for
+# a prediction, but not for telling which way is faster.
+_TURN_US, _BRIEF_TURN_US = 30_000, 6_000
+_ROUNDS = 5
+_SETTLED = 1.05  # A way whose times agree this well needs no more rounds.
+_NEEDS_NO_WARM_UP_US = 400_000
+
+
+class Stopwatch:
+    """Its methods are collective. `comm` carries their own traffic, in host memory."""
+
+    def __init__(self, comm: Communicator, device: Device, seconds: float) -> None:
+        self.comm, self.device, self._seconds = comm, device, seconds
+        self._started = self._deadline = time.monotonic()
+
+    def allow_until(self, share: float) -> bool:
+        """Give the next probe the time up to this share of the whole; False if that has passed."""
+        self._deadline = self._started + share * self._seconds
+        return self.seconds_left() > 0
+
+    def seconds_left(self) -> float:
+        return -self.slowest(time.monotonic() - self._deadline)
+
+    def slowest(self, value: float) -> float:
+        values = np.array([value], float)
+        self.comm.all_reduce(values, op="max")
+        return float(values[0])
+
+    def time_us(self, call: Call, repeats: int = 1) -> float:
+        elapsed = self.device.timer.back_to_back([call] * repeats, self.comm.barrier)
+        return self.slowest(elapsed) / repeats
+
+    def race(
+        self, ways: Mapping[str, Call], *, brief: bool, rounds: int = _ROUNDS
+    ) -> dict[str, list[float]]:
+        """Each way's time in each round. Those that time does not allow for are left out."""
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        repeats = dict.fromkeys(ways, 1)
+        turn_us = _BRIEF_TURN_US if brief else _TURN_US
+        for turn in range(rounds + 1):
+            for name, call in ways.items():
+                if len(own := times[name]) > 2 and max(own) < _SETTLED * min(own):
+                    continue
+                if self.seconds_left() <= 0:
+                    return {name: each for name, each in times.items() if each}
+                took = self.time_us(call, repeats[name])
+                if turn == 0 and took < turn_us:  # The first call may have had to connect.
+                    took = self.time_us(call)
+                repeats[name] = math.ceil(turn_us / took)
+                if turn > 0 or took > _NEEDS_NO_WARM_UP_US:
+                    times[name].append(took)
+        return times
+
+    def tensor(self, nbytes: int, *, noise: bool = False) -> Any:
+        """float32 on the device. Zeros, unless it is to be `noise`, can be summed for ever."""
+        values = np.zeros(nbytes // 4, np.float32)
+        if noise:
+            np.random.default_rng(self.comm.rank).standard_normal(dtype=np.float32, out=values)
+        if self.device.kind == "cpu":
+            return values
+        buffer = self.device.allocate(values.nbytes)
+        self.device.write(buffer, values)
+        return as_tensor(buffer, DTYPES["float32"])
+
+
+def long_size(time_us: Callable[[int], float]) -> int:
+    """The bytes at which a call is long. Doubling keeps the last try short on a slow link."""
+    nbytes = _FIRST_BYTES
+    # A second try tells a long call from a disturbed one.
+    while nbytes < LARGEST_BYTES and (time_us(nbytes) < _LONG_US or time_us(nbytes) < _LONG_US):
+        nbytes *= 2
+    return nbytes

@@ -1,0 +1,150 @@
+"""Reads the output of the OSU micro-benchmarks."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from mixcomm._tools.report.meanings import find_op
+from mixcomm._tools.report.model import Row, Run
+from mixcomm._tools.report.readers.fields import known_times
+from mixcomm._tools.report.readers.lines import INTEGER, START, Draft, Line, Reader
+from mixcomm._tools.report.words import plain
+
+_TITLE = re.compile(
+    r"OSU (?P<library>MPI|NCCL|RCCL|\w{1,12}?)(?:-(?P<device>CUDA|ROCM|OPENACC|SYCL))?"
+    r"(?P<name>\b.{1,80}?|_.{1,80}?) Test\b"
+)
+_DATATYPE = re.compile(r"Datatype: MPI_(\w{1,20})")
+_PAIRS = re.compile(r"\[ pairs: ([1-9][0-9]{0,6}) \]")
+_COLUMN = r"[A-Z][A-Za-z0-9_. ]{1,24}? ?\((?:us|%|MB/s)\)|MB/s|Messages/s|Iterations|Validation"
+_HEADING = re.compile(
+    rf"\b(?:Size|(?=Avg Latency|Overall ?\())(?P<columns>(?: ?(?:{_COLUMN})){{1,16}})"
+)
+_VALUE = r"[0-9]{1,15}\.[0-9]{1,9}"
+_LOOKS_LIKE_A_ROW = re.compile(rf"{START}{INTEGER} [0-9]{{1,15}}[.,][0-9]{{2}}\b")
+
+_TIMES = {
+    "latency(us)": "mean",
+    "avglatency(us)": "mean",
+    "averagelatency(us)": "mean",
+    "purecomm.(us)": "mean",
+    "minlatency(us)": "fastest_rank",
+    "maxlatency(us)": "slowest_rank",
+    "p50taillat(us)": "p50",
+    "p99taillat(us)": "p99",
+}
+_RATES = ("bandwidth(mb/s)", "bi-bandwidth(mb/s)", "mb/s")
+_DTYPES = {"CHAR": "int8", "INT": "int32", "FLOAT": "float32", "DOUBLE": "float64"}
+_POINT_TO_POINT = {
+    "Latency": "pt2pt",
+    "Multi Latency": "pt2pt",
+    "Multi-threaded Latency": "pt2pt",
+    "Multi-process Latency": "pt2pt",
+    "Bandwidth": "pt2pt",
+    "Multiple Bandwidth / Message Rate": "pt2pt",
+    "Bi-Directional Bandwidth": "exchange",
+}
+
+
+@dataclass
+class _Table(Draft):
+    call: Row = field(default_factory=lambda: Row(dist="OSU"))
+    pairs: int = 1
+    foreign: bool = False  # It measures what we have no operation for.
+    columns: list[str] = field(default_factory=list)
+    row: re.Pattern[str] | None = None
+    tag_letters: str = ""
+
+
+class OsuReader(Reader[_Table]):
+    def _new(self, tag: str, line: Line) -> _Table:
+        return _Table(Run("OSU"), tag, line.number)
+
+    def feed(self, line: Line) -> bool:
+        if found := _TITLE.search(line.text):
+            _title(self._opening("title", line.tag(found.start()), line), found)
+        elif ("(us)" in line.text or "MB/s" in line.text) and (found := _HEADING.search(line.text)):
+            tag = line.tag(found.start())
+            _heading(self._part("heading", tag, line), found, tag)
+        elif not self.drafts:
+            return False
+        elif found := _DATATYPE.search(line.text):
+            table = self._part("datatype", line.tag(found.start()), line)
+            table.call.dtype = _DTYPES.get(found[1], f"MPI_{found[1]}")
+        elif found := _PAIRS.search(line.text):
+            table = self._current(line.tag(found.start()), line)
+            table.pairs = int(found[1])
+            table.call.ranks = 2 * table.pairs
+        else:
+            return self._row(line)
+        return True
+
+    def _part(self, kind: str, tag: str, line: Line) -> _Table:
+        """One title may have a table for each datatype. Any other second table is a new run."""
+        table = self._current(tag, line)
+        again = table.seen[kind] >= max(table.seen["title"], table.seen["datatype"])
+        if kind == "heading" and table.run.rows and again:
+            table = self._begin(tag, line)
+        table.seen[kind] += 1
+        return table
+
+    def _row(self, line: Line) -> bool:
+        latest = self.drafts[-1].row
+        found = (latest and latest.search(line.text)) or _LOOKS_LIKE_A_ROW.search(line.text)
+        if not found:
+            return False
+        tag = line.tag(found.start())
+        table = self._current(tag, line)
+        if table.foreign or not table.row:
+            return False
+        # A row is only numbers, so words before it that the heading lacked make it other output.
+        if _letters(tag) not in ("", table.tag_letters):
+            if table.call.op != "barrier":
+                table.run.unread_lines.append(line.number)
+        elif not (found := table.row.match(line.text, found.start())):
+            table.run.unread_lines.append(line.number)
+        elif table.call.op != "barrier" or len(table.run.rows) < table.seen["heading"]:
+            table.add(line, tag, _measurement(table, found.groups()))
+        return True
+
+
+def _letters(tag: str) -> str:
+    return re.sub("[^a-zA-Z]", "", tag)
+
+
+def _title(table: _Table, found: re.Match[str]) -> None:
+    name, call = plain(found["name"]), table.call
+    call.async_op = name.startswith("Non-blocking")
+    collective = re.sub("^Non-blocking|Personalized Exchange|Latency$", "", name)
+    call.op = _POINT_TO_POINT.get(name) or find_op(collective)
+    call.backend = found["library"].lower()
+    call.device = found["device"] and found["device"].lower()
+    table.run.test = name if name in _POINT_TO_POINT else None
+    table.foreign = call.op is None
+    table.run.notes = [f"{plain(found[0])} has no counterpart here"] * table.foreign
+
+
+def _heading(table: _Table, found: re.Match[str], tag: str) -> None:
+    names = re.findall(rf" ?(Iterations|Validation|{_COLUMN})", found["columns"])
+    table.columns = [name.lower().replace(" ", "") for name in names]
+    patterns = {"iterations": INTEGER, "validation": "Pass|Fail", "size": INTEGER}
+    if found[0].startswith("Size"):
+        table.columns.insert(0, "size")
+    values = " ".join(f"({patterns.get(name, _VALUE)})" for name in table.columns)
+    table.row, table.tag_letters = re.compile(rf"{START}{values}$"), _letters(tag)
+
+
+def _measurement(table: _Table, values: tuple[str, ...]) -> Row:
+    cells = dict(zip(table.columns, values, strict=True))
+    size = int(cells.get("size", 0))
+    times = {_TIMES[name]: float(value) for name, value in cells.items() if name in _TIMES}
+    if rate := next((float(cells[name]) for name in _RATES if name in cells), None):
+        # The rate is the sum over all pairs and directions, in bytes a microsecond.
+        flows = table.pairs * (2 if table.call.op == "exchange" else 1)
+        times["mean"] = times["back_to_back"] = flows * size / rate
+    return replace(
+        table.call,
+        listed_bytes=size,
+        time_us=known_times(**times),
+        samples=int(cells["iterations"]) if "iterations" in cells else None,
+        wrong={"Pass": 0, "Fail": 1}.get(cells.get("validation", "")),
+    )

@@ -1,0 +1,101 @@
+"""torch's process-group classes, used directly: torch's global group is left alone."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+from torch._C import _distributed_c10d as bindings
+
+from mixcomm import _core
+from mixcomm.backends._common.memory import Bytes
+from mixcomm.backends.base import Collectives, Library, Parts, is_even
+
+# The group's watchdog times every call, and knows whom to blame.
+NO_TIMEOUT = timedelta(days=20)
+
+OPS = {
+    "sum": bindings.ReduceOp.SUM,
+    "prod": bindings.ReduceOp.PRODUCT,
+    "min": bindings.ReduceOp.MIN,
+    "max": bindings.ReduceOp.MAX,
+    "band": bindings.ReduceOp.BAND,
+    "bor": bindings.ReduceOp.BOR,
+    "bxor": bindings.ReduceOp.BXOR,
+}
+
+
+class NoticeStore(bindings.Store):
+    """Lets a process group meet over the control channel, where a wait ends if a rank dies."""
+
+    def __init__(self, group: _core.Group, prefix: str) -> None:
+        super().__init__()
+        self._group = group
+        self._prefix = prefix + "/"
+
+    def set(self, key: str, value: Any) -> None:
+        data = value.encode() if isinstance(value, str) else bytes(value)
+        self._group.post_notice(self._prefix + key, data)
+
+    def get(self, key: str) -> bytes:
+        return self._group.read_notice(self._prefix + key, True) or b""
+
+    def wait(self, keys: Sequence[str], *_timeout: Any) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(self._group.read_notice(self._prefix + key, False) is not None for key in keys)
+
+
+class ProcessGroupCollectives(Collectives):
+    """A subclass makes `process_group`, and says how to wait for it."""
+
+    process_group: Any
+    reduce_spares_inputs: ClassVar[bool] = False
+    """Gloo uses every rank's tensor as scratch space."""
+
+    @abstractmethod
+    def tensor(self, x: Bytes, dtype: str = "uint8") -> torch.Tensor:
+        """The same memory as a flat tensor."""
+
+    @abstractmethod
+    def finish(self, work: Any) -> None: ...
+
+    def barrier(self) -> None:
+        self.all_reduce(self.memory.empty(4), "int32", "max")
+
+    def broadcast(self, x: Bytes, root: int) -> None:
+        options = bindings.BroadcastOptions()
+        options.rootRank = root
+        self.finish(self.process_group.broadcast([self.tensor(x)], options))
+
+    def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
+        options: Any = bindings.AllreduceOptions()
+        options.reduceOp = OPS[op]
+        self.finish(self.process_group.allreduce([self.tensor(x, dtype)], options))
+
+    def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
+        options: Any = bindings.ReduceOptions()
+        options.rootRank, options.reduceOp = root, OPS[op]
+        tensor = self.tensor(x, dtype)
+        if self.rank != root and not self.reduce_spares_inputs:
+            tensor = tensor.clone()
+        self.finish(self.process_group.reduce([tensor], options))
+
+    def all_gather(self, out: Bytes, x: Bytes, parts: Parts) -> None:
+        if not is_even(parts):
+            super().all_gather(out, x, parts)
+        elif len(x):
+            self.finish(self.process_group._allgather_base(self.tensor(out), self.tensor(x)))
+
+    def all_to_all(self, out: Bytes, x: Bytes, received: Parts, sent: Parts, even: bool) -> None:
+        splits = ([], []) if even else (list(received), list(sent))
+        options = bindings.AllToAllOptions()
+        tensors = self.tensor(out), self.tensor(x)
+        self.finish(self.process_group.alltoall_base(*tensors, *splits, options))
+
+
+class ProcessGroupLibrary(ProcessGroupCollectives, Library):
+    """A process group that runs on the host."""

@@ -1,5 +1,0 @@
-"""Who am I, and where are my peers: launchers, stores and the links between ranks."""
-
-from mixcomm.launch.membership import Membership, join
-
-__all__ = ["Membership", "join"]
