@@ -39,7 +39,7 @@ from mixcomm._startup import init
 from mixcomm._tools.bench.contenders import Choice
 from mixcomm._tools.bench.operations import OPERATIONS
 from mixcomm._tools.bench.sizes import format_size, parse_size
-from mixcomm.backends.registry import KINDS
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.communicator import Communicator
 
 # Beside the tuner's own sizes, some that lie between them.
@@ -56,7 +56,7 @@ MOST_SECONDS_A_HEAT = 0.2  # Slower calls get fewer heats.
 
 
 def on_the_host(comm: Communicator) -> list[str]:
-    return ["auto", *(name for name in comm.backends if not KINDS[name].gpu_only)]
+    return ["auto", *(name for name in comm.backends if not BACKENDS[name].gpu_only)]
 
 
 def race_auto(args: argparse.Namespace) -> Figures:

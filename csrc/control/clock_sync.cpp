@@ -22,18 +22,18 @@ struct Pong {
 
 }  // namespace
 
-Timekeeper::Timekeeper(Channel& channel, bool is_reference, int ranks)
-    : channel_(channel),
+ClockSync::ClockSync(ControlMesh& mesh, bool is_reference, int ranks)
+    : mesh_(mesh),
       is_reference_(is_reference),
       period_(std::max(kShortestPeriod, kPeriodPerRank * ranks)) {}
 
-void Timekeeper::start(const std::shared_ptr<Trace>& trace) {
+void ClockSync::start(const std::shared_ptr<Trace>& trace) {
   if (std::lock_guard lock(mutex_); trace) trace_ = trace;
   started_ = true;
-  channel_.hurry();
+  mesh_.hurry();
 }
 
-std::vector<Timekeeper::Reading> Timekeeper::readings() {
+std::vector<ClockSync::Reading> ClockSync::readings() {
   std::vector<Reading> readings;
   const auto deadline = Clock::now() + kLongestWait;
   const auto over = [&] {
@@ -41,17 +41,17 @@ std::vector<Timekeeper::Reading> Timekeeper::readings() {
     readings = readings_;
     return !readings.empty() || !started_ || Clock::now() >= deadline;
   };
-  while (!published_.sleep_unless(over, kNap)) {
+  while (!published_.sleep_unless(over, kCheckInterval)) {
   }
   return readings;
 }
 
-void Timekeeper::on_frame(int peer, Frame frame) {
+void ClockSync::on_frame(int peer, Frame frame) {
   const int64_t now = nanoseconds_now();
   std::string_view payload = frame.payload;
   if (frame.type == Frame::Type::Question) {
     const Pong pong{take<int64_t>(payload).value_or(0), now};
-    return channel_.send(peer, kGroup, {Frame::Type::Answer, to_wire(pong)});
+    return mesh_.send(peer, kGroup, {Frame::Type::Answer, to_wire(pong)});
   }
   const std::optional<Pong> pong = take<Pong>(payload);
   if (!pong || pings_left_ == 0 || pong->sent < 0 || pong->sent > now || pong->answered < 0) return;
@@ -61,7 +61,7 @@ void Timekeeper::on_frame(int peer, Frame frame) {
   --pings_left_ > 0 ? ping() : publish(best_);
 }
 
-void Timekeeper::on_tick(Seconds elapsed) {
+void ClockSync::on_tick(Seconds elapsed) {
   if (!started_ || pings_left_ > 0 || (until_next_ -= elapsed) > Seconds()) return;
   until_next_ = period_;
   if (is_reference_) return publish({nanoseconds_now(), 0, 0});
@@ -70,11 +70,11 @@ void Timekeeper::on_tick(Seconds elapsed) {
   ping();
 }
 
-void Timekeeper::ping() {
-  channel_.send(0, kGroup, {Frame::Type::Question, to_wire(nanoseconds_now())});
+void ClockSync::ping() {
+  mesh_.send(0, kGroup, {Frame::Type::Question, to_wire(nanoseconds_now())});
 }
 
-void Timekeeper::publish(const Reading& reading) {
+void ClockSync::publish(const Reading& reading) {
   std::lock_guard lock(mutex_);
   if (const auto trace = trace_.lock()) {
     trace->note("clock", 0,

@@ -12,7 +12,7 @@ namespace mixcomm {
 
 // Measures, on the control thread, how far this rank's clock is from world rank 0's. It repeats
 // that, since clocks drift. Until it is started it only answers the peers.
-class Timekeeper final : public Channel::Listener {
+class ClockSync final : public ControlMesh::Listener {
  public:
   static constexpr uint64_t kGroup = UINT64_MAX;
 
@@ -21,7 +21,7 @@ class Timekeeper final : public Channel::Listener {
     int64_t at, offset, round_trip;
   };
 
-  Timekeeper(Channel& channel, bool is_reference, int ranks);
+  ClockSync(ControlMesh& mesh, bool is_reference, int ranks);
 
   // Readings also go to `trace`, if there is one.
   void start(const std::shared_ptr<Trace>& trace);
@@ -36,7 +36,7 @@ class Timekeeper final : public Channel::Listener {
   void ping();
   void publish(const Reading& reading);
 
-  Channel& channel_;
+  ControlMesh& mesh_;
   const bool is_reference_;
   const Seconds period_;
   std::atomic<bool> started_ = false;

@@ -19,22 +19,22 @@ std::string format_seconds(Seconds seconds) {
 }
 
 // Ranks that have the same thing to say, in order of first appearance.
-class Camps {
+class Tally {
  public:
   void add(const std::string& statement, int rank) {
-    auto camp = std::ranges::find(camps_, statement, &Camp::statement);
-    if (camp == camps_.end()) camp = camps_.insert(camp, {statement, {}});
-    camp->ranks.insert(std::ranges::upper_bound(camp->ranks, rank), rank);
+    auto bucket = std::ranges::find(buckets_, statement, &Bucket::statement);
+    if (bucket == buckets_.end()) bucket = buckets_.insert(bucket, {statement, {}});
+    bucket->ranks.insert(std::ranges::upper_bound(bucket->ranks, rank), rank);
   }
 
-  size_t size() const { return camps_.size(); }
+  size_t size() const { return buckets_.size(); }
 
-  // Everyone, less a camp of more than `majority` ranks.
+  // Everyone, less a bucket of more than `majority` ranks.
   std::vector<int> ranks(size_t majority = SIZE_MAX) const {
     std::vector<int> ranks;
-    for (const Camp& camp : camps_) {
-      if (camp.ranks.size() > majority) continue;
-      ranks.insert(ranks.end(), camp.ranks.begin(), camp.ranks.end());
+    for (const Bucket& bucket : buckets_) {
+      if (bucket.ranks.size() > majority) continue;
+      ranks.insert(ranks.end(), bucket.ranks.begin(), bucket.ranks.end());
     }
     std::ranges::sort(ranks);
     return ranks;
@@ -43,17 +43,17 @@ class Camps {
   std::string list() const {
     std::string text;
     for (size_t i = 0; i < std::min(size(), kMostListed); ++i) {
-      text += "\n  " + name_ranks(camps_[i].ranks) + ": " + camps_[i].statement;
+      text += "\n  " + name_ranks(buckets_[i].ranks) + ": " + buckets_[i].statement;
     }
     return size() > kMostListed ? text + "\n  ..." : text;
   }
 
  private:
-  struct Camp {
+  struct Bucket {
     std::string statement;
     std::vector<int> ranks;
   };
-  std::vector<Camp> camps_;
+  std::vector<Bucket> buckets_;
 };
 
 // Says in words what differs, where the calls show it only as a checksum.
@@ -66,8 +66,8 @@ std::string explain_digests(std::vector<Signature> calls) {
              : "\n  Their counts differ: every rank must pass the same list.";
 }
 
-std::string at_place(const Witness& witness) {
-  return witness.place && !witness.place->empty() ? " at " + *witness.place : "";
+std::string at_place(const PeerStatus& peer) {
+  return peer.place && !peer.place->empty() ? " at " + *peer.place : "";
 }
 
 // Whether no rank can have finished `call` before all had entered it.
@@ -78,7 +78,7 @@ bool needs_everyone(const Signature& call) {
 }
 
 // What is known of a rank that does not answer: its earlier answers, or our own finished calls.
-std::string last_seen(const Witness& silent, const Witness& self) {
+std::string last_seen(const PeerStatus& silent, const PeerStatus& self) {
   const Signature* last = silent.position ? &silent.position->last : nullptr;
   for (uint32_t back = 2; !last && self.position && back <= Position::kWindow; ++back) {
     const Signature* call = self.position->find(self.position->next - back);
@@ -90,80 +90,80 @@ std::string last_seen(const Witness& silent, const Witness& self) {
              : ", last seen in " + name_call(last->number) + ", " + last->describe();
 }
 
-std::string whereabouts(const Witness& witness, const Witness& self) {
-  if (!witness.answered) return "no answer (stopped, frozen or cut off)" + last_seen(witness, self);
-  const Signature& last = witness.position->last;
+std::string whereabouts(const PeerStatus& peer, const PeerStatus& self) {
+  if (!peer.answered) return "no answer (stopped, frozen or cut off)" + last_seen(peer, self);
+  const Signature& last = peer.position->last;
   const std::string now =
-      (witness.position->is_waiting ? "alive and waiting" : "alive") + at_place(witness);
+      (peer.position->is_waiting ? "alive and waiting" : "alive") + at_place(peer);
   if (last.op == Op::Init) return now + ", with no collective made yet";
   return now + ", last entered " + name_call(last.number) + ", " + last.describe();
 }
 
 // `awaited` are the ranks that this one needs. Those that wait too are probably victims: of a
 // silent rank anywhere in the group, or else of an awaited one that is busy with something else.
-Stall explain(std::span<const Witness> witnesses, int me, const std::vector<int>& awaited,
+Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>& awaited,
               const std::string& what, Seconds waited) {
   std::vector<int> silent, busy, all;
-  Camps listed;
+  Tally listed;
   for (int rank : awaited) {
-    const Witness& witness = witnesses[rank];
-    listed.add(whereabouts(witness, witnesses[me]), witness.world_rank);
-    all.push_back(witness.world_rank);
-    if (!witness.answered) {
-      silent.push_back(witness.world_rank);
-    } else if (!witness.position->is_waiting) {
-      busy.push_back(witness.world_rank);
+    const PeerStatus& peer = peers[rank];
+    listed.add(whereabouts(peer, peers[me]), peer.world_rank);
+    all.push_back(peer.world_rank);
+    if (!peer.answered) {
+      silent.push_back(peer.world_rank);
+    } else if (!peer.position->is_waiting) {
+      busy.push_back(peer.world_rank);
     }
   }
-  for (const Witness& witness : witnesses) {
-    if (witness.answered || !busy.empty() || std::ranges::count(all, witness.world_rank)) continue;
-    listed.add(whereabouts(witness, witnesses[me]), witness.world_rank);
-    silent.push_back(witness.world_rank);
+  for (const PeerStatus& peer : peers) {
+    if (peer.answered || !busy.empty() || std::ranges::count(all, peer.world_rank)) continue;
+    listed.add(whereabouts(peer, peers[me]), peer.world_rank);
+    silent.push_back(peer.world_rank);
   }
   std::vector<int> blamed = !silent.empty() ? silent : !busy.empty() ? busy : all;
   std::ranges::sort(blamed);
   std::string message = what + " has waited " + format_seconds(waited) + " for " +
                         name_ranks(blamed) + ":" + listed.list();
-  if (const std::string place = at_place(witnesses[me]); !place.empty()) {
-    message += "\n  " + name_ranks({witnesses[me].world_rank}) + " waits" + place;
+  if (const std::string place = at_place(peers[me]); !place.empty()) {
+    message += "\n  " + name_ranks({peers[me].world_rank}) + " waits" + place;
   }
   return {{Failure::Kind::Timeout, blamed, message}, silent.empty() && busy.empty()};
 }
 
 }  // namespace
 
-std::optional<Failure> find_mismatch(std::span<const Witness> witnesses, uint32_t number) {
+std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t number) {
   for (uint32_t at = number - Position::kWindow + 1; at != number + 1; ++at) {
-    Camps camps;
+    Tally tally;
     std::vector<Signature> calls;
-    for (const Witness& witness : witnesses) {
-      if (const Signature* call = witness.position ? witness.position->find(at) : nullptr) {
-        camps.add(call->describe(), witness.world_rank);
+    for (const PeerStatus& peer : peers) {
+      if (const Signature* call = peer.position ? peer.position->find(at) : nullptr) {
+        tally.add(call->describe(), peer.world_rank);
         calls.push_back(*call);
       }
     }
-    if (camps.size() < 2) continue;
-    std::vector<int> odd = camps.ranks(camps.ranks().size() / 2);
+    if (tally.size() < 2) continue;
+    std::vector<int> odd = tally.ranks(tally.ranks().size() / 2);
     std::string message = "ranks disagree on " + name_call(at);
-    if (odd.size() < camps.ranks().size()) message += ", with " + name_ranks(odd) + " out of line";
-    message = message + ":" + camps.list() + explain_digests(std::move(calls));
+    if (odd.size() < tally.ranks().size()) message += ", with " + name_ranks(odd) + " out of line";
+    message = message + ":" + tally.list() + explain_digests(std::move(calls));
     return Failure{Failure::Kind::Mismatch, std::move(odd), message};
   }
   return std::nullopt;
 }
 
-Stall explain_stalled_call(std::span<const Witness> witnesses, int me, const Signature& call,
+Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Signature& call,
                            Seconds waited) {
   std::vector<int> absent;
-  for (int rank = 0; rank < std::ssize(witnesses); ++rank) {
-    const Witness& witness = witnesses[rank];
-    if (!witness.answered || !witness.position->has_entered(call.number)) absent.push_back(rank);
+  for (int rank = 0; rank < std::ssize(peers); ++rank) {
+    const PeerStatus& peer = peers[rank];
+    if (!peer.answered || !peer.position->has_entered(call.number)) absent.push_back(rank);
   }
   const std::string what = name_call(call.number) + ", " + call.describe() + ",";
-  if (!absent.empty()) return explain(witnesses, me, absent, what, waited);
-  Camps all;
-  for (const Witness& witness : witnesses) {
-    all.add(whereabouts(witness, witnesses[me]), witness.world_rank);
+  if (!absent.empty()) return explain(peers, me, absent, what, waited);
+  Tally all;
+  for (const PeerStatus& peer : peers) {
+    all.add(whereabouts(peer, peers[me]), peer.world_rank);
   }
   return {{Failure::Kind::Timeout, all.ranks(),
            what + " has waited " + format_seconds(waited) +
@@ -171,9 +171,9 @@ Stall explain_stalled_call(std::span<const Witness> witnesses, int me, const Sig
           false};
 }
 
-Stall explain_stalled_transfer(std::span<const Witness> witnesses, int me,
+Stall explain_stalled_transfer(std::span<const PeerStatus> peers, int me,
                                const StalledTransfer& transfer, Seconds waited) {
-  return explain(witnesses, me, transfer.peers, transfer.description, waited);
+  return explain(peers, me, transfer.peers, transfer.description, waited);
 }
 
 std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> counts,

@@ -12,15 +12,15 @@
 
 namespace mixcomm {
 
-struct Witness {
+struct PeerStatus {
   int world_rank;
   std::optional<Position> position;       // absent until it answers
   bool answered = false;                  // whether it answered the latest question
   std::optional<std::string> place = {};  // its program's file and line, or empty if unknown
 };
 
-// The earliest call, up to `number`, on which the witnesses disagree.
-std::optional<Failure> find_mismatch(std::span<const Witness> witnesses, uint32_t number);
+// The earliest call, up to `number`, on which the peers disagree.
+std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t number);
 
 struct Stall {
   Failure failure;
@@ -28,7 +28,7 @@ struct Stall {
 };
 
 // Who keeps rank `me` waiting in collective `call`.
-Stall explain_stalled_call(std::span<const Witness> witnesses, int me, const Signature& call,
+Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Signature& call,
                            Seconds waited);
 
 // A send or receive that this rank waits for.
@@ -36,7 +36,7 @@ struct StalledTransfer {
   std::string description;
   std::vector<int> peers;  // ranks in the group
 };
-Stall explain_stalled_transfer(std::span<const Witness> witnesses, int me,
+Stall explain_stalled_transfer(std::span<const PeerStatus> peers, int me,
                                const StalledTransfer& transfer, Seconds waited);
 
 // `counts[r]` holds what rank r of an all_to_all sends to each rank, then what it expects of each.

@@ -47,51 +47,51 @@ Group::TransferWatch::~TransferWatch() {
   group_.stalled_transfers_.erase(id_);
 }
 
-Group::Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> world_ranks, int rank,
+Group::Group(std::shared_ptr<ControlMesh> mesh, uint64_t id, std::vector<int> world_ranks, int rank,
              Seconds timeout, const Group* parent)
     : id_(id),
       world_ranks_(std::move(world_ranks)),
       rank_(rank),
       timeout_(timeout),
-      journal_(id, size(), parent ? &parent->journal_ : nullptr),
-      channel_(channel),
+      recorder_(id, size(), parent ? &parent->recorder_ : nullptr),
+      mesh_(mesh),
       peers_(world_ranks_.size()),
       watchdog_(*this, timeout) {
   try {
-    channel->attach(id_, *this);
+    mesh->attach(id_, *this);
   } catch (const std::system_error& error) {
     abort(std::string("cannot start a thread (see ulimit -u, -v and -n): ") + error.what());
     raise();
   }
-  if (const auto trace = parent ? parent->journal_.trace() : nullptr) trace_to(trace);
+  if (const auto trace = parent ? parent->recorder_.trace() : nullptr) trace_to(trace);
 }
 
 Group::~Group() { leave(); }
 
 std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ranks, int rank,
                                          std::optional<Seconds> timeout) const {
-  std::shared_ptr<Channel> shared = channel();
+  std::shared_ptr<ControlMesh> shared = mesh();
   if (!shared) throw std::logic_error("the parent communicator is closed");
   return make_fork_safe<Group>(std::move(shared), id, std::move(world_ranks), rank,
                                timeout.value_or(timeout_), this);
 }
 
 void Group::set_logging(bool on) {
-  journal_.log().on = on;
-  if (const auto shared = channel(); shared && on) shared->timekeeper().start(nullptr);
+  recorder_.log().on = on;
+  if (const auto shared = mesh(); shared && on) shared->clock_sync().start(nullptr);
 }
 
 void Group::trace_to(std::shared_ptr<Trace> trace) {
-  journal_.trace_to(trace);
+  recorder_.trace_to(trace);
   std::string members;
   for (int rank : world_ranks_) members += std::to_string(rank) + " ";
-  journal_.note("members", members);
-  if (const auto shared = channel()) shared->timekeeper().start(trace);
+  recorder_.note("members", members);
+  if (const auto shared = mesh()) shared->clock_sync().start(trace);
 }
 
-std::vector<Timekeeper::Reading> Group::clock_readings() {
-  const auto shared = channel();
-  return shared ? shared->timekeeper().readings() : std::vector<Timekeeper::Reading>();
+std::vector<ClockSync::Reading> Group::clock_readings() {
+  const auto shared = mesh();
+  return shared ? shared->clock_sync().readings() : std::vector<ClockSync::Reading>();
 }
 
 void Group::set_uncancellable(bool uncancellable) {
@@ -106,7 +106,7 @@ void Group::enter(Signature& signature) {
   history_.add(signature);
   if (signature.rejected) return;
   if (anyone_closing_.load(std::memory_order_relaxed)) {
-    fail_if_deserted(signature);
+    fail_if_peer_left(signature);
     check();
   }
   watch_last_call();
@@ -122,7 +122,7 @@ void Group::await_news(Ready ready) {
     std::lock_guard lock(mutex_);
     return ready();
   };
-  while (!news_.sleep_unless(ready_under_lock, kNap)) {
+  while (!news_.sleep_unless(ready_under_lock, kCheckInterval)) {
     check();
     check_signals();
   }
@@ -179,9 +179,9 @@ void Group::raise_mismatch(const Signature& mine, const Signature& theirs) {
   {
     std::lock_guard lock(mutex_);
     disputed_ = precedes(theirs.number, mine.number) ? theirs.number : mine.number;
-    if (channel_) channel_->hurry();
+    if (mesh_) mesh_->hurry();
   }
-  while (!news_.sleep_unless([&] { return failed(); }, kNap)) check_signals();
+  while (!news_.sleep_unless([&] { return failed(); }, kCheckInterval)) check_signals();
   raise();
 }
 
@@ -200,16 +200,16 @@ void Group::announce_closing() {
 }
 
 void Group::leave() {
-  const std::shared_ptr<Channel> shared = channel();
+  const std::shared_ptr<ControlMesh> shared = mesh();
   if (!shared) return;
   announce_closing();
   send_to_peers(Frame::Type::Left, {});
-  journal_.note("closed");
-  journal_.trace_to(nullptr);
+  recorder_.note("closed");
+  recorder_.trace_to(nullptr);
   record({Failure::Kind::Other, {world_rank()}, "the communicator is closed"}, false);
   shared->detach(id_);
   std::lock_guard lock(mutex_);
-  channel_.reset();
+  mesh_.reset();
 }
 
 void Group::on_frame(int world_rank, Frame frame) {
@@ -231,7 +231,7 @@ void Group::on_frame(int world_rank, Frame frame) {
         news_.ring();
       }
       break;
-    case Frame::Type::Poison:
+    case Frame::Type::Failure:
       record(decode_failure(payload), false);
       break;
     case Frame::Type::Question:
@@ -246,7 +246,7 @@ void Group::on_frame(int world_rank, Frame frame) {
     case Frame::Type::Closing:
       if (const auto position = take<Position>(payload)) {
         std::lock_guard lock(mutex_);
-        peer.farewell = *position;
+        peer.final_position = *position;
         peer.presence = Presence::Closing;
         anyone_closing_ = true;
       }
@@ -277,7 +277,7 @@ void Group::on_tick(Seconds elapsed) {
   const Signature call = history_.last();
   std::optional<Watchdog::Wait> wait;
   if (watched != 0 && watched == watched_.load(std::memory_order_acquire)) {
-    if (anyone_closing_) fail_if_deserted(call);
+    if (anyone_closing_) fail_if_peer_left(call);
     wait = {watched, call, std::nullopt};
   }
   std::unique_lock lock(mutex_);
@@ -300,7 +300,7 @@ void Group::end_process_if_stuck(Seconds elapsed) {
   if (stuck_for_ < kLastChance) return void(stuck_for_ += elapsed);
   // Else the peers would blame this rank for dying. `failure_` is never set twice.
   pass_on_failure();
-  channel()->fail_all(failure_->failure());
+  mesh()->fail_all(failure_->failure());
   std::fprintf(stderr,
                "mixcomm: %s: %s\nmixcomm: rank %d is in %s, which cannot be cancelled, so it ends "
                "the job\n",
@@ -314,7 +314,7 @@ void Group::ask(int rank, Question question) {
   if (rank == rank_) return answer(rank, question);
   if (presence(rank) != Presence::Left)
     return send(rank, {Frame::Type::Question, to_wire(question)});
-  Position position = peers_[rank].farewell;
+  Position position = peers_[rank].final_position;
   position.question = question.id;
   watchdog_.hear(rank, position);
   watchdog_.hear_place(rank, {});
@@ -323,7 +323,7 @@ void Group::ask(int rank, Question question) {
 void Group::answer(int rank, Question question) {
   Position position = history_.position_at(question.number);
   position.question = question.id;
-  position.is_waiting = channel()->anyone_waits();
+  position.is_waiting = mesh()->anyone_waits();
   if (rank == rank_) {
     watchdog_.hear(rank, position);
   } else {
@@ -331,11 +331,11 @@ void Group::answer(int rank, Question question) {
   }
   if (!question.wants_place || std::ranges::count(want_place_, rank)) return;
   want_place_.push_back(rank);
-  locator_.start(caller_);
+  sampler_.start(caller_);
 }
 
 void Group::tell_place() {
-  const std::optional<std::string> place = locator_.take();
+  const std::optional<std::string> place = sampler_.take();
   if (!place) return;
   for (int rank : std::exchange(want_place_, {})) {
     rank == rank_ ? watchdog_.hear_place(rank, *place) : send(rank, {Frame::Type::Place, *place});
@@ -346,11 +346,11 @@ void Group::record(Failure failure, bool tell_peers) {
   const std::string encoded = encode(failure);
   std::lock_guard lock(mutex_);
   if (failure_) return;
-  journal_.note("failure", failure.error_class() + (": " + failure.message));
+  recorder_.note("failure", failure.error_class() + (": " + failure.message));
   failure_.emplace(std::move(failure));
   // The peers are told first, so that they hear the cause before they see this rank go.
-  for (int peer = 0; tell_peers && channel_ && peer < size(); ++peer) {
-    channel_->send(world_ranks_[peer], id_, {Frame::Type::Poison, encoded});
+  for (int peer = 0; tell_peers && mesh_ && peer < size(); ++peer) {
+    mesh_->send(world_ranks_[peer], id_, {Frame::Type::Failure, encoded});
   }
   failed_.store(true, std::memory_order_release);
   news_.ring();
@@ -358,16 +358,16 @@ void Group::record(Failure failure, bool tell_peers) {
 
 // A peer may hear that this rank goes before it hears why from the rank that found out.
 void Group::pass_on_failure() {
-  if (failed()) send_to_peers(Frame::Type::Poison, encode(failure_->failure()));
+  if (failed()) send_to_peers(Frame::Type::Failure, encode(failure_->failure()));
 }
 
-void Group::fail_if_deserted(const Signature& call) {
+void Group::fail_if_peer_left(const Signature& call) {
   std::vector<int> gone;
   {
     std::lock_guard lock(mutex_);
     for (int rank = 0; rank < size(); ++rank) {
       if (rank == rank_ || presence(rank) == Presence::Here) continue;
-      if (!peers_[rank].farewell.has_entered(call.number)) gone.push_back(world_ranks_[rank]);
+      if (!peers_[rank].final_position.has_entered(call.number)) gone.push_back(world_ranks_[rank]);
     }
   }
   if (gone.empty()) return;
@@ -378,16 +378,16 @@ void Group::fail_if_deserted(const Signature& call) {
 
 void Group::send(int to, Frame frame) {
   std::lock_guard lock(mutex_);
-  if (channel_) channel_->send(world_ranks_[to], id_, std::move(frame));
+  if (mesh_) mesh_->send(world_ranks_[to], id_, std::move(frame));
 }
 
 void Group::send_to_peers(Frame::Type type, const std::string& payload) {
   for (int peer = 0; peer < size(); ++peer) send(peer, {type, payload});
 }
 
-std::shared_ptr<Channel> Group::channel() const {
+std::shared_ptr<ControlMesh> Group::mesh() const {
   std::lock_guard lock(mutex_);
-  return channel_;
+  return mesh_;
 }
 
 int Group::find(int world_rank) const {

@@ -21,7 +21,7 @@ namespace mixcomm {
 
 // The ranks of one communicator: which call we are in, who has left, and the first failure.
 // Ranks are numbered within the group, unless they are called world ranks.
-class Group final : public std::enable_shared_from_this<Group>, Channel::Listener {
+class Group final : public std::enable_shared_from_this<Group>, ControlMesh::Listener {
  public:
   enum class Presence : uint8_t { Here, Closing, Left };
 
@@ -44,7 +44,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   };
 
   // Every rank must have made its Group before any of them uses it.
-  Group(std::shared_ptr<Channel> channel, uint64_t id, std::vector<int> world_ranks, int rank,
+  Group(std::shared_ptr<ControlMesh> mesh, uint64_t id, std::vector<int> world_ranks, int rank,
         Seconds timeout, const Group* parent = nullptr);
   ~Group();
   std::shared_ptr<Group> make_child(uint64_t id, std::vector<int> world_ranks, int rank,
@@ -69,11 +69,11 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   // A diagnosis gives the file and line of the thread that last issued or awaited a call.
   void note_caller() { caller_.store(pthread_self(), std::memory_order_relaxed); }
 
-  Journal& journal() { return journal_; }
+  CallRecorder& recorder() { return recorder_; }
   void set_logging(bool on);
   // For this communicator and those split from it later.
   void trace_to(std::shared_ptr<Trace> trace);
-  std::vector<Timekeeper::Reading> clock_readings();
+  std::vector<ClockSync::Reading> clock_readings();
 
   // Collectives, one at a time. `enter` numbers the call; it is watched until `exit`.
   void enter(Signature& signature);
@@ -117,7 +117,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
 
   struct Peer {
     std::atomic<Presence> presence = Presence::Here;
-    Position farewell;  // where it stood when it began to close
+    Position final_position;  // where it stood when it began to close
     std::deque<Frame> notes;
   };
 
@@ -135,10 +135,10 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   void tell_place();
   void record(Failure failure, bool tell_peers);
   void pass_on_failure();
-  void fail_if_deserted(const Signature& call);
+  void fail_if_peer_left(const Signature& call);
   void send(int to, Frame frame);
   void send_to_peers(Frame::Type type, const std::string& payload);
-  std::shared_ptr<Channel> channel() const;
+  std::shared_ptr<ControlMesh> mesh() const;
   int find(int world_rank) const;
 
   const uint64_t id_;
@@ -147,8 +147,8 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   const Seconds timeout_;
   const unsigned born_ = fork_generation();
 
-  History history_;
-  Journal journal_;
+  CallHistory history_;
+  CallRecorder recorder_;
   std::atomic<pthread_t> caller_ = pthread_self();
   uint64_t waits_ = 0;
   std::atomic<uint64_t> watched_ = 0;  // the id of the collective's wait, or 0 between calls
@@ -161,7 +161,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   Doorbell news_;
 
   mutable std::mutex mutex_;  // guards what follows, down to the watchdog
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<ControlMesh> mesh_;
   std::vector<Peer> peers_;
   std::map<std::string, std::string> notices_;
   std::optional<Failed> failure_;
@@ -173,7 +173,7 @@ class Group final : public std::enable_shared_from_this<Group>, Channel::Listene
   // The control thread's alone.
   Watchdog watchdog_;
   Seconds stuck_for_{};
-  Locator locator_;
+  StackSampler sampler_;
   std::vector<int> want_place_;
 };
 

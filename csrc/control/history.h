@@ -33,7 +33,7 @@ struct Position {
 };
 
 // Numbers a communicator's collectives and keeps the latest for the control thread to read.
-class History {
+class CallHistory {
  public:
   void add(Signature& signature) {
     std::lock_guard lock(mutex_);

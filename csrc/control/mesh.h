@@ -18,18 +18,18 @@ namespace mixcomm {
 
 // A message from one rank's control thread to another's.
 struct Frame {
-  enum class Type : uint8_t { Note, Notice, Poison, Question, Answer, Place, Closing, Left };
+  enum class Type : uint8_t { Note, Notice, Failure, Question, Answer, Place, Closing, Left };
 
   Type type;
   std::string payload;
   Descriptor attachment = {};  // crosses Unix sockets only
 };
 
-class Timekeeper;
+class ClockSync;
 
 // One socket to every other rank of the job, apart from all backends, and a thread that serves
 // them whatever the program is doing. All communicators of one `init` share it.
-class Channel {
+class ControlMesh {
  public:
   // Called on the control thread, with world ranks.
   class Listener {
@@ -47,8 +47,8 @@ class Channel {
   static constexpr size_t kMaxPayload = 16 << 20;
 
   // Owns the connected `sockets`, which are indexed by world rank and -1 for this rank.
-  explicit Channel(const std::vector<int>& sockets);
-  ~Channel();
+  explicit ControlMesh(const std::vector<int>& sockets);
+  ~ControlMesh();
 
   // The thread starts with the first listener. Frames for a group without one are dropped.
   void attach(uint64_t group, Listener& listener);
@@ -62,14 +62,14 @@ class Channel {
   bool anyone_waits() const;
   // For a listener that is about to end the process.
   void fail_all(const Failure& failure);
-  Timekeeper& timekeeper() { return *timekeeper_; }
+  ClockSync& clock_sync() { return *clock_sync_; }
 
  private:
   struct Outgoing {
     std::string bytes;
     Descriptor attachment;
   };
-  struct Link {
+  struct Peer {
     Descriptor socket;
     std::deque<Outgoing> outbox;
     std::string inbox;
@@ -77,20 +77,20 @@ class Channel {
   };
 
   void serve();
-  void poll_links(Seconds limit);
-  void flush(Link& link);
-  bool receive(Link& link);
+  void poll_peers(Seconds limit);
+  void flush(Peer& to);
+  bool receive(Peer& to);
   bool deliver(int peer);
   void disconnect(int peer);
-  void hang_up();
+  void shut_down();
 
-  std::vector<Link> links_;
+  std::vector<Peer> peers_;
   Descriptor wakeup_;
-  std::mutex links_mutex_;  // guards the sockets and outboxes; taken last
+  std::mutex peers_mutex_;  // guards the sockets and outboxes; taken last
   std::map<uint64_t, Listener*> listeners_;
   std::vector<int> disconnected_;
   std::mutex listeners_mutex_;  // held during every call of a listener
-  std::unique_ptr<Timekeeper> timekeeper_;
+  std::unique_ptr<ClockSync> clock_sync_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

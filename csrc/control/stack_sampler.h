@@ -14,18 +14,18 @@
 namespace mixcomm {
 
 // The file and line that a thread of the embedding language has reached. It may block for long.
-inline std::string (*locate_thread)(pthread_t) = [](pthread_t) { return std::string(); };
+inline std::string (*call_site_of)(pthread_t) = [](pthread_t) { return std::string(); };
 
-// Runs `locate_thread` apart from the control thread, which must never wait for the GIL. So a
+// Runs `call_site_of` apart from the control thread, which must never wait for the GIL. So a
 // call pays nothing for having its place named when it stalls.
-class Locator {
+class StackSampler {
  public:
   void start(pthread_t thread) {
     if (search_) return;
     search_ = std::make_shared<Search>();
     try {
       start_background_thread("mixcomm-locator", [search = search_, thread] {
-        search->place = locate_thread(thread);
+        search->place = call_site_of(thread);
         search->done = true;
       }).detach();
     } catch (const std::system_error&) {

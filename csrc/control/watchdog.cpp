@@ -21,7 +21,7 @@ constexpr Seconds kDeference{1.5};
 }  // namespace
 
 Watchdog::Watchdog(Group& group, Seconds timeout) : group_(group), timeout_(timeout) {
-  for (int world_rank : group.world_ranks()) witnesses_.push_back({world_rank, std::nullopt});
+  for (int world_rank : group.world_ranks()) peers_.push_back({world_rank, std::nullopt});
 }
 
 void Watchdog::tick(Seconds elapsed, const std::optional<Wait>& wait,
@@ -50,8 +50,8 @@ void Watchdog::tick(Seconds elapsed, const std::optional<Wait>& wait,
 
 void Watchdog::hear(int rank, const Position& position) {
   if (position.question != question_) return;
-  witnesses_[rank].position = position;
-  witnesses_[rank].answered = true;
+  peers_[rank].position = position;
+  peers_[rank].answered = true;
 }
 
 void Watchdog::ask(uint32_t number, bool everyone) {
@@ -59,19 +59,19 @@ void Watchdog::ask(uint32_t number, bool everyone) {
   if (new_subject || everyone) ++question_;
   since_question_ = {};
   for (int rank = 0; rank < group_.size(); ++rank) {
-    Witness& witness = witnesses_[rank];
-    if (new_subject) witness.position.reset();
-    if (new_subject || everyone) witness.answered = false;
-    if (everyone) witness.place.reset();
-    if (!witness.answered || !witness.position->has_entered(number)) {
+    PeerStatus& peer = peers_[rank];
+    if (new_subject) peer.position.reset();
+    if (new_subject || everyone) peer.answered = false;
+    if (everyone) peer.place.reset();
+    if (!peer.answered || !peer.position->has_entered(number)) {
       group_.ask(rank, {question_, number, everyone});
     }
   }
 }
 
 bool Watchdog::everyone_entered(uint32_t number) const {
-  return std::ranges::all_of(witnesses_, [&](const Witness& witness) {
-    return witness.position && witness.position->has_entered(number);
+  return std::ranges::all_of(peers_, [&](const PeerStatus& peer) {
+    return peer.position && peer.position->has_entered(number);
   });
 }
 
@@ -81,7 +81,7 @@ bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed)
   if (asked_about_ != number || (since_question_ >= kAskEvery && (certain || !roll_called_))) {
     ask(number, false);
   }
-  std::optional<Failure> mismatch = find_mismatch(witnesses_, number);
+  std::optional<Failure> mismatch = find_mismatch(peers_, number);
   if (!mismatch && !certain) return false;
   const bool out_of_time = since_mismatch_ >= kLatecomerTime;
   since_mismatch_ += elapsed;
@@ -97,14 +97,14 @@ bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed)
 void Watchdog::sound_alarm(const Wait& wait) {
   if (!std::exchange(roll_called_, true)) ask(wait.call.number, true);
   const bool all_answered = std::ranges::all_of(
-      witnesses_, [](const Witness& witness) { return witness.answered && witness.place; });
+      peers_, [](const PeerStatus& peer) { return peer.answered && peer.place; });
   if (waited_ < next_alarm_ || (!all_answered && since_question_ < kAnswerTime)) return;
   roll_called_ = false;
 
   const int me = group_.rank();
   auto [failure, is_second_hand] =
-      wait.transfer ? explain_stalled_transfer(witnesses_, me, *wait.transfer, waited_)
-                    : explain_stalled_call(witnesses_, me, wait.call, waited_);
+      wait.transfer ? explain_stalled_transfer(peers_, me, *wait.transfer, waited_)
+                    : explain_stalled_call(peers_, me, wait.call, waited_);
   if (waited_ >= timeout_) {
     if (is_second_hand && !std::exchange(deferred_, true)) {
       next_alarm_ = waited_ + kDeference;

@@ -25,7 +25,7 @@ class Watchdog {
   // `disputed` is a call on which a backend saw the ranks disagree.
   void tick(Seconds elapsed, const std::optional<Wait>& wait, std::optional<uint32_t> disputed);
   void hear(int rank, const Position& position);
-  void hear_place(int rank, std::string place) { witnesses_[rank].place = std::move(place); }
+  void hear_place(int rank, std::string place) { peers_[rank].place = std::move(place); }
 
  private:
   void ask(uint32_t number, bool everyone);
@@ -35,7 +35,7 @@ class Watchdog {
 
   Group& group_;
   const Seconds timeout_;
-  std::vector<Witness> witnesses_;
+  std::vector<PeerStatus> peers_;
   uint32_t question_ = 0;
   std::optional<uint32_t> asked_about_;
   Seconds since_question_{};

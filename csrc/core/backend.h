@@ -19,7 +19,7 @@ struct FlatCall {
 // Something that moves data. Its collectives are called one at a time, in the group's order.
 class Backend {
  public:
-  struct Tally {
+  struct Counters {
     std::atomic<uint64_t> calls = 0, bytes = 0;
   };
 
@@ -39,16 +39,16 @@ class Backend {
   virtual void stop() {}
 
   BackendId id() const { return id_; }
-  const Tally& tally(Op op) const { return tallies_[static_cast<size_t>(op)]; }
+  const Counters& counters(Op op) const { return counters_[static_cast<size_t>(op)]; }
   void count(Op op, size_t bytes) {
-    Tally& tally = tallies_[static_cast<size_t>(op)];
-    tally.calls.fetch_add(1, std::memory_order_relaxed);
-    tally.bytes.fetch_add(bytes, std::memory_order_relaxed);
+    Counters& counters = counters_[static_cast<size_t>(op)];
+    counters.calls.fetch_add(1, std::memory_order_relaxed);
+    counters.bytes.fetch_add(bytes, std::memory_order_relaxed);
   }
 
  private:
   const BackendId id_;
-  std::array<Tally, std::size(kOpNames)> tallies_;
+  std::array<Counters, std::size(kOpNames)> counters_;
 };
 
 }  // namespace mixcomm

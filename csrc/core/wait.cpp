@@ -37,8 +37,8 @@ void Doorbell::sleep(uint32_t word, Seconds limit) {
   syscall(SYS_futex, &word_, FUTEX_WAIT, word, &timeout, nullptr, 0);
 }
 
-Patience Patience::of_this_thread(bool crowded) {
-  return {crowded ? 0 : kSpins, in_background ? kBackgroundYields : kYields};
+SpinPolicy SpinPolicy::of_this_thread(bool oversubscribed) {
+  return {oversubscribed ? 0 : kSpins, in_background ? kBackgroundYields : kYields};
 }
 
 std::thread start_background_thread(const char* name, std::function<void()> body) {

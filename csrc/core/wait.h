@@ -44,16 +44,17 @@ class Doorbell {
 };
 
 // How long a waiter keeps its core before it sleeps.
-struct Patience {
+struct SpinPolicy {
   int spins;
   int yields;
 
-  // `crowded` says that ranks outnumber cores, so that spinning would hold up the rank awaited.
-  static Patience of_this_thread(bool crowded);
+  // `oversubscribed` says that ranks outnumber cores, so that spinning would hold up the rank
+  // awaited.
+  static SpinPolicy of_this_thread(bool oversubscribed);
 };
 
 // A sleeper looks up this often, for failures and signals.
-inline constexpr Seconds kNap{0.02};
+inline constexpr Seconds kCheckInterval{0.02};
 
 // Runs the embedding language's signal handlers, which may throw.
 extern void (*check_signals)();
@@ -69,25 +70,25 @@ inline void relax_cpu() {
 #endif
 }
 
-// Spins, yields, then sleeps on `bell` until `ready()`. `before_nap()` throws to give up.
-template <class Ready, class Bell, class BeforeNap>
-void wait_until(Ready&& ready, Bell& bell, bool crowded, BeforeNap&& before_nap) {
+// Spins, yields, then sleeps on `bell` until `ready()`. `before_sleep()` throws to give up.
+template <class Ready, class Bell, class BeforeSleep>
+void wait_until(Ready&& ready, Bell& bell, bool oversubscribed, BeforeSleep&& before_sleep) {
   if (ready()) return;
-  const Patience patience = Patience::of_this_thread(crowded);
-  for (int i = 0; i < patience.spins; ++i) {
+  const SpinPolicy policy = SpinPolicy::of_this_thread(oversubscribed);
+  for (int i = 0; i < policy.spins; ++i) {
     relax_cpu();
     if (ready()) return;
   }
   // On a busy core each yield lasts a time slice, and failures and signals would go unseen.
   const auto start = Clock::now();
-  for (int i = 0; i < patience.yields; ++i) {
+  for (int i = 0; i < policy.yields; ++i) {
     sched_yield();
     if (ready()) return;
-    if (Clock::now() - start > kNap) break;
+    if (Clock::now() - start > kCheckInterval) break;
   }
   do {
-    before_nap();
-    if (bell.sleep_unless(ready, kNap)) return;
+    before_sleep();
+    if (bell.sleep_unless(ready, kCheckInterval)) return;
     if (ready()) return;
     check_signals();
   } while (!ready());

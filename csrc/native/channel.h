@@ -1,4 +1,4 @@
-// The two ways that a Mailbox's packets reach a peer. Neither ever blocks.
+// The two ways that a MatchingEngine's packets reach a peer. Neither ever blocks.
 #pragma once
 
 #include <bit>
@@ -10,9 +10,9 @@
 
 namespace mixcomm {
 
-class Conduit {
+class Channel {
  public:
-  virtual ~Conduit() = default;
+  virtual ~Channel() = default;
 
   // The longest Data packet.
   virtual size_t longest_data() const = 0;
@@ -32,11 +32,11 @@ class Conduit {
   virtual void notify() = 0;
 };
 
-class SharedConduit final : public Conduit {
+class ShmChannel final : public Channel {
  public:
-  SharedConduit(Pipe out, Pipe in, Doorbell& bell) : out_(out), in_(in), bell_(bell) {}
+  ShmChannel(RingBuffer out, RingBuffer in, Doorbell& bell) : out_(out), in_(in), bell_(bell) {}
 
-  size_t longest_data() const override { return Pipe::kMaxPayload; }
+  size_t longest_data() const override { return RingBuffer::kMaxPayload; }
   bool try_write(const Envelope& envelope, const std::byte* payload) override {
     return out_.try_write(envelope, payload);
   }
@@ -55,25 +55,25 @@ class SharedConduit final : public Conduit {
   void notify() override { bell_.ring(); }
 
  private:
-  Pipe out_, in_;
+  RingBuffer out_, in_;
   Doorbell& bell_;
 };
 
-// Each end dials the link that it writes to, so a short send does not wait for its receiver.
-class SocketConduit final : public Conduit {
+// Each end connects the link that it writes to, so a short send does not wait for its receiver.
+class TcpChannel final : public Channel {
  public:
-  SocketConduit(Switchboard& switchboard, int peer)
-      : switchboard_(switchboard),
+  TcpChannel(TcpConnector& connector, int peer)
+      : connector_(connector),
         peer_(peer),
-        out_(switchboard, peer, Switchboard::Purpose::Messages, true),
-        in_(switchboard, peer, Switchboard::Purpose::Messages, false) {}
+        out_(connector, peer, TcpConnector::Purpose::Messages, true),
+        in_(connector, peer, TcpConnector::Purpose::Messages, false) {}
 
   // Other packets wait behind one.
   size_t longest_data() const override { return 8 << 20; }
   bool try_write(const Envelope& envelope, const std::byte* payload) override {
     if (!out_.push()) return false;
     out_.send(std::bit_cast<Chunk::Label>(envelope), payload, envelope.payload_bytes,
-              switchboard_.streams());
+              connector_.streams());
     out_.push();
     return true;
   }
@@ -84,7 +84,7 @@ class SocketConduit final : public Conduit {
       const Chunk* head = in_.peek();
       if (!head) return std::nullopt;
       next_ = std::bit_cast<Envelope>(head->label);
-      if (!next_->is_sound(head->total)) switchboard_.raise_break(peer_, EPROTO);
+      if (!next_->is_sound(head->total)) connector_.raise_disconnect(peer_, EPROTO);
       if (next_->kind != Envelope::Kind::Data) {
         held_.resize(head->total);
         in_.receive(held_.data());
@@ -105,7 +105,7 @@ class SocketConduit final : public Conduit {
 
   void note_match() override {}
   bool is_settled(uint32_t) const override { return out_.is_delivered(); }
-  bool has_delivered_all() override { return !in_.was_dialled() || in_.has_ended(); }
+  bool has_delivered_all() override { return !in_.was_connected() || in_.has_ended(); }
   void notify() override {}
 
   void watch(Poller& poller, bool reading) {
@@ -115,11 +115,11 @@ class SocketConduit final : public Conduit {
   uint64_t moved() const { return out_.moved() + in_.moved(); }
 
  private:
-  Switchboard& switchboard_;
+  TcpConnector& connector_;
   const int peer_;
-  Link out_, in_;
+  StripedConnection out_, in_;
   std::optional<Envelope> next_;
-  std::vector<std::byte> held_;  // a Whole packet's payload
+  std::vector<std::byte> held_;  // a Eager packet's payload
 };
 
 }  // namespace mixcomm

@@ -25,17 +25,17 @@ struct Transfer {
   size_t moved = 0;
   uint32_t offer = 0;
   State state = State::Pending;
-  std::optional<Journal::Entry> entry = {};
+  std::optional<CallRecorder::Entry> entry = {};
 };
 
 // Matches this rank's sends and receives with its peers', and moves their data.
 // Messages from one sender with one tag arrive in order. A long message stays with its sender
 // until it is matched, so memory does not grow with it. Not thread-safe, and never blocks.
-class Mailbox {
+class MatchingEngine {
  public:
   static size_t bytes_for(int ranks);
-  // `memory` is this host's. `switchboard` may be null if there is no other host.
-  Mailbox(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard);
+  // `memory` is this host's. `connector` may be null if there is no other host.
+  MatchingEngine(std::byte* memory, Group& group, const Layout& layout, TcpConnector* connector);
 
   // The transfer must stay where it is while it is pending.
   void post(Transfer& transfer);
@@ -65,8 +65,8 @@ class Mailbox {
     alignas(kApart) Doorbell bell;
   };
   struct Route {
-    std::unique_ptr<Conduit> conduit;
-    SocketConduit* sockets = nullptr;  // the same, if it leads to another host
+    std::unique_ptr<Channel> channel;
+    TcpChannel* sockets = nullptr;  // the same, if it leads to another host
     uint32_t messages_sent = 0;
     Transfer* leaving = nullptr;  // a send whose last packet is still being written
     // The stages of a send, and of a long receive.
@@ -74,7 +74,7 @@ class Mailbox {
     std::deque<Transfer*> unaccepted = {}, filling = {};
   };
   // A message that came before its receive.
-  struct Early {
+  struct Unexpected {
     int peer;
     Envelope envelope;
     std::vector<std::byte> payload;
@@ -94,7 +94,7 @@ class Mailbox {
   Poller poller_;
   std::vector<Route> routes_;
   std::deque<Transfer*> unmatched_;
-  std::list<Early> early_;
+  std::list<Unexpected> unexpected_;
   size_t pending_ = 0;
 };
 

@@ -7,12 +7,12 @@
 namespace mixcomm {
 namespace {
 
-// How long a closing rank stays to hear whether its last short messages were the right shape.
+// How long a closing rank stays to read_hello whether its last short messages were the right shape.
 // It need not stay for their delivery: they outlive it in shared memory.
 constexpr Seconds kVerdictTime{1};
 
 bool is_pending(const Transfer& transfer) { return transfer.state == Transfer::State::Pending; }
-bool has_ended(const Courier::Batch& batch) { return std::ranges::none_of(batch, is_pending); }
+bool has_ended(const P2pProgress::Batch& batch) { return std::ranges::none_of(batch, is_pending); }
 
 std::string describe_transfer(const Transfer& transfer) {
   return std::string(transfer.sending ? "send(" : "recv(") +
@@ -22,64 +22,64 @@ std::string describe_transfer(const Transfer& transfer) {
 
 }  // namespace
 
-// Waiting on sockets is as if crowded: the kernel needs a core too, for the network.
-Courier::Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard,
-                 bool crowded)
+// Waiting on sockets is as if oversubscribed: the kernel needs a core too, for the network.
+P2pProgress::P2pProgress(std::byte* memory, Group& group, const Layout& layout,
+                         TcpConnector* connector, bool oversubscribed)
     : group_(group),
-      crowded_(crowded || switchboard),
-      mailbox_(memory, group, layout, switchboard) {}
+      oversubscribed_(oversubscribed || connector),
+      matching_(memory, group, layout, connector) {}
 
-Courier::~Courier() { stop(); }
+P2pProgress::~P2pProgress() { stop(); }
 
-// `wait_until`, on the mailbox's bell or its sockets. The mutex is not held.
-template <class Ready, class BeforeNap>
-void Courier::await(Ready&& ready, BeforeNap&& before_nap) {
+// `wait_until`, on the matching's bell or its sockets. The mutex is not held.
+template <class Ready, class BeforeSleep>
+void P2pProgress::await(Ready&& ready, BeforeSleep&& before_sleep) {
   struct {
-    Courier& courier;
+    P2pProgress& p2p;
     bool sleep_unless(Ready& ready, Seconds limit) {
-      std::unique_lock lock(courier.mutex_);
-      Poller sockets = courier.mailbox_.sockets();
+      std::unique_lock lock(p2p.mutex_);
+      Poller sockets = p2p.matching_.sockets();
       lock.unlock();
-      if (sockets.empty()) return courier.mailbox_.bell().sleep_unless(ready, limit);
+      if (sockets.empty()) return p2p.matching_.bell().sleep_unless(ready, limit);
       sockets.expect_more();  // No call waits for both a socket and the bell.
       return sockets.sleep_unless(ready, limit);
     }
   } sleeper{*this};
-  wait_until(ready, sleeper, crowded_, before_nap);
+  wait_until(ready, sleeper, oversubscribed_, before_sleep);
 }
 
-void Courier::post(const std::shared_ptr<Batch>& batch, bool unattended) {
+void P2pProgress::post(const std::shared_ptr<Batch>& batch, bool async) {
   std::lock_guard lock(mutex_);
   group_.check();
   // A short send would otherwise end at once, and be lost.
   for (const Transfer& transfer : *batch) {
     if (!transfer.sending || group_.presence(transfer.peer) == Group::Presence::Here) continue;
-    blame_deserters({transfer.peer}, "the " + describe_transfer(transfer));
+    blame_departed({transfer.peer}, "the " + describe_transfer(transfer));
     group_.raise();
   }
   in_flight_.push_back(batch);
   try {
-    for (Transfer& transfer : *batch) mailbox_.post(transfer);
+    for (Transfer& transfer : *batch) matching_.post(transfer);
   } catch (const Failed&) {
-    mailbox_.abandon_all();
+    matching_.abandon_all();
     for (Transfer& transfer : *batch) transfer.state = Transfer::State::Abandoned;
   }
   advance();
   // A thread that sleeps on the bell must now watch sockets too.
-  if (!mailbox_.sockets().empty()) mailbox_.bell().ring();
-  if (!unattended || mailbox_.idle()) return;
+  if (!matching_.sockets().empty()) matching_.bell().ring();
+  if (!async || matching_.idle()) return;
   if (!thread_.joinable())
     thread_ = start_background_thread("mixcomm-courier", [this] { serve(); });
   changed_.notify_all();
 }
 
-bool Courier::is_completed(const Batch& batch) {
+bool P2pProgress::is_completed(const Batch& batch) {
   std::lock_guard lock(mutex_);
-  if (!has_ended(batch) && !advance()) fail_if_deserted(batch);
+  if (!has_ended(batch) && !advance()) fail_if_peer_left(batch);
   return has_ended(batch);
 }
 
-bool Courier::wait(const Batch& batch, std::optional<Seconds> limit) {
+bool P2pProgress::wait(const Batch& batch, std::optional<Seconds> limit) {
   std::unique_lock lock(mutex_);
   if (!has_ended(batch)) {
     const Deadline deadline(limit);
@@ -91,25 +91,25 @@ bool Courier::wait(const Batch& batch, std::optional<Seconds> limit) {
       over = has_ended(batch) || deadline.passed();
       return moved || over;
     };
-    const auto before_nap = [&] {
+    const auto before_sleep = [&] {
       std::lock_guard inner(mutex_);
-      fail_if_deserted(batch);
+      fail_if_peer_left(batch);
       if (!watch && !has_ended(batch)) watch.emplace(group_, describe(batch));
     };
     const auto stand_down = [&] {
       lock.lock();
       --waiters_;
-      if (stopped_ || !mailbox_.idle()) changed_.notify_all();
+      if (stopped_ || !matching_.idle()) changed_.notify_all();
     };
 
     ++waiters_;
     lock.unlock();
     try {
-      while (!over) await(moved_or_over, before_nap);
+      while (!over) await(moved_or_over, before_sleep);
     } catch (...) {
       group_.abort("was interrupted in a send or receive");
       stand_down();
-      mailbox_.abandon_all();
+      matching_.abandon_all();
       throw;
     }
     stand_down();
@@ -121,20 +121,20 @@ bool Courier::wait(const Batch& batch, std::optional<Seconds> limit) {
   throw Failed({Failure::Kind::Other, {group_.world_rank()}, "the communicator is closed"});
 }
 
-bool Courier::is_idle() {
+bool P2pProgress::is_idle() {
   std::lock_guard lock(mutex_);
-  return mailbox_.idle();
+  return matching_.idle();
 }
 
-void Courier::stop_receiving() {
+void P2pProgress::stop_receiving() {
   std::lock_guard lock(mutex_);
-  if (group_.failed()) return mailbox_.abandon_all();
+  if (group_.failed()) return matching_.abandon_all();
   while (advance()) {
   }
-  mailbox_.abandon_unmatched_receives();
+  matching_.abandon_unmatched_receives();
 }
 
-void Courier::flush() {
+void P2pProgress::flush() {
   std::unique_lock lock(mutex_);
   const auto batches = in_flight_;
   lock.unlock();
@@ -146,56 +146,56 @@ void Courier::flush() {
     }
   }
   const Deadline deadline(kVerdictTime);
-  wait_until([&] { return mailbox_.all_sends_settled() || group_.failed() || deadline.passed(); },
-             mailbox_.bell(), crowded_, [] {});
-  if (std::vector<int> peers = mailbox_.left_with_sends_unmatched();
+  wait_until([&] { return matching_.all_sends_settled() || group_.failed() || deadline.passed(); },
+             matching_.bell(), oversubscribed_, [] {});
+  if (std::vector<int> peers = matching_.left_with_sends_unmatched();
       !peers.empty() && !group_.failed()) {
-    blame_deserters(std::move(peers), "a send");
+    blame_departed(std::move(peers), "a send");
     group_.raise();
   }
 }
 
-void Courier::stop() {
+void P2pProgress::stop() {
   std::unique_lock lock(mutex_);
   if (std::exchange(stopped_, true)) return;
-  mailbox_.abandon_all();
-  mailbox_.close();
+  matching_.abandon_all();
+  matching_.close();
   in_flight_.clear();
-  mailbox_.bell().ring();
+  matching_.bell().ring();
   changed_.notify_all();
   lock.unlock();
   if (thread_.joinable()) thread_.join();
 }
 
 // Returns whether anything changed. The mutex is held.
-bool Courier::advance() {
-  if (mailbox_.idle() && in_flight_.empty()) return false;
+bool P2pProgress::advance() {
+  if (matching_.idle() && in_flight_.empty()) return false;
   bool changed = false;
-  const size_t pending = mailbox_.pending();
+  const size_t pending = matching_.pending();
   try {
-    changed = mailbox_.progress() || mailbox_.pending() != pending;
+    changed = matching_.progress() || matching_.pending() != pending;
     // What has arrived is still delivered; only a wait is cut short by a failure.
-    if (!changed && group_.failed()) mailbox_.abandon_all();
+    if (!changed && group_.failed()) matching_.abandon_all();
   } catch (const std::exception& error) {
     group_.fail({Failure::Kind::Other,
                  {group_.world_rank()},
                  name_ranks({group_.world_rank()}) + " failed: " + error.what()});
-    mailbox_.abandon_all();
+    matching_.abandon_all();
   }
   const size_t before = in_flight_.size();
-  if (mailbox_.idle()) in_flight_.clear();
+  if (matching_.idle()) in_flight_.clear();
   while (!in_flight_.empty() && has_ended(*in_flight_.front())) in_flight_.pop_front();
   // One receive may stay pending for ever, and must not keep all later batches alive.
-  if (changed && in_flight_.size() > 2 * mailbox_.pending()) {
+  if (changed && in_flight_.size() > 2 * matching_.pending()) {
     in_flight_.remove_if([](const auto& batch) { return has_ended(*batch); });
   }
   changed |= in_flight_.size() != before;
-  if (changed && waiters_ > 0) mailbox_.bell().ring();
+  if (changed && waiters_ > 0) matching_.bell().ring();
   return changed;
 }
 
-void Courier::serve() {
-  const auto unneeded = [&] { return mailbox_.idle() || waiters_ > 0; };
+void P2pProgress::serve() {
+  const auto unneeded = [&] { return matching_.idle() || waiters_ > 0; };
   for (std::unique_lock lock(mutex_); !stopped_;) {
     changed_.wait(lock, [&] { return stopped_ || !unneeded(); });
     lock.unlock();
@@ -210,7 +210,7 @@ void Courier::serve() {
 }
 
 // Fails the group if a transfer can no longer be matched. The mutex is held.
-void Courier::fail_if_deserted(const Batch& batch) {
+void P2pProgress::fail_if_peer_left(const Batch& batch) {
   for (const Transfer& transfer : batch) {
     if (!is_pending(transfer)) continue;
     // A closing rank matches nothing more, but it still delivers its sends.
@@ -218,30 +218,30 @@ void Courier::fail_if_deserted(const Batch& batch) {
     std::vector<int> peers = possible_peers(transfer);
     if (std::ranges::any_of(peers, [&](int peer) { return group_.presence(peer) < gone; }))
       continue;
-    const auto heard_all = [&](int peer) { return mailbox_.has_heard_all_of(peer); };
+    const auto heard_all = [&](int peer) { return matching_.has_heard_all_of(peer); };
     if (!transfer.sending && !std::ranges::all_of(peers, heard_all)) continue;
     // They wrote their last packets before they said so.
     while (advance()) {
     }
-    if (mailbox_.is_matched(transfer)) continue;
-    blame_deserters(std::move(peers), "the " + describe_transfer(transfer));
-    return mailbox_.abandon_all();
+    if (matching_.is_matched(transfer)) continue;
+    blame_departed(std::move(peers), "the " + describe_transfer(transfer));
+    return matching_.abandon_all();
   }
 }
 
-void Courier::blame_deserters(std::vector<int> peers, const std::string& what) {
+void P2pProgress::blame_departed(std::vector<int> peers, const std::string& what) {
   for (int& peer : peers) peer = group_.world_ranks()[peer];
   group_.fail({Failure::Kind::PeerLost, peers,
                name_ranks(peers) + " exited or closed the communicator without matching " + what +
                    " of " + name_ranks({group_.world_rank()})});
 }
 
-StalledTransfer Courier::describe(const Batch& batch) const {
+StalledTransfer P2pProgress::describe(const Batch& batch) const {
   const Transfer& first = *std::ranges::find_if(batch, is_pending);
   return {describe_transfer(first), possible_peers(first)};
 }
 
-std::vector<int> Courier::possible_peers(const Transfer& transfer) const {
+std::vector<int> P2pProgress::possible_peers(const Transfer& transfer) const {
   if (transfer.peer != Transfer::kAnyPeer) return {transfer.peer};
   std::vector<int> peers;
   for (int rank = 0; rank < group_.size(); ++rank) {

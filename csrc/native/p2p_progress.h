@@ -12,19 +12,19 @@
 
 namespace mixcomm {
 
-// Keeps a mailbox moving: on the thread that waits for a transfer if there is one, else on a
+// Keeps a matching moving: on the thread that waits for a transfer if there is one, else on a
 // thread of its own. Thread-safe.
-class Courier {
+class P2pProgress {
  public:
   // Transfers that are in flight together.
   using Batch = std::vector<Transfer>;
 
-  Courier(std::byte* memory, Group& group, const Layout& layout, Switchboard* switchboard,
-          bool crowded);
-  ~Courier();
+  P2pProgress(std::byte* memory, Group& group, const Layout& layout, TcpConnector* connector,
+              bool oversubscribed);
+  ~P2pProgress();
 
-  // `unattended` says that the caller will not wait at once.
-  void post(const std::shared_ptr<Batch>& batch, bool unattended);
+  // `async` says that the caller will not wait at once.
+  void post(const std::shared_ptr<Batch>& batch, bool async);
   bool is_completed(const Batch& batch);
   bool wait(const Batch& batch, std::optional<Seconds> limit);
 
@@ -37,20 +37,20 @@ class Courier {
   void stop();
 
  private:
-  template <class Ready, class BeforeNap>
-  void await(Ready&& ready, BeforeNap&& before_nap);
+  template <class Ready, class BeforeSleep>
+  void await(Ready&& ready, BeforeSleep&& before_sleep);
   bool advance();
   void serve();
-  void fail_if_deserted(const Batch& batch);
-  void blame_deserters(std::vector<int> peers, const std::string& what);
+  void fail_if_peer_left(const Batch& batch);
+  void blame_departed(std::vector<int> peers, const std::string& what);
   StalledTransfer describe(const Batch& batch) const;
   std::vector<int> possible_peers(const Transfer& transfer) const;
 
   Group& group_;
-  const bool crowded_;
+  const bool oversubscribed_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Mailbox mailbox_;
+  MatchingEngine matching_;
   std::list<std::shared_ptr<Batch>> in_flight_;
   int waiters_ = 0;
   bool stopped_ = false;

@@ -65,13 +65,13 @@ void Schedule::all_reduce(std::byte* x, size_t bytes, Reducer reducer) {
   if (doubling_beats_ring(bytes, 2)) {
     return all_reduce_by_doubling(x, bytes, reducer, steps_.scratch(bytes));
   }
-  const int lanes = layout_.fewest_on_a_host();
-  const Parts shares(bytes, lanes);
+  const int rails = layout_.fewest_on_a_host();
+  const Parts shares(bytes, rails);
   const Extent mine = shares[local_rank_];
   std::byte* share = x + mine.offset;
   within_host(
       {.op = Op::ReduceScatter, .out = share, .in = x, .reducer = reducer, .parts = shares});
-  if (local_rank_ < lanes) all_reduce_in_ring(share, mine.length, reducer);
+  if (local_rank_ < rails) all_reduce_in_ring(share, mine.length, reducer);
   within_host({.op = Op::AllGather, .out = x, .in = share, .parts = shares});
 }
 
@@ -87,25 +87,25 @@ void Schedule::all_reduce_by_doubling(std::byte* x, size_t bytes, Reducer reduce
 void Schedule::double_among_hosts(std::byte* x, size_t bytes, Reducer reducer, std::byte* spare) {
   const int core = std::bit_floor(static_cast<unsigned>(hosts_));
   if (host_ >= core) {
-    send({carrier(0, host_ - core), x, bytes});
-    return receive({carrier(0, host_ - core), x, bytes});
+    send({rank_on(0, host_ - core), x, bytes});
+    return receive({rank_on(0, host_ - core), x, bytes});
   }
   const bool has_partner = host_ + core < hosts_;
-  if (has_partner) receive({carrier(0, host_ + core), x, bytes, reducer, x});
+  if (has_partner) receive({rank_on(0, host_ + core), x, bytes, reducer, x});
   for (int bit = 1; bit < core; bit *= 2) {
-    const int peer = carrier(0, host_ ^ bit);
+    const int peer = rank_on(0, host_ ^ bit);
     swap({peer, x, bytes}, {peer, spare, bytes});
     // In the same order on both sides, or NaNs and signed zeros could differ.
     const bool second = host_ & bit;
     steps_.combine(reducer, x, second ? spare : x, second ? x : spare, bytes);
   }
-  if (has_partner) send({carrier(0, host_ + core), x, bytes});
+  if (has_partner) send({rank_on(0, host_ + core), x, bytes});
 }
 
 // In the first lap each block gathers its contributions; in the second, it is passed round.
 void Schedule::all_reduce_in_ring(std::byte* x, size_t bytes, Reducer reducer) {
   const Parts blocks(bytes, hosts_);
-  const int next = carrier(local_rank_, host_at(1)), previous = carrier(local_rank_, host_at(-1));
+  const int next = rank_on(local_rank_, host_at(1)), previous = rank_on(local_rank_, host_at(-1));
   for (int step = 0; step < 2 * (hosts_ - 1); ++step) {
     const Extent out = blocks[host_at(-step)], in = blocks[host_at(-step - 1)];
     std::byte* to = x + in.offset;
@@ -126,11 +126,11 @@ void Schedule::all_gather(const Stage& call) {
                                   steps_.scratch(call.bytes));
   }
   for (int step = 0; step < hosts_ - 1; ++step) {
-    for (int lane = local_rank_; lane < layout_.most_on_a_host(); lane += local_size_) {
-      const Extent out = owned(call.parts, lane, host_at(-step));
-      const Extent in = owned(call.parts, lane, host_at(-step - 1));
-      sends_.push_back({carrier(lane, host_at(1)), call.out + out.offset, out.length});
-      receives_.push_back({carrier(lane, host_at(-1)), call.out + in.offset, in.length});
+    for (int rail = local_rank_; rail < layout_.most_on_a_host(); rail += local_size_) {
+      const Extent out = owned(call.parts, rail, host_at(-step));
+      const Extent in = owned(call.parts, rail, host_at(-step - 1));
+      sends_.push_back({rank_on(rail, host_at(1)), call.out + out.offset, out.length});
+      receives_.push_back({rank_on(rail, host_at(-1)), call.out + in.offset, in.length});
     }
     exchange_listed();
   }
@@ -157,14 +157,14 @@ void Schedule::reduce_scatter(const Stage& call) {
 
 // The parts bound for one host go once round the ring, and each host adds its sum on the way.
 void Schedule::reduce_scatter_in_ring(const Stage& call, size_t at, size_t width) {
-  const int lanes = layout_.most_on_a_host(), turns = (lanes + local_size_ - 1) / local_size_;
+  const int rails = layout_.most_on_a_host(), turns = (rails + local_size_ - 1) / local_size_;
   std::byte* const scratch = steps_.scratch(2 * turns * width);
   std::vector<Send> onward;
   for (int step = 0; step < hosts_; ++step) {
     const int target = host_at(-step - 1);
     sends_ = std::exchange(onward, {});
     for (int turn = 0; turn < turns; ++turn) {
-      const int lane = turn * local_size_ + local_rank_;
+      const int rail = turn * local_size_ + local_rank_;
       Parts parts;
       for (int i = 0; i < local_size_; ++i) {
         parts.add(owned(call.parts, turn * local_size_ + i, target).piece(at, width));
@@ -172,14 +172,14 @@ void Schedule::reduce_scatter_in_ring(const Stage& call, size_t at, size_t width
       const Extent mine = parts[local_rank_];
       std::byte* slot = scratch + (2 * turn + step % 2) * width;
       within_host({Op::ReduceScatter, call.root, true, slot, call.in, 0, call.reducer, parts});
-      if (lane >= lanes) continue;
+      if (rail >= rails) continue;
       const std::byte* sum = local_size_ > 1 ? slot : call.in + mine.offset;
       if (step > 0) {
         std::byte* to = target == host_ && mine.length > 0 ? call.out + at : slot;
-        receives_.push_back({carrier(lane, host_at(-1)), to, mine.length, call.reducer, sum});
+        receives_.push_back({rank_on(rail, host_at(-1)), to, mine.length, call.reducer, sum});
         sum = to;
       }
-      onward.push_back({carrier(lane, host_at(1)), sum, mine.length});
+      onward.push_back({rank_on(rail, host_at(1)), sum, mine.length});
     }
     exchange_listed();
   }
@@ -187,7 +187,7 @@ void Schedule::reduce_scatter_in_ring(const Stage& call, size_t at, size_t width
 
 void Schedule::broadcast(const Stage& call) {
   const Tree tree = this->tree(call.root, call.bytes);
-  const bool carries = rank_ == tree.carrier;
+  const bool carries = rank_ == tree.local;
   const std::byte* data = call.has_output ? call.out : call.in;
   for_segments(call.bytes, tree.segment_bytes, [&](size_t at, size_t width) {
     if (carries) {
@@ -195,17 +195,17 @@ void Schedule::broadcast(const Stage& call) {
       for (int child : tree.children) sends_.push_back({child, data + at, width});
       exchange_listed();
     }
-    within_host({Op::Broadcast, layout_.local_rank(tree.carrier), !carries,
+    within_host({Op::Broadcast, layout_.local_rank(tree.local), !carries,
                  carries ? nullptr : call.out + at, data + at, width});
   });
 }
 
 void Schedule::reduce(const Stage& call) {
   const Tree tree = this->tree(call.root, call.bytes);
-  const bool carries = rank_ == tree.carrier;
+  const bool carries = rank_ == tree.local;
   for_segments(call.bytes, tree.segment_bytes, [&](size_t at, size_t width) {
     std::byte* to = call.has_output ? call.out + at : steps_.scratch(width);
-    within_host({Op::Reduce, layout_.local_rank(tree.carrier), carries, to, call.in + at, width,
+    within_host({Op::Reduce, layout_.local_rank(tree.local), carries, to, call.in + at, width,
                  call.reducer});
     if (!carries) return;
     const std::byte* sum = local_size_ > 1 ? to : call.in + at;
@@ -273,7 +273,7 @@ bool Schedule::doubling_beats_ring(size_t bytes, int laps) const {
 // quicker when filling it takes less time than the tree's extra copies.
 Schedule::Tree Schedule::tree(int root, size_t bytes) const {
   const int top = layout_.host_of(root), place = (host_ - top + hosts_) % hosts_;
-  const auto rank_at = [&](int at) { return at == 0 ? root : carrier(0, (top + at) % hosts_); };
+  const auto rank_at = [&](int at) { return at == 0 ? root : rank_on(0, (top + at) % hosts_); };
   const int levels = std::bit_width(static_cast<unsigned>(hosts_ - 1));
   const bool chain = hosts_ > 2 && (levels - 1) * bytes > (hosts_ - 2) * kTreeSegmentBytes;
   Tree tree{rank_at(place), -1, {}, hosts_ > 2 ? kTreeSegmentBytes : kRingSegmentBytes};
@@ -285,15 +285,15 @@ Schedule::Tree Schedule::tree(int root, size_t bytes) const {
   return tree;
 }
 
-int Schedule::carrier(int lane, int host) const {
+int Schedule::rank_on(int rail, int host) const {
   const std::vector<int>& members = layout_.members(host);
-  return members[lane % members.size()];
+  return members[rail % members.size()];
 }
 
-// The part of `host`'s local rank `lane`, which is empty if there is no such rank.
-Extent Schedule::owned(const Parts& parts, int lane, int host) const {
+// The part of `host`'s local rank `rail`, which is empty if there is no such rank.
+Extent Schedule::owned(const Parts& parts, int rail, int host) const {
   const std::vector<int>& members = layout_.members(host);
-  return lane < std::ssize(members) ? parts[members[lane]] : Extent{};
+  return rail < std::ssize(members) ? parts[members[rail]] : Extent{};
 }
 
 Parts Schedule::local_parts(const Parts& parts) const {

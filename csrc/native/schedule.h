@@ -46,8 +46,8 @@ class Steps {
 // One rank's steps. No rank finishes without having heard, at first or second hand, from all
 // others: empty messages are sent too. So every rank learns of a mismatch.
 //
-// A *lane* is a set of ranks, one on each host, that carry a share of the data between hosts.
-// Lane i holds each host's local rank i; on a host with fewer ranks, some carry several lanes.
+// A *rail* is a set of ranks, one on each host, that carry a share of the data between hosts.
+// Rail i holds each host's local rank i; on a host with fewer ranks, some carry several rails.
 class Schedule {
  public:
   Schedule(const Layout& layout, int rank, Steps& steps);
@@ -56,8 +56,8 @@ class Schedule {
 
  private:
   struct Tree {
-    int carrier;  // this host's rank in it
-    int parent;   // -1 for the root
+    int local;   // this host's rank in it
+    int parent;  // -1 for the root
     std::vector<int> children;
     size_t segment_bytes;
   };
@@ -78,8 +78,8 @@ class Schedule {
   bool doubling_beats_ring(size_t bytes, int laps) const;
   Tree tree(int root, size_t bytes) const;
   int host_at(int distance) const { return ((host_ + distance) % hosts_ + hosts_) % hosts_; }
-  int carrier(int lane, int host) const;
-  Extent owned(const Parts& parts, int lane, int host) const;
+  int rank_on(int rail, int host) const;
+  Extent owned(const Parts& parts, int rail, int host) const;
   Parts local_parts(const Parts& parts) const;
 
   void within_host(const Stage& stage);

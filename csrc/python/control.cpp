@@ -20,7 +20,7 @@ void bind_control(nb::module_& module) {
                   [](const std::vector<int>& sockets, int rank, double timeout) {
                     std::vector<int> ranks(sockets.size());
                     for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = i;
-                    return make_fork_safe<Group>(make_fork_safe<Channel>(sockets), 0,
+                    return make_fork_safe<Group>(make_fork_safe<ControlMesh>(sockets), 0,
                                                  std::move(ranks), rank, Seconds(timeout));
                   })
       .def("make_child", &Group::make_child, "id"_a, "world_ranks"_a, "rank"_a,

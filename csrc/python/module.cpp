@@ -107,7 +107,7 @@ NB_MODULE(_core, module) {
   bind_runtime(module);
   bind_native(module);
   bind_libraries(module);
-  bind_shortcuts(module);
+  bind_plan_cache(module);
   bind_codecs(module);
-  bind_watch(module);
+  bind_tracing(module);
 }

@@ -23,40 +23,41 @@ using Messages = std::vector<std::tuple<Buffer, std::optional<int>, int>>;
 using Addresses = std::vector<std::tuple<std::string, std::string, int, nb::bytes>>;
 
 std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::vector<int>& hosts,
-                              std::optional<int> memory_fd, bool crowded,
+                              std::optional<int> memory_fd, bool oversubscribed,
                               const std::vector<int>& listeners, const Addresses& addresses,
                               int streams) {
-  std::unique_ptr<Switchboard> switchboard;
+  std::unique_ptr<TcpConnector> connector;
   if (!listeners.empty()) {
-    std::vector<Switchboard::Address> peers;
+    std::vector<TcpConnector::Address> peers;
     for (const auto& [ip, source_ip, port, token] : addresses) {
-      Switchboard::Token& copy = peers.emplace_back(ip, source_ip, port).token;
+      TcpConnector::Token& copy = peers.emplace_back(ip, source_ip, port).token;
       if (token.size() != copy.size()) throw nb::value_error("a token has the wrong length");
       std::memcpy(copy.data(), token.data(), copy.size());
     }
-    switchboard = std::make_unique<Switchboard>(*engine.group(), listeners, peers, streams);
+    connector = std::make_unique<TcpConnector>(*engine.group(), listeners, peers, streams);
   }
-  auto native = make_fork_safe<Native>(parse<BackendId>(kBackendNames, name), engine.group(),
-                                       Layout(hosts), memory_fd, crowded, std::move(switchboard));
+  auto native =
+      make_fork_safe<Native>(parse<BackendId>(kBackendNames, name), engine.group(), Layout(hosts),
+                             memory_fd, oversubscribed, std::move(connector));
   engine.adopt(native);
   return native;
 }
 
-std::shared_ptr<Work> post(Native& native, Messages sends, Messages receives, bool unattended) {
-  Courier::Batch batch;
+std::shared_ptr<Work> post(Native& native, Messages sends, Messages receives, bool async) {
+  P2pProgress::Batch batch;
   for (const Messages* messages : {&receives, &sends}) {
     for (const auto& [buffer, peer, tag] : *messages) {
       batch.push_back({messages == &sends, peer.value_or(Transfer::kAnyPeer), tag, buffer, {}});
     }
   }
   WithoutGil released;
-  return native.post(std::move(batch), unattended);
+  return native.post(std::move(batch), async);
 }
 
 std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
   std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> streams;
-  for (int i = 0; native.switchboard() && i < native.switchboard()->streams(); ++i) {
-    const Switchboard::Traffic& stream = native.switchboard()->traffic(i);
+  for (int i = 0; native.connector() && i < native.connector()->streams(); ++i) {
+    const TcpConnector::Traffic& stream = native.connector()->traffic(i);
     streams.emplace_back(stream.sockets, stream.sent, stream.received);
   }
   return streams;
@@ -113,7 +114,7 @@ void bind_native(nb::module_& module) {
   nb::class_<Native, Backend>(module, "Native")
       .def_static("bytes_for", Native::bytes_for)
       .def_static("start", start, "engine"_a, "name"_a, "hosts"_a, "memory_fd"_a.none(),
-                  "crowded"_a, "listeners"_a, "addresses"_a, "streams"_a)
+                  "oversubscribed"_a, "listeners"_a, "addresses"_a, "streams"_a)
       .def("post", post)
       .def("traffic", traffic);
   module.def("take_census", take_census);

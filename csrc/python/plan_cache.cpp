@@ -55,9 +55,9 @@ struct Key {
 // The call whose Python method is running on this thread, if it could be repeated.
 thread_local const Key* undecided = nullptr;
 
-class Shortcuts {
+class PlanCache {
  public:
-  explicit Shortcuts(Engine& engine) : engine_(engine.shared_from_this()) {}
+  explicit PlanCache(Engine& engine) : engine_(engine.shared_from_this()) {}
 
   // The running method's arguments mean this collective.
   void learn(const Call& call, Backend& backend) {
@@ -125,7 +125,7 @@ class Shortcuts {
     std::optional<int> sender;
     {
       WithoutGil released;
-      Courier::Batch batch;
+      P2pProgress::Batch batch;
       batch.push_back({plan.sending, plan.peer, plan.tag, std::move(*call.in), {}});
       const std::shared_ptr<Work> work = plan.native->post(std::move(batch), false);
       work->wait(std::nullopt);
@@ -169,7 +169,7 @@ PyObject* table_name = nullptr;
 // The method has then not run, and so has not kept the call's place in the order.
 void keep_place_if_unbound(PyObject* communicator, Op op) {
   nb::python_error error;
-  Shortcuts* shortcuts = nullptr;
+  PlanCache* shortcuts = nullptr;
   if (!error.traceback().is_valid() &&
       nb::try_cast(nb::getattr(communicator, table_name, nb::none()), shortcuts) && shortcuts) {
     shortcuts->reject(op);
@@ -190,7 +190,7 @@ PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
   try {
     if (plain) {
       const nb::object table = nb::getattr(arguments[0], table_name);
-      nb::object result = nb::cast<Shortcuts&>(table, false).repeat(key, call);
+      nb::object result = nb::cast<PlanCache&>(table, false).repeat(key, call);
       if (result.is_valid()) return result.release().ptr();
     }
   } catch (...) {
@@ -232,17 +232,17 @@ PyTypeObject* make_method_type() {
 
 }  // namespace
 
-void bind_shortcuts(nb::module_& module) {
+void bind_plan_cache(nb::module_& module) {
   using namespace nb::literals;
-  table_name = PyUnicode_InternFromString("_shortcuts");
-  nb::class_<Shortcuts>(module, "Shortcuts")
+  table_name = PyUnicode_InternFromString("_plan_cache");
+  nb::class_<PlanCache>(module, "PlanCache")
       .def(nb::init<Engine&>())
-      .def("learn", &Shortcuts::learn)
-      .def("learn_transfer", &Shortcuts::learn_transfer, "sending"_a, "peer"_a.none(), "tag"_a,
+      .def("learn", &PlanCache::learn)
+      .def("learn_transfer", &PlanCache::learn_transfer, "sending"_a, "peer"_a.none(), "tag"_a,
            "native"_a);
 
   module.def(
-      "with_shortcut",
+      "with_plan_cache",
       [type = make_method_type()](nb::callable function, size_t tensors,
                                   std::optional<std::string_view> collective) {
         nb::object object = nb::steal(PyType_GenericAlloc(type, 0));

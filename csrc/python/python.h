@@ -19,9 +19,9 @@ void bind_calls(nb::module_& module);
 void bind_native(nb::module_& module);
 void bind_libraries(nb::module_& module);
 void bind_runtime(nb::module_& module);
-void bind_shortcuts(nb::module_& module);
+void bind_plan_cache(nb::module_& module);
 void bind_codecs(nb::module_& module);
-void bind_watch(nb::module_& module);
+void bind_tracing(nb::module_& module);
 
 // A reference to `object` that any thread may drop, with or without the GIL.
 std::shared_ptr<void> keep_alive(nb::handle object);

@@ -32,12 +32,12 @@ void then(Work& work, nb::callable callback) {
   });
 }
 
-nb::dict tallies(const Backend& backend) {
+nb::dict counters_by_op(const Backend& backend) {
   nb::dict result;
   for (size_t op = 0; op < std::size(kOpNames); ++op) {
-    const Backend::Tally& tally = backend.tally(static_cast<Op>(op));
-    if (tally.calls == 0) continue;
-    result[nb::cast(kOpNames[op])] = nb::make_tuple(tally.calls.load(), tally.bytes.load());
+    const Backend::Counters& counters = backend.counters(static_cast<Op>(op));
+    if (counters.calls == 0) continue;
+    result[nb::cast(kOpNames[op])] = nb::make_tuple(counters.calls.load(), counters.bytes.load());
   }
   return result;
 }
@@ -62,7 +62,7 @@ void bind_runtime(nb::module_& module) {
       .def("sender", &Work::sender);
 
   nb::class_<Backend>(module, "Backend")
-      .def("tallies", tallies)
+      .def("counters_by_op", counters_by_op)
       .def("count", [](Backend& backend, std::string_view op, size_t bytes) {
         backend.count(parse<Op>(kOpNames, op), bytes);
       });

@@ -38,9 +38,9 @@ nb::dict names_in_records() {
   return names;
 }
 
-nb::list totals(Journal& journal) {
+nb::list totals(CallRecorder& recorder) {
   nb::list rows;
-  for (const auto& [key, total] : journal.log().totals()) {
+  for (const auto& [key, total] : recorder.log().totals()) {
     rows.append(nb::make_tuple(name_in(kOpNames, key.op), name_in(kBackendNames, key.backend),
                                key.ranks, key.bytes, key.rounded, total.calls, total.bytes,
                                total.nanoseconds));
@@ -48,14 +48,14 @@ nb::list totals(Journal& journal) {
   return rows;
 }
 
-std::string locate_in_python(pthread_t thread) {
+std::string call_site_in_python(pthread_t thread) {
   if (!Py_IsInitialized()) return {};
   HoldingGil gil;
   // Python code gives up the GIL, and may ask for it back while the interpreter shuts down. No
   // destructor may run then, so the references are plain.
   const nb::object place = nb::steal(take_gil_or_sleep([thread] {
     PyObject* module = PyImport_ImportModule("mixcomm._tracing.call_sites");
-    PyObject* found = module ? PyObject_CallMethod(module, "place_of", "k", thread) : nullptr;
+    PyObject* found = module ? PyObject_CallMethod(module, "call_site_of", "k", thread) : nullptr;
     Py_XDECREF(module);
     return found;
   }));
@@ -66,45 +66,46 @@ std::string locate_in_python(pthread_t thread) {
 
 }  // namespace
 
-void bind_watch(nb::module_& module) {
-  locate_thread = locate_in_python;
+void bind_tracing(nb::module_& module) {
+  call_site_of = call_site_in_python;
   module.def("names_in_records", names_in_records);
 
-  nb::class_<Journal::Entry>(module, "Entry")
+  nb::class_<CallRecorder::Entry>(module, "Entry")
       .def(
           "end",
-          [](Journal::Entry& entry, bool succeeded, std::optional<int> peer) {
+          [](CallRecorder::Entry& entry, bool succeeded, std::optional<int> peer) {
             entry.end(outcome_of(succeeded), peer);
           },
           "succeeded"_a, "peer"_a = nb::none())
-      .def("end_at", [](Journal::Entry& entry, int64_t entered, int64_t ended) {
+      .def("end_at", [](CallRecorder::Entry& entry, int64_t entered, int64_t ended) {
         entry.end(Record::Outcome::Done, entered, ended);
       });
 
-  nb::class_<Journal>(module, "Journal")
-      .def_prop_ro("is_on", &Journal::is_on)
-      .def_prop_ro("is_logging", [](Journal& journal) { return journal.log().on.load(); })
+  nb::class_<CallRecorder>(module, "CallRecorder")
+      .def_prop_ro("is_on", &CallRecorder::is_on)
+      .def_prop_ro("is_logging", [](CallRecorder& recorder) { return recorder.log().on.load(); })
       .def(
           "begin_transfer",
-          [](Journal& journal, bool sending, std::string_view backend, const Buffer& buffer,
+          [](CallRecorder& recorder, bool sending, std::string_view backend, const Buffer& buffer,
              std::optional<int> peer, int tag) {
-            return journal.begin_transfer(sending, parse<BackendId>(kBackendNames, backend), buffer,
-                                          peer.value_or(-1), tag);
+            return recorder.begin_transfer(sending, parse<BackendId>(kBackendNames, backend),
+                                           buffer, peer.value_or(-1), tag);
           },
           "sending"_a, "backend"_a, "buffer"_a, "peer"_a.none(), "tag"_a)
       .def("totals", totals)
-      .def("latest",
-           [](Journal& journal, size_t most) { return as_bytes(journal.log().latest(most)); });
+      .def("latest", [](CallRecorder& recorder, size_t most) {
+        return as_bytes(recorder.log().latest(most));
+      });
 
   nb::borrow<nb::class_<Group>>(module.attr("Group"))
-      .def_prop_ro("journal", &Group::journal)
+      .def_prop_ro("recorder", &Group::recorder)
       .def("set_logging", &Group::set_logging)
       .def("trace_to",
            [](Group& group, int fd, std::string path) {
              group.trace_to(make_fork_safe<Trace>(Descriptor::duplicate(fd), std::move(path)));
            })
       .def("clock_readings", [](Group& group) {
-        std::vector<Timekeeper::Reading> readings;
+        std::vector<ClockSync::Reading> readings;
         {
           WithoutGil released;
           readings = group.clock_readings();

@@ -31,7 +31,7 @@ class Engine::TaskWork final : public Work {
     std::optional<Failed> refusal;
   };
 
-  TaskWork(std::shared_ptr<Engine> engine, std::shared_ptr<Sequencer::Task> task,
+  TaskWork(std::shared_ptr<Engine> engine, std::shared_ptr<Queue::Task> task,
            std::shared_ptr<Outcome> outcome)
       : engine_(std::move(engine)), task_(std::move(task)), outcome_(std::move(outcome)) {}
 
@@ -47,12 +47,12 @@ class Engine::TaskWork final : public Work {
     const Deadline deadline(limit);
     const auto over = [&] {
       // A task that we start here could not be left running at the deadline.
-      if (!limit && !task_->done) engine_->sequencer_.help(*task_);
+      if (!limit && !task_->done) engine_->queue_.help(*task_);
       return task_->done || deadline.passed();
     };
     try {
-      // As if crowded: the worker needs a core more than this thread does.
-      wait_until(over, engine_->sequencer_.bell(), true, [] {});
+      // As if oversubscribed: the worker needs a core more than this thread does.
+      wait_until(over, engine_->queue_.bell(), true, [] {});
     } catch (const std::exception& error) {
       group.abort("broke off a wait: " + describe_error(error));
       wait_for_the_end();
@@ -65,21 +65,21 @@ class Engine::TaskWork final : public Work {
   }
 
   void then(std::function<void()> callback) override {
-    engine_->sequencer_.then(*task_, std::move(callback));
+    engine_->queue_.then(*task_, std::move(callback));
   }
 
  private:
   // The group has failed, so this is brief. Afterwards the caller's memory is left alone.
   void wait_for_the_end() {
-    Sequencer& sequencer = engine_->sequencer_;
-    while (!sequencer.bell().sleep_unless([&] { return task_->done.load(); }, kNap)) {
+    Queue& sequencer = engine_->queue_;
+    while (!sequencer.bell().sleep_unless([&] { return task_->done.load(); }, kCheckInterval)) {
       sequencer.help(*task_);
       if (sequencer.is_running_here()) return;
     }
   }
 
   std::shared_ptr<Engine> engine_;
-  std::shared_ptr<Sequencer::Task> task_;
+  std::shared_ptr<Queue::Task> task_;
   std::shared_ptr<Outcome> outcome_;
 };
 
@@ -103,14 +103,14 @@ std::shared_ptr<Engine::TaskWork> Engine::enqueue(std::function<void()> body, bo
       outcome->refusal = failed;
     }
   };
-  auto task = sequencer_.submit(std::move(noted), is_callback);
+  auto task = queue_.submit(std::move(noted), is_callback);
   return std::make_shared<TaskWork>(shared_from_this(), std::move(task), std::move(outcome));
 }
 
 template <class Body>
 void Engine::in_turn(const Body& body) {
-  if (const Sequencer::Turn turn(sequencer_); turn) return body();
-  if (sequencer_.is_running_here()) {
+  if (const Queue::Turn turn(queue_); turn) return body();
+  if (queue_.is_running_here()) {
     throw std::runtime_error("a signal handler cannot wait for the communicator it interrupted");
   }
   enqueue(body)->wait(std::nullopt);
@@ -119,7 +119,7 @@ void Engine::in_turn(const Body& body) {
 template <class Body>
 void Engine::as_collective(Call& call, const Body& body) {
   group_->enter(call.signature);
-  if (Journal& journal = group_->journal(); journal.is_on()) entry_ = journal.begin(call);
+  if (CallRecorder& recorder = group_->recorder(); recorder.is_on()) entry_ = recorder.begin(call);
   const auto end = [this](Record::Outcome outcome) {
     group_->exit();
     if (entry_) take_entry()->end(outcome);
@@ -166,7 +166,7 @@ std::shared_ptr<Work> Engine::submit_callback(std::function<void()> callback) {
 }
 
 void Engine::perform(Call& call, Backend& backend) {
-  if (!sequencer_.is_running_here()) throw std::logic_error("it is not this call's turn");
+  if (!queue_.is_running_here()) throw std::logic_error("it is not this call's turn");
   call.signature = group_->current_call();
   move_data(call, backend);
 }
@@ -178,9 +178,9 @@ void Engine::reject(Op op) {
     Call call;
     call.signature = {.dtype = {}, .op = op, .rejected = true};
     group_->enter(call.signature);
-    if (auto entry = group_->journal().begin(call)) entry->end(Record::Outcome::Rejected);
+    if (auto entry = group_->recorder().begin(call)) entry->end(Record::Outcome::Rejected);
   };
-  if (const Sequencer::Turn turn(sequencer_); turn) return hold_place();
+  if (const Queue::Turn turn(queue_); turn) return hold_place();
   enqueue(hold_place);
 }
 
@@ -223,13 +223,13 @@ void Engine::reduce_fused(const Call& call, Backend& backend) {
 
 bool Engine::is_idle() {
   if (group_->inherited_by_fork()) return true;
-  const Sequencer::Turn turn(sequencer_);
+  const Queue::Turn turn(queue_);
   return turn && std::ranges::all_of(backends(), &Backend::is_idle);
 }
 
 void Engine::close() {
   if (group_->inherited_by_fork()) return;
-  if (sequencer_.is_running_here()) return group_->abort("closed the communicator during a call");
+  if (queue_.is_running_here()) return group_->abort("closed the communicator during a call");
   if (!group_->begin_closing()) return;
   std::exception_ptr interruption;
   try {
@@ -246,7 +246,7 @@ void Engine::close() {
   }
   const std::optional<Failed> failure = group_->unseen_failure();
   group_->leave();
-  sequencer_.stop();
+  queue_.stop();
   for (const auto& backend : backends()) backend->stop();
   bucket_ = std::vector<std::byte>();
   if (interruption) std::rethrow_exception(interruption);

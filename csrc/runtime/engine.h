@@ -30,7 +30,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Work> submit(Call call, std::function<void()> body);
   void perform(Call& call, Backend& backend);
   // For a body that only launches its call: whoever sees that end must end the entry.
-  std::optional<Journal::Entry> take_entry() { return std::exchange(entry_, {}); }
+  std::optional<CallRecorder::Entry> take_entry() { return std::exchange(entry_, {}); }
 
   // From now on ranks compare each call before a library sees it.
   void check_library_calls() { checking_ = true; }
@@ -40,7 +40,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Work> submit_callback(std::function<void()> callback);
 
   // Leaves the calls issued from now on to a thread that waits for them, for up to `delay`.
-  void set_delay(Seconds delay) { sequencer_.set_delay(delay); }
+  void set_delay(Seconds delay) { queue_.set_delay(delay); }
 
   // Uses up a place in the order, so that the peers' call is not paired with our next.
   void reject(Op op);
@@ -50,7 +50,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Finishes what was issued, and leaves. Throws a failure that the program has not seen.
   void close();
 
-  bool is_running_here() const { return sequencer_.is_running_here(); }
+  bool is_running_here() const { return queue_.is_running_here(); }
   const std::shared_ptr<Group>& group() const { return group_; }
 
  private:
@@ -70,9 +70,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::mutex backends_mutex_;
   std::vector<std::shared_ptr<Backend>> backends_;
   std::vector<std::byte> bucket_;
-  std::optional<Journal::Entry> entry_;  // of the collective in progress
+  std::optional<CallRecorder::Entry> entry_;  // of the collective in progress
   bool checking_ = false;
-  Sequencer sequencer_;
+  Queue queue_;
 };
 
 }  // namespace mixcomm

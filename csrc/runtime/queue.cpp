@@ -4,25 +4,25 @@
 
 namespace mixcomm {
 
-Sequencer::Turn::Turn(Sequencer& sequencer) {
-  std::lock_guard lock(sequencer.mutex_);
-  within_callback_ = sequencer.in_callback_here();
-  if (!within_callback_ && (sequencer.is_running() || !sequencer.queue_.empty())) return;
-  sequencer.runner_ = std::this_thread::get_id();
-  sequencer.in_callback_ = false;
-  sequencer_ = &sequencer;
+Queue::Turn::Turn(Queue& queue) {
+  std::lock_guard lock(queue.mutex_);
+  within_callback_ = queue.in_callback_here();
+  if (!within_callback_ && (queue.is_running() || !queue.queue_.empty())) return;
+  queue.runner_ = std::this_thread::get_id();
+  queue.in_callback_ = false;
+  owner_ = &queue;
 }
 
-Sequencer::Turn::~Turn() {
-  if (!sequencer_) return;
-  std::lock_guard lock(sequencer_->mutex_);
-  sequencer_->in_callback_ = within_callback_;
+Queue::Turn::~Turn() {
+  if (!owner_) return;
+  std::lock_guard lock(owner_->mutex_);
+  owner_->in_callback_ = within_callback_;
   if (within_callback_) return;
-  sequencer_->runner_ = {};
-  if (!sequencer_->queue_.empty()) sequencer_->changed_.notify_one();
+  owner_->runner_ = {};
+  if (!owner_->queue_.empty()) owner_->changed_.notify_one();
 }
 
-std::shared_ptr<Sequencer::Task> Sequencer::submit(std::function<void()> body, bool is_callback) {
+std::shared_ptr<Queue::Task> Queue::submit(std::function<void()> body, bool is_callback) {
   auto task = std::make_shared<Task>();
   task->body = std::move(body);
   task->is_callback = is_callback;
@@ -43,29 +43,29 @@ std::shared_ptr<Sequencer::Task> Sequencer::submit(std::function<void()> body, b
   return task;
 }
 
-void Sequencer::set_delay(Seconds delay) {
+void Queue::set_delay(Seconds delay) {
   std::lock_guard lock(mutex_);
   delay_ = std::chrono::duration_cast<Clock::duration>(delay);
 }
 
-void Sequencer::then(Task& task, std::function<void()> callback) {
+void Queue::then(Task& task, std::function<void()> callback) {
   std::unique_lock lock(mutex_);
   if (!task.done) return task.callbacks.push_back(std::move(callback));
   lock.unlock();
   callback();
 }
 
-void Sequencer::help(const Task& task) {
+void Queue::help(const Task& task) {
   std::unique_lock lock(mutex_);
   while (!task.done && !queue_.empty() && (!is_running() || in_callback_here())) run_next(lock);
 }
 
-bool Sequencer::is_running_here() const {
+bool Queue::is_running_here() const {
   std::lock_guard lock(mutex_);
   return runner_ == std::this_thread::get_id();
 }
 
-void Sequencer::stop() {
+void Queue::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   std::thread worker = std::move(worker_);
@@ -74,7 +74,7 @@ void Sequencer::stop() {
   if (worker.joinable()) worker.join();
 }
 
-void Sequencer::run(Task& task, std::unique_lock<std::mutex>& lock) {
+void Queue::run(Task& task, std::unique_lock<std::mutex>& lock) {
   const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
   const bool outer_callback = std::exchange(in_callback_, task.is_callback);
   lock.unlock();
@@ -101,14 +101,14 @@ void Sequencer::run(Task& task, std::unique_lock<std::mutex>& lock) {
   if (error) std::rethrow_exception(error);
 }
 
-void Sequencer::run_next(std::unique_lock<std::mutex>& lock) {
+void Queue::run_next(std::unique_lock<std::mutex>& lock) {
   const std::shared_ptr<Task> task = std::move(queue_.front());
   queue_.pop_front();
   run(*task, lock);
 }
 
 // False once there will be no more.
-bool Sequencer::await_work(std::unique_lock<std::mutex>& lock) {
+bool Queue::await_work(std::unique_lock<std::mutex>& lock) {
   while (!queue_.empty() || !stopping_) {
     if (!queue_.empty() && !is_due()) {
       changed_.wait_until(lock, Clock::time_point(due_));  // a copy, since `due_` may change
@@ -126,7 +126,7 @@ bool Sequencer::await_work(std::unique_lock<std::mutex>& lock) {
   return false;
 }
 
-void Sequencer::serve() {
+void Queue::serve() {
   for (;;) {
     try {
       std::unique_lock lock(mutex_);

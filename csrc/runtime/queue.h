@@ -18,7 +18,7 @@ namespace mixcomm {
 //
 // A task's callbacks run before the next task, and what they start runs at once, ahead of the
 // queue. So its place in the order does not depend on how full the queue was on this rank.
-class Sequencer {
+class Queue {
  public:
   struct Task {
     std::function<void()> body;
@@ -30,17 +30,17 @@ class Sequencer {
   // The right to run on the calling thread. False if another task comes first.
   class Turn {
    public:
-    explicit Turn(Sequencer& sequencer);
+    explicit Turn(Queue& queue);
     Turn(const Turn&) = delete;
     ~Turn();
-    explicit operator bool() const { return sequencer_ != nullptr; }
+    explicit operator bool() const { return owner_ != nullptr; }
 
    private:
-    Sequencer* sequencer_ = nullptr;
+    Queue* owner_ = nullptr;
     bool within_callback_ = false;
   };
 
-  ~Sequencer() { stop(); }
+  ~Queue() { stop(); }
 
   // What `body` throws goes to the thread that runs it; the worker drops it.
   std::shared_ptr<Task> submit(std::function<void()> body, bool is_callback);

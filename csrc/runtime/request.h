@@ -17,7 +17,7 @@ class Work {
   virtual bool is_completed() = 0;
   // Throws the call's failure. Returns false if `limit` passes first.
   virtual bool wait(std::optional<Seconds> limit) = 0;
-  // Runs `callback`, which must not throw, when a collective has ended. See Sequencer.
+  // Runs `callback`, which must not throw, when a collective has ended. See Queue.
   virtual void then(std::function<void()>) { throw std::logic_error("not a collective"); }
   // For a completed receive, the rank that sent it.
   virtual std::optional<int> sender() const { return std::nullopt; }

@@ -4,12 +4,12 @@
 
 namespace mixcomm {
 
-void Journal::Entry::end(Record::Outcome outcome, std::optional<int> peer) {
+void CallRecorder::Entry::end(Record::Outcome outcome, std::optional<int> peer) {
   call_.peer = peer.value_or(call_.peer);
   end(outcome, call_.entered, nanoseconds_now());
 }
 
-void Journal::Entry::end(Record::Outcome outcome, int64_t entered, int64_t ended) {
+void CallRecorder::Entry::end(Record::Outcome outcome, int64_t entered, int64_t ended) {
   call_.entered = entered;
   call_.ended = ended;
   call_.outcome = outcome;
@@ -26,15 +26,16 @@ void Journal::Entry::end(Record::Outcome outcome, int64_t entered, int64_t ended
   }
 }
 
-Journal::Journal(uint64_t communicator, int ranks, const Journal* parent)
+CallRecorder::CallRecorder(uint64_t communicator, int ranks, const CallRecorder* parent)
     : communicator_(communicator),
       ranks_(ranks),
       log_(std::make_shared<Log>(parent ? parent->log_ : nullptr)) {
   if (parent) log_->on = parent->log_->on.load();
 }
 
-std::optional<Journal::Entry> Journal::begin_transfer(bool sending, BackendId backend,
-                                                      const Buffer& buffer, int peer, int tag) {
+std::optional<CallRecorder::Entry> CallRecorder::begin_transfer(bool sending, BackendId backend,
+                                                                const Buffer& buffer, int peer,
+                                                                int tag) {
   if (!is_on()) return std::nullopt;
   return begin({.op = sending ? Op::Send : Op::Recv,
                 .backend = backend,
@@ -46,19 +47,19 @@ std::optional<Journal::Entry> Journal::begin_transfer(bool sending, BackendId ba
                 .count = buffer.count});
 }
 
-void Journal::trace_to(std::shared_ptr<Trace> trace) {
+void CallRecorder::trace_to(std::shared_ptr<Trace> trace) {
   std::lock_guard lock(mutex_);
   tracing_ = trace != nullptr;
   trace_ = std::move(trace);
 }
 
-std::shared_ptr<Trace> Journal::trace() const {
+std::shared_ptr<Trace> CallRecorder::trace() const {
   if (!tracing_.load(std::memory_order_relaxed)) return nullptr;
   std::lock_guard lock(mutex_);
   return trace_;
 }
 
-Record Journal::record_of(const Call& call) {
+Record CallRecorder::record_of(const Call& call) {
   const Signature& signature = call.signature;
   const bool uneven = signature.op == Op::AllToAll && !call.counts.empty();
   const uint64_t count = uneven ? std::max(call.in->count, call.out->count) : signature.count;
@@ -74,7 +75,7 @@ Record Journal::record_of(const Call& call) {
           .count = count};
 }
 
-Journal::Entry Journal::begin(const Record& call) {
+CallRecorder::Entry CallRecorder::begin(const Record& call) {
   Entry entry;
   entry.call_ = call;
   entry.call_.communicator = communicator_;

@@ -11,7 +11,7 @@
 namespace mixcomm {
 
 // Takes one communicator's calls to the trace, to its log, and to those of its ancestors.
-class Journal {
+class CallRecorder {
  public:
   // A call that has begun.
   class Entry {
@@ -22,13 +22,13 @@ class Journal {
     void end(Record::Outcome outcome, int64_t entered, int64_t ended);
 
    private:
-    friend class Journal;
+    friend class CallRecorder;
     Record call_;
     std::shared_ptr<Record> traced_;
     std::shared_ptr<Log> log_;
   };
 
-  Journal(uint64_t communicator, int ranks, const Journal* parent);
+  CallRecorder(uint64_t communicator, int ranks, const CallRecorder* parent);
 
   // While both log and trace are off, these read no clock and return nothing.
   std::optional<Entry> begin(const Call& call) {

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Control:
+class ControlPlane:
     """A group and where its ranks are. The methods are for use within a collective's turn."""
 
     group: _core.Group
@@ -27,12 +27,12 @@ class Control:
     """This rank's address on the network between the job's hosts, if there is one."""
     interface: str | None = None
     tcp_streams: int = DEFAULT_TCP_STREAMS
-    crowded: bool = False
+    oversubscribed: bool = False
     """Whether the job's ranks on this host outnumber the cores that they may use."""
     checking: bool = False
     """Whether ranks compare each collective before a library sees it."""
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which must fit in JSON."""
         group, note = self.group, json.dumps(value).encode()
         for peer in range(group.size):
@@ -43,7 +43,7 @@ class Control:
             for rank in range(group.size)
         ]
 
-    def together(self, what: str, step: Callable[[], T]) -> T:
+    def run_on_all(self, what: str, step: Callable[[], T]) -> T:
         """Run `step` on every rank. If it fails on any, all raise the same error."""
         try:
             result = step()
@@ -54,7 +54,7 @@ class Control:
         self._agree(what, None)
         return result
 
-    def child(self, group_id: int, members: list[int]) -> "Control":
+    def child(self, group_id: int, members: list[int]) -> "ControlPlane":
         """The group of `members`. All must have made it before any of them uses it."""
         world_ranks = self.group.world_ranks
         group = self.group.make_child(
@@ -65,7 +65,7 @@ class Control:
         return replace(self, group=group, hosts=hosts, routes=routes)
 
     def _agree(self, what: str, my_problem: str | None) -> None:
-        details, culprits = blame(self.group.world_ranks, self.gather(my_problem))
+        details, culprits = blame(self.group.world_ranks, self.all_gather(my_problem))
         if culprits:
             raise CommError(f"{what} failed on {details}", culprits)
 

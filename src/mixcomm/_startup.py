@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from mixcomm import _bootstrap, _core
-from mixcomm._control import Control, blame
+from mixcomm._control import ControlPlane, blame
 from mixcomm._runtime.routing import Table
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tracing.trace import start_trace
@@ -72,18 +72,18 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         -1 if peer == member.rank else member.links[peer].detach() for peer in range(member.size)
     ]
     group = _core.Group.world(sockets, member.rank, settings.timeout)
-    control = Control(
+    control = ControlPlane(
         group, member.hosts, routes, settings.timeout, member.address, member.interface
     )
 
     table_problem = None
 
-    def prepare() -> tuple[Control, Table | None]:
+    def prepare() -> tuple[ControlPlane, Table | None]:
         nonlocal table_problem
         table, table_problem = _share_table(control, settings)
         streams = _agree_on_streams(control, settings, table)
         # What any rank turns on holds for all, since it takes all of them.
-        log, check = map(any, zip(*control.gather([settings.log, settings.check]), strict=True))
+        log, check = map(any, zip(*control.all_gather([settings.log, settings.check]), strict=True))
         agreed = replace(_count_cores(control), tcp_streams=streams, checking=check)
         group.set_logging(log)
         start_trace(agreed, settings.trace)
@@ -107,9 +107,9 @@ def _route(link: socket.socket | None) -> tuple[str, str] | None:
         return None
 
 
-def _agree_on_streams(control: Control, settings: Settings, table: Table | None) -> int:
+def _agree_on_streams(control: ControlPlane, settings: Settings, table: Table | None) -> int:
     tuned = table.tcp_streams if table and table.layout == layout_of(control.hosts) else None
-    counts: list[int] = control.gather(settings.tcp_streams or tuned or control.tcp_streams)
+    counts: list[int] = control.all_gather(settings.tcp_streams or tuned or control.tcp_streams)
     usual = max(counts, key=counts.count)
     if odd := [rank for rank, count in enumerate(counts) if count != usual]:
         details, everyone = blame(range(len(counts)), list(map(str, counts)))
@@ -121,15 +121,15 @@ def _agree_on_streams(control: Control, settings: Settings, table: Table | None)
     return usual
 
 
-def _count_cores(control: Control) -> Control:
+def _count_cores(control: ControlPlane) -> ControlPlane:
     # A launcher may bind each rank to a core of its own, so one rank's mask does not tell.
-    masks = control.gather(sorted(os.sched_getaffinity(0)))
+    masks = control.all_gather(sorted(os.sched_getaffinity(0)))
     here = control.hosts[control.group.rank]
     local = [mask for mask, host in zip(masks, control.hosts, strict=True) if host == here]
-    return replace(control, crowded=len(local) > len(set().union(*local)))
+    return replace(control, oversubscribed=len(local) > len(set().union(*local)))
 
 
-def _share_table(control: Control, settings: Settings) -> tuple[Table | None, str | None]:
+def _share_table(control: ControlPlane, settings: Settings) -> tuple[Table | None, str | None]:
     """Rank 0's table, or why it cannot be read: the file need not exist anywhere else."""
     document = problem = None
     if control.group.rank == 0 and settings.tuning:
@@ -137,5 +137,5 @@ def _share_table(control: Control, settings: Settings) -> tuple[Table | None, st
             document = replace(Table.read(settings.tuning), meta={}).to_json()
         except ValueError as error:
             problem = str(error)
-    document, problem = control.gather([document, problem])[0]
+    document, problem = control.all_gather([document, problem])[0]
     return None if document is None else Table.from_json(document), problem

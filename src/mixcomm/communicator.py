@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 
 from mixcomm import _core
 from mixcomm._buffers import Message, Tensor
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.dispatch import Dispatcher
 from mixcomm._runtime.routing import Table
-from mixcomm._runtime.validate import Checker, Counts, integer
+from mixcomm._runtime.validate import Counts, Validator, integer
 from mixcomm._tracing import summary
 from mixcomm.settings import Settings
 from mixcomm.work import Series, Work
@@ -20,15 +20,15 @@ from mixcomm.work import Series, Work
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _shortcut(tensors: int) -> Callable[[Method], Method]:
-    """Run the method once for each kind of call: C++ then repeats what it told `_shortcuts`.
+def _cached(tensors: int) -> Callable[[Method], Method]:
+    """Run the method once for each kind of call: C++ then repeats what it told `_plan_cache`.
 
     C++ also keeps the place of a collective whose arguments do not even fit its parameters.
     """
 
     def wrap(method: Method) -> Method:
         op = method.__name__.removesuffix("_many")
-        wrapped = _core.with_shortcut(method, tensors, None if op in ("send", "recv") else op)
+        wrapped = _core.with_plan_cache(method, tensors, None if op in ("send", "recv") else op)
         return cast(Method, functools.wraps(method)(wrapped))
 
     return wrap
@@ -43,16 +43,16 @@ class Communicator:
     """
 
     def __init__(
-        self, control: Control, engine: _core.Engine, settings: Settings, table: Table | None
+        self, control: ControlPlane, engine: _core.Engine, settings: Settings, table: Table | None
     ) -> None:
         group = control.group
         self._control = control
         self._engine = engine
         self._settings = settings
-        self._check = Checker(group.rank, group.size)
+        self._check = Validator(group.rank, group.size)
         self._table = table
         self._dispatcher = Dispatcher(control, engine, settings, table)
-        self._shortcuts = self._dispatcher.shortcuts
+        self._plan_cache = self._dispatcher.plan_cache
         if control.checking:
             engine.check_library_calls()
         self._companions: list[lifetime.Companion] = []
@@ -91,16 +91,16 @@ class Communicator:
     @property
     def backends(self) -> tuple[str, ...]:
         """The backends that every rank can use."""
-        return self._dispatcher.roster.usable
+        return self._dispatcher.backends.usable
 
-    @_shortcut(tensors=1)
+    @_cached(tensors=1)
     def all_reduce(
         self, x: Tensor, *, op: str = "sum", backend: str | None = None, async_op: bool = False
     ) -> Any:
         """Replace `x` on every rank with the reduction of all ranks' `x`."""
         return self._collective(self._check.all_reduce, backend, async_op, x, op)
 
-    @_shortcut(tensors=1)
+    @_cached(tensors=1)
     def all_reduce_many(
         self,
         tensors: Iterable[Tensor],
@@ -125,7 +125,7 @@ class Communicator:
             dispatcher.run(call, name)
         return None
 
-    @_shortcut(tensors=1)
+    @_cached(tensors=1)
     def reduce(
         self,
         x: Tensor,
@@ -138,14 +138,14 @@ class Communicator:
         """Replace `x` on `root` alone with the reduction of all ranks' `x`."""
         return self._collective(self._check.reduce, backend, async_op, x, root, op)
 
-    @_shortcut(tensors=1)
+    @_cached(tensors=1)
     def broadcast(
         self, x: Tensor, root: int, *, backend: str | None = None, async_op: bool = False
     ) -> Any:
         """Copy `root`'s `x` into every other rank's."""
         return self._collective(self._check.broadcast, backend, async_op, x, root)
 
-    @_shortcut(tensors=2)
+    @_cached(tensors=2)
     def all_gather(
         self,
         out: Tensor,
@@ -158,7 +158,7 @@ class Communicator:
         """Fill `out` with every rank's `x` in rank order; rank r gives `counts[r]` elements."""
         return self._collective(self._check.all_gather, backend, async_op, out, x, counts)
 
-    @_shortcut(tensors=2)
+    @_cached(tensors=2)
     def reduce_scatter(
         self,
         out: Tensor,
@@ -172,7 +172,7 @@ class Communicator:
         """Reduce all ranks' `x`, and put part r of it, `counts[r]` elements, in rank r's `out`."""
         return self._collective(self._check.reduce_scatter, backend, async_op, out, x, op, counts)
 
-    @_shortcut(tensors=2)
+    @_cached(tensors=2)
     def all_to_all(
         self,
         out: Tensor,
@@ -191,7 +191,7 @@ class Communicator:
             self._check.all_to_all, backend, async_op, out, x, send_counts, recv_counts
         )
 
-    @_shortcut(tensors=2)
+    @_cached(tensors=2)
     def gather(
         self,
         out: Tensor | None,
@@ -205,7 +205,7 @@ class Communicator:
         """Fill `root`'s `out` with every rank's `x`. Other ranks' `out` is not used."""
         return self._collective(self._check.gather, backend, async_op, out, x, root, counts)
 
-    @_shortcut(tensors=2)
+    @_cached(tensors=2)
     def scatter(
         self,
         out: Tensor,
@@ -219,12 +219,12 @@ class Communicator:
         """Put part r of `root`'s `x` in rank r's `out`. Other ranks' `x` is not used."""
         return self._collective(self._check.scatter, backend, async_op, out, x, root, counts)
 
-    @_shortcut(tensors=0)
+    @_cached(tensors=0)
     def barrier(self, *, backend: str | None = None, async_op: bool = False) -> Any:
         """Wait until every rank has got here."""
         return self._collective(self._check.barrier, backend, async_op)
 
-    @_shortcut(tensors=1)
+    @_cached(tensors=1)
     def send(
         self,
         x: Tensor,
@@ -237,7 +237,7 @@ class Communicator:
         """Send `x` to `dst`. It may block until a receive with the same tag matches it."""
         return self._transfer([self._check.send(x, dst, tag)], [], backend, async_op)
 
-    @_shortcut(tensors=1)
+    @_cached(tensors=1)
     def recv(
         self,
         x: Tensor,
@@ -264,7 +264,7 @@ class Communicator:
         incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
         return self._transfer(outgoing, incoming, backend, async_op)
 
-    @_shortcut(tensors=0)
+    @_cached(tensors=0)
     def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":
         """Make a communicator of the ranks that pass the same `color`, ordered by `key`, then rank.
 
@@ -277,12 +277,12 @@ class Communicator:
             self._engine.reject("split")
             raise
 
-        def form_group() -> Control | None:
-            wishes = self._control.gather([color, key, secrets.randbits(63) + 1])
+        def form_group() -> ControlPlane | None:
+            wishes = self._control.all_gather([color, key, secrets.randbits(63) + 1])
             members = [rank for rank in range(self.size) if wishes[rank][0] == color]
             members.sort(key=lambda rank: wishes[rank][1])
             child = None if color is None else self._control.child(wishes[members[0]][2], members)
-            self._control.gather(None)
+            self._control.all_gather(None)
             return child
 
         child = self._engine.run_body(_core.Call("split"), "none", form_group)
@@ -297,7 +297,7 @@ class Communicator:
     @property
     def logging(self) -> bool:
         """Whether calls are added to this communicator's log. It can be set at any time."""
-        return self._control.group.journal.is_logging
+        return self._control.group.recorder.is_logging
 
     @logging.setter
     def logging(self, on: bool) -> None:
@@ -306,7 +306,7 @@ class Communicator:
         self._control.group.refuse_forked_child()
         self._control.group.set_logging(on)
 
-    @_shortcut(tensors=0)
+    @_cached(tensors=0)
     def log_summary(self, *, show_straggler: bool = False) -> list[dict[str, Any]]:
         """Return the call log by op, backend and size, and print it on rank 0. A collective.
 
@@ -381,7 +381,7 @@ class Communicator:
 
 
 def start(
-    group: _core.Group, prepare: Callable[[], tuple[Control, Table | None]], settings: Settings
+    group: _core.Group, prepare: Callable[[], tuple[ControlPlane, Table | None]], settings: Settings
 ) -> Communicator:
     """Make the communicator of a new group, as that group's first collective."""
     engine = _core.Engine.create(group)

@@ -94,7 +94,7 @@ def test_abort_reaches_the_calls_in_flight(layout):
 
 
 def give_up_elsewhere(comm):
-    """Rank 0 waits in the lane for rank 1, which goes down for what rank 2 did."""
+    """Rank 0 waits in the executor for rank 1, which goes down for what rank 2 did."""
     with comm.split(comm.rank == 2) as pair, comm.split(comm.rank == 0) as other:
         all_reduce = CompressedAllReduce(pair, "1bit")
         work = all_reduce(noise(9, 0), async_op=True) if comm.rank == 0 else None

@@ -199,10 +199,10 @@ def test_on_mpi():
 
 
 def exact_within_hosts(comm):
-    all_reduce, lane = CompressedAllReduce(comm, "1bit"), comm._companions[0]
+    all_reduce, executor = CompressedAllReduce(comm, "1bit"), comm._companions[0]
 
     def sent():
-        streams = lane.peers.stats()["native"]["streams"] if lane.peers else []
+        streams = executor.peers.stats()["native"]["streams"] if executor.peers else []
         return sum(stream["sent_bytes"] for stream in streams)
 
     # On each host the noise cancels, and what is left can be said in one bit.

@@ -43,13 +43,13 @@ std::string damaged(std::string bytes, bool intact) {
   return bytes;
 }
 
-// Rank 0 of two, and the other end of its control link.
+// Rank 0 of two, and the other end of its control connection.
 struct Victim {
   Victim() {
     int pair[2];
     require(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0, "socketpair");
     const std::vector<int> sockets{-1, pair[0]};
-    group = std::make_shared<Group>(std::make_shared<Channel>(sockets), 0, std::vector{0, 1}, 0,
+    group = std::make_shared<Group>(std::make_shared<ControlMesh>(sockets), 0, std::vector{0, 1}, 0,
                                     Seconds(300));
     peer = Descriptor(pair[1]);
   }
@@ -90,9 +90,9 @@ class Listener {
 // What rank 1 writes to its streams.
 class Script {
  public:
-  Script(Switchboard::Purpose purpose, bool intact) : intact_(intact) {
+  Script(TcpConnector::Purpose purpose, bool intact) : intact_(intact) {
     for (uint16_t stream = 0; stream < kStreams; ++stream) {
-      streams[stream] = to_wire(Switchboard::Hello{{}, 1, purpose, stream});
+      streams[stream] = to_wire(TcpConnector::Hello{{}, 1, purpose, stream});
     }
   }
 
@@ -129,26 +129,26 @@ class StreamFuzzer {
 
   // Returns whether all was received.
   bool round(bool intact) {
-    const bool for_mailbox = draw() % 2;
-    using enum Switchboard::Purpose;
-    Script script(for_mailbox ? Messages : Collectives, intact);
+    const bool point_to_point = draw() % 2;
+    using enum TcpConnector::Purpose;
+    Script script(point_to_point ? Messages : Collectives, intact);
     using enum Envelope::Kind;
     const DType dtype(Scalar::Int32);
-    script.add({Whole, 4 * kCount, 0, 1, dtype, kCount});
-    script.add({Offer, 0, 0, 0, dtype, kCount});
-    // A real sender awaits the answer, which the mailbox gives after a pass of eight packets.
-    for (int i = 0; for_mailbox && i < 8; ++i) script.add({Whole, 0, 0, 2, dtype, 0});
+    script.add({Eager, 4 * kCount, 0, 1, dtype, kCount});
+    script.add({Rts, 0, 0, 0, dtype, kCount});
+    // A real sender awaits the answer, which the matching gives after a pass of eight packets.
+    for (int i = 0; point_to_point && i < 8; ++i) script.add({Eager, 0, 0, 2, dtype, 0});
     script.add({Data, 4 * kCount});
     for (std::string& bytes : script.streams) {
       if (!intact && draw() % 16 == 0) bytes.resize(draw() % bytes.size());
       ours_.call(bytes);
     }
-    const Switchboard::Address peer{"127.0.0.1", "127.0.0.1", theirs_.port()};
-    Switchboard switchboard(*victim_.group, {ours_.fd()}, {peer, peer}, kStreams);
-    switchboard.answer(0, Messages, 0, true);
+    const TcpConnector::Address peer{"127.0.0.1", "127.0.0.1", theirs_.port()};
+    TcpConnector connector(*victim_.group, {ours_.fd()}, {peer, peer}, kStreams);
+    connector.accept_from(0, Messages, 0, true);
     bool received = false;
     try {
-      received = for_mailbox ? receive_messages(switchboard) : reduce(switchboard);
+      received = point_to_point ? receive_messages(connector) : reduce(connector);
     } catch (const std::exception& error) {
       require(!intact, error.what());
     }
@@ -159,8 +159,8 @@ class StreamFuzzer {
  private:
   static constexpr int kPasses = 64;
 
-  bool receive_messages(Switchboard& switchboard) {
-    Mailbox mailbox(memory_.data(), *victim_.group, Layout({0, 1}), &switchboard);
+  bool receive_messages(TcpConnector& connector) {
+    MatchingEngine matching(memory_.data(), *victim_.group, Layout({0, 1}), &connector);
     std::vector<int32_t> tensors[2] = {std::vector<int32_t>(kCount), std::vector<int32_t>(kCount)};
     std::deque<Transfer> receives;
     for (int tag : {0, 1}) {
@@ -170,25 +170,25 @@ class StreamFuzzer {
       buffer.dtype = DType(Scalar::Int32);
       receives.push_back({false, 1, tag, buffer, Flat::for_writing(buffer)});
     }
-    mailbox.post(receives[0]);
-    for (int pass = 0; pass < kPasses && !mailbox.idle(); ++pass) mailbox.progress();
-    mailbox.post(receives[1]);
-    return mailbox.idle() && tensors[0] == std::vector(kCount, 0x01010101);
+    matching.post(receives[0]);
+    for (int pass = 0; pass < kPasses && !matching.idle(); ++pass) matching.progress();
+    matching.post(receives[1]);
+    return matching.idle() && tensors[0] == std::vector(kCount, 0x01010101);
   }
 
-  bool reduce(Switchboard& switchboard) {
-    Link link(switchboard, 1, Switchboard::Purpose::Collectives, false);
+  bool reduce(TcpConnector& connector) {
+    StripedConnection connection(connector, 1, TcpConnector::Purpose::Collectives, false);
     const Reducer sum = kernels().find_reducer(Scalar::Int32, Reduction::Sum);
     std::vector<int32_t> x(kCount);
     auto* data = reinterpret_cast<std::byte*>(x.data());
     for (const size_t bytes : {4 * kCount, size_t{0}, 4 * kCount}) {
-      for (int pass = 0; !link.is_receiving() || !link.pull(); ++pass) {
+      for (int pass = 0; !connection.is_receiving() || !connection.pull(); ++pass) {
         Poller poller;
-        link.watch_receiving(poller);
+        connection.watch_receiving(poller);
         poller.look();
-        const Chunk* head = link.is_receiving() ? nullptr : link.peek();
+        const Chunk* head = connection.is_receiving() ? nullptr : connection.peek();
         if (pass == kPasses || (head && head->total != bytes)) return false;
-        if (head) link.receive(data, sum, data);
+        if (head) connection.receive(data, sum, data);
       }
     }
     return x == std::vector(kCount, 0x02020202);
@@ -196,7 +196,7 @@ class StreamFuzzer {
 
   Victim victim_;
   Listener ours_{AF_UNIX}, theirs_{AF_INET};
-  Mapping memory_{std::nullopt, Mailbox::bytes_for(1)};
+  Mapping memory_{std::nullopt, MatchingEngine::bytes_for(1)};
 };
 
 void fuzz_control_channel() {
@@ -204,7 +204,7 @@ void fuzz_control_channel() {
   victim.group->set_logging(true);
   for (int frame = 0; frame < 20; ++frame) {
     const uint32_t length = draw() % 2 ? draw() % 40 : sizeof(Position);
-    const uint64_t group = draw() % 4 ? 0 : Timekeeper::kGroup;
+    const uint64_t group = draw() % 4 ? 0 : ClockSync::kGroup;
     const uint32_t type = draw() % (static_cast<int>(Frame::Type::Left) + 1);
     const std::string header = to_wire(group) + to_wire(length) + to_wire(type);
     const std::string bytes = damaged(header, draw() % 4) + noise(length);
@@ -213,15 +213,15 @@ void fuzz_control_channel() {
 }
 
 void fuzz_diagnoses() {
-  std::vector<Witness> witnesses;
+  std::vector<PeerStatus> peers;
   for (int rank = 0; rank < 3; ++rank) {
     const std::string bytes = noise(sizeof(Position));
     std::string_view unread = bytes;
-    witnesses.push_back({rank, take<Position>(unread), rank == 0 || draw() % 2, noise(9)});
+    peers.push_back({rank, take<Position>(unread), rank == 0 || draw() % 2, noise(9)});
   }
-  const Signature call = witnesses[0].position->last;
-  find_mismatch(witnesses, call.number);
-  require(!explain_stalled_call(witnesses, 0, call, Seconds(1)).failure.ranks.empty(), "blame");
+  const Signature call = peers[0].position->last;
+  find_mismatch(peers, call.number);
+  require(!explain_stalled_call(peers, 0, call, Seconds(1)).failure.ranks.empty(), "blame");
 }
 
 }  // namespace

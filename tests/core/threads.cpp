@@ -46,16 +46,16 @@ struct SharedMemory final : Backend {
   SharedMemory(std::byte* memory, Group& group, const Layout& layout)
       : Backend(BackendId::Native),
         size(group.size()),
-        board(memory, group, layout, true),
-        courier(memory + Board::bytes_for(size), group, layout, nullptr, true) {}
+        shm(memory, group, layout, true),
+        p2p(memory + ShmSegment::bytes_for(size), group, layout, nullptr, true) {}
 
-  void run(const FlatCall& flat) override { board.run(Stage::of(flat, size), flat.call.signature); }
-  void flush() override { courier.flush(); }
-  void stop() override { courier.stop(); }
+  void run(const FlatCall& flat) override { shm.run(Stage::of(flat, size), flat.call.signature); }
+  void flush() override { p2p.flush(); }
+  void stop() override { p2p.stop(); }
 
   const int size;
-  BoardCollectives board;
-  Courier courier;
+  ShmCollectives shm;
+  P2pProgress p2p;
 };
 
 class Rank {
@@ -64,8 +64,8 @@ class Rank {
       : rank_(rank), size_(sockets.size()) {
     std::vector<int> ranks(size_);
     std::iota(ranks.begin(), ranks.end(), 0);
-    group_ =
-        std::make_shared<Group>(std::make_shared<Channel>(sockets), 0, ranks, rank, Seconds(300));
+    group_ = std::make_shared<Group>(std::make_shared<ControlMesh>(sockets), 0, ranks, rank,
+                                     Seconds(300));
     engine_ = std::make_shared<Engine>(group_);
     backend_ = std::make_shared<SharedMemory>(memory, *group_, Layout(std::vector<int>(size_)));
     engine_->adopt(backend_);
@@ -149,17 +149,17 @@ class Rank {
     require(!call.out || result == expected, name_in(kOpNames, op).c_str());
   }
 
-  // The courier's thread and a collective run at the same time.
+  // The p2p's thread and a collective run at the same time.
   void pass_round(size_t count, int salt) {
     const int next = (rank_ + 1) % size_, previous = (rank_ + size_ - 1) % size_;
     Tensor x = ramp(count, salt + rank_), out(count);
-    const auto batch = std::make_shared<Courier::Batch>();
+    const auto batch = std::make_shared<P2pProgress::Batch>();
     batch->push_back({false, own_() % 2 ? previous : Transfer::kAnyPeer, salt, buffer_of(out),
                       Flat::for_writing(buffer_of(out))});
     batch->push_back({true, next, salt, buffer_of(x), Flat::for_reading(buffer_of(x))});
-    backend_->courier.post(batch, true);
+    backend_->p2p.post(batch, true);
     collective(Op::AllReduce, 5, 0, salt);
-    backend_->courier.wait(*batch, std::nullopt);
+    backend_->p2p.wait(*batch, std::nullopt);
     require(out == ramp(count, salt + previous), "send and recv");
   }
 
@@ -180,7 +180,7 @@ void run_job(int size) {
       sockets[b][a] = pair[1];
     }
   }
-  const Mapping memory(std::nullopt, Board::bytes_for(size) + Mailbox::bytes_for(size));
+  const Mapping memory(std::nullopt, ShmSegment::bytes_for(size) + MatchingEngine::bytes_for(size));
   std::barrier together(size);
   std::vector<std::jthread> threads;
   for (int number = 0; number < size; ++number) {

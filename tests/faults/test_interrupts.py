@@ -125,7 +125,7 @@ def test_a_rank_exits_while_its_place_is_looked_up():
             def __del__(self, sleep=time.sleep):
                 sleep(0.2)
 
-        asked, mixcomm._tracing.call_sites.place_of = threading.Event(), slowly
+        asked, mixcomm._tracing.call_sites.call_site_of = threading.Event(), slowly
         time.last = SlowToGo()
         comm = mixcomm.init(timeout=2)
         if comm.rank == 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mixcomm.backends.registry import KINDS
+from mixcomm.backends import registry
 from tests.gpu.jobs import NCCLS, Job, Setup
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool, fork_ranks
@@ -53,7 +53,7 @@ def job(request, gpu_ranks):
         if not torch.cuda.device_count():
             pytest.skip("there is no GPU")
         if backend in NCCLS:
-            if reason := KINDS[backend].why_missing():
+            if reason := registry.BACKENDS[backend].why_missing():
                 pytest.skip(reason)
             size = min(size, torch.cuda.device_count())  # NCCL wants a GPU for each rank.
         setup = Setup(backend, None)

@@ -18,17 +18,17 @@ constexpr size_t kLargeOutputBytes = 8 << 20;
 }  // namespace
 
 // Bytes `at` to `at + width` of every part, as far as each part reaches.
-struct BoardCollectives::Piece {
+struct ShmCollectives::Piece {
   size_t at, width;
 
   size_t length(const Parts& parts, int rank) const { return parts[rank].piece(at, width).length; }
   size_t offset(const Parts& parts, int rank) const { return parts[rank].piece(at, width).offset; }
 };
 
-BoardCollectives::BoardCollectives(std::byte* memory, Group& group, const Layout& layout,
-                                   bool crowded)
+ShmCollectives::ShmCollectives(std::byte* memory, Group& group, const Layout& layout,
+                               bool oversubscribed)
     : group_(group),
-      board_(memory, group, layout, crowded),
+      shm_(memory, group, layout, oversubscribed),
       rank_(layout.local_rank(group.rank())),
       size_(layout.neighbours(group.rank()).size()),
       sources_(size_) {
@@ -37,16 +37,16 @@ BoardCollectives::BoardCollectives(std::byte* memory, Group& group, const Layout
   for (int i = 1; i < size_; ++i) peers_.push_back((rank_ + i) % size_);
 }
 
-void BoardCollectives::run(const Stage& stage, const Signature& signature) {
+void ShmCollectives::run(const Stage& stage, const Signature& signature) {
   stage_ = &stage;
   signature_ = &signature;
   out_ = stage.out;
   in_ = stage.in;
   past_cache_ = is_output_cold();
-  const uint64_t previous_call = board_.step();
+  const uint64_t previous_call = shm_.step();
   switch (stage_->op) {
     case Op::Barrier:
-      board_.open(Path::Slot, 0);
+      shm_.open(Path::Slot, 0);
       publish_and_await();
       break;
     case Op::AllReduce:
@@ -70,46 +70,46 @@ void BoardCollectives::run(const Stage& stage, const Signature& signature) {
   }
   copies_.flush();
   // A rank that only sends does not wait for the others, but it stays within one call of them.
-  board_.await(previous_call);
+  shm_.await(previous_call);
 }
 
 // For each piece: `fill(piece)`, publish, and on a rank that has an output, `drain(piece)`.
 // Even an empty call takes one step, in which the signatures are compared.
 template <class Fill, class Drain>
-void BoardCollectives::stream(size_t longest, Path path, Fill fill, Drain drain) {
+void ShmCollectives::stream(size_t longest, Path path, Fill fill, Drain drain) {
   size_t at = 0;
   do {
-    const Piece piece{at, std::min(board_.capacity(path), longest - at)};
-    board_.open(path, piece.width);
+    const Piece piece{at, std::min(shm_.capacity(path), longest - at)};
+    shm_.open(path, piece.width);
     fill(piece);
     publish();
-    if (stage_->has_output || path == Path::Lanes) board_.await(board_.step());
+    if (stage_->has_output || path == Path::Pairwise) shm_.await(shm_.step());
     if (stage_->has_output) drain(piece);
     at += piece.width;
   } while (at < longest);
 }
 
-void BoardCollectives::publish() {
+void ShmCollectives::publish() {
   copies_.flush();
-  board_.publish(*signature_);
+  shm_.publish(*signature_);
 }
 
-void BoardCollectives::publish_and_await() {
+void ShmCollectives::publish_and_await() {
   publish();
-  board_.await(board_.step());
+  shm_.await(shm_.step());
 }
 
-void BoardCollectives::broadcast() {
+void ShmCollectives::broadcast() {
   stream(
       whole_bytes(), Path::Slot,
       [&](Piece piece) {
         if (rank_ == root()) share(in_ + piece.at, piece.width);
       },
-      [&](Piece piece) { copy_out(out_ + piece.at, board_.from(root()), piece.width); });
+      [&](Piece piece) { copy_out(out_ + piece.at, shm_.from(root()), piece.width); });
 }
 
 // all_gather too: there every rank has an output.
-void BoardCollectives::gather() {
+void ShmCollectives::gather() {
   const Parts& parts = stage_->parts;
   stream(
       parts.longest(), path_to_all(),
@@ -121,41 +121,41 @@ void BoardCollectives::gather() {
           copy_out(out_ + piece.offset(parts, rank), from, piece.length(parts, rank));
         };
         take(rank_, in_ + piece.at);
-        for (int peer : peers_) take(peer, board_.from(peer));
+        for (int peer : peers_) take(peer, shm_.from(peer));
       });
 }
 
-void BoardCollectives::scatter() {
+void ShmCollectives::scatter() {
   const Parts& parts = stage_->parts;
   stream(
-      parts.longest(), Path::Lanes,
+      parts.longest(), Path::Pairwise,
       [&](Piece piece) {
         if (rank_ == root()) deal(parts, piece);
       },
       [&](Piece piece) {
-        const auto* from = rank_ == root() ? in_ + piece.offset(parts, rank_) : board_.from(root());
+        const auto* from = rank_ == root() ? in_ + piece.offset(parts, rank_) : shm_.from(root());
         copy_out(out_ + piece.at, from, piece.length(parts, rank_));
       });
 }
 
-void BoardCollectives::all_to_all() {
+void ShmCollectives::all_to_all() {
   const Parts &sent = stage_->parts, &received = stage_->received;
   stream(
-      stage_->uneven ? agree_on_counts() : sent.longest(), Path::Lanes,
+      stage_->uneven ? agree_on_counts() : sent.longest(), Path::Pairwise,
       [&](Piece piece) { deal(sent, piece); },
       [&](Piece piece) {
         const auto take = [&](int rank, const std::byte* from) {
           copy_out(out_ + piece.offset(received, rank), from, piece.length(received, rank));
         };
-        for (int peer : peers_) take(peer, board_.from(peer));
+        for (int peer : peers_) take(peer, shm_.from(peer));
         take(rank_, in_ + piece.offset(sent, rank_));
       });
 }
 
 // Each rank knows only its own counts. Returns the longest part that any rank sends.
-size_t BoardCollectives::agree_on_counts() {
-  board_.open(Path::Slot, 2 * size_ * sizeof(uint64_t));
-  auto* mine = reinterpret_cast<uint64_t*>(board_.to(rank_));
+size_t ShmCollectives::agree_on_counts() {
+  shm_.open(Path::Slot, 2 * size_ * sizeof(uint64_t));
+  auto* mine = reinterpret_cast<uint64_t*>(shm_.to(rank_));
   const size_t itemsize = signature_->dtype.size();
   for (int rank = 0; rank < size_; ++rank) {
     mine[rank] = stage_->parts[rank].length / itemsize;
@@ -166,7 +166,7 @@ size_t BoardCollectives::agree_on_counts() {
   std::vector<const uint64_t*> counts;
   uint64_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) {
-    counts.push_back(reinterpret_cast<const uint64_t*>(board_.from(rank)));
+    counts.push_back(reinterpret_cast<const uint64_t*>(shm_.from(rank)));
     longest = std::max(longest, *std::max_element(counts.back(), counts.back() + size_));
   }
   if (auto mismatch = find_count_mismatch(counts, world_ranks_, signature_->number)) {
@@ -176,10 +176,10 @@ size_t BoardCollectives::agree_on_counts() {
   return longest * itemsize;
 }
 
-void BoardCollectives::reduce_scatter() {
+void ShmCollectives::reduce_scatter() {
   const Parts& parts = stage_->parts;
   stream(
-      parts.longest(), Path::Lanes, [&](Piece piece) { deal(parts, piece); },
+      parts.longest(), Path::Pairwise, [&](Piece piece) { deal(parts, piece); },
       [&](Piece piece) {
         collect_sources(in_ + piece.offset(parts, rank_));
         reduce(piece.length(parts, rank_), out_ + piece.at);
@@ -187,7 +187,7 @@ void BoardCollectives::reduce_scatter() {
 }
 
 // Whoever wants the result reduces everything: the fewest steps, but the most reading.
-void BoardCollectives::reduce_whole() {
+void ShmCollectives::reduce_whole() {
   stream(
       whole_bytes(), path_to_all(),
       [&](Piece piece) {
@@ -199,62 +199,63 @@ void BoardCollectives::reduce_whole() {
       });
 }
 
-// Each rank reduces one part, and sends the result back in the lanes that brought the inputs.
-void BoardCollectives::reduce_by_parts() {
+// Each rank reduces one part, and sends the result back in the buffers that brought the inputs.
+void ShmCollectives::reduce_by_parts() {
   const Parts parts(whole_bytes(), size_);
-  const size_t capacity = board_.capacity(Path::Lanes);
+  const size_t capacity = shm_.capacity(Path::Pairwise);
   for (size_t at = 0; at < parts.longest(); at += capacity) {
     const Piece piece{at, std::min(capacity, parts.longest() - at)};
     const size_t offset = piece.offset(parts, rank_), length = piece.length(parts, rank_);
-    board_.open(Path::Lanes, piece.width);
+    shm_.open(Path::Pairwise, piece.width);
     deal(parts, piece);
     publish_and_await();
     collect_sources(in_ + offset);
 
-    board_.open(Path::Lanes, piece.width);
+    shm_.open(Path::Pairwise, piece.width);
     if (has_root()) {
-      reduce(length, rank_ == root() ? out_ + offset : board_.to(root()));
+      reduce(length, rank_ == root() ? out_ + offset : shm_.to(root()));
     } else {
-      reduce(length, out_ + offset, board_.to(peers_[0]));
+      reduce(length, out_ + offset, shm_.to(peers_[0]));
       for (int peer : std::span(peers_).subspan(1)) {
-        copies_.add(board_.to(peer), out_ + offset, length);
+        copies_.add(shm_.to(peer), out_ + offset, length);
       }
     }
     publish_and_await();
     if (!stage_->has_output) continue;
     for (int peer : peers_) {
-      copies_.add(out_ + piece.offset(parts, peer), board_.from(peer), piece.length(parts, peer));
+      copies_.add(out_ + piece.offset(parts, peer), shm_.from(peer), piece.length(parts, peer));
     }
   }
 }
 
-// For data that is the same for all readers. Two ranks that both send lose nothing by lanes.
-Board::Path BoardCollectives::path_to_all() const {
-  return size_ == 2 && !has_root() ? Path::Lanes : Path::Slot;
+// For data that is the same for all readers. Two ranks that both send lose nothing by going
+// pairwise.
+ShmSegment::Path ShmCollectives::path_to_all() const {
+  return size_ == 2 && !has_root() ? Path::Pairwise : Path::Slot;
 }
 
-void BoardCollectives::share(const std::byte* from, size_t bytes) {
-  if (!peers_.empty()) copy_in(board_.to(peers_[0]), from, bytes);
+void ShmCollectives::share(const std::byte* from, size_t bytes) {
+  if (!peers_.empty()) copy_in(shm_.to(peers_[0]), from, bytes);
 }
 
 // Writes each peer's piece of the input to it.
-void BoardCollectives::deal(const Parts& parts, Piece piece) {
+void ShmCollectives::deal(const Parts& parts, Piece piece) {
   for (int peer : peers_) {
-    copy_in(board_.to(peer), in_ + piece.offset(parts, peer), piece.length(parts, peer));
+    copy_in(shm_.to(peer), in_ + piece.offset(parts, peer), piece.length(parts, peer));
   }
 }
 
-void BoardCollectives::copy_in(std::byte* to, const std::byte* from, size_t bytes) {
+void ShmCollectives::copy_in(std::byte* to, const std::byte* from, size_t bytes) {
   const bool answered = !has_root() || (stage_->op == Op::Reduce && size_ > 2);
   answered ? copies_.add(to, from, bytes) : one_way_.write(to, from, bytes);
 }
 
-void BoardCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
+void ShmCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes) {
   has_root() ? copy_bytes(to, from, bytes, past_cache_) : copies_.add(to, from, bytes, past_cache_);
 }
 
 // Lines that have just been read as input are cheaper to write where they are.
-bool BoardCollectives::is_output_cold() const {
+bool ShmCollectives::is_output_cold() const {
   switch (stage_->op) {
     case Op::Scatter:
       return stage_->parts[rank_].length >= kLargeOutputBytes;
@@ -265,13 +266,13 @@ bool BoardCollectives::is_output_cold() const {
   }
 }
 
-void BoardCollectives::collect_sources(const std::byte* mine) {
-  for (int peer : peers_) sources_[peer] = board_.from(peer);
+void ShmCollectives::collect_sources(const std::byte* mine) {
+  for (int peer : peers_) sources_[peer] = shm_.from(peer);
   sources_[rank_] = mine;
 }
 
 // Always in rank order, so the bits depend neither on who reduces nor on the size.
-void BoardCollectives::reduce(size_t bytes, std::byte* to, std::byte* also_to) {
+void ShmCollectives::reduce(size_t bytes, std::byte* to, std::byte* also_to) {
   stage_->reducer({sources_.data(), size_, bytes, to, also_to});
 }
 

@@ -11,21 +11,21 @@ namespace mixcomm {
 
 // The collectives among the ranks of one host, which go by their local ranks here.
 //
-// A *part* is one rank's share of a tensor. Parts stream through the board a *piece* at a time,
+// A *part* is one rank's share of a tensor. Parts stream through the segment a *piece* at a time,
 // so that what one rank writes is still in the cache when another reads it.
-class BoardCollectives {
+class ShmCollectives {
  public:
-  BoardCollectives(std::byte* memory, Group& group, const Layout& layout, bool crowded);
+  ShmCollectives(std::byte* memory, Group& group, const Layout& layout, bool oversubscribed);
 
   // `signature` is that of the call which `stage` is, or is a part of.
   void run(const Stage& stage, const Signature& signature);
   // A rank that only sent has not yet seen that the others made the same call.
-  bool last_call_confirmed() const { return board_.all_verified(); }
-  void confirm_last_call() { board_.await(board_.step()); }
+  bool last_call_confirmed() const { return shm_.all_verified(); }
+  void confirm_last_call() { shm_.await(shm_.step()); }
 
  private:
   struct Piece;
-  using Path = Board::Path;
+  using Path = ShmSegment::Path;
 
   template <class Fill, class Drain>
   void stream(size_t longest, Path path, Fill fill, Drain drain);
@@ -55,7 +55,7 @@ class BoardCollectives {
   bool has_root() const { return root() != Signature::kNoRoot; }
 
   Group& group_;
-  Board board_;
+  ShmSegment shm_;
   const int rank_;
   const int size_;
   std::vector<int> world_ranks_;

@@ -16,13 +16,13 @@ namespace mixcomm {
 // What precedes each packet between two ranks.
 struct Envelope {
   enum class Kind : uint32_t {
-    Whole,   // a short message, with its data
-    Offer,   // announces a long one
-    Accept,  // the answer to offer `id`, once a receive matches it
-    Data,    // the next bytes of the oldest accepted message
+    Eager,  // a short message, with its data
+    Rts,    // announces a long one
+    Cts,    // the answer to offer `id`, once a receive matches it
+    Data,   // the next bytes of the oldest accepted message
   };
-  // Four packets of this size fit a Pipe, so that writer and reader work at the same time.
-  static constexpr size_t kLongestWhole = (32 << 10) - kCacheLine;
+  // Four packets of this size fit a RingBuffer, so that writer and reader work at the same time.
+  static constexpr size_t kEagerLimit = (32 << 10) - kCacheLine;
 
   Kind kind;
   uint32_t payload_bytes = 0;
@@ -34,16 +34,16 @@ struct Envelope {
   // Whether it can head a packet of `bytes` from another host.
   bool is_sound(uint64_t bytes) const {
     if (kind > Kind::Data || payload_bytes != bytes) return false;
-    if (kind == Kind::Whole) return bytes <= kLongestWhole && bytes == count * dtype.size();
+    if (kind == Kind::Eager) return bytes <= kEagerLimit && bytes == count * dtype.size();
     return kind == Kind::Data || bytes == 0;
   }
 };
 
 // One end of a one-way ring of packets in shared memory. Neither end ever blocks.
-class Pipe {
+class RingBuffer {
  public:
   static constexpr size_t kBytes = 128 << 10;
-  static constexpr size_t kMaxPayload = Envelope::kLongestWhole;
+  static constexpr size_t kMaxPayload = Envelope::kEagerLimit;
 
   struct Cursors {
     alignas(kApart) std::atomic<uint64_t> written;
@@ -51,7 +51,7 @@ class Pipe {
     std::atomic<uint64_t> messages_matched;
   };
 
-  Pipe(Cursors& cursors, std::byte* ring) : cursors_(&cursors), ring_(ring) {}
+  RingBuffer(Cursors& cursors, std::byte* ring) : cursors_(&cursors), ring_(ring) {}
 
   bool try_write(const Envelope& envelope, const std::byte* payload) {
     const uint64_t end = position_ + packet_bytes(envelope);

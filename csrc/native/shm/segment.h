@@ -20,22 +20,22 @@ namespace mixcomm {
 //
 // Publishing a step also says "I have finished reading the one before", so memory is reused with
 // no acknowledgement, and a call needs no closing barrier.
-class Board {
+class ShmSegment {
  public:
   enum class Path {
     // A rank writes once, into a slot that all may read. It need not await the step.
     Slot,
-    // It writes to each peer apart, and must await the step. A pair's two lanes change direction
+    // It writes to each peer apart, and must await the step. A pair's two buffers change direction
     // every time, so that a rank writes into the cache lines that it has just read, and so owns.
     // That is twice as fast as a slot between cores with one L3 cache, and three times without.
-    Lanes,
+    Pairwise,
   };
 
   static size_t bytes_for(int ranks);
-  Board(std::byte* memory, Group& group, const Layout& layout, bool crowded);
+  ShmSegment(std::byte* memory, Group& group, const Layout& layout, bool oversubscribed);
 
   // The most that one step can carry from one rank to another.
-  size_t capacity(Path path) const { return path == Path::Slot ? kSlotBytes : lane_bytes_; }
+  size_t capacity(Path path) const { return path == Path::Slot ? kSlotBytes : pair_bytes_; }
 
   // Begins a step, once its memory is free. All ranks give the same arguments.
   void open(Path path, size_t bytes) {
@@ -44,7 +44,7 @@ class Board {
     path_ = path;
     bytes_ = bytes;
     in_header_ = bytes * (path == Path::Slot ? 1 : size_ - 1) <= kInlineBytes;
-    if (path == Path::Lanes && !in_header_) flipped_ = !flipped_;
+    if (path == Path::Pairwise && !in_header_) flipped_ = !flipped_;
   }
 
   // Where this step's data goes. What was read stays put until this rank writes or publishes.
@@ -53,10 +53,10 @@ class Board {
 
   void publish(const Signature& signature) {
     signatures_[step_ % kHeaders] = signature;
-    Header& mine = header(rank_, step_);
+    StepHeader& mine = header(rank_, step_);
     mine.signature = signature;
     mine.step.store(step_, std::memory_order_release);
-    desks_[rank_].bell.ring();
+    ranks_[rank_].bell.ring();
   }
 
   // Waits until every rank has published `step`, under the same signature as ours.
@@ -76,37 +76,40 @@ class Board {
   // The smallest messages share a cache line with their flag, which saves a second miss.
   static constexpr size_t kInlineBytes = kCacheLine - sizeof(uint64_t) - sizeof(Signature);
 
-  struct alignas(kApart) Header {
+  struct alignas(kApart) StepHeader {
     std::atomic<uint64_t> step;
     Signature signature;
     std::byte payload[kInlineBytes];
   };
-  struct Desk {
-    Header headers[kHeaders];
+  struct RankHeader {
+    StepHeader headers[kHeaders];
     alignas(kApart) Doorbell bell;
   };
 
-  static size_t lane_bytes_for(int ranks);
-  Header& header(int rank, uint64_t step) const { return desks_[rank].headers[step % kHeaders]; }
+  static size_t pair_bytes_for(int ranks);
+  StepHeader& header(int rank, uint64_t step) const {
+    return ranks_[rank].headers[step % kHeaders];
+  }
   void verify(uint64_t step);
 
   std::byte* place(int writer, int reader) const {
     if (in_header_) {
-      const int lane = path_ == Path::Slot ? 0 : reader - (reader > writer);
-      return header(writer, step_).payload + lane * bytes_;
+      const int index = path_ == Path::Slot ? 0 : reader - (reader > writer);
+      return header(writer, step_).payload + index * bytes_;
     }
     if (path_ == Path::Slot) return slots_ + (writer * kSlots + step_ % kSlots) * kSlotBytes;
-    return lanes_ + (flipped_ ? reader * size_ + writer : writer * size_ + reader) * lane_bytes_;
+    return pair_buffers_ +
+           (flipped_ ? reader * size_ + writer : writer * size_ + reader) * pair_bytes_;
   }
 
   Group& group_;
   const int rank_;
   const int size_;
-  const bool crowded_;
-  const size_t lane_bytes_;
-  Desk* const desks_;
+  const bool oversubscribed_;
+  const size_t pair_bytes_;
+  RankHeader* const ranks_;
   std::byte* const slots_;
-  std::byte* const lanes_;
+  std::byte* const pair_buffers_;
 
   uint64_t step_ = 0;
   Path path_ = Path::Slot;

@@ -6,20 +6,20 @@
 namespace mixcomm {
 namespace {
 
-// A busy link leaves no naps in which to look for signals. Looking takes the GIL.
+// A busy link leaves no sleeps in which to look for signals. Looking takes the GIL.
 constexpr Seconds kSignalsEvery{0.2};
 
 }  // namespace
 
-NetworkCollectives::NetworkCollectives(Group& group, const Layout& layout, BoardCollectives& board,
-                                       Switchboard& switchboard)
+TcpCollectives::TcpCollectives(Group& group, const Layout& layout, ShmCollectives& shm,
+                               TcpConnector& connector)
     : group_(group),
-      board_(board),
-      switchboard_(switchboard),
+      shm_(shm),
+      connector_(connector),
       schedule_(layout, group.rank(), *this),
       peers_(group.size()) {}
 
-void NetworkCollectives::run(const FlatCall& flat) {
+void TcpCollectives::run(const FlatCall& flat) {
   call_ = &flat.call;
   signature_ = &flat.call.signature;
   signals_checked_ = Clock::now();
@@ -27,12 +27,12 @@ void NetworkCollectives::run(const FlatCall& flat) {
   signature_->reduction == Reduction::Avg ? average(call) : schedule_.run(call);
 }
 
-void NetworkCollectives::close() {
+void TcpCollectives::close() {
   peers_.clear();
   scratch_ = std::vector<std::byte>();
 }
 
-void NetworkCollectives::average(Stage call) {
+void TcpCollectives::average(Stage call) {
   const Scalar scalar = signature_->dtype.scalar();
   const auto divide = [by_count = call.reducer](std::byte* to, const std::byte* from, size_t bytes,
                                                 double divisor) {
@@ -53,11 +53,11 @@ void NetworkCollectives::average(Stage call) {
   if (call.has_output) divide(call.out, call.out, call_->out->bytes(), divisor);
 }
 
-void NetworkCollectives::exchange(std::span<const Send> sends, std::span<const Receive> receives) {
+void TcpCollectives::exchange(std::span<const Send> sends, std::span<const Receive> receives) {
   for (const Send& send : sends) sends_.push_back(&send);
   for (const Receive& receive : receives) receives_.push_back(&receive);
   // It is the number of flows that fills a link, whichever peers they lead to.
-  const int width = sends.empty() ? 1 : (switchboard_.streams() - 1) / sends.size() + 1;
+  const int width = sends.empty() ? 1 : (connector_.streams() - 1) / sends.size() + 1;
   for (;;) {
     poller_.clear();
     std::erase_if(sends_, [&](const Send* send) { return advance(*send, width); });
@@ -68,37 +68,38 @@ void NetworkCollectives::exchange(std::span<const Send> sends, std::span<const R
 }
 
 // Returns whether the message is done. If not, the poller is told what it waits for.
-bool NetworkCollectives::advance(const Send& send, int width) {
+bool TcpCollectives::advance(const Send& send, int width) {
   Peer& to = peer(send.peer);
   if (!to.sending) {
     to.sending = &send;
-    to.link->send(std::bit_cast<Chunk::Label>(*signature_), send.data, send.bytes, width);
+    to.connection->send(std::bit_cast<Chunk::Label>(*signature_), send.data, send.bytes, width);
   }
   if (to.sending != &send) return false;
-  if (to.link->push()) to.sending = nullptr;
-  to.link->watch_sending(poller_);
+  if (to.connection->push()) to.sending = nullptr;
+  to.connection->watch_sending(poller_);
   return !to.sending;
 }
 
-bool NetworkCollectives::advance(const Receive& receive) {
+bool TcpCollectives::advance(const Receive& receive) {
   Peer& from = peer(receive.peer);
-  Link& link = *from.link;
+  StripedConnection& connection = *from.connection;
   if (!from.receiving) from.receiving = &receive;
   if (from.receiving != &receive) return false;
-  if (const Chunk* head = link.is_receiving() ? nullptr : link.peek()) {
+  if (const Chunk* head = connection.is_receiving() ? nullptr : connection.peek()) {
     verify(*head, receive);
-    link.receive(receive.data, receive.reducer, receive.mine);
+    connection.receive(receive.data, receive.reducer, receive.mine);
   }
-  if (link.is_receiving() && link.pull()) {
+  if (connection.is_receiving() && connection.pull()) {
     from.receiving = nullptr;
     return true;
   }
-  if (!link.is_receiving() && link.has_ended()) switchboard_.raise_break(receive.peer, 0);
-  link.watch_receiving(poller_);
+  if (!connection.is_receiving() && connection.has_ended())
+    connector_.raise_disconnect(receive.peer, 0);
+  connection.watch_receiving(poller_);
   return false;
 }
 
-void NetworkCollectives::verify(const Chunk& head, const Receive& receive) {
+void TcpCollectives::verify(const Chunk& head, const Receive& receive) {
   const auto theirs = std::bit_cast<Signature>(head.label);
   if (theirs != *signature_) group_.raise_mismatch(*signature_, theirs);
   if (head.total == receive.bytes) return;
@@ -113,7 +114,7 @@ void NetworkCollectives::verify(const Chunk& head, const Receive& receive) {
   group_.raise();
 }
 
-void NetworkCollectives::await_sockets() {
+void TcpCollectives::await_sockets() {
   const auto start = Clock::now();
   if (start - signals_checked_ > kSignalsEvery) {
     group_.check();
@@ -126,31 +127,32 @@ void NetworkCollectives::await_sockets() {
     poller_.look();
     return;
   }
-  // As if crowded: the kernel needs a core too, for the network.
+  // As if oversubscribed: the kernel needs a core too, for the network.
   wait_until([&] { return poller_.look(); }, poller_, true, [&] { group_.check(); });
 }
 
-NetworkCollectives::Peer& NetworkCollectives::peer(int rank) {
+TcpCollectives::Peer& TcpCollectives::peer(int rank) {
   Peer& peer = peers_[rank];
-  if (!peer.link) {
-    peer.link.emplace(switchboard_, rank, Switchboard::Purpose::Collectives, group_.rank() > rank);
+  if (!peer.connection) {
+    peer.connection.emplace(connector_, rank, TcpConnector::Purpose::Collectives,
+                            group_.rank() > rank);
   }
   return peer;
 }
 
-void NetworkCollectives::copy(std::byte* to, const std::byte* from, size_t bytes) {
+void TcpCollectives::copy(std::byte* to, const std::byte* from, size_t bytes) {
   copy_bytes(to, from, bytes);
 }
 
-void NetworkCollectives::clear(std::byte* to, size_t bytes) { std::fill_n(to, bytes, std::byte{}); }
+void TcpCollectives::clear(std::byte* to, size_t bytes) { std::fill_n(to, bytes, std::byte{}); }
 
-void NetworkCollectives::combine(Reducer reducer, std::byte* to, const std::byte* first,
-                                 const std::byte* second, size_t bytes) {
+void TcpCollectives::combine(Reducer reducer, std::byte* to, const std::byte* first,
+                             const std::byte* second, size_t bytes) {
   const std::byte* sources[] = {first, second};
   reducer({sources, 2, bytes, to});
 }
 
-std::byte* NetworkCollectives::scratch(size_t bytes) {
+std::byte* TcpCollectives::scratch(size_t bytes) {
   if (scratch_.size() < bytes) scratch_ = std::vector<std::byte>(bytes);
   return scratch_.data();
 }

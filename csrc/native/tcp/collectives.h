@@ -9,25 +9,25 @@
 
 namespace mixcomm {
 
-// Carries out a Schedule on the calling thread: over TCP between hosts, on the board within one.
-class NetworkCollectives final : Steps {
+// Carries out a Schedule on the calling thread: over TCP between hosts, in shared memory within
+// one.
+class TcpCollectives final : Steps {
  public:
-  NetworkCollectives(Group& group, const Layout& layout, BoardCollectives& board,
-                     Switchboard& switchboard);
+  TcpCollectives(Group& group, const Layout& layout, ShmCollectives& shm, TcpConnector& connector);
 
   void run(const FlatCall& flat);
   void close();
 
  private:
   struct Peer {
-    std::optional<Link> link;
-    // The messages of this step that have the link.
+    std::optional<StripedConnection> connection;
+    // The messages of this step that have the connection.
     const Send* sending = nullptr;
     const Receive* receiving = nullptr;
   };
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) override;
-  void within_host(const Stage& stage) override { board_.run(stage, *signature_); }
+  void within_host(const Stage& stage) override { shm_.run(stage, *signature_); }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override;
   void clear(std::byte* to, size_t bytes) override;
   void combine(Reducer reducer, std::byte* to, const std::byte* first, const std::byte* second,
@@ -42,8 +42,8 @@ class NetworkCollectives final : Steps {
   Peer& peer(int rank);
 
   Group& group_;
-  BoardCollectives& board_;
-  Switchboard& switchboard_;
+  ShmCollectives& shm_;
+  TcpConnector& connector_;
   Schedule schedule_;
   std::vector<Peer> peers_;
   std::vector<const Send*> sends_;

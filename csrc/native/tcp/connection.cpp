@@ -43,37 +43,38 @@ std::byte* staging() {
 
 }  // namespace
 
-Link::Link(Switchboard& switchboard, int peer, Switchboard::Purpose purpose, bool dials)
-    : switchboard_(switchboard),
+StripedConnection::StripedConnection(TcpConnector& connector, int peer,
+                                     TcpConnector::Purpose purpose, bool connects)
+    : connector_(connector),
       peer_(peer),
       purpose_(purpose),
-      dials_(dials),
-      streams_(switchboard.streams()) {}
+      connects_(connects),
+      streams_(connector.streams()) {}
 
-bool Link::open(Stream& stream, bool urgent) {
+bool StripedConnection::open(Stream& stream, bool urgent) {
   if (stream.open || stream.ended) return !stream.ended;
   if (!stream.socket) {
-    stream.socket = dials_ ? switchboard_.dial(peer_)
-                           : switchboard_.answer(peer_, purpose_, index(stream), urgent);
+    stream.socket = connects_ ? connector_.connect_to(peer_)
+                              : connector_.accept_from(peer_, purpose_, index(stream), urgent);
   }
   if (!stream.socket || !stream.writable) return false;
-  if (dials_) {
-    const Switchboard::Hello hello = switchboard_.hello(peer_, purpose_, index(stream));
+  if (connects_) {
+    const TcpConnector::Hello hello = connector_.hello(peer_, purpose_, index(stream));
     if (::send(stream.socket.get(), &hello, sizeof hello, MSG_NOSIGNAL) < 0) {
       stream.writable = false;
       if (would_block()) return false;
       // The peer may have finished without this stream.
-      switchboard_.explain_break(peer_, errno);
+      connector_.diagnose_disconnect(peer_, errno);
       stream.ended = true;
       return false;
     }
   }
-  ++switchboard_.traffic(index(stream)).sockets;
+  ++connector_.traffic(index(stream)).sockets;
   ++moved_;
   return stream.open = true;
 }
 
-void Link::watch(Stream& stream, short events, Poller& poller) {
+void StripedConnection::watch(Stream& stream, short events, Poller& poller) {
   if (stream.ended) return;
   if (!stream.socket) return poller.expect_more();
   const bool writes = events == POLLOUT || !stream.open;
@@ -81,19 +82,20 @@ void Link::watch(Stream& stream, short events, Poller& poller) {
              writes ? stream.writable : stream.readable);
 }
 
-void Link::send(const Chunk::Label& label, const std::byte* data, size_t bytes, int width) {
+void StripedConnection::send(const Chunk::Label& label, const std::byte* data, size_t bytes,
+                             int width) {
   if (bytes < kStripedBytes) width = 1;
   outgoing_ = {{label, bytes, 0, width == 1 ? bytes : 0, sent_++, static_cast<uint32_t>(width)},
                data};
   if (streams_[0].open) streams_[0].writable = true;
 }
 
-bool Link::push() {
+bool StripedConnection::push() {
   if (!outgoing_) return true;
   Outgoing& message = *outgoing_;
   Stream& first = streams_[0];
   if (!message.announced) {
-    if (!open(first) && first.ended) switchboard_.raise_break(peer_, 0);
+    if (!open(first) && first.ended) connector_.raise_disconnect(peer_, 0);
     if (!first.open) return false;
     message.announced = true;
     message.dealt = message.head.length;
@@ -112,7 +114,7 @@ bool Link::push() {
 }
 
 // Returns whether the stream keeps up, or took the last chunk.
-bool Link::deal(Stream& stream) {
+bool StripedConnection::deal(Stream& stream) {
   Outgoing& message = *outgoing_;
   stream.header = message.head;
   stream.header.offset = message.dealt;
@@ -130,7 +132,7 @@ bool Link::deal(Stream& stream) {
   return keeps_up || message.dealt == message.head.total;
 }
 
-void Link::write(Stream& stream) {
+void StripedConnection::write(Stream& stream) {
   const Chunk& header = stream.header;
   const size_t of_data = std::min<size_t>(stream.unsent, header.length);
   const size_t of_header = stream.unsent - of_data;
@@ -142,13 +144,13 @@ void Link::write(Stream& stream) {
   message.msg_iovlen = 2;
   const ssize_t sent = sendmsg(stream.socket.get(), &message, MSG_NOSIGNAL);
   stream.writable = sent == static_cast<ssize_t>(stream.unsent);
-  if (sent < 0) return would_block() ? void() : switchboard_.raise_break(peer_, errno);
+  if (sent < 0) return would_block() ? void() : connector_.raise_disconnect(peer_, errno);
   stream.unsent -= sent;
   moved_ += sent;
-  switchboard_.traffic(index(stream)).sent.fetch_add(sent, std::memory_order_relaxed);
+  connector_.traffic(index(stream)).sent.fetch_add(sent, std::memory_order_relaxed);
 }
 
-bool Link::is_delivered() const {
+bool StripedConnection::is_delivered() const {
   return std::ranges::all_of(streams_, [](const Stream& stream) {
     int unacknowledged = 0;
     if (stream.open) ioctl(stream.socket.get(), SIOCOUTQ, &unacknowledged);
@@ -156,7 +158,7 @@ bool Link::is_delivered() const {
   });
 }
 
-void Link::watch_sending(Poller& poller) {
+void StripedConnection::watch_sending(Poller& poller) {
   if (!outgoing_) return;
   const bool more = outgoing_->dealt < outgoing_->head.total || !outgoing_->announced;
   for (Stream& stream :
@@ -165,19 +167,19 @@ void Link::watch_sending(Poller& poller) {
   }
 }
 
-const Chunk* Link::peek() {
+const Chunk* StripedConnection::peek() {
   Stream& first = streams_[0];
   if (!read_header(first)) return nullptr;
-  if (!first.chunk->is_head(received_, streams_.size())) switchboard_.raise_break(peer_, EPROTO);
+  if (!first.chunk->is_head(received_, streams_.size())) connector_.raise_disconnect(peer_, EPROTO);
   return &*first.chunk;
 }
 
-void Link::receive(std::byte* to, Reducer reducer, const std::byte* mine) {
+void StripedConnection::receive(std::byte* to, Reducer reducer, const std::byte* mine) {
   const Chunk& head = *streams_[0].chunk;
   incoming_ = {head, to, reducer, mine, head.total, head.total};
 }
 
-bool Link::pull() {
+bool StripedConnection::pull() {
   if (!incoming_) return true;
   bool can_go_on = false;
   for (Stream& stream : std::span(streams_).first(incoming_->head.width)) {
@@ -186,24 +188,24 @@ bool Link::pull() {
       if (!read_header(stream) || !is_current(stream)) break;
       read_data(stream);
     } while (!stream.chunk && stream.buffered() >= sizeof(Chunk));
-    if (stream.ended && stream.chunk && stream.counted) switchboard_.raise_break(peer_, 0);
+    if (stream.ended && stream.chunk && stream.counted) connector_.raise_disconnect(peer_, 0);
     can_go_on |= !stream.ended;
   }
-  if (incoming_->missing > 0 && !can_go_on) switchboard_.raise_break(peer_, 0);
+  if (incoming_->missing > 0 && !can_go_on) connector_.raise_disconnect(peer_, 0);
   if (incoming_->missing > 0) return false;
   incoming_.reset();
   ++received_;
   return true;
 }
 
-void Link::watch_receiving(Poller& poller) {
+void StripedConnection::watch_receiving(Poller& poller) {
   for (Stream& stream : std::span(streams_).first(incoming_ ? incoming_->head.width : 1)) {
     // A stream that has reached the next message must wait for it.
     if (!stream.chunk || stream.counted) watch(stream, POLLIN, poller);
   }
 }
 
-bool Link::read_header(Stream& stream) {
+bool StripedConnection::read_header(Stream& stream) {
   if (stream.chunk) return true;
   if (stream.buffered() < sizeof(Chunk)) {
     if (!open(stream)) return false;
@@ -220,17 +222,17 @@ bool Link::read_header(Stream& stream) {
   return true;
 }
 
-bool Link::is_current(Stream& stream) {
+bool StripedConnection::is_current(Stream& stream) {
   if (stream.counted) return true;
   if (stream.chunk->message != received_) return false;
   if (!stream.chunk->fits(incoming_->head.total, incoming_->unannounced)) {
-    switchboard_.raise_break(peer_, EPROTO);
+    connector_.raise_disconnect(peer_, EPROTO);
   }
   incoming_->unannounced -= stream.chunk->length;
   return stream.counted = true;
 }
 
-void Link::read_data(Stream& stream) {
+void StripedConnection::read_data(Stream& stream) {
   Chunk& chunk = *stream.chunk;
   std::byte* inbox = stream.inbox.get();
   stream.inbox_begin += place(stream, inbox + stream.inbox_begin, stream.buffered());
@@ -252,7 +254,7 @@ void Link::read_data(Stream& stream) {
 }
 
 // Puts the chunk's next bytes where they belong. Returns how many it has used.
-size_t Link::place(Stream& stream, const std::byte* from, size_t bytes) {
+size_t StripedConnection::place(Stream& stream, const std::byte* from, size_t bytes) {
   Chunk& chunk = *stream.chunk;
   Incoming& message = *incoming_;
   if (bytes >= chunk.length) {
@@ -273,17 +275,17 @@ size_t Link::place(Stream& stream, const std::byte* from, size_t bytes) {
   return bytes;
 }
 
-size_t Link::read(Stream& stream, std::byte* to, size_t bytes) {
+size_t StripedConnection::read(Stream& stream, std::byte* to, size_t bytes) {
   if (!stream.readable || stream.ended) return 0;
   const ssize_t got = recv(stream.socket.get(), to, bytes, 0);
   stream.readable = got == static_cast<ssize_t>(bytes);
   if (got > 0) {
     moved_ += got;
-    switchboard_.traffic(index(stream)).received.fetch_add(got, std::memory_order_relaxed);
+    connector_.traffic(index(stream)).received.fetch_add(got, std::memory_order_relaxed);
     return got;
   }
   if (got < 0 && would_block()) return 0;
-  if (got < 0) switchboard_.explain_break(peer_, errno);
+  if (got < 0) connector_.diagnose_disconnect(peer_, errno);
   stream.ended = true;
   return 0;
 }

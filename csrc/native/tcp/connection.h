@@ -15,10 +15,11 @@ namespace mixcomm {
 //
 // A message's *head* takes the first stream, with all of a short message. The chunks of a long
 // one go to whichever streams have room, and say where they belong.
-class Link {
+class StripedConnection {
  public:
-  // One end `dials` the streams, and the other answers.
-  Link(Switchboard& switchboard, int peer, Switchboard::Purpose purpose, bool dials);
+  // One end `connects` the streams, and the other answers.
+  StripedConnection(TcpConnector& connector, int peer, TcpConnector::Purpose purpose,
+                    bool connects);
 
   // Begins a message, on at most `width` streams.
   void send(const Chunk::Label& label, const std::byte* data, size_t bytes, int width);
@@ -36,7 +37,7 @@ class Link {
   bool is_receiving() const { return incoming_.has_value(); }
   // Whether the peer has closed the link after its last message.
   bool has_ended() const { return streams_[0].ended && !streams_[0].chunk; }
-  bool was_dialled() { return open(streams_[0], true) || streams_[0].ended; }
+  bool was_connected() { return open(streams_[0], true) || streams_[0].ended; }
 
   // Adds what `push`, or what `peek` and `pull`, are waiting for.
   void watch_sending(Poller& poller);
@@ -86,10 +87,10 @@ class Link {
   size_t place(Stream& stream, const std::byte* from, size_t bytes);
   size_t read(Stream& stream, std::byte* to, size_t bytes);
 
-  Switchboard& switchboard_;
+  TcpConnector& connector_;
   const int peer_;
-  const Switchboard::Purpose purpose_;
-  const bool dials_;
+  const TcpConnector::Purpose purpose_;
+  const bool connects_;
   std::vector<Stream> streams_;
   std::optional<Outgoing> outgoing_;
   std::optional<Incoming> incoming_;

@@ -11,7 +11,7 @@ namespace mixcomm {
 namespace {
 
 // Callers that have proved nothing yet. Beyond this many, the oldest is dropped.
-constexpr size_t kMostStrangers = 64;
+constexpr size_t kMostPending = 64;
 constexpr Seconds kLookEvery{50e-6};
 // How long the control channel gets to say that a peer has died or is closing.
 constexpr Seconds kExplanationTime{0.5};
@@ -59,7 +59,7 @@ std::unique_ptr<addrinfo, void (*)(addrinfo*)> resolve(const std::string& ip, in
 }
 
 // In constant time.
-bool same(const Switchboard::Token& a, const Switchboard::Token& b) {
+bool same(const TcpConnector::Token& a, const TcpConnector::Token& b) {
   unsigned difference = 0;
   for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
   return difference == 0;
@@ -67,8 +67,8 @@ bool same(const Switchboard::Token& a, const Switchboard::Token& b) {
 
 }  // namespace
 
-Switchboard::Switchboard(Group& group, const std::vector<int>& listeners,
-                         std::vector<Address> addresses, int streams)
+TcpConnector::TcpConnector(Group& group, const std::vector<int>& listeners,
+                           std::vector<Address> addresses, int streams)
     : group_(group), addresses_(std::move(addresses)), traffic_(streams) {
   for (int fd : listeners) {
     const Descriptor& listener = listeners_.emplace_back(Descriptor::duplicate(fd));
@@ -78,7 +78,7 @@ Switchboard::Switchboard(Group& group, const std::vector<int>& listeners,
   }
 }
 
-Descriptor Switchboard::dial(int peer) {
+Descriptor TcpConnector::connect_to(int peer) {
   const Address& address = addresses_[peer];
   const auto target = resolve(address.ip, address.port), source = resolve(address.source_ip, 0);
   Descriptor socket(::socket(target->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
@@ -87,67 +87,68 @@ Descriptor Switchboard::dial(int peer) {
   set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
   if (bind(socket.get(), source->ai_addr, source->ai_addrlen) != 0) throw_socket_error();
   if (connect(socket.get(), target->ai_addr, target->ai_addrlen) != 0 && errno != EINPROGRESS) {
-    raise_break(peer, errno);
+    raise_disconnect(peer, errno);
   }
   return socket;
 }
 
-Switchboard::Hello Switchboard::hello(int peer, Purpose purpose, int stream) const {
+TcpConnector::Hello TcpConnector::hello(int peer, Purpose purpose, int stream) const {
   return {addresses_[peer].token, group_.rank(), purpose, static_cast<uint16_t>(stream)};
 }
 
-Descriptor Switchboard::answer(int peer, Purpose purpose, int stream, bool urgent) {
+Descriptor TcpConnector::accept_from(int peer, Purpose purpose, int stream, bool urgent) {
   std::lock_guard lock(mutex_);
   if (urgent || Clock::now() - last_look_ >= kLookEvery) {
-    accept_callers();
+    accept_pending();
     last_look_ = Clock::now();
   }
-  const auto found = answered_.find({peer, purpose, stream});
-  return found == answered_.end() ? Descriptor() : std::move(found->second);
+  const auto found = accepted_.find({peer, purpose, stream});
+  return found == accepted_.end() ? Descriptor() : std::move(found->second);
 }
 
-void Switchboard::close() {
+void TcpConnector::close() {
   std::lock_guard lock(mutex_);
   listeners_.clear();
-  strangers_.clear();
-  answered_.clear();
+  pending_.clear();
+  accepted_.clear();
 }
 
-void Switchboard::accept_callers() {
-  std::erase_if(strangers_, [&](Stranger& stranger) { return hear(stranger); });
+void TcpConnector::accept_pending() {
+  std::erase_if(pending_, [&](PendingConnection& connection) { return read_hello(connection); });
   for (const Descriptor& listener : listeners_) {
     // Bounded, so that a flood of callers cannot keep this rank here.
-    for (size_t i = 0; i < kMostStrangers; ++i) {
-      Stranger caller{
+    for (size_t i = 0; i < kMostPending; ++i) {
+      PendingConnection caller{
           Descriptor(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC))};
       if (!caller.socket) {
         if (errno != EMFILE && errno != ENFILE) break;
-        if (strangers_.empty()) throw_socket_error();
-        strangers_.pop_front();
-      } else if (!hear(caller)) {
-        if (strangers_.size() == kMostStrangers) strangers_.pop_front();
-        strangers_.push_back(std::move(caller));
+        if (pending_.empty()) throw_socket_error();
+        pending_.pop_front();
+      } else if (!read_hello(caller)) {
+        if (pending_.size() == kMostPending) pending_.pop_front();
+        pending_.push_back(std::move(caller));
       }
     }
   }
 }
 
 // Returns whether it has been dealt with: given a slot, or found to be none of ours.
-bool Switchboard::hear(Stranger& stranger) {
-  Hello& hello = stranger.hello;
-  const ssize_t got = recv(stranger.socket.get(), reinterpret_cast<char*>(&hello) + stranger.heard,
-                           sizeof hello - stranger.heard, 0);
+bool TcpConnector::read_hello(PendingConnection& connection) {
+  Hello& hello = connection.hello;
+  const ssize_t got =
+      recv(connection.socket.get(), reinterpret_cast<char*>(&hello) + connection.heard,
+           sizeof hello - connection.heard, 0);
   if (got <= 0) return got == 0 || (errno != EAGAIN && errno != EINTR);
-  if ((stranger.heard += got) < sizeof hello) return false;
+  if ((connection.heard += got) < sizeof hello) return false;
   if (same(hello.token, addresses_[group_.rank()].token) && hello.rank >= 0 &&
       hello.rank < group_.size() && hello.purpose <= Purpose::Messages &&
       hello.stream < streams()) {
-    answered_.try_emplace({hello.rank, hello.purpose, hello.stream}, std::move(stranger.socket));
+    accepted_.try_emplace({hello.rank, hello.purpose, hello.stream}, std::move(connection.socket));
   }
   return true;
 }
 
-void Switchboard::explain_break(int peer, int error) {
+void TcpConnector::diagnose_disconnect(int peer, int error) {
   for (const auto start = Clock::now(); Clock::now() - start < kExplanationTime;) {
     group_.check();
     if (group_.presence(peer) != Group::Presence::Here) return;
@@ -165,8 +166,8 @@ void Switchboard::explain_break(int peer, int error) {
   group_.raise();
 }
 
-void Switchboard::raise_break(int peer, int error) {
-  explain_break(peer, error);
+void TcpConnector::raise_disconnect(int peer, int error) {
+  diagnose_disconnect(peer, error);
   const std::vector<int> gone = {group_.world_ranks()[peer]};
   group_.fail({Failure::Kind::PeerLost, gone,
                name_ranks(gone) + " exited or closed the communicator while " +

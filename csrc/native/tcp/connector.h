@@ -15,7 +15,7 @@ namespace mixcomm {
 
 // Makes one communicator's TCP connections, each when it is first needed. Thread-safe, and never
 // blocks, except to find out why a connection has broken.
-class Switchboard {
+class TcpConnector {
  public:
   static constexpr int kMostStreams = 64;
   using Token = std::array<uint8_t, 16>;
@@ -40,36 +40,36 @@ class Switchboard {
   };
 
   // `addresses` is indexed by rank, and this rank's holds the token that its callers must give.
-  Switchboard(Group& group, const std::vector<int>& listeners, std::vector<Address> addresses,
-              int streams);
+  TcpConnector(Group& group, const std::vector<int>& listeners, std::vector<Address> addresses,
+               int streams);
 
   int streams() const { return traffic_.size(); }
   Traffic& traffic(int stream) { return traffic_[stream]; }
 
   // Begins to connect. The caller sends `hello` once the socket can be written to.
-  Descriptor dial(int peer);
+  Descriptor connect_to(int peer);
   Hello hello(int peer, Purpose purpose, int stream) const;
-  // The connection that `peer` has dialled, if it has come. Unless `urgent`, it may be overlooked
+  // The connection that `peer` has made, if it has come. Unless `urgent`, it may be overlooked
   // for a moment, since a receive from any rank asks after every peer.
-  Descriptor answer(int peer, Purpose purpose, int stream, bool urgent = false);
+  Descriptor accept_from(int peer, Purpose purpose, int stream, bool urgent = false);
   void close();
 
   // Waits a little for the control channel to explain a broken connection. Returns if the reason
   // is that `peer` is closing, and else throws the group's failure.
-  void explain_break(int peer, int error);
+  void diagnose_disconnect(int peer, int error);
   // Throws, since what this rank needs of `peer` will not happen.
-  [[noreturn]] void raise_break(int peer, int error);
+  [[noreturn]] void raise_disconnect(int peer, int error);
 
  private:
   using Slot = std::tuple<int, Purpose, int>;
-  struct Stranger {
+  struct PendingConnection {
     Descriptor socket;
     Hello hello = {};
     size_t heard = 0;
   };
 
-  void accept_callers();
-  bool hear(Stranger& stranger);
+  void accept_pending();
+  bool read_hello(PendingConnection& connection);
 
   Group& group_;
   const std::vector<Address> addresses_;
@@ -77,8 +77,8 @@ class Switchboard {
 
   std::mutex mutex_;
   std::vector<Descriptor> listeners_;
-  std::deque<Stranger> strangers_;
-  std::map<Slot, Descriptor> answered_;  // a slot stays once it is taken, so none is filled twice
+  std::deque<PendingConnection> pending_;
+  std::map<Slot, Descriptor> accepted_;  // a slot stays once it is taken, so none is filled twice
   Clock::time_point last_look_;
 };
 

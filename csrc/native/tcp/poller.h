@@ -21,7 +21,7 @@ class Poller {
     sockets_.push_back({fd, events, 0});
     flags_.push_back(&ready);
   }
-  // Something is awaited that no socket here will announce, so naps must be short.
+  // Something is awaited that no socket here will announce, so sleeps must be short.
   void expect_more() { expects_more_ = true; }
   bool expects_more() const { return expects_more_; }
   bool empty() const { return sockets_.empty() && !expects_more_; }

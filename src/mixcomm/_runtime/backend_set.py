@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol
 
 from mixcomm import _core
 from mixcomm._buffers import Message
-from mixcomm._control import Control, blame
+from mixcomm._control import ControlPlane, blame
 from mixcomm._runtime import library as adapter
 from mixcomm.backends import native
-from mixcomm.backends.registry import KINDS, NAMES, survey
+from mixcomm.backends.registry import BACKENDS, NAMES, probe
 from mixcomm.errors import CommError
 from mixcomm.work import Handle
 
@@ -26,15 +26,15 @@ class Running(NamedTuple):
     """For sends and receives, which do not."""
 
 
-class Roster:
+class BackendSet:
     """It is made, and starts backends, within a collective's turn."""
 
-    def __init__(self, control: Control, engine: _core.Engine, named: Iterable[str]) -> None:
+    def __init__(self, control: ControlPlane, engine: _core.Engine, named: Iterable[str]) -> None:
         self._control = control
         self._engine = engine
         self.running: dict[str, Running] = {}
-        missing = {item.name: item.detail for item in survey() if not item.available}
-        cards = control.gather([missing, list(named)])
+        missing = {item.name: item.detail for item in probe() if not item.available}
+        cards = control.all_gather([missing, list(named)])
         self._missing: list[dict[str, str]] = [card[0] for card in cards]
         self.named = {name for card in cards for name in card[1]}
         """The backends that any rank named in `init`."""
@@ -54,7 +54,7 @@ class Roster:
         return self.running[name]
 
     def _connect(self, name: str) -> Running:
-        kind = KINDS[name]
+        kind = BACKENDS[name]
         if kind.library is None:
             backend = native.start(name, self._control, self._engine)
             return Running(backend, backend)

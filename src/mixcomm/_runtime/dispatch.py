@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from mixcomm import _core
 from mixcomm._buffers import Message
-from mixcomm._control import Control
-from mixcomm._runtime.backend_set import Carrier, Roster, Running
+from mixcomm._control import ControlPlane
+from mixcomm._runtime.backend_set import BackendSet, Carrier, Running
 from mixcomm._runtime.routing import Router, Table
 from mixcomm._runtime.routing.table import layout_of, routes_to_json
 from mixcomm._runtime.transfers import Postman
 from mixcomm.backends import native
 from mixcomm.backends._common import cuda_mpi
 from mixcomm.backends.base import Library
-from mixcomm.backends.registry import KINDS, NAMES, check_name
+from mixcomm.backends.registry import BACKENDS, NAMES, check_name
 from mixcomm.settings import Settings
 from mixcomm.work import Handle
 
@@ -23,28 +23,28 @@ if TYPE_CHECKING:
 
 # In shared memory a call costs about as much as packing 16 KiB; elsewhere far more.
 _LOCAL_BUCKET_BYTES, _BUCKET_BYTES = 128 << 10, 8 << 20
-_GPU_ONLY = frozenset(name for name, kind in KINDS.items() if kind.gpu_only)
+_GPU_ONLY = frozenset(name for name, kind in BACKENDS.items() if kind.gpu_only)
 
 
 class Dispatcher:
     """It is made within its group's first collective."""
 
     def __init__(
-        self, control: Control, engine: _core.Engine, settings: Settings, table: Table | None
+        self, control: ControlPlane, engine: _core.Engine, settings: Settings, table: Table | None
     ) -> None:
         self._control = control
         self._engine = engine
         self._settings = settings
         self._default = settings.backend
-        self.shortcuts = _core.Shortcuts(engine)
+        self.plan_cache = _core.PlanCache(engine)
         named = {settings.backend, *settings.backends}
         if settings.device is not None and "auto" in named:
             named.add("auto on a GPU")
-        self.roster = Roster(control, engine, named)
+        self.backends = BackendSet(control, engine, named)
         self._mpi_platforms: set[str] = set()
-        self.router = Router(table, layout_of(control.hosts), self.roster.usable)
+        self.router = Router(table, layout_of(control.hosts), self.backends.usable)
         self._first_calls: dict[str, Handle] = {}
-        needed = set(self.roster.named)
+        needed = set(self.backends.named)
         if "auto" in needed:
             needed |= self.router.backends("cpu")
         if "auto on a GPU" in needed:
@@ -55,18 +55,18 @@ class Dispatcher:
 
     def start(self, name: str, device: int = -1) -> Running:
         """Within a collective's turn. A GPU library starts on `device`, if that is known."""
-        if name not in self.roster.running:
+        if name not in self.backends.running:
             if name in _GPU_ONLY:
-                self.roster.require(name)
-                self.roster.running[name] = self._gpu.start(name, device)
+                self.backends.require(name)
+                self.backends.running[name] = self._gpu.start(name, device)
             else:
-                self.roster.start(name)
+                self.backends.start(name)
             if name == "mpi":
                 self._mpi_platforms = cuda_mpi.agree_on_platforms(self._control)
-        return self.roster.running[name]
+        return self.backends.running[name]
 
     def aware_library(self, name: str, platform: str) -> Library | None:
-        carrier = self.roster.running[name].carrier
+        carrier = self.backends.running[name].carrier
         if name == "mpi" and platform in self._mpi_platforms and isinstance(carrier, Postman):
             return carrier.library
         return None
@@ -77,7 +77,7 @@ class Dispatcher:
         check_name(name)
         if name == "auto":
             name = self.router.choose(op, "cpu" if device < 0 else "cuda", nbytes)
-        self.roster.require(name)
+        self.backends.require(name)
         if device >= 0:
             self._gpu.check(device, name)
         elif name in _GPU_ONLY and nbytes != 0:
@@ -97,14 +97,14 @@ class Dispatcher:
     def run(self, call: _core.Call, name: str) -> None:
         if call.device >= 0 or name in _GPU_ONLY:
             self._gpu.run(call, name)
-        elif running := self.roster.running.get(name):
-            self.shortcuts.learn(call, running.backend)
+        elif running := self.backends.running.get(name):
+            self.plan_cache.learn(call, running.backend)
             self._engine.run(call, running.backend)
         else:
             self._engine.run_body(call, name, lambda: self._start_and_perform(call, name))
 
     def submit(self, call: _core.Call, name: str) -> Handle:
-        running = self.roster.running.get(name)
+        running = self.backends.running.get(name)
         if call.device >= 0 or name in _GPU_ONLY:
             work = self._gpu.submit(call, name)
         elif running:
@@ -132,14 +132,16 @@ class Dispatcher:
             return self._gpu.stage(name, carrier, sends, receives, unattended)
         if not unattended and len(sends) + len(receives) == 1 and isinstance(carrier, _core.Native):
             ((_, peer, tag),) = *sends, *receives
-            self.shortcuts.learn_transfer(bool(sends), peer, tag, carrier)
+            self.plan_cache.learn_transfer(bool(sends), peer, tag, carrier)
         return carrier.post(sends, receives, unattended)
 
     def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = {}
-        for name, running in list(self.roster.running.items()):
-            tallies = running.backend.tallies()
-            ops = {op: {"calls": calls, "bytes": size} for op, (calls, size) in tallies.items()}
+        for name, running in list(self.backends.running.items()):
+            counters_by_op = running.backend.counters_by_op()
+            ops = {
+                op: {"calls": calls, "bytes": size} for op, (calls, size) in counters_by_op.items()
+            }
             totals = {key: sum(op[key] for op in ops.values()) for key in ("calls", "bytes")}
             stats[name] = {**totals, "ops": ops}
             if isinstance(running.backend, _core.Native):
@@ -156,11 +158,11 @@ class Dispatcher:
         self._engine.perform(call, self.start(name).backend)
 
     def _carrier(self, name: str) -> Carrier:
-        if name not in self.roster.running and name in self._first_calls:
+        if name not in self.backends.running and name in self._first_calls:
             self._first_calls[name].wait()
-        if name not in self.roster.running:
+        if name not in self.backends.running:
             raise ValueError(
                 f"a send or receive cannot start backend {name!r}, which takes all ranks: "
                 f"name it in init(backends=[{name!r}])"
             )
-        return self.roster.running[name].carrier
+        return self.backends.running[name].carrier

@@ -8,13 +8,13 @@ import torch
 
 from mixcomm import _core
 from mixcomm._buffers import Message
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._gpu import streams
 from mixcomm._runtime.backend_set import Carrier, Running
 from mixcomm._runtime.gpu_launch import Launcher, connect
 from mixcomm._runtime.gpu_staging import StagedTransfers, perform_by_pointer, perform_staged
 from mixcomm.backends.base import Library
-from mixcomm.backends.registry import KINDS
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.settings import Settings
 from mixcomm.work import Handle
 
@@ -32,7 +32,7 @@ class Backends(Protocol):
 
 class GpuFront:
     def __init__(
-        self, control: Control, engine: _core.Engine, settings: Settings, backends: Backends
+        self, control: ControlPlane, engine: _core.Engine, settings: Settings, backends: Backends
     ) -> None:
         self._control = control
         self._engine = engine
@@ -62,13 +62,13 @@ class GpuFront:
         return Running(launcher.backend, launcher)
 
     def run(self, call: _core.Call, name: str) -> None:
-        if KINDS[name].gpu_only:
+        if BACKENDS[name].gpu_only:
             self._launch(call, name).wait()
         else:
             self._engine.run_body(call, name, self._on_host(call, name))
 
     def submit(self, call: _core.Call, name: str) -> Handle:
-        if KINDS[name].gpu_only:
+        if BACKENDS[name].gpu_only:
             return self._launch(call, name)
         return self._engine.submit_body(call, name, self._on_host(call, name))
 

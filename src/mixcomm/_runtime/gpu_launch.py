@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from mixcomm import _core
 from mixcomm._buffers import Message
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._gpu import streams, timing
 from mixcomm._gpu.packing import Packer
 from mixcomm._runtime.gpu_watchdog import Launch, Link, Overseer
@@ -13,22 +13,22 @@ from mixcomm._runtime.plans import make_plan
 from mixcomm._runtime.transfers import begin_entries, report_failure
 from mixcomm.backends._common import nccl_sockets
 from mixcomm.backends._common.nccl_base import GpuLibrary
-from mixcomm.backends.registry import KINDS
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.settings import Settings
 
 
-def connect(name: str, control: Control, settings: Settings, device: int) -> GpuLibrary:
+def connect(name: str, control: ControlPlane, settings: Settings, device: int) -> GpuLibrary:
     """Connect all ranks, within a collective's turn. A refusal to load leaves the group usable."""
 
     def check() -> type[GpuLibrary]:
-        kind: type[GpuLibrary] = KINDS[name].library_class()
+        kind: type[GpuLibrary] = BACKENDS[name].library_class()
         nccl_sockets.configure(settings, control.interface)
         kind.check(control)
         if device >= (count := streams.cuda.device_count()):
             raise ValueError(f"device={device} was asked for, but torch sees {count} GPUs")
         return kind
 
-    kind = control.together(f"starting {name}", check)
+    kind = control.run_on_all(f"starting {name}", check)
     with _guarded(control.group, kind), streams.cuda.device(device):
         return kind(control, device)
 

@@ -13,7 +13,7 @@ from mixcomm._gpu import streams, timing
 from mixcomm._runtime.transfers import report_failure
 from mixcomm.backends._common.nccl_base import GpuLibrary
 from mixcomm.backends._common.polling import poll
-from mixcomm.backends.base import NAP
+from mixcomm.backends.base import CHECK_INTERVAL
 from mixcomm.errors import CommError, name_ranks
 
 # Seconds that a closing rank stays for slower ones: its last data may not have left the host.
@@ -118,7 +118,7 @@ class Overseer:
         watched: tuple[Launch, _core.TransferWatch] | None = None
         try:
             streams.enter(self._library.device)
-            while not self._stopped.wait(NAP) and not self._group.failed:
+            while not self._stopped.wait(CHECK_INTERVAL) and not self._group.failed:
                 timing.read_finished()
                 if (launch := self._oldest()) is None:
                     watched = None

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 
 from mixcomm import _core
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._runtime.plans import Plan, make_plan
 from mixcomm._runtime.transfers import Postman, report_failure
 from mixcomm.backends._common.memory import Bytes
@@ -17,12 +17,12 @@ _DIAGNOSIS_TIME = 3.0
 
 
 def start(
-    name: str, find: Callable[[], type[Library]], control: Control, engine: _core.Engine
+    name: str, find: Callable[[], type[Library]], control: ControlPlane, engine: _core.Engine
 ) -> "Adapter":
     """Connect all ranks, within a collective's turn. A refusal to load leaves the group usable."""
     group = control.group
     for step in (lambda: find().check(control), lambda: find().load(control)):
-        control.together(f"starting {name}", step)
+        control.run_on_all(f"starting {name}", step)
     kind = find()
     if not kind.cancellable and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _core.count_interrupts()

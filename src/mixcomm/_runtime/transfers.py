@@ -9,7 +9,7 @@ from mixcomm import _core
 from mixcomm._buffers import Message
 from mixcomm._runtime.labels import Labelled
 from mixcomm.backends._common import gpu_context
-from mixcomm.backends.base import NAP, Collectives, Library
+from mixcomm.backends.base import CHECK_INTERVAL, Collectives, Library
 from mixcomm.errors import CommError, MismatchError, name_ranks
 
 # How long the control channel gets to name the cause of a library's error, and how long the
@@ -25,7 +25,7 @@ def report_failure(group: _core.Group, name: str, error: Exception, grace: float
         group.fail(type(error).__name__, str(error), error.ranks)
     deadline = time.monotonic() + grace
     while not group.failed and time.monotonic() < deadline:
-        time.sleep(NAP)
+        time.sleep(CHECK_INTERVAL)
     me = group.world_ranks[group.rank]
     group.fail("CommError", f"{name} failed on rank {me}: {error}", [me])
 
@@ -34,11 +34,13 @@ def begin_entries(
     library: Collectives, sends: Sequence[Message], receives: Sequence[Message]
 ) -> list[_core.Entry]:
     """The transfers' entries in the log and the trace, receives first; none while both are off."""
-    journal = library.group.journal
-    if not journal.is_on:
+    recorder = library.group.recorder
+    if not recorder.is_on:
         return []
     sides = (False, receives), (True, sends)
-    begun = (journal.begin_transfer(sending, library.name, *m) for sending, ms in sides for m in ms)
+    begun = (
+        recorder.begin_transfer(sending, library.name, *m) for sending, ms in sides for m in ms
+    )
     return list(filter(None, begun))
 
 
@@ -238,7 +240,9 @@ class Batch:
         try:
             while True:
                 with self._lock:
-                    self._advance(max(0, min(NAP, deadline - time.monotonic())), attended=True)
+                    self._advance(
+                        max(0, min(CHECK_INTERVAL, deadline - time.monotonic())), attended=True
+                    )
                 if self.ended or time.monotonic() >= deadline:
                     return
                 watch = watch or self._group.watch_transfer(self._describe(), self._peers())
@@ -300,7 +304,7 @@ class Batch:
             # A library sees a broken connection where a rank has merely left.
             deadline = time.monotonic() + GRACE
             while not self._group.failed and time.monotonic() < deadline:
-                time.sleep(NAP)
+                time.sleep(CHECK_INTERVAL)
                 if gone := list(filter(self._group.has_left, self._peers())):
                     self._blame(gone)
         report_failure(self._group, self._name, error)

@@ -15,7 +15,7 @@ REDUCTIONS = ("sum", "avg", "prod", "min", "max", "band", "bor", "bxor")
 Counts = Iterable[int] | None
 
 
-class Checker:
+class Validator:
     """Each method raises `TypeError` or `ValueError`, or returns a call that is safe to run."""
 
     def __init__(self, rank: int, size: int) -> None:

@@ -6,7 +6,7 @@ import traceback
 _LIBRARIES = {"mixcomm", "torch", "deepspeed", "accelerate", *sys.stdlib_module_names}
 
 
-def place_of(thread: int) -> str:
+def call_site_of(thread: int) -> str:
     """The innermost "file:line" outside the libraries, or "" if the thread has none."""
     if (innermost := sys._current_frames().get(thread)) is None:
         return ""

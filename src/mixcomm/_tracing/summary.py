@@ -8,7 +8,7 @@ import numpy as np
 
 from mixcomm import _core
 from mixcomm._bandwidth import algbw, busbw
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._tracing.arrivals import Arrivals, compare_arrivals
 from mixcomm._tracing.records import CALL, READING, Clock
 
@@ -22,13 +22,13 @@ _KEY = ("op", "backend", "ranks", "bytes", "rounded")
 _MOST_COMPARED = 1 << 20
 
 
-def summarize(control: Control, show_straggler: bool) -> list[Row]:
+def summarize(control: ControlPlane, show_straggler: bool) -> list[Row]:
     """Within a collective's turn. Rank 0 does the work, and all ranks get its rows."""
     group = control.group
-    show_straggler = any(control.gather(show_straggler))
+    show_straggler = any(control.all_gather(show_straggler))
     for read in LATE_SOURCES:
         read()
-    totals = _gather_at_root(group, json.dumps(group.journal.totals()).encode())
+    totals = _gather_at_root(group, json.dumps(group.recorder.totals()).encode())
     latest = _gather_at_root(group, _latest_calls(group)) if show_straggler else []
     if group.rank != 0:
         return list(json.loads(group.receive_note(0)[0]))
@@ -52,7 +52,7 @@ def _gather_at_root(group: _core.Group, mine: bytes) -> list[bytes]:
 
 
 def _latest_calls(group: _core.Group) -> bytes:
-    calls = np.frombuffer(group.journal.latest(_MOST_COMPARED // group.size), CALL).copy()
+    calls = np.frombuffer(group.recorder.latest(_MOST_COMPARED // group.size), CALL).copy()
     Clock(np.frombuffer(group.clock_readings(), READING)).align_calls(calls)
     return calls.tobytes()
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from mixcomm import _core
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._tracing.records import CALL, IS_CALL, IS_NOTE, READING, Clock, Records
 
 FORMAT, VERSION = "mixcomm-trace", 1
@@ -26,17 +26,17 @@ _LONGEST_HEADER = _MOST_RANKS = 1 << 20
 _NAMED_FIELDS = ("op", "backend", "dtype", "reduction")
 
 
-def start_trace(control: Control, directory: str | None) -> None:
+def start_trace(control: ControlPlane, directory: str | None) -> None:
     """Within `init`. If any rank names a directory, all trace: to their own, or else to that."""
     proposal = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-    wishes = control.gather([directory, proposal, time.time()])
+    wishes = control.all_gather([directory, proposal, time.time()])
     if directory := directory or next(filter(None, (wish[0] for wish in wishes)), None):
         _, run, started = wishes[0]
-        control.together("starting the trace", lambda: _create(control, directory, run, started))
+        control.run_on_all("starting the trace", lambda: _create(control, directory, run, started))
         control.group.clock_readings()  # So that even the shortest run has one.
 
 
-def _create(control: Control, directory: str, run: str, started: float) -> None:
+def _create(control: ControlPlane, directory: str, run: str, started: float) -> None:
     group, torch = control.group, sys.modules.get("torch")
     header = {
         "format": FORMAT,

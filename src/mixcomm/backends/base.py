@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import ClassVar, Protocol
 
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import HOST, Bytes, Memory
 
 MAX_TAG = 2**31 - 1
 # Seconds. A waiter looks up this often, for failures and signals.
-NAP = 0.02
+CHECK_INTERVAL = 0.02
 
 Parts = Sequence[int]
 """Bytes for each rank."""
@@ -43,7 +43,7 @@ class Collectives(ABC):
     """Whether a collective ends by itself when the group fails."""
     memory: Memory = HOST
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: ControlPlane) -> None:
         self.group = control.group
         self.rank = control.group.rank
         self.size = control.group.size
@@ -51,7 +51,7 @@ class Collectives(ABC):
 
     @classmethod
     @abstractmethod
-    def check(cls, control: Control) -> None:
+    def check(cls, control: ControlPlane) -> None:
         """Raise the reason why this rank cannot connect, without waiting for other ranks."""
 
     def can_reduce(self, dtype: str, op: str) -> bool:
@@ -112,7 +112,7 @@ class Library(Collectives):
     """A library that runs on the host: its collectives have ended when they return."""
 
     @classmethod
-    def load(cls, control: Control) -> None:
+    def load(cls, control: ControlPlane) -> None:
         """Whatever else may fail before connecting. All ranks have passed `check`."""
 
     def check_letter(self, peer: int | None, tag: int) -> None:

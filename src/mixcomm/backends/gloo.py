@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as c10d
 
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import Bytes
 from mixcomm.backends._common.process_group import NO_TIMEOUT, NoticeStore, ProcessGroupLibrary
-from mixcomm.backends.base import MAX_TAG, NAP, Letter
+from mixcomm.backends.base import CHECK_INTERVAL, MAX_TAG, Letter
 
 # Seconds that a closing rank stays, since its sockets may not have delivered all they hold.
 _LINGER = 1.0
@@ -25,12 +25,12 @@ class Gloo(ProcessGroupLibrary):
     name = "gloo"
 
     @classmethod
-    def check(cls, control: Control) -> None:
+    def check(cls, control: ControlPlane) -> None:
         if not c10d.is_available() or not c10d.is_gloo_available():
             raise RuntimeError("this torch was built without Gloo: pip install torch")
         _devices(control)
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: ControlPlane) -> None:
         super().__init__(control)
         kind: Any = c10d.ProcessGroupGloo
         options = kind._Options()
@@ -159,13 +159,13 @@ class _Requests:
 
 def _ends_soon(work: Any) -> bool:
     try:
-        work.wait(timedelta(seconds=NAP))
+        work.wait(timedelta(seconds=CHECK_INTERVAL))
     except RuntimeError:  # Either the call's own error, or that it has not ended.
         return bool(work.is_completed())
     return True
 
 
-def _devices(control: Control) -> list[Any]:
+def _devices(control: ControlPlane) -> list[Any]:
     create: Any = c10d.ProcessGroupGloo.create_device
     if names := os.environ.get("GLOO_SOCKET_IFNAME"):
         return [create(interface=name) for name in names.split(",")]

@@ -11,7 +11,7 @@ from typing import Any
 
 from mixcomm._bootstrap import mpi as launcher
 from mixcomm._bootstrap.environment import Placement
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import ITEMSIZES, Bytes
 from mixcomm.backends._common.mpi_progress import keep_moving
 from mixcomm.backends.base import Letter, Library, Parts, is_even, split
@@ -39,7 +39,7 @@ class Mpi(Library):
     cancellable = False
 
     @classmethod
-    def check(cls, control: Control) -> None:
+    def check(cls, control: ControlPlane) -> None:
         if _placement().size != control.group.size and "mpi4py.MPI" not in sys.modules:
             raise RuntimeError(
                 "MPI must be initialised by all of the job's ranks, not by a subgroup: "
@@ -47,7 +47,7 @@ class Mpi(Library):
             )
 
     @classmethod
-    def load(cls, control: Control) -> None:
+    def load(cls, control: ControlPlane) -> None:
         mpi = launcher.initialise(_placement(), control.timeout)
         if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
             raise RuntimeError(
@@ -55,7 +55,7 @@ class Mpi(Library):
                 "leave mpi4py.rc.thread_level alone, or use an MPI that is built with threads"
             )
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: ControlPlane) -> None:
         super().__init__(control)
         self._mpi = mpi = importlib.import_module("mpi4py.MPI")
         self._types = {
@@ -137,12 +137,12 @@ class Mpi(Library):
             self._mail.Free()
             self._comm.Free()
 
-    def _create_communicator(self, control: Control) -> Any:
+    def _create_communicator(self, control: ControlPlane) -> Any:
         """Open MPI sends on the parent to do this, where the program's receives could match."""
         world = self._mpi.COMM_WORLD
         # The tag keeps apart groups that other threads are making at the same time.
         high_tag = self._last_tag // 2 + secrets.randbelow(self._last_tag // 4)
-        cards = control.gather([world.rank, high_tag, list(_PRIVATE_WORLDS)])
+        cards = control.all_gather([world.rank, high_tag, list(_PRIVATE_WORLDS)])
         ranks, (tag, *_), private = zip(*cards, strict=True)
         common = set(private[0]).intersection(*private)
         parent = _PRIVATE_WORLDS[min(common)] if common else world

@@ -11,28 +11,28 @@ from typing import Any
 
 from mixcomm import _core
 from mixcomm._bootstrap.membership import reserve_descriptors
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 
 _LOOPBACK = ("127.0.0.1", "127.0.0.1")
 _TOKEN_BYTES = 16
 _MFD_CLOEXEC = 1
 
 
-def start(name: str, control: Control, engine: _core.Engine) -> _core.Native:
+def start(name: str, control: ControlPlane, engine: _core.Engine) -> _core.Native:
     group = control.group
     hosts = control.hosts if name == "native" else range(group.size)
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
     with ExitStack() as opened:
         memory = _share_memory(control, neighbours, opened) if name == "native" else None
         listeners, addresses = _listen(control, opened) if len(set(hosts)) > 1 else ([], [])
-        return control.together(
+        return control.run_on_all(
             f"starting {name}",
             lambda: _core.Native.start(
                 engine,
                 name,
                 hosts,
                 memory,
-                control.crowded,
+                control.oversubscribed,
                 listeners,
                 addresses,
                 control.tcp_streams,
@@ -40,7 +40,7 @@ def start(name: str, control: Control, engine: _core.Engine) -> _core.Native:
         )
 
 
-def describe(backend: _core.Native, name: str, control: Control) -> dict[str, Any]:
+def describe(backend: _core.Native, name: str, control: ControlPlane) -> dict[str, Any]:
     """The transports in use, and what each TCP stream has carried to and from all peers."""
     streams = [
         {"sockets": sockets, "sent_bytes": sent, "received_bytes": received}
@@ -56,7 +56,9 @@ def describe(backend: _core.Native, name: str, control: Control) -> dict[str, An
     }
 
 
-def _share_memory(control: Control, neighbours: Sequence[int], opened: ExitStack) -> int | None:
+def _share_memory(
+    control: ControlPlane, neighbours: Sequence[int], opened: ExitStack
+) -> int | None:
     """A host's first rank makes anonymous memory and hands it round: there is no name to leak."""
     group = control.group
     first, *others = neighbours
@@ -85,8 +87,8 @@ def _share_memory(control: Control, neighbours: Sequence[int], opened: ExitStack
         opened.callback(os.close, fd)
         return fd
 
-    created = control.together("creating shared memory", create)
-    return control.together("sharing memory", lambda: hand_round(created))
+    created = control.run_on_all("creating shared memory", create)
+    return control.run_on_all("sharing memory", lambda: hand_round(created))
 
 
 def _memfd_create(name: str) -> int:
@@ -99,7 +101,7 @@ def _memfd_create(name: str) -> int:
 
 
 def _listen(
-    control: Control, opened: ExitStack
+    control: ControlPlane, opened: ExitStack
 ) -> tuple[list[int], list[tuple[str, str, int, bytes]]]:
     """Streams take the routes that the control channel found. Nothing is dialled yet."""
     routes = [route or _LOOPBACK for route in control.routes]
@@ -111,9 +113,9 @@ def _listen(
         reserve_descriptors(0, wanted=3 * (len(routes) + 4 * control.tcp_streams))
         return {ip: opened.enter_context(_listener(ip)) for ip in {routes[p][0] for p in peers}}
 
-    listeners = control.together("listening for TCP streams", listen)
+    listeners = control.run_on_all("listening for TCP streams", listen)
     ports = {ip: listener.getsockname()[1] for ip, listener in listeners.items()}
-    cards = control.gather([ports, secrets.token_hex(_TOKEN_BYTES)])
+    cards = control.all_gather([ports, secrets.token_hex(_TOKEN_BYTES)])
     addresses = []
     for (ours, theirs), (ports, token) in zip(routes, cards, strict=True):
         # Behind address translation, a peer does not know the address at which we reach it.

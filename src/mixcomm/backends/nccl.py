@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from nccl.bindings import nccl
 
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import ITEMSIZES, Bytes
 from mixcomm.backends._common.nccl_base import GpuLibrary, Parcel
 from mixcomm.backends._common.polling import poll
@@ -21,17 +21,17 @@ class Nccl(GpuLibrary):
     name = "nccl"
 
     @classmethod
-    def check(cls, control: Control) -> None:
+    def check(cls, control: ControlPlane) -> None:
         super().check(control)
         if (version := nccl.get_version()) < _OLDEST_VERSION:
             raise RuntimeError(f"it needs NCCL 2.14 or newer, and found version code {version}")
 
-    def __init__(self, control: Control, device: int) -> None:
+    def __init__(self, control: ControlPlane, device: int) -> None:
         super().__init__(control, device)
         # NCCL must not be aborted while another thread is in it.
         self._lock = threading.RLock()
         mine = bytes(nccl.get_unique_id()).hex() if self.rank == 0 else None
-        unique_id = bytearray.fromhex(control.gather(mine)[0])
+        unique_id = bytearray.fromhex(control.all_gather(mine)[0])
         config = nccl.Config()
         config.blocking = 0
         self._comm: Any = nccl.comm_init_rank_config(self.size, unique_id, self.rank, config.ptr)

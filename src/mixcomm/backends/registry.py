@@ -16,7 +16,7 @@ from mixcomm.backends._common import probes
 
 
 @dataclass(frozen=True)
-class Kind:
+class BackendSpec:
     summary: str
     why_missing: Callable[[], str | None]
     """How to get it, if this process cannot use it."""
@@ -34,17 +34,17 @@ def _without_torch() -> str | None:
     return None if importlib.util.find_spec("torch") else "install torch (pip install torch)"
 
 
-KINDS = {
-    "native": Kind(f"shared memory and TCP, {_core.kernel_level()} kernels", lambda: None),
-    "tcp": Kind("native, with shared memory off", lambda: None),
-    "mpi": Kind("the site's MPI, through mpi4py", mpi.why_missing, "mpi.Mpi"),
-    "gloo": Kind("torch's Gloo", _without_torch, "gloo.Gloo"),
-    "nccl": Kind("NCCL, through nccl4py", probes.why_no_nccl, "nccl.Nccl", gpu_only=True),
-    "torch-nccl": Kind(
+BACKENDS = {
+    "native": BackendSpec(f"shared memory and TCP, {_core.kernel_level()} kernels", lambda: None),
+    "tcp": BackendSpec("native, with shared memory off", lambda: None),
+    "mpi": BackendSpec("the site's MPI, through mpi4py", mpi.why_missing, "mpi.Mpi"),
+    "gloo": BackendSpec("torch's Gloo", _without_torch, "gloo.Gloo"),
+    "nccl": BackendSpec("NCCL, through nccl4py", probes.why_no_nccl, "nccl.Nccl", gpu_only=True),
+    "torch-nccl": BackendSpec(
         "torch's NCCL or RCCL", probes.why_no_torch_nccl, "torch_nccl.TorchNccl", gpu_only=True
     ),
 }
-NAMES = tuple(KINDS)
+NAMES = tuple(BACKENDS)
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,15 @@ class Availability:
     """What it is where it is available, and else how to get it."""
 
 
-def survey() -> list[Availability]:
+def probe() -> list[Availability]:
     try:
-        reasons = {name: kind.why_missing() for name, kind in KINDS.items()}
+        reasons = {name: kind.why_missing() for name, kind in BACKENDS.items()}
     except OSError as error:  # Python lists a directory on its path anew when that has changed.
         if error.errno != errno.EMFILE:
             raise
         raise OSError(error.errno, "Too many open files: raise the limit (ulimit -n)") from None
     return [
-        Availability(name, reason is None, reason or KINDS[name].summary)
+        Availability(name, reason is None, reason or BACKENDS[name].summary)
         for name, reason in reasons.items()
     ]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as c10d
 
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import Bytes
 from mixcomm.backends._common.nccl_base import GpuLibrary, Parcel
 from mixcomm.backends._common.process_group import (
@@ -37,7 +37,7 @@ class TorchNccl(GpuLibrary, ProcessGroupCollectives):
     reduce_spares_inputs = True
 
     @classmethod
-    def check(cls, control: Control) -> None:
+    def check(cls, control: ControlPlane) -> None:
         super().check(control)
         if not c10d.is_nccl_available():
             raise RuntimeError("this torch was built without NCCL: pip install torch")
@@ -48,7 +48,7 @@ class TorchNccl(GpuLibrary, ProcessGroupCollectives):
                     'or use backend="nccl"'
                 )
 
-    def __init__(self, control: Control, device: int) -> None:
+    def __init__(self, control: ControlPlane, device: int) -> None:
         super().__init__(control, device)
         kind: Any = c10d.ProcessGroupNCCL
         options = kind.Options()

@@ -23,7 +23,7 @@ from mixcomm.compress._coder import (
     on_host,
 )
 from mixcomm.compress._exchange import Exchange
-from mixcomm.compress._executor import Lane
+from mixcomm.compress._executor import Executor
 from mixcomm.compress._state import check_format, stored
 from mixcomm.errors import MismatchError
 from mixcomm.work import Handle, Work
@@ -48,7 +48,7 @@ class CompressedAllReduce:
             raise ValueError(f"op={op!r} is not one of {', '.join(_OPS)}")
         self._comm = comm
         self._op = op
-        self._lane = Lane.of(comm)
+        self._executor = Executor.of(comm)
         self._count: int | None = None
         self._errors: Array = None
         self._on_gpu: Any = None
@@ -71,7 +71,7 @@ class CompressedAllReduce:
         state = {"format": FORMAT, "version": VERSION, "codec": self._codec.name, "op": self._op}
         stages = (None, None)
         if self._errors is not None:
-            stages = self._lane.seat.stages(self._count or 0, self._errors)
+            stages = self._executor.layout.stages(self._count or 0, self._errors)
         errors = {k: v if v is None else stored(v) for k, v in zip(_STAGES, stages, strict=True)}
         return {**state, "count": self._count, "place": self._place(), **errors}
 
@@ -84,21 +84,21 @@ class CompressedAllReduce:
         return f"<mixcomm.compress.CompressedAllReduce: {self._codec.name}, op={self._op}>"
 
     def _start(self, x: Tensor, backend: str | None, async_op: bool) -> Handle | None:
-        self._lane.admit()
+        self._executor.admit()
         try:
             buffer = self._check(x, backend)
         except Exception:
-            self._lane.reject()
+            self._executor.reject()
             raise
         self._count = buffer.count
         if buffer.device >= 0:
-            self._lane.run(partial(self._launch, buffer, backend))
+            self._executor.run(partial(self._launch, buffer, backend))
             launched: Handle = self._on_gpu
             return launched
         body = partial(self._reduce_on_host, buffer, backend)
         if async_op:
-            return self._lane.submit(body)
-        self._lane.run(body)
+            return self._executor.submit(body)
+        self._executor.run(body)
         return None
 
     def _check(self, x: Tensor, backend: str | None) -> _core.Buffer:
@@ -125,7 +125,7 @@ class CompressedAllReduce:
         self._await_gpu()
         staged = _core.Staged.to_send(buffer, False)
         flat = np.frombuffer(staged.view(), HOST_DTYPES[buffer.dtype])
-        self._reduce(KernelCoder(self._codec, self._lane.memory), flat, backend)
+        self._reduce(KernelCoder(self._codec, self._executor.memory), flat, backend)
         staged.write_back()
 
     def _launch(self, buffer: _core.Buffer, backend: str | None) -> None:
@@ -139,10 +139,10 @@ class CompressedAllReduce:
         backup = None
         if self._codec.has_feedback:
             if self._errors is None:
-                self._errors = new_errors(self._lane.seat.errors_needed(len(flat)))
+                self._errors = new_errors(self._executor.layout.errors_needed(len(flat)))
             self._errors = coder.adopt(self._errors)
             backup = self._backup(coder)
-        return Exchange(self._lane, coder, self._errors, backup, self._op, backend).run(flat)
+        return Exchange(self._executor, coder, self._errors, backup, self._op, backend).run(flat)
 
     def _backup(self, coder: Coder) -> Array:
         return coder.scratch("backup", len(self._errors), "float32")
@@ -151,10 +151,10 @@ class CompressedAllReduce:
         """Calls that differ can have payloads of one size, which would pass for each other."""
         choices = list(CODECS), _OPS, list(HOST_DTYPES)
         mine = self._codec.name, self._op, buffer.dtype
-        calls = self._lane.memory.take("calls", 4 * self._comm.size, "int64").reshape(-1, 4)
+        calls = self._executor.memory.take("calls", 4 * self._comm.size, "int64").reshape(-1, 4)
         own = calls[self._comm.rank]
         own[:] = *(names.index(n) for names, n in zip(choices, mine, strict=True)), buffer.count
-        self._lane.everyone.all_gather(calls, own, backend=backend)
+        self._executor.everyone.all_gather(calls, own, backend=backend)
         if (calls == own).all():
             return
         texts = [
@@ -175,7 +175,7 @@ class CompressedAllReduce:
         if self._errors is None or self._count is None:
             return None
         divisor = self._comm.size if self._op == "avg" else 1
-        return divisor * self._lane.seat.spread(self._count, on_host(self._errors), divisor)
+        return divisor * self._executor.layout.spread(self._count, on_host(self._errors), divisor)
 
     def _load(self, state: Mapping[str, Any]) -> str | None:
         """Returns a notice if the errors were reset. A state that is refused changes nothing."""
@@ -183,15 +183,15 @@ class CompressedAllReduce:
         for key, mine in ("codec", self._codec.name), ("op", self._op):
             if state[key] != mine:
                 raise ValueError(f"the state is for {key}={state[key]!r}, not {mine!r}")
-        count, place, seat = state["count"], state["place"], self._lane.seat
+        count, place, layout = state["count"], state["place"], self._executor.layout
         if None not in (count, self._count) and count != self._count:
             raise ValueError(f"the state is for a tensor of {count} elements, not {self._count}")
         errors = notice = None
         if state["worker_error"] is not None and place != self._place():
             notice = _notice(place, self._place())
         elif state["worker_error"] is not None:
-            errors = new_errors(seat.errors_needed(count))
-            for key, stage in zip(_STAGES, seat.stages(count, errors), strict=True):
+            errors = new_errors(layout.errors_needed(count))
+            for key, stage in zip(_STAGES, layout.stages(count, errors), strict=True):
                 if getattr(state[key], "shape", None) != stage.shape:
                     raise ValueError(f"the state is damaged: {key} is not {len(stage)} long")
                 stage[:] = on_host(state[key])
@@ -200,10 +200,10 @@ class CompressedAllReduce:
         return notice
 
     def _place(self) -> dict[str, int]:
-        return {"rank": self._comm.rank, "size": self._comm.size, **asdict(self._lane.seat)}
+        return {"rank": self._comm.rank, "size": self._comm.size, **asdict(self._executor.layout)}
 
     def _settle(self) -> None:
-        self._lane.drain()
+        self._executor.drain()
         self._await_gpu()
 
     def _await_gpu(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mixcomm.compress._codecs import blocks_in, codec_named
 from mixcomm.compress._coder import HOST_DTYPES, Feedback, HostMemory, KernelCoder, new_errors
-from mixcomm.compress._layout import Seat, padded
+from mixcomm.compress._layout import ShardLayout, padded
 
 
 def wire_bytes(codec: str, count: int, peers: int) -> int:
@@ -17,7 +17,7 @@ def wire_bytes(codec: str, count: int, peers: int) -> int:
 def codec_seconds(codec: str, count: int, peers: int, dtype: str = "float32") -> float:
     """One rank's encoding, merging and decoding for one call in host memory: the best of three."""
     coder = KernelCoder(codec_named(codec), HostMemory())
-    x, owned = np.ones(count, HOST_DTYPES[dtype]), Seat(0, 1, 0, peers).owns(count)
+    x, owned = np.ones(count, HOST_DTYPES[dtype]), ShardLayout(0, 1, 0, peers).owns(count)
     if dtype == "bfloat16":
         x[:] = 0x3F80  # One again: a 1 in these bits is subnormal, which some CPUs are slow on.
     sent, reduced = (Feedback(*(new_errors(padded(n)) for _ in range(2))) for n in (count, owned))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import BLOCK, blocks_in
 from mixcomm.compress._coder import Array, Coder, Feedback, Flag
-from mixcomm.compress._executor import Lane
+from mixcomm.compress._executor import Executor
 from mixcomm.compress._layout import padded
 from mixcomm.work import Work
 
@@ -27,10 +27,10 @@ class _Segment(NamedTuple):
 
 @dataclass
 class Exchange:
-    lane: Lane
+    executor: Executor
     coder: Coder
     errors: Array
-    """Of both stages, as `Seat.stages` has them; None for a codec without error feedback."""
+    """Of both stages, as `ShardLayout.stages` has them; None for a codec without error feedback."""
     backup: Array
     op: str
     backend: str | None
@@ -40,10 +40,10 @@ class Exchange:
         """Reduce `x` in place. Unless all of the result is finite, the errors stay as they were."""
         finite: Flag = False
         try:
-            if self.lane.neighbours is None:
+            if self.executor.neighbours is None:
                 finite = self._among_peers(x, x, weight=1)
             else:
-                finite = self._by_host(self.lane.neighbours, x)
+                finite = self._by_host(self.executor.neighbours, x)
             if self.errors is not None and _is_float16(x) and self.coder.may_be_false(finite):
                 self._leave_room(finite)
         finally:
@@ -56,8 +56,8 @@ class Exchange:
 
         So if finite inputs gave a result that is not, they are cut to fill half the range at most.
         """
-        inputs_finite = self._on_all(self.lane.everyone, (abs(self.errors) < math.inf).all())
-        terms = 2 if self.op == "avg" else self.lane.seat.peers + 1
+        inputs_finite = self._on_all(self.executor.everyone, (abs(self.errors) < math.inf).all())
+        terms = 2 if self.op == "avg" else self.executor.layout.peers + 1
         self.coder.clip(self.backup, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
 
     def _on_all(self, ranks: Communicator, flag: Flag) -> Flag:
@@ -67,14 +67,14 @@ class Exchange:
         return vote[0] != 0
 
     def _by_host(self, neighbours: Communicator, x: Array) -> Flag:
-        seat = self.lane.seat
-        counts = [seat.sends(len(x), share) for share in range(neighbours.size)]
-        mine = seat.extent(len(x))
+        layout = self.executor.layout
+        counts = [layout.sends(len(x), share) for share in range(neighbours.size)]
+        mine = layout.extent(len(x))
         wide = self.coder.widen(x)
         neighbours.reduce_scatter(wide[mine], wide, counts=counts, backend=self.backend)
         # A host's sum can overflow float16 where the mean does not. Powers of two divide exactly.
         shrinks = self.op == "avg" and self.errors is None
-        weight = 0.5 ** (self.lane.most_on_a_host - 1).bit_length() if shrinks else 1
+        weight = 0.5 ** (self.executor.most_on_a_host - 1).bit_length() if shrinks else 1
         finite = self._among_peers(wide[mine], x[mine], weight)
         whole = x.view(self.coder.scratch("bytes", 0, "uint8").dtype)
         size = len(whole) // len(x)
@@ -83,10 +83,10 @@ class Exchange:
         return finite if self.errors is None else self._on_all(neighbours, finite)
 
     def _among_peers(self, x: Array, out: Array, weight: float) -> Flag:
-        peers, coder, seat = self.lane.peers, self.coder, self.lane.seat
+        peers, coder, layout = self.executor.peers, self.coder, self.executor.layout
         if peers is None or len(x) == 0:
             return True
-        divisor = self.lane.everyone.size * weight if self.op == "avg" else 1
+        divisor = self.executor.everyone.size * weight if self.op == "avg" else 1
         segments = self._segments(len(x))
         overlap = len(segments) > 1
 
@@ -102,7 +102,7 @@ class Exchange:
 
         def share_out(segment: _Segment) -> Work | None:
             start, stop, outgoing, incoming = segment
-            owned, width = seat.owns(stop - start), len(outgoing) // peers.size
+            owned, width = layout.owns(stop - start), len(outgoing) // peers.size
             feedback = self._feedback(padded(len(x)) + start // peers.size, owned)
             merged = outgoing[peers.rank * width :][:width]
             coder.merge(incoming, owned, divisor, feedback, merged)
@@ -127,7 +127,7 @@ class Exchange:
         return finite
 
     def _segments(self, count: int) -> list[_Segment]:
-        parts, block_bytes = self.lane.seat.peers, self.coder.codec.block_bytes
+        parts, block_bytes = self.executor.layout.peers, self.coder.codec.block_bytes
         rounds = -(-blocks_in(count) // parts)  # of dealing a block to each peer
         number = max(rounds // self.coder.segment_blocks(parts), 1)
         slot_bytes = -(-rounds // number) * parts * block_bytes

@@ -10,13 +10,13 @@ import numpy as np
 
 from mixcomm.communicator import Communicator
 from mixcomm.compress._coder import HostMemory
-from mixcomm.compress._layout import Seat
+from mixcomm.compress._layout import ShardLayout
 from mixcomm.errors import CommError
 
 Body = Callable[[], None]
 
 
-class Lane:
+class Executor:
     """Runs calls first in, first out, beside the parent's own. It fails and ends with the parent.
 
     It must not refer to the parent, which closes when it is collected.
@@ -39,23 +39,23 @@ class Lane:
         self.everyone = everyone
         self.neighbours: Communicator | None = None
         self.peers: Communicator | None = everyone
-        self.seat = Seat(0, 1, parent.rank, parent.size)
+        self.layout = ShardLayout(0, 1, parent.rank, parent.size)
         hosts = np.unique(parent._control.hosts, return_counts=True)[1]
         self.most_on_a_host = int(hosts.max())
         if len(hosts) > 1 and self.most_on_a_host > 1:
             share, shares = parent.local_rank, int(hosts.min())
             self.neighbours = self._split(parent, parent.host_index, share)
             self.peers = self._split(parent, share if share < shares else None, parent.host_index)
-            self.seat = Seat(share, shares, parent.host_index, len(hosts))
+            self.layout = ShardLayout(share, shares, parent.host_index, len(hosts))
 
     @staticmethod
-    def of(comm: Communicator) -> "Lane":
+    def of(comm: Communicator) -> "Executor":
         """The first call for a communicator is a collective."""
         for companion in comm._companions:
-            if isinstance(companion, Lane):
+            if isinstance(companion, Executor):
                 return companion
-        comm._companions.append(lane := Lane(comm))
-        return lane
+        comm._companions.append(executor := Executor(comm))
+        return executor
 
     def admit(self) -> None:
         """Raise if no more calls can be made."""
@@ -153,11 +153,11 @@ class Lane:
 
 
 class Job:
-    """The handle of a call in a lane."""
+    """The handle of a call in a executor."""
 
-    def __init__(self, lane: Lane, body: Body) -> None:
+    def __init__(self, executor: Executor, body: Body) -> None:
         self.ended = threading.Event()
-        self._lane = lane
+        self._executor = executor
         self._body: Body | None = body
         self._error: BaseException | None = None
 
@@ -165,30 +165,30 @@ class Job:
         body, self._body = self._body, None  # A job that has ended keeps no tensor alive.
         assert body is not None
         try:
-            self._lane._perform(body)
+            self._executor._perform(body)
         except BaseException as error:
             self._error = error.with_traceback(None)
         self.ended.set()
 
     def await_end(self, timeout: float | None) -> bool:
-        self._lane.groups[0].refuse_forked_child()
+        self._executor.groups[0].refuse_forked_child()
         try:
             return self.ended.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
         except BaseException as error:
-            # Afterwards the caller's memory must be left alone. A failed lane ends at once.
-            self._lane.abort(f"broke off a wait: {error!r}")
+            # Afterwards the caller's memory must be left alone. A failed executor ends at once.
+            self._executor.abort(f"broke off a wait: {error!r}")
             self.ended.wait()
             raise
 
     def is_completed(self) -> bool:
-        self._lane.groups[0].refuse_forked_child()
+        self._executor.groups[0].refuse_forked_child()
         return self.ended.is_set()
 
     def wait(self, timeout: float | None = None) -> bool:
         if not self.await_end(timeout):
             return False
         if self._error is not None:
-            self._lane._failure_is_known = True
+            self._executor._failure_is_known = True
             raise self._error
         return True
 

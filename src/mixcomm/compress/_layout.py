@@ -9,7 +9,7 @@ from mixcomm.compress._coder import Array
 
 
 @dataclass(frozen=True)
-class Seat:
+class ShardLayout:
     """A rank's part in any call.
 
     The tensor is cut into `shares`. The ranks of a host reduce it exactly, each getting one share,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixcomm.backends.registry import KINDS
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.dist._collectives import root_with_list
 from mixcomm.dist._groups import AnyGroup
 from mixcomm.dist._groups import directly
@@ -159,7 +159,7 @@ def _offer(group: Group, obj: Any, backend: str | None) -> tuple[Tensor, list[in
 
 
 def _device(group: Group, backend: str | None) -> Device:
-    kind = KINDS.get(backend or group.comm._settings.backend)
+    kind = BACKENDS.get(backend or group.comm._settings.backend)
     return "cuda" if kind and kind.gpu_only and torch.cuda.is_available() else "cpu"
 
 

@@ -58,7 +58,7 @@ def discover(timeout: timedelta | None = None) -> dict[str, str]:
         # The ranks meet as `mixcomm.init` does, which also finds a route to rank 0 that works.
         with init(backend="native", timeout=timeout) as comm:
             mine = [address or comm._control.address or _LOOPBACK, port or free_port()]
-            (address, port), local_rank = comm._control.gather(mine)[0], comm.local_rank
+            (address, port), local_rank = comm._control.all_gather(mine)[0], comm.local_rank
     values = dict(zip(_VARIABLES, (place.rank, place.size, address, port), strict=True))
     values["LOCAL_RANK"] = local_rank
     if place.launcher == "srun" and place.started_by_mpi:

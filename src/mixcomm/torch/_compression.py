@@ -20,7 +20,7 @@ from mixcomm.communicator import Communicator
 from mixcomm.compress._bucket import Bucket, conclude
 from mixcomm.compress._codecs import codec_named
 from mixcomm.compress._coder import HOST_DTYPES
-from mixcomm.compress._executor import Lane
+from mixcomm.compress._executor import Executor
 from mixcomm.compress._state import check_format
 from mixcomm.settings import load_settings
 from mixcomm.torch._dynamo import never_compiled
@@ -83,7 +83,7 @@ class CompressionHook:
         """Whether `_buckets` are of that grouping."""
         self._group = ddp.process_group
         self._comm = _communicator_of(ddp.process_group)
-        self._lane = Lane.of(self._comm)
+        self._executor = Executor.of(self._comm)
         self._codec = codec
         self._backend = backend
         self._buckets: dict[Names, Bucket] = {}
@@ -175,7 +175,7 @@ class CompressionHook:
         if self._early_steps:
             digest = zlib.crc32(repr(list(self._buckets)).encode()) if self._resuming else -1
             bounds = np.array([digest, -digest])
-            self._lane.run(lambda: self._lane.everyone.all_reduce(bounds, op="max"))
+            self._executor.run(lambda: self._executor.everyone.all_reduce(bounds, op="max"))
             self._resuming = self._resuming and not bounds.sum()
         else:
             self._resuming = False
@@ -202,7 +202,7 @@ class CompressionHook:
             with torch.cuda.stream(_side_stream(buffer.device)):
                 complete()
         else:
-            self._lane.submit(complete)
+            self._executor.submit(complete)
 
     def _release_held(self) -> None:
         """A resumed DDP starts with its first grouping again: reduce by the saved one instead."""
@@ -239,7 +239,7 @@ class CompressionHook:
         """A step with an overflow in any bucket is skipped, so it must leave no trace in any."""
         if self._last_index is None:
             return
-        self._lane.drain()
+        self._executor.drain()
         finite = conclude(list(self._buckets.values()))
         if self._paid and finite:  # In this order, since asking a GPU waits for it.
             for name in self._paid:

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Store
 from mixcomm import _core
 from mixcomm._bootstrap.store_gather import RollCall
 from mixcomm._bootstrap.torch_store import TorchStore
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm._runtime.routing import Table
 from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
@@ -89,8 +89,8 @@ def _subgroup(
             timeout=timeout,
         )
 
-        def prepare() -> tuple[Control, Table | None]:
-            control.gather(None)  # Closing takes the roll down, so all must have read it.
+        def prepare() -> tuple[ControlPlane, Table | None]:
+            control.all_gather(None)  # Closing takes the roll down, so all must have read it.
             return control, world._table
 
         return start(group, prepare, settings)

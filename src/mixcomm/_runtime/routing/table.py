@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mixcomm._files import replace_file
-from mixcomm.backends.registry import KINDS, NAMES
+from mixcomm.backends.registry import BACKENDS, NAMES
 from mixcomm.settings import MOST_TCP_STREAMS
 
 FORMAT, VERSION = "mixcomm-tuning", 1
@@ -128,7 +128,7 @@ def _ranges(device: str, op: str, entries: Any) -> list[Range]:
     ranges = [Range(entry.get("up_to_bytes"), entry.get("backend")) for entry in entries]
     for entry in ranges:
         _expect(entry.backend in NAMES, f"{op} has the unknown backend {entry.backend!r}")
-        suits = device != "cpu" or not KINDS[entry.backend].gpu_only
+        suits = device != "cpu" or not BACKENDS[entry.backend].gpu_only
         _expect(suits, f"{op} gives host tensors to {entry.backend}")
     ends: list[Any] = [entry.up_to_bytes for entry in ranges]
     rise = ends.pop() is None and all(map(_is_count, ends)) and ends == sorted(set(ends))

@@ -84,7 +84,9 @@ class ControlReferee(Referee):
 
 def share_over_control(comm: Communicator, value: Any) -> list[Any]:
     """Every rank's `value`, which JSON must be able to hold. It needs no backend."""
-    return comm._engine.run_body(_core.Call("barrier"), "none", lambda: comm._control.gather(value))
+    return comm._engine.run_body(
+        _core.Call("barrier"), "none", lambda: comm._control.all_gather(value)
+    )
 
 
 class PlayerReferee(Referee):

@@ -103,13 +103,13 @@ def make_request(args: argparse.Namespace) -> "Request":
     from mixcomm._tools.bench.harness import Method
     from mixcomm._tools.bench.plan import Plan
     from mixcomm._tools.bench.session import Request
-    from mixcomm.backends.registry import KINDS
+    from mixcomm.backends.registry import BACKENDS
 
     if args.format == "nccl-tests" and args.bw_unit == "Gbps":
         raise ValueError("--format nccl-tests is always in GB/s; leave out --bw-unit Gbps")
     if args.debug and not args.check:
         raise ValueError("--debug prints the checked calls, and -c 0 makes none")
-    on_gpu = any(name in KINDS and KINDS[name].gpu_only for name in names(args.backend))
+    on_gpu = any(name in BACKENDS and BACKENDS[name].gpu_only for name in names(args.backend))
     device = args.device or ("cuda" if on_gpu else "cpu")
     unit = args.bw_unit or ("Gbps" if args.format == "ds_bench" else "GBps")
     choices, operations = _choices(args, device), args.operations or OPERATIONS

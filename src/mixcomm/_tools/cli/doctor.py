@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> int:
     if args.trace:
         return _read_trace(args)
     from mixcomm._tools.bench.contenders import choose
-    from mixcomm.backends.registry import KINDS
+    from mixcomm.backends.registry import BACKENDS
 
     (choice,) = choose(["mixcomm"], [args.backend] if args.backend else [], "cpu")
-    on_gpu = choice.backend in KINDS and KINDS[choice.backend].gpu_only
+    on_gpu = choice.backend in BACKENDS and BACKENDS[choice.backend].gpu_only
     if on_gpu and args.device == "cpu":
         raise ValueError(f"backend {choice.backend} takes only GPU tensors, not --device cpu")
     if placement := launched_as("doctor", args):

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         "kernels": _core.kernel_level(),
         "launcher": placement and dataclasses.asdict(placement),
         "settings": _settings(settings),
-        "backends": [_item(b.name, b.available, b.detail) for b in registry.survey()],
+        "backends": [_item(b.name, b.available, b.detail) for b in registry.probe()],
         "packages": [*map(_package, _PACKAGES), _mpirun()],
         "network": links,
     }

@@ -9,7 +9,7 @@ from mixcomm._tools.doctor.facts import Place
 from mixcomm.communicator import Communicator
 
 
-def place_of(comm: Communicator) -> Place:
+def call_site_of(comm: Communicator) -> Place:
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     interface = comm.stats()["native"]["interface"]
     # Virtual interfaces give -1, or an error.

@@ -15,9 +15,9 @@ from mixcomm._tools.bench.timing import Call, HostTimer
 from mixcomm._tools.bench.transports import backends_in_use
 from mixcomm._tools.doctor.facts import Facts, Place, Race, Series
 from mixcomm._tools.doctor.links import probe_links
-from mixcomm._tools.doctor.machine import ip_bytes_sent, place_of
+from mixcomm._tools.doctor.machine import call_site_of, ip_bytes_sent
 from mixcomm._tools.doctor.stopwatch import LARGEST_BYTES, Stopwatch, long_size
-from mixcomm.backends.registry import KINDS
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.communicator import Communicator
 from mixcomm.errors import CommError
 
@@ -35,7 +35,7 @@ _TORCH_IMPORT_SECONDS = 4.0
 def probe(lead: Communicator, backend: str, device: Device, seconds: float) -> Facts:
     """`lead` is on `native`, and keeps the ranks in step while `backend` is examined."""
     watch = Stopwatch(lead, device, seconds)
-    places = [Place(**place) for place in share_over_control(lead, asdict(place_of(lead)))]
+    places = [Place(**place) for place in share_over_control(lead, asdict(call_site_of(lead)))]
     with connect(device, backend) as comm:
         facts = Facts("probe", places, backends_in_use(comm, backend, device.kind), device.kind)
         if comm.size == 1:
@@ -185,7 +185,7 @@ class _Job:
     def _other_backends(self) -> Iterator[str]:
         facts = self._facts
         for name in self._comm.backends:
-            unsuited = name == "tcp" or (KINDS[name].gpu_only and facts.device == "cpu")
+            unsuited = name == "tcp" or (BACKENDS[name].gpu_only and facts.device == "cpu")
             if unsuited or facts.backends == [name]:
                 continue
             needs_torch = name == "gloo" and facts.device == "cpu"

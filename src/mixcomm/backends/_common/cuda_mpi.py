@@ -3,7 +3,7 @@
 import ctypes
 import importlib
 
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 
 # Open MPI has the first two and MPICH, with the MPIs built on it, the first and last.
 _QUERIES = {
@@ -13,9 +13,9 @@ _QUERIES = {
 }
 
 
-def agree_on_platforms(control: Control) -> set[str]:
+def agree_on_platforms(control: ControlPlane) -> set[str]:
     """Which of "cuda" and "rocm" MPI is aware of on every rank. It has been initialised."""
-    first, *others = control.gather(platforms())
+    first, *others = control.all_gather(platforms())
     return set(first).intersection(*others)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mixcomm._control import Control
+from mixcomm._control import ControlPlane
 from mixcomm.backends._common.gpu_memory import GpuMemory
 from mixcomm.backends._common.memory import Bytes
 from mixcomm.backends.base import Collectives, Parts, is_even, split
@@ -18,13 +18,13 @@ Parcel = tuple[Bytes, int]
 class GpuLibrary(Collectives):
     """A call only queues its work, on the current stream."""
 
-    def __init__(self, control: Control, device: int) -> None:
+    def __init__(self, control: ControlPlane, device: int) -> None:
         super().__init__(control)
         self.device = device
         self.memory = GpuMemory(device)
 
     @classmethod
-    def check(cls, control: Control) -> None:  # noqa: ARG003
+    def check(cls, control: ControlPlane) -> None:  # noqa: ARG003
         if not torch.cuda.is_available():
             raise RuntimeError("torch sees no GPU: check the driver and CUDA_VISIBLE_DEVICES")
 

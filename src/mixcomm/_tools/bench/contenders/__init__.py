@@ -49,14 +49,14 @@ def choose(dists: Sequence[str], backends: Sequence[str], device: str) -> list[C
 
 def with_streams(choices: Sequence[Choice], counts: Sequence[int], device: str) -> list[Choice]:
     """Enter each choice that has TCP streams once for each count."""
-    from mixcomm.backends.registry import KINDS
+    from mixcomm.backends.registry import BACKENDS
 
     entered = []
     for choice in choices:
         if choice.dist != "mixcomm" or choice.backend in ("mpi", "gloo"):
             entered.append(choice)
             continue
-        on_nccl = device != "cpu" if choice.backend == "auto" else KINDS[choice.backend].gpu_only
+        on_nccl = device != "cpu" if choice.backend == "auto" else BACKENDS[choice.backend].gpu_only
         if on_nccl and len(counts) > 1:
             raise ValueError("NCCL reads its stream count once: give --tcp-streams one count a run")
         entered += [choice._replace(tcp_streams=count) for count in counts]

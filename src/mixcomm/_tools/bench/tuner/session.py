@@ -31,7 +31,7 @@ from mixcomm._tools.bench.tuner import streams
 from mixcomm._tools.bench.tuner.report import show_routes, show_stream_times, show_times
 from mixcomm._tools.bench.tuner.tournament import SCREENING, Tournament
 from mixcomm._tools.bench.tuner.verdicts import Contest
-from mixcomm.backends.registry import KINDS, NAMES
+from mixcomm.backends.registry import BACKENDS, NAMES
 from mixcomm.errors import CommError
 from mixcomm.settings import load_settings
 
@@ -159,7 +159,7 @@ def _entrants(
     # Between hosts `tcp` is `native`, and within one it is slower: only noise could make it win.
     twin = "native" if any(referee.share(_without_shared_memory())) else "tcp"
     on_host = request.device == "cpu"
-    suited = [name for name in NAMES if name != twin and not (on_host and KINDS[name].gpu_only)]
+    suited = [name for name in NAMES if name != twin and not (on_host and BACKENDS[name].gpu_only)]
     missing = [name for name in suited if name not in usable]
     notes = [f"this job lacks {', '.join(missing)}: see `mixcomm info`"] if missing else []
     return [name for name in suited if name in usable], notes
@@ -169,7 +169,7 @@ def _choose_streams(
     request: Request, table: Table, backends: Sequence[str], referee: Referee, device: Device
 ) -> tuple[Table, Contest | None]:
     """`table` with the count to use, and the contest if one was held."""
-    own = next((name for name in backends if KINDS[name].library is None), None)
+    own = next((name for name in backends if BACKENDS[name].library is None), None)
     if own is None or len(table.layout) == 1:
         return table, None
     if by_the_user := next(filter(None, referee.share(load_settings().tcp_streams)), None):
