@@ -35,7 +35,7 @@ def start(short_tmp):
 
 @pytest.fixture
 def start_rank(start, tmp_path):
-    """Start one rank of a job that meets in `tmp_path`."""
+    """Start one rank of a job whose store is `tmp_path`."""
     return lambda command, rank, size, **variables: start(
         command, RANK=rank, WORLD_SIZE=size, MIXCOMM_STORE=tmp_path, **variables
     )

@@ -86,7 +86,7 @@ def all_said(jobs):
 
 
 def attempt(store=None, /, **settings):
-    """Join, and return the membership with its links checked and closed, or else the error."""
+    """Join, and return the result with its links checked and closed, or else the error."""
     try:
         member = join(Settings(**{"timeout": SECONDS} | settings), store)
     except CommError as error:

@@ -114,10 +114,10 @@ def test_the_interface_that_is_named_is_used(cluster, spread):
 
 def test_no_route_names_what_was_tried(cluster, spread):
     cluster[1].configure("ip address flush dev eth0", "ip address add 10.9.0.2/24 dev eth0")
-    listener, dialler = spread([0, 1], MIXCOMM_TIMEOUT=2.5)
-    assert (listener["ranks"], dialler["ranks"]) == ([1], [0])
-    assert "rank 0 cannot be reached from rank 1 (10.77.0.1 port" in dialler["message"]
-    assert "Network is unreachable" in dialler["message"]
+    listener, client = spread([0, 1], MIXCOMM_TIMEOUT=2.5)
+    assert (listener["ranks"], client["ranks"]) == ([1], [0])
+    assert "rank 0 cannot be reached from rank 1 (10.77.0.1 port" in client["message"]
+    assert "Network is unreachable" in client["message"]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")

@@ -1,4 +1,4 @@
-"""Meeting through MPI, under a real mpirun."""
+"""Bootstrap through MPI, under a real mpirun."""
 
 import importlib.util
 import os
@@ -40,11 +40,11 @@ def mpirun(count, command):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def doomed(start_early):
+def failing_jobs(start_early):
     return {text: start_early(mpirun(2, python(text))) for text in (RAISES, NEVER_INITIALISES)}
 
 
-def test_ranks_meet_again_after_a_timeout_and_leave_no_message(start, short_tmp):
+def test_ranks_join_again_after_a_timeout_and_leave_no_message(start, short_tmp):
     script = python("""
         from mpi4py import MPI
         world = MPI.COMM_WORLD
@@ -64,14 +64,14 @@ def test_ranks_meet_again_after_a_timeout_and_leave_no_message(start, short_tmp)
     assert not os.listdir(short_tmp)
 
 
-def test_a_rank_that_raises_ends_the_job(doomed):
-    job = doomed[RAISES]
+def test_a_rank_that_raises_ends_the_job(failing_jobs):
+    job = failing_jobs[RAISES]
     assert job.finish() == 1
     assert "KeyError: 'on purpose'" in job.err
 
 
-def test_a_rank_that_never_initialises_mpi(doomed):
-    job = doomed[NEVER_INITIALISES]
+def test_a_rank_that_never_initialises_mpi(failing_jobs):
+    job = failing_jobs[NEVER_INITIALISES]
     assert job.finish() != 0
     assert "rank 0 waited 0.5 s in MPI_Init" in job.err
 

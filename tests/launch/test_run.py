@@ -196,7 +196,7 @@ def test_eight_jobs_at_once(run, short_tmp):
 
 
 def test_sixty_four_ranks(run, script):
-    """tests/runtime/test_scale.py has as many meet."""
+    """tests/runtime/test_scale.py connects as many."""
     job = run(64, script("print(rank)"))
     assert job.finish() == 0
     assert sorted(map(int, job.out.split())) == list(range(64))

@@ -1,4 +1,4 @@
-"""Meeting through torch's stores. test_same_program.py has torchrun."""
+"""Bootstrap through torch's stores. test_same_program.py has torchrun."""
 
 import os
 import socket
@@ -6,8 +6,7 @@ from unittest import mock
 
 import pytest
 
-from mixcomm._bootstrap import mesh
-from mixcomm._bootstrap import store_gather as rollcall
+from mixcomm._bootstrap import mesh, store_gather
 from mixcomm._launcher.local import free_port
 from mixcomm.errors import CommError, CommTimeoutError
 from tests.launch.jobs import attempt, in_threads
@@ -57,7 +56,7 @@ def test_a_restart_ignores_what_the_dead_ranks_left_with_torchruns_agent(port, m
     keys = agent.num_keys()
     with (
         mock.patch.object(mesh.Mesh, "connect", side_effect=CommError("died")),
-        mock.patch.object(rollcall.RollCall, "close"),
+        mock.patch.object(store_gather.StoreAllGather, "close"),
     ):
         in_threads(lambda rank: attempt(rank=rank, size=2), range(2))
     assert agent.num_keys() > keys
@@ -106,5 +105,5 @@ def join_as_a_task(comm, port):
     return member.rank, member.launcher
 
 
-def test_srun_meets_at_the_first_node(own_ranks):
+def test_srun_has_its_store_on_the_first_node(own_ranks):
     assert own_ranks(2).run(join_as_a_task, free_port()) == [(0, "srun"), (1, "srun")]

@@ -1,5 +1,5 @@
-"""Who am I, and where are my peers: launchers, stores and the links between ranks."""
+"""Bootstrap: this rank's number from its launcher, and a link to each peer through a store."""
 
-from mixcomm._bootstrap.membership import Membership, join
+from mixcomm._bootstrap.joining import BootstrapResult, join
 
-__all__ = ["Membership", "join"]
+__all__ = ["BootstrapResult", "join"]

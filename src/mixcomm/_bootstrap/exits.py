@@ -16,7 +16,7 @@ from mixcomm.errors import PeerLostError
 def prepare_to_fail(error: BaseException, status: int) -> None:
     """Call this when `error` is about to end the process with `status`."""
     abort_at_exit(status)
-    # We may exit before the peer that we lost does. This note keeps the supervisor of
+    # We may exit before the peer that we lost does. This marker file keeps the supervisor of
     # `mixcomm run` from taking us for the first rank to fail.
     directory, rank = os.environ.get(RUN_MARKER), os.environ.get("RANK")
     if isinstance(error, PeerLostError) and directory:
@@ -30,12 +30,12 @@ def finished_ranks() -> list[int]:
         names = os.listdir(os.environ[RUN_MARKER])
     except (KeyError, OSError):
         return []
-    notes = (re.fullmatch(r"rank (\d+) has finished", name) for name in names)
-    return sorted(int(note[1]) for note in notes if note)
+    markers = (re.fullmatch(r"rank (\d+) has finished", name) for name in names)
+    return sorted(int(marker[1]) for marker in markers if marker)
 
 
 @functools.cache
-def watch_uncaught_exceptions() -> None:
+def install_excepthook() -> None:
     report = sys.excepthook
 
     def prepare_and_report(kind: Any, error: BaseException, traceback: Any) -> None:

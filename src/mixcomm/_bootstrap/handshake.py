@@ -1,8 +1,8 @@
 """How both ends of a new connection prove that they hold the job's key.
 
-    dialler:  its rank, a nonce, a proof    (a stranger is told nothing)
+    client:   its rank, a nonce, a proof    (without a valid proof, it gets no reply)
     listener: a nonce, a proof
-    dialler:  a proof                       (on the one route that it keeps)
+    client:   a proof                       (on the one route that it keeps)
 
 A proof is an HMAC of its step, both ranks and the nonces so far. Every message has a fixed size.
 The functions are generators that yield the selector event they wait for.
@@ -23,7 +23,7 @@ _NONCE_BYTES, _PROOF_BYTES = 16, 32
 _HELLO = struct.Struct(f"!I{_NONCE_BYTES}s{_PROOF_BYTES}s")
 
 
-def dial(link: socket.socket, key: bytes, rank: int, peer: int) -> Steps[None]:
+def initiate(link: socket.socket, key: bytes, rank: int, peer: int) -> Steps[None]:
     ours = os.urandom(_NONCE_BYTES)
     send(link, _HELLO.pack(rank, ours, _proof(key, 1, rank, peer, ours)))
     reply = yield from receive(link, _NONCE_BYTES + _PROOF_BYTES)
@@ -32,8 +32,8 @@ def dial(link: socket.socket, key: bytes, rank: int, peer: int) -> Steps[None]:
     send(link, _proof(key, 3, rank, peer, nonces))
 
 
-def hear_hello(link: socket.socket, key: bytes, rank: int) -> Steps[tuple[int, bytes]]:
-    """Return the dialler's rank and nonce."""
+def receive_hello(link: socket.socket, key: bytes, rank: int) -> Steps[tuple[int, bytes]]:
+    """Return the client's rank and nonce."""
     peer, theirs, proof = _HELLO.unpack((yield from receive(link, _HELLO.size)))
     _verify(proof, _proof(key, 1, peer, rank, theirs))
     return peer, theirs
@@ -63,8 +63,8 @@ def receive(link: socket.socket, count: int) -> Steps[bytes]:
     return data
 
 
-def _proof(key: bytes, step: int, dialler: int, listener: int, nonces: bytes) -> bytes:
-    return hmac.digest(key, struct.pack("!BII", step, dialler, listener) + nonces, "sha256")
+def _proof(key: bytes, step: int, client: int, listener: int, nonces: bytes) -> bytes:
+    return hmac.digest(key, struct.pack("!BII", step, client, listener) + nonces, "sha256")
 
 
 def _verify(given: bytes, expected: bytes) -> None:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mixcomm._bootstrap.mesh import Route
+from mixcomm._bootstrap.mesh import NetworkRoute
 
 _IFF_UP, _IFF_RUNNING = 0x1, 0x40
 # Where the address lies in a sockaddr_in and a sockaddr_in6, and its length.
@@ -93,7 +93,7 @@ def _matching(addresses: Sequence[Address], pattern: str) -> list[Address]:
 
 def routes_to(
     endpoints: Sequence[tuple[str, int]], own: Sequence[Address], *, pin_source: bool
-) -> list[Route]:
+) -> list[NetworkRoute]:
     """The ways to a peer that listens at `endpoints`, those within one of our subnets first."""
     ranked = []
     for host, port in endpoints:
@@ -103,6 +103,6 @@ def routes_to(
         if sources and all(a.subnet.ip != ip for a in sources):
             neighbours = [a for a in sources if ip in a.subnet.network]
             source = (neighbours or sources)[0]
-            route = Route(source.family, (host, port), source.ip if pin_source else None)
+            route = NetworkRoute(source.family, (host, port), source.ip if pin_source else None)
             ranked.append((not neighbours, route))
     return [route for _, route in sorted(ranked, key=lambda item: item[0])]

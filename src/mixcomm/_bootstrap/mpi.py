@@ -1,4 +1,4 @@
-"""Meeting through MPI, and ending an MPI job when one of its ranks fails."""
+"""Bootstrap through MPI, and ending an MPI job when one of its ranks fails."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from mixcomm.errors import CommError
 # as it is, with a tag near the highest that every MPI allows.
 STORE_TAG = 32749
 
-_WATCHDOG = """
+_INIT_TIMER = """
 import os, select, signal, sys
 seconds, rank_pid, message = sys.argv[1:]
 if not select.select([0], [], [], float(seconds))[0]:
@@ -24,7 +24,7 @@ if not select.select([0], [], [], float(seconds))[0]:
     os.kill(int(rank_pid), signal.SIGKILL)
 """
 # `select` refuses an endless timeout.
-_LONGEST_WATCH_SECONDS = 1e8
+_LONGEST_TIMEOUT_SECONDS = 1e8
 
 
 class MpiStore(Store):
@@ -90,7 +90,11 @@ def open_store(placement: Placement, timeout: float) -> Store:
 def initialise(placement: Placement, timeout: float) -> Any:
     """Initialise MPI unless the program has, and check that it is the launcher's MPI."""
     try:
-        with contextlib.nullcontext() if _loaded_mpi() else _watched(placement.rank, timeout):
+        with (
+            contextlib.nullcontext()
+            if _loaded_mpi()
+            else _killed_on_timeout(placement.rank, timeout)
+        ):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise CommError(f"mpi4py cannot load MPI: {error}", [placement.rank]) from None
@@ -121,7 +125,7 @@ def _loaded_mpi() -> Any:
 
 
 @contextlib.contextmanager
-def _watched(rank: int, timeout: float) -> Iterator[None]:
+def _killed_on_timeout(rank: int, timeout: float) -> Iterator[None]:
     """MPI_Init waits for every rank and holds the GIL, so it takes a process to time it."""
     import subprocess
 
@@ -129,10 +133,10 @@ def _watched(rank: int, timeout: float) -> Iterator[None]:
         f"mixcomm: rank {rank} waited {timeout:g} s in MPI_Init for a rank that has not called "
         "init. MPI can neither say which nor stop waiting, so the job is aborted."
     )
-    arguments = [str(min(timeout, _LONGEST_WATCH_SECONDS)), str(os.getpid()), message]
-    command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, *arguments]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as watchdog:
+    arguments = [str(min(timeout, _LONGEST_TIMEOUT_SECONDS)), str(os.getpid()), message]
+    command = [sys.executable, "-I", "-S", "-c", _INIT_TIMER, *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as timer:
         try:
             yield
         finally:
-            watchdog.kill()
+            timer.kill()

@@ -1,4 +1,4 @@
-"""Where ranks leave notes for each other until they are linked."""
+"""Key-value stores, through which ranks exchange addresses until they are connected."""
 
 import contextlib
 import errno
@@ -7,14 +7,14 @@ from abc import ABC, abstractmethod
 
 from mixcomm.errors import CommError
 
-# Far more than the roll of the largest job.
+# Far more than the summary of the largest job.
 MAX_VALUE_BYTES = 16 << 20
 
 
 class Store(ABC):
     """Carries values between rank 0 and each other rank. No method waits for a peer's value.
 
-    `str(store)` says where the ranks meet, for messages.
+    `str(store)` names the store, for messages.
     """
 
     @abstractmethod

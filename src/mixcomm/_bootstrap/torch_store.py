@@ -1,4 +1,4 @@
-"""Meeting through a `torch.distributed` store: one that we are given, or a TCPStore."""
+"""Bootstrap through a `torch.distributed` store: one that we are given, or a TCPStore."""
 
 import contextlib
 import importlib
@@ -16,7 +16,7 @@ _REQUEST_TIMEOUT = timedelta(seconds=30)
 # The longest that one poll waits for a connection, which goes on being made in the background.
 _CONNECT_WAIT_SECONDS = 0.1
 # Leaves time for a lost first packet to be sent again, and soon moves on from a dead address.
-_KNOCK_SECONDS = 3.0
+_PROBE_SECONDS = 3.0
 
 
 class TorchStore(Store):
@@ -82,12 +82,14 @@ class TcpStoreClient(TorchStore):
         self._open = _tcp_store_class()
         self._address = host, port
         self._connecting: threading.Thread | None = None
-        self._trouble: str | None = "no answer"
+        self._last_error: str | None = "no answer"
         self._closed = False
 
     def __str__(self) -> str:
         host, port = self._address
-        return f"the TCPStore at {host}:{port}" + (f" ({self._trouble})" if self._trouble else "")
+        return f"the TCPStore at {host}:{port}" + (
+            f" ({self._last_error})" if self._last_error else ""
+        )
 
     def close(self) -> None:
         self._closed = True
@@ -99,7 +101,7 @@ class TcpStoreClient(TorchStore):
 
     def _request(self, method: str, *arguments: Any) -> Any:
         if self._store is None:
-            # In a thread, as torch waits for ever, deaf to Ctrl-C, for a server that is silent.
+            # In a thread, as torch waits for ever, ignoring Ctrl-C, for a server that is silent.
             if self._connecting is None or not self._connecting.is_alive():
                 self._connecting = threading.Thread(target=self._connect, daemon=True)
                 self._connecting.start()
@@ -109,24 +111,24 @@ class TcpStoreClient(TorchStore):
         try:
             return getattr(self._store, method)(*arguments)
         except RuntimeError:
-            self._store, self._trouble = None, "the connection was lost"
+            self._store, self._last_error = None, "the connection was lost"
             return None
 
     def _connect(self) -> None:
         try:
-            # Knock first: torch would fill stderr and back off for seconds at a closed port.
-            with socket.create_connection(self._address, _KNOCK_SECONDS) as knock:
-                host = knock.getpeername()[0]
-            self._trouble = "what listens there does not answer like one; is the port in use?"
+            # Probe first: torch would fill stderr and back off for seconds at a closed port.
+            with socket.create_connection(self._address, _PROBE_SECONDS) as probe:
+                host = probe.getpeername()[0]
+            self._last_error = "what listens there does not answer like one; is the port in use?"
             if not self._closed:
                 store = self._open(
                     host, self._address[1], timeout=_REQUEST_TIMEOUT, wait_for_workers=False
                 )
-                self._store, self._trouble = None if self._closed else store, None
+                self._store, self._last_error = None if self._closed else store, None
         except OSError as error:
-            self._trouble = error.strerror or str(error)
+            self._last_error = error.strerror or str(error)
         except RuntimeError:
-            pass  # The trouble is noted above.
+            pass  # The reason is recorded above.
 
 
 def _tcp_store_class() -> Any:

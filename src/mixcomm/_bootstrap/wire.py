@@ -10,30 +10,32 @@ WIRE_VERSION = 3
 
 _KINDS = {kind.__name__: kind for kind in (CommTimeoutError, MismatchError, PeerLostError)}
 
-Note = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
-def encode(note: Note) -> bytes:
-    return json.dumps(note, separators=(",", ":")).encode()
+def encode(record: JsonObject) -> bytes:
+    return json.dumps(record, separators=(",", ":")).encode()
 
 
-def decode(data: bytes | None, **fields: type) -> Note | None:
+def decode(data: bytes | None, **fields: type) -> JsonObject | None:
     """Return the object in `data` if it has these fields with these types."""
     try:
-        note = json.loads(data or b"")
+        record = json.loads(data or b"")
     except (ValueError, RecursionError):
         return None
-    if isinstance(note, dict) and all(isinstance(note.get(f), t) for f, t in fields.items()):
-        return note
+    if isinstance(record, dict) and all(isinstance(record.get(f), t) for f, t in fields.items()):
+        return record
     return None
 
 
-def error_note(error: CommError) -> Note:
+def error_to_json(error: CommError) -> JsonObject:
     return {"kind": type(error).__name__, "message": str(error), "ranks": error.ranks}
 
 
-def noted_error(note: Any) -> CommError:
+def error_from_json(record: Any) -> CommError:
     try:
-        return _KINDS.get(note["kind"], CommError)(str(note["message"]), map(int, note["ranks"]))
+        return _KINDS.get(record["kind"], CommError)(
+            str(record["message"]), map(int, record["ranks"])
+        )
     except (KeyError, TypeError, ValueError):
         return CommError("a rank failed during start-up, and its report is damaged")

@@ -93,8 +93,8 @@ def _supervise(
         raise FileNotFoundError(f"no such program: {command[0]}")
     sys.stdout.flush()
     theirs, ours = os.pipe()
-    job = json.dumps({"ranks": ranks, "directory": directory, "lifeline": theirs})
-    with open(ours, "wb", buffering=0) as lifeline, _signals_sent_down(lifeline.fileno()):
+    job = json.dumps({"ranks": ranks, "directory": directory, "signal_pipe": theirs})
+    with open(ours, "wb", buffering=0) as signal_pipe, _forward_signals(signal_pipe.fileno()):
         try:
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", supervisor.__file__, job, *command],
@@ -110,10 +110,10 @@ def _supervise(
 
 
 @contextlib.contextmanager
-def _signals_sent_down(lifeline: int) -> Iterator[None]:
+def _forward_signals(signal_pipe: int) -> Iterator[None]:
     def send(number: int, _frame: object) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(lifeline, bytes([number]))
+            os.write(signal_pipe, bytes([number]))
         if number == signal.SIGTSTP:
             os.kill(os.getpid(), signal.SIGSTOP)
 

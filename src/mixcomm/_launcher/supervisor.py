@@ -1,7 +1,7 @@
 """The process between the local launcher and its ranks, which sees that nothing outlives the job.
 
 It runs as a script, in a session of its own, so it survives whatever kills the launcher. The
-launcher holds one end of a pipe, the *lifeline*: a byte is a signal that it received, and the end
+launcher holds one end of the *signal pipe*: a byte is a signal that it received, and the end
 of the pipe is its death. Orphans of the ranks become our children, so we can find them all.
 """
 
@@ -34,7 +34,7 @@ def shell_status(returncode: int) -> int:
     return 128 - returncode if returncode < 0 else returncode
 
 
-class _Relay(threading.Thread):
+class _OutputForwarder(threading.Thread):
     """Copies the ranks' output in whole lines, so that they need not buffer it and lose it."""
 
     def __init__(self) -> None:
@@ -79,12 +79,12 @@ class _Relay(threading.Thread):
         return not ended
 
 
-class _Job:
-    def __init__(self, lifeline: int, directory: str) -> None:
+class _Supervisor:
+    def __init__(self, signal_pipe: int, directory: str) -> None:
         self.status = 0
-        self.verdict = ""
-        self.relay = _Relay()
-        self._lifeline = lifeline
+        self.message = ""
+        self.forwarder = _OutputForwarder()
+        self._signal_pipe = signal_pipe
         self._directory = directory
         self._failures: list[tuple[str, int]] = []  # In order, up to any signal to end the job.
         self._running: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
@@ -98,10 +98,10 @@ class _Job:
 
     def start(self, name: str, command: list[str], variables: dict[str, str]) -> None:
         # A terminal is left to the ranks: Python writes whole lines to it, and they may draw on it.
-        stdout = None if os.isatty(1) else self.relay.pipe_to(1)
+        stdout = None if os.isatty(1) else self.forwarder.pipe_to(1)
         stderr = stdout
         if not os.path.sameopenfile(1, 2):
-            stderr = None if os.isatty(2) else self.relay.pipe_to(2)
+            stderr = None if os.isatty(2) else self.forwarder.pipe_to(2)
         defaults = {} if stdout is None else {"PYTHONUNBUFFERED": "1"}
         try:
             process = subprocess.Popen(
@@ -119,7 +119,7 @@ class _Job:
                     os.close(sink)
         self._running[process.pid] = name, process
 
-    def watch(self) -> None:
+    def supervise(self) -> None:
         """Return when all ranks have exited, or have had their time."""
         while self._running and not self._failures and not self.status:
             self._wait(None)
@@ -139,14 +139,14 @@ class _Job:
     def _wait(self, seconds: float | None) -> bool:
         """Handle the next events. Return whether somebody asked for the job to end."""
         poll = select.poll()
-        for source in (self._signals, self._lifeline):
+        for source in (self._signals, self._signal_pipe):
             if source >= 0:
                 poll.register(source, select.POLLIN)
         ending = False
         for source, _ in poll.poll(None if seconds is None else seconds * 1000):
             numbers = os.read(source, 4096)
             if not numbers:
-                self._lifeline, numbers = -1, bytes([signal.SIGTERM])
+                self._signal_pipe, numbers = -1, bytes([signal.SIGTERM])
             for number in numbers:
                 if number in ENDING_SIGNALS:
                     ending = True
@@ -176,11 +176,11 @@ class _Job:
             key=lambda failure: os.path.exists(f"{self._directory}/{failure[0]} lost a peer"),
         )
         self.status = shell_status(code)
-        self.verdict = f"{name} exited with status {code}"
+        self.message = f"{name} exited with status {code}"
         if code < 0:
-            self.verdict = f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
+            self.message = f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
         if self._running:
-            self.verdict += "; stopped " + ", ".join(name for name, _ in self._running.values())
+            self.message += "; stopped " + ", ".join(name for name, _ in self._running.values())
 
     def _signal_ranks(self, number: int) -> None:
         for pid in self._running:
@@ -211,23 +211,23 @@ def _children() -> set[int]:
 
 
 def _main(description: str, *command: str) -> int:
-    plan = json.loads(description)
-    job = _Job(plan["lifeline"], plan["directory"])
+    spec = json.loads(description)
+    job = _Supervisor(spec["signal_pipe"], spec["directory"])
     try:
-        os.mkdir(plan["directory"], 0o700)
-        for name, variables in plan["ranks"].items():
+        os.mkdir(spec["directory"], 0o700)
+        for name, variables in spec["ranks"].items():
             job.start(name, list(command), variables)
     except OSError as error:
-        job.status, job.verdict = 1, f"cannot start the ranks: {error}"
+        job.status, job.message = 1, f"cannot start the ranks: {error}"
     try:
-        job.relay.start()
-        job.watch()
+        job.forwarder.start()
+        job.supervise()
     finally:
         _kill_descendants()
-        shutil.rmtree(plan["directory"], ignore_errors=True)
-    job.relay.join()
-    if job.verdict:
-        print(f"mixcomm: {job.verdict}", file=sys.stderr)
+        shutil.rmtree(spec["directory"], ignore_errors=True)
+    job.forwarder.join()
+    if job.message:
+        print(f"mixcomm: {job.message}", file=sys.stderr)
     return job.status
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mixcomm import _core
-from mixcomm._bootstrap.membership import reserve_descriptors
+from mixcomm._bootstrap.joining import reserve_descriptors
 from mixcomm._control import ControlPlane
 
 _LOOPBACK = ("127.0.0.1", "127.0.0.1")

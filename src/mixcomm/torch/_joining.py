@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from mixcomm import _core
-from mixcomm._bootstrap.store_gather import RollCall
+from mixcomm._bootstrap.store_gather import StoreAllGather
 from mixcomm._bootstrap.torch_store import TorchStore
 from mixcomm._control import ControlPlane
 from mixcomm._runtime.routing import Table
@@ -70,12 +70,12 @@ def _subgroup(
     rank, timeout = members.index(world.rank), settings.timeout
     secret, deadline = os.fsencode(settings.secret or ""), time.monotonic() + timeout
     gone = partial(_gone, world._control.group, members)
-    roll = RollCall(TorchStore(store), rank, len(members), secret, timeout, deadline, gone)
-    with contextlib.closing(roll):
+    gather = StoreAllGather(TorchStore(store), rank, len(members), secret, timeout, deadline, gone)
+    with contextlib.closing(gather):
         try:
-            group_id = roll.gather(secrets.randbits(63) + 1)[0]
+            group_id = gather.gather(secrets.randbits(63) + 1)[0]
             group = world._control.group.make_child(group_id, members, rank, timeout)
-            roll.gather(None)  # All must have made it before any of them uses it.
+            gather.gather(None)  # All must have made it before any of them uses it.
         except CommError as error:
             raise type(error)(
                 f"new_group({members}) failed; counting within that list, {error}",
@@ -90,7 +90,7 @@ def _subgroup(
         )
 
         def prepare() -> tuple[ControlPlane, Table | None]:
-            control.all_gather(None)  # Closing takes the roll down, so all must have read it.
+            control.all_gather(None)  # Closing empties the store, so all must have read it.
             return control, world._table
 
         return start(group, prepare, settings)

@@ -15,18 +15,18 @@ from typing import Any
 
 from mixcomm._bootstrap import exits, interfaces, mpi, torch_store
 from mixcomm._bootstrap.environment import RUN_MARKER, Placement, detect, with_master
-from mixcomm._bootstrap.mesh import MAX_STRANGERS, Mesh, Route
-from mixcomm._bootstrap.store_gather import RollCall
+from mixcomm._bootstrap.mesh import MAX_PENDING_CONNECTIONS, Mesh, NetworkRoute
+from mixcomm._bootstrap.store_gather import StoreAllGather
 from mixcomm._bootstrap.stores import DirectoryStore, Store
 from mixcomm.errors import CommError
 from mixcomm.settings import Settings
 
-# Beside the links: listeners, the store, connections from strangers, shared memory.
-_SPARE_DESCRIPTORS = MAX_STRANGERS + 16
+# Beside the links: listeners, the store, pending connections, shared memory.
+_SPARE_DESCRIPTORS = MAX_PENDING_CONNECTIONS + 16
 
 
 @dataclass(frozen=True)
-class Membership:
+class BootstrapResult:
     rank: int
     size: int
     links: dict[int, socket.socket]  # Blocking, and the caller's to close.
@@ -38,50 +38,63 @@ class Membership:
     interface: str | None = None  # and the interface that has it.
 
 
-def join(settings: Settings, store: Any = None) -> Membership:
-    """Meet the other ranks, in the `torch.distributed` store `store` if one is given."""
-    place = _place(settings)
-    alone = Membership(
-        place.rank, place.size, {}, (0,), place.started_by_mpi, place.launcher, place.local_rank
+def join(settings: Settings, store: Any = None) -> BootstrapResult:
+    """Connect to the other ranks, through the `torch.distributed` store `store` if one is given."""
+    placement = _placement(settings)
+    alone = BootstrapResult(
+        placement.rank,
+        placement.size,
+        {},
+        (0,),
+        placement.started_by_mpi,
+        placement.launcher,
+        placement.local_rank,
     )
-    if place.size == 1:
+    if placement.size == 1:
         return alone
-    if place.started_by_mpi or RUN_MARKER in os.environ:
-        exits.watch_uncaught_exceptions()
+    if placement.started_by_mpi or RUN_MARKER in os.environ:
+        exits.install_excepthook()
     deadline = time.monotonic() + settings.timeout
     secret = os.fsencode(settings.secret or "")
-    meeting_place = _open_store(place, settings, store)
+    opened_store = _open_store(placement, settings, store)
     # Ranks that the program numbered itself are not the launcher's.
-    finished = exits.finished_ranks if place.launcher == "mixcomm run" else list
-    roll = RollCall(
-        meeting_place, place.rank, place.size, secret, settings.timeout, deadline, finished
+    finished = exits.finished_ranks if placement.launcher == "mixcomm run" else list
+    all_gather = StoreAllGather(
+        opened_store, placement.rank, placement.size, secret, settings.timeout, deadline, finished
     )
-    with contextlib.closing(roll), contextlib.closing(_Meeting(roll, place, settings)) as meeting:
+    with (
+        contextlib.closing(all_gather),
+        contextlib.closing(Bootstrap(all_gather, placement, settings)) as bootstrap,
+    ):
         try:
-            return meeting.hold(alone, secret, deadline)
+            return bootstrap.run(alone, secret, deadline)
         except OSError as error:
-            raise _setup_error(place.rank, error) from error
+            raise _setup_error(placement.rank, error) from error
 
 
-class _Meeting:
+class Bootstrap:
     """One rank's part in one `join`. It owns the listeners."""
 
-    def __init__(self, roll: RollCall, place: Placement, settings: Settings) -> None:
-        self._roll = roll
-        self._rank = place.rank
-        self._size = place.size
+    def __init__(
+        self, all_gather: StoreAllGather, placement: Placement, settings: Settings
+    ) -> None:
+        self._all_gather = all_gather
+        self._rank = placement.rank
+        self._size = placement.size
         self._settings = settings
         self._listeners: list[socket.socket] = []
         self._addresses: list[interfaces.Address] = []
 
-    def hold(self, member: Membership, secret: bytes, deadline: float) -> Membership:
-        cards = self._gather(self._listen_on_host)
-        key = hmac.digest(secret, b"key" + cards[0]["token"].encode(), "sha256")
-        names = ["\0" + card["socket"] for card in cards]
-        firsts = self._gather(lambda: next(r for r, name in enumerate(names) if _answers(name)))
+    def run(self, result: BootstrapResult, secret: bytes, deadline: float) -> BootstrapResult:
+        peer_infos = self._gather(self._listen_on_host)
+        key = hmac.digest(secret, b"key" + peer_infos[0]["token"].encode(), "sha256")
+        names = ["\0" + info["socket"] for info in peer_infos]
+        firsts = self._gather(
+            lambda: next(r for r, name in enumerate(names) if _is_reachable(name))
+        )
         numbers = {first: index for index, first in enumerate(dict.fromkeys(firsts))}
         hosts = tuple(numbers[first] for first in firsts)
-        routes = {peer: [Route(socket.AF_UNIX, names[peer])] for peer in range(self._rank)}
+        routes = {peer: [NetworkRoute(socket.AF_UNIX, names[peer])] for peer in range(self._rank)}
         if len(numbers) > 1:
             endpoints = self._gather(self._listen_on_network)
             for peer in routes:
@@ -90,11 +103,11 @@ class _Meeting:
                         endpoints[peer], self._addresses, pin_source=bool(self._settings.interface)
                     )
         mesh = Mesh(self._rank, self._size, key, self._listeners, routes)
-        links = mesh.connect(self._settings.timeout, deadline, self._roll.close)
+        links = mesh.connect(self._settings.timeout, deadline, self._all_gather.close)
         used = Counter(s.getsockname()[0] for s in links.values() if s.family != socket.AF_UNIX)
         address = max(used, key=used.__getitem__, default=None)
         interface = next((a.interface for a in self._addresses if a.ip == address), None)
-        return replace(member, links=links, hosts=hosts, address=address, interface=interface)
+        return replace(result, links=links, hosts=hosts, address=address, interface=interface)
 
     def close(self) -> None:
         for listener in self._listeners:
@@ -106,10 +119,10 @@ class _Meeting:
             result = step()
         except (OSError, ValueError) as error:
             result = _setup_error(self._rank, error)
-        return self._roll.gather(result)
+        return self._all_gather.gather(result)
 
     def _listen_on_host(self) -> dict[str, str]:
-        # A peer on another host may be dialled over several routes at once.
+        # A peer on another host may be tried over several routes at once.
         reserve_descriptors(self._size + _SPARE_DESCRIPTORS, 3 * (self._size + _SPARE_DESCRIPTORS))
         if self._settings.interface:  # A wrong setting should not wait for the second host.
             interfaces.select(interfaces.local_addresses(), self._settings.interface)
@@ -140,7 +153,7 @@ class _Meeting:
         return listener
 
 
-def _place(settings: Settings) -> Placement:
+def _placement(settings: Settings) -> Placement:
     if settings.rank is None and settings.size is None:
         return detect() or Placement(0, 1, "none")
     if settings.rank is None or settings.size is None:
@@ -162,29 +175,29 @@ def _place(settings: Settings) -> Placement:
     return with_master(Placement(rank, size, "none", launcher_holds_port=holds_port))
 
 
-def _open_store(place: Placement, settings: Settings, given: Any) -> Store:
+def _open_store(placement: Placement, settings: Settings, given: Any) -> Store:
     if given is not None:
         return torch_store.TorchStore(given)
     if settings.store is not None:
         return DirectoryStore(os.fsdecode(settings.store))
-    if place.master_addr and place.master_port and importlib.util.find_spec("torch"):
-        if place.rank == 0 and not place.launcher_holds_port:
-            return torch_store.TcpStoreServer(place.master_port)
-        return torch_store.TcpStoreClient(place.master_addr, place.master_port)
-    if place.started_by_mpi and importlib.util.find_spec("mpi4py"):
-        return mpi.open_store(place, settings.timeout)
-    remedies = ["install mpi4py (pip install mpi4py)"] if place.started_by_mpi else []
-    unset = [("MASTER_ADDR", place.master_addr), ("MASTER_PORT", place.master_port)]
+    if placement.master_addr and placement.master_port and importlib.util.find_spec("torch"):
+        if placement.rank == 0 and not placement.launcher_holds_port:
+            return torch_store.TcpStoreServer(placement.master_port)
+        return torch_store.TcpStoreClient(placement.master_addr, placement.master_port)
+    if placement.started_by_mpi and importlib.util.find_spec("mpi4py"):
+        return mpi.open_store(placement, settings.timeout)
+    fixes = ["install mpi4py (pip install mpi4py)"] if placement.started_by_mpi else []
+    unset = [("MASTER_ADDR", placement.master_addr), ("MASTER_PORT", placement.master_port)]
     names = " and ".join(name for name, value in unset if not value)
-    remedies.append(f"set {names}" if names else "install torch (pip install torch)")
-    remedies.append("name a directory that all ranks share with store= or MIXCOMM_STORE")
+    fixes.append(f"set {names}" if names else "install torch (pip install torch)")
+    fixes.append("name a directory that all ranks share with store= or MIXCOMM_STORE")
     raise ValueError(
-        f"rank {place.rank} of {place.size} has nowhere to meet the others: "
-        + ", or ".join(remedies)
+        f"rank {placement.rank} of {placement.size} has no store through which to find the others: "
+        + ", or ".join(fixes)
     )
 
 
-def _answers(name: str) -> bool:
+def _is_reachable(name: str) -> bool:
     """Whether an abstract Unix socket is within reach, which is what sharing a host means."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
