@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from common import Figures, judge, main, new_parser, on_ranks, one_host, time_in_turns
+from common import Figures, check_target, main, new_parser, on_ranks, one_host, time_interleaved
 
 import mixcomm
 
@@ -17,7 +17,7 @@ def time_settings(args: argparse.Namespace) -> Figures:
     x = np.zeros(4, np.float32)
     with ExitStack() as stack:
         traces = stack.enter_context(tempfile.TemporaryDirectory())
-        ways = {
+        variants = {
             "off": mixcomm.init(),
             "log": mixcomm.init(log=True),
             "log and trace": mixcomm.init(log=True, trace=traces),
@@ -25,16 +25,16 @@ def time_settings(args: argparse.Namespace) -> Figures:
             "mpi with log": mixcomm.init(backend="mpi", log=True),
             "mpi with check": mixcomm.init(backend="mpi", check=True),
         }
-        steps = [partial(stack.enter_context(comm).all_reduce, x) for comm in ways.values()]
-        times = time_in_turns(ways["off"], steps, args.rounds)
-    return {name: [time] for name, time in zip(ways, times, strict=True)}
+        steps = [partial(stack.enter_context(comm).all_reduce, x) for comm in variants.values()]
+        times = time_interleaved(variants["off"], steps, args.rounds)
+    return {name: [time] for name, time in zip(variants, times, strict=True)}
 
 
 def overhead(_: argparse.Namespace) -> Iterator[bool]:
     times = {name: time for name, (time,) in on_ranks(time_settings, one_host(2)).items()}
     print("all_reduce of 16 B, us: " + ", ".join(f"{n} {t:.2f}" for n, t in times.items()))
     for name, plain in (("log", "off"), ("log and trace", "off"), ("mpi with log", "mpi")):
-        yield judge(f"{name} adds", times[name] - times[plain], " us", "<=", 2)
+        yield check_target(f"{name} adds", times[name] - times[plain], " us", "<=", 2)
 
 
 if __name__ == "__main__":

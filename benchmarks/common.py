@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: running on ranks and on test hosts, timing, and verdicts.
+"""What the benchmark scripts share: running on ranks and on test hosts, timing, and targets.
 
 A script is its own rank program. `on_ranks` starts it again with `--work NAME FILE`, which `main`
 answers by calling that function and having rank 0 write its figures to the file.
@@ -23,21 +23,21 @@ import numpy as np
 
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import run_mpi_ranks, run_ranks
-from mixcomm._tools.bench.contenders import Choice, started
-from mixcomm._tools.bench.contenders.base import Contender
+from mixcomm._tools.bench.adapters import AdapterSpec, started
+from mixcomm._tools.bench.adapters.base import LibraryAdapter
 from mixcomm._tools.bench.devices import Host
 from mixcomm._tools.bench.dtypes import DTYPES
 from mixcomm._tools.bench.harness import Harness, Method
 from mixcomm._tools.bench.operations import OPERATIONS, Case
 from mixcomm._tools.bench.results import Result
 from mixcomm._tools.bench.sizes import with_bytes
-from mixcomm._tools.bench.timing import Call, HostTimer
+from mixcomm._tools.bench.timing import BoundCall, HostTimer
 from mixcomm.communicator import Communicator
 
 LEAST_ROUND_US = 20_000
 
 Figures = dict[str, list[float]]
-Work = Callable[[argparse.Namespace], Figures]
+RankFunction = Callable[[argparse.Namespace], Figures]
 """What each rank does."""
 Part = Callable[[argparse.Namespace], Iterator[bool]]
 """What the command does: it yields whether each target is met."""
@@ -71,11 +71,11 @@ def several_hosts(
         )
 
 
-def on_ranks(work: Work, launch: Launch, *flags: object) -> Figures:
+def on_ranks(function: RankFunction, launch: Launch, *flags: object) -> Figures:
     """The ranks get this command's own arguments, and then `flags`."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "figures.json")
-        command = [sys.executable, *sys.argv, "--work", work.__name__, str(output)]
+        command = [sys.executable, *sys.argv, "--work", function.__name__, str(output)]
         if status := launch([*command, *map(str, flags)]):
             sys.exit(status)
         figures: Figures = json.loads(output.read_text())
@@ -84,7 +84,7 @@ def on_ranks(work: Work, launch: Launch, *flags: object) -> Figures:
 
 @contextmanager
 def open_harness(
-    choices: Sequence[Choice], rounds: int, round_seconds: float, **method: Any
+    choices: Sequence[AdapterSpec], rounds: int, round_seconds: float, **method: Any
 ) -> Iterator[Harness]:
     placement = detect()
     assert placement is not None
@@ -96,8 +96,8 @@ def open_harness(
         warmups=2,
         reuse_buffers=True,
     )
-    with started(choices, Host(), placement) as (contenders, _):
-        yield Harness(contenders, replace(usual, **method))
+    with started(choices, Host(), placement) as (adapters, _):
+        yield Harness(adapters, replace(usual, **method))
 
 
 def time_calls(
@@ -105,11 +105,11 @@ def time_calls(
     op: str,
     size: int,
     dtype: str = "float32",
-    among: Sequence[Contender] | None = None,
+    among: Sequence[LibraryAdapter] | None = None,
 ) -> list[float]:
-    """Microseconds a call for each contender, once its result has proved right."""
+    """Microseconds a call for each adapter, once its result has proved right."""
     operation = OPERATIONS[op]
-    case = Case(operation, DTYPES[dtype], harness.referee.size, 0, operation.in_place)
+    case = Case(operation, DTYPES[dtype], harness.coordinator.size, 0, operation.in_place)
     times = []
     for outcome in harness.measure(with_bytes(case, size), among):
         if not isinstance(outcome, Result) or outcome.wrong:
@@ -118,31 +118,31 @@ def time_calls(
     return times
 
 
-def time_in_turns(comm: Communicator, steps: Sequence[Call], rounds: int) -> list[float]:
+def time_interleaved(comm: Communicator, steps: Sequence[BoundCall], rounds: int) -> list[float]:
     """Microseconds for each of `steps`, back to back: its median round on the slowest rank."""
     timer = HostTimer()
 
-    def turn(repeats: Sequence[int]) -> list[float]:
+    def time_round(repeats: Sequence[int]) -> list[float]:
         pairs = zip(steps, repeats, strict=True)
         times = np.array([timer.back_to_back([step] * n, comm.barrier) / n for step, n in pairs])
         comm.all_reduce(times, op="max")
         return list(times)
 
-    turn([1] * len(steps))  # A backend starts at its first call.
-    repeats = [math.ceil(LEAST_ROUND_US / us) for us in turn([1] * len(steps))]
-    return [median(times) for times in zip(*(turn(repeats) for _ in range(rounds)), strict=True)]
+    time_round([1] * len(steps))  # A backend starts at its first call.
+    repeats = [math.ceil(LEAST_ROUND_US / us) for us in time_round([1] * len(steps))]
+    return [
+        median(times) for times in zip(*(time_round(repeats) for _ in range(rounds)), strict=True)
+    ]
 
 
 def read_mib(file: str, field: str) -> float:
     return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
 
 
-def judge(label: str, value: float, unit: str, relation: str, target: float) -> bool:
+def check_target(label: str, value: float, unit: str, relation: str, target: float) -> bool:
     met = value >= target if relation == ">=" else value <= target
-    verdict = "met" if met else "MISSED"
-    print(
-        f"  {label:<52}{value:7.2f}{unit:<5} target {relation} {target:<4g} {verdict}", flush=True
-    )
+    status = "met" if met else "MISSED"
+    print(f"  {label:<52}{value:7.2f}{unit:<5} target {relation} {target:<4g} {status}", flush=True)
     return met
 
 
@@ -164,14 +164,14 @@ def new_parser(description: str, parts: Iterable[Part]) -> argparse.ArgumentPars
     return parser
 
 
-def main(args: argparse.Namespace, works: Iterable[Work]) -> int:
+def main(args: argparse.Namespace, functions: Iterable[RankFunction]) -> int:
     """Be a rank, or else run the chosen parts. The status is 1 if a target is missed."""
     if args.work:
         name, output = args.work
-        figures = next(work for work in works if work.__name__ == name)(args)
+        figures = next(function for function in functions if function.__name__ == name)(args)
         if (placement := detect()) and placement.rank == 0:
             Path(output).write_text(json.dumps(figures))
         return 0
-    verdicts = [met for part in args.parts for met in part(args)]
-    print(f"{sum(verdicts)} of {len(verdicts)} targets met")
-    return 0 if all(verdicts) else 1
+    results = [met for part in args.parts for met in part(args)]
+    print(f"{sum(results)} of {len(results)} targets met")
+    return 0 if all(results) else 1

@@ -20,38 +20,40 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from common import Figures, judge, main, new_parser, on_ranks, one_host, several_hosts
+from common import Figures, check_target, main, new_parser, on_ranks, one_host, several_hosts
 
 from mixcomm._startup import init
+from mixcomm._tools.bench.coordinator import ControlCoordinator
 from mixcomm._tools.bench.devices import Host
-from mixcomm._tools.bench.referee import ControlReferee
-from mixcomm._tools.bench.timing import Call, HostTimer
+from mixcomm._tools.bench.timing import BoundCall, HostTimer
 from mixcomm.compress import CompressedAllReduce
 
 ELEMENTS = 4 << 20
 BACKENDS = ("native", "mpi", "gloo")
 CODECS = ("1bit", "int8", "bf16")
-CALLS_A_TURN = 8  # So that a link's burst allowance, which a pause refills, counts for little.
+CALLS_A_ROUND = 8  # So that a link's burst allowance, which a pause refills, counts for little.
 
 
-def race(args: argparse.Namespace) -> Figures:
+def compare_calls(args: argparse.Namespace) -> Figures:
     with init(backends=BACKENDS) as comm:
         zeros = np.zeros(ELEMENTS, np.float32)
-        calls: dict[str, Call] = {n: partial(comm.all_reduce, zeros, backend=n) for n in BACKENDS}
+        calls: dict[str, BoundCall] = {
+            n: partial(comm.all_reduce, zeros, backend=n) for n in BACKENDS
+        }
         for codec in CODECS:
             noise = np.random.default_rng(comm.rank).standard_normal(ELEMENTS, np.float32)
             all_reduce = CompressedAllReduce(comm, codec, "avg")
             calls[codec] = partial(all_reduce, noise, backend=args.backend)
-        referee = ControlReferee(comm, Host())
+        coordinator = ControlCoordinator(comm, Host())
 
-        def turn(name: str) -> float:
-            repeats = CALLS_A_TURN if name in ("1bit", "int8") else 3
-            us = HostTimer().back_to_back([calls[name]] * repeats, referee.spread_out)
-            return referee.slowest([us / repeats / 1e3])[0]
+        def time_round(name: str) -> float:
+            repeats = CALLS_A_ROUND if name in ("1bit", "int8") else 3
+            us = HostTimer().back_to_back([calls[name]] * repeats, coordinator.spread_over_cores)
+            return coordinator.max_over_ranks([us / repeats / 1e3])[0]
 
         for call in calls.values():
             call()
-        rounds = [{name: turn(name) for name in calls} for _ in range(args.rounds)]
+        rounds = [{name: time_round(name) for name in calls} for _ in range(args.rounds)]
         return {name: [median(each[name] for each in rounds)] for name in calls}
 
 
@@ -63,10 +65,12 @@ def show(figures: Figures) -> dict[str, float]:
 def across(args: argparse.Namespace, rate: str, targets: dict[str, float]) -> Iterator[bool]:
     print(f"two hosts, {rate}", flush=True)
     with several_hosts(rate=rate, congestion=args.congestion) as launch:
-        ms = show(on_ranks(race, launch))
+        ms = show(on_ranks(compare_calls, launch))
     best = min(BACKENDS, key=ms.__getitem__)
     for codec, target in targets.items():
-        yield judge(f"{codec}: speed-up over {best}", ms[best] / ms[codec], "x", ">=", target)
+        yield check_target(
+            f"{codec}: speed-up over {best}", ms[best] / ms[codec], "x", ">=", target
+        )
 
 
 def slow(args: argparse.Namespace) -> Iterator[bool]:
@@ -79,14 +83,14 @@ def fast(args: argparse.Namespace) -> Iterator[bool]:
 
 def local(_args: argparse.Namespace) -> Iterator[bool]:
     print("one host", flush=True)
-    ms = show(on_ranks(race, one_host(2)))
-    yield judge("1bit: speed-up over gloo", ms["gloo"] / ms["1bit"], "x", ">=", 2)
+    ms = show(on_ranks(compare_calls, one_host(2)))
+    yield check_target("1bit: speed-up over gloo", ms["gloo"] / ms["1bit"], "x", ">=", 2)
     with tempfile.TemporaryDirectory() as folder:
         flags = "bench -np 2 --backend native --compress none,1bit -b 16M -e 16M --json"
         output = Path(folder, "results.json")
         subprocess.run([sys.executable, "-m", "mixcomm", *flags.split(), output], check=True)
         exact, lossy = (row["time_us"]["p50"] for row in json.loads(output.read_text())["results"])
-    yield judge("1bit: time over native's, by mixcomm bench", lossy / exact, "x", ">=", 1)
+    yield check_target("1bit: time over native's, by mixcomm bench", lossy / exact, "x", ">=", 1)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -103,4 +107,4 @@ def parse_arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    sys.exit(main(parse_arguments(), [race]))
+    sys.exit(main(parse_arguments(), [compare_calls]))

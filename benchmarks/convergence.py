@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import Figures, judge, main, new_parser, on_ranks, one_host, several_hosts
+from common import Figures, check_target, main, new_parser, on_ranks, one_host, several_hosts
 from training import Unconnected
 
 import mixcomm.dist
@@ -41,7 +41,10 @@ METHODS = {
     "LAMB": f"--optimizer lamb --lr {LAMB_LR}",
     "1-bit LAMB": f"--optimizer 1bit-lamb --lr {LAMB_LR}",
 }
-COUNTERPARTS = {"Adam": ["1-bit Adam", "0/1 Adam", "Adam, int8 hook"], "LAMB": ["1-bit LAMB"]}
+COMPRESSED_VARIANTS = {
+    "Adam": ["1-bit Adam", "0/1 Adam", "Adam, int8 hook"],
+    "LAMB": ["1-bit LAMB"],
+}
 SEEDS = range(3)
 POINTS = 10
 
@@ -110,18 +113,18 @@ def losses(args: argparse.Namespace) -> Iterator[bool]:
     print("Final validation loss for each seed, and their mean")
     for method, values in ends.items():
         print(f"  {method:<18}", *(f"{value:.4f}" for value in [*values, mean(values)]), sep="  ")
-    for plain, methods in COUNTERPARTS.items():
+    for plain, methods in COMPRESSED_VARIANTS.items():
         for method in methods:
             excess = 100 * (mean(ends[method]) / mean(ends[plain]) - 1)
-            yield judge(f"{method}: loss above {plain}'s", excess, "%", "<=", 2)
+            yield check_target(f"{method}: loss above {plain}'s", excess, "%", "<=", 2)
     if args.plot:
         draw(curves, args.plot)
 
 
 def draw(curves: dict[str, list[Figures]], path: Path) -> None:
     figure = importlib.import_module("matplotlib.figure").Figure((9, 3.4), layout="constrained")
-    for axes, plain in zip(figure.subplots(1, 2, sharey=True), COUNTERPARTS, strict=True):
-        for method in [*COUNTERPARTS[plain], plain]:
+    for axes, plain in zip(figure.subplots(1, 2, sharey=True), COMPRESSED_VARIANTS, strict=True):
+        for method in [*COMPRESSED_VARIANTS[plain], plain]:
             steps = curves[method][0]["step"]
             points = list(zip(*(run["loss"] for run in curves[method]), strict=True))
             style = {"color": "black", "linestyle": "--"} if method == plain else {}
@@ -169,8 +172,8 @@ def times(args: argparse.Namespace) -> Iterator[bool]:
     for method, (seconds, loss) in figures.items():
         print(f"  {method:<20}{seconds:6.1f} s   validation loss {loss:.4f}")
     gloo, one_bit = figures["Adam, DDP on Gloo"][0], figures["1-bit Adam"][0]
-    yield judge("Gloo: communication in a step", 100 * (1 - silent / gloo), "%", ">=", 70)
-    yield judge("1-bit Adam: whole run against Gloo's", one_bit / gloo, "x", "<=", 0.5)
+    yield check_target("Gloo: communication in a step", 100 * (1 - silent / gloo), "%", ">=", 70)
+    yield check_target("1-bit Adam: whole run against Gloo's", one_bit / gloo, "x", "<=", 0.5)
 
 
 if __name__ == "__main__":

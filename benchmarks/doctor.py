@@ -19,7 +19,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import Figures, Launch, judge, main, new_parser, on_ranks, several_hosts, time_in_turns
+from common import (
+    Figures,
+    Launch,
+    check_target,
+    main,
+    new_parser,
+    on_ranks,
+    several_hosts,
+    time_interleaved,
+)
 
 import mixcomm
 from mixcomm._tools.doctor.probes import FUSED_TENSORS, SMALL_BYTES
@@ -81,7 +90,7 @@ def before_and_after(args: argparse.Namespace) -> Figures:
         one_by_one: Any = lambda: [before.all_reduce(each) for each in small]  # noqa: E731
         steps = [one_by_one, partial(after.all_reduce_many, small)]
     with before, after:
-        return {"us": time_in_turns(before, steps, ROUNDS)}
+        return {"us": time_interleaved(before, steps, ROUNDS)}
 
 
 def zeros(nbytes: int) -> Any:
@@ -90,7 +99,7 @@ def zeros(nbytes: int) -> Any:
 
 def within(label: str, found: float, true: float, percent: float) -> bool:
     error = 100 * abs(found / true - 1)
-    return judge(f"{label}: {found:.3g} against {true:.3g}", error, "%", "<=", percent)
+    return check_target(f"{label}: {found:.3g} against {true:.3g}", error, "%", "<=", percent)
 
 
 def prediction_holds(label: str, launch: Launch, finding: dict[str, Any], *flags: str) -> bool:
@@ -117,7 +126,7 @@ def healthy(_args: argparse.Namespace) -> Iterator[bool]:
                 for kind in findings.keys() & {"straggler", "slow-link", "stuck"}:
                     print(f"  {layout}: {findings[kind]['summary']}")
                     blamed += 1
-    yield judge("ranks and links blamed in 10 probes and 10 traces", blamed, "", "<=", 0)
+    yield check_target("ranks and links blamed in 10 probes and 10 traces", blamed, "", "<=", 0)
 
 
 def wait(_args: argparse.Namespace) -> Iterator[bool]:
@@ -164,7 +173,7 @@ def duration(_args: argparse.Namespace) -> Iterator[bool]:
             started = time.monotonic()
             findings_of(launch, "--backend", "native")
             took = time.monotonic() - started
-        yield judge(f"probe of {count} hosts at {rate}, with start-up", took, " s", "<=", 30)
+        yield check_target(f"probe of {count} hosts at {rate}, with start-up", took, " s", "<=", 30)
 
 
 if __name__ == "__main__":

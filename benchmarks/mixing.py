@@ -23,7 +23,7 @@ from statistics import median
 from common import (
     Figures,
     Launch,
-    judge,
+    check_target,
     main,
     new_parser,
     on_ranks,
@@ -31,12 +31,12 @@ from common import (
     open_harness,
     several_hosts,
     time_calls,
-    time_in_turns,
+    time_interleaved,
 )
 
 from mixcomm._runtime.routing import Router, Table
 from mixcomm._startup import init
-from mixcomm._tools.bench.contenders import Choice
+from mixcomm._tools.bench.adapters import AdapterSpec
 from mixcomm._tools.bench.operations import OPERATIONS
 from mixcomm._tools.bench.sizes import format_size, parse_size
 from mixcomm.backends.registry import BACKENDS
@@ -48,8 +48,8 @@ OVERHEAD_SIZES = (16, 1 << 10)
 SMALL_CALLS, SMALL_BYTES, LARGE_BYTES = 200, 16, 16 << 20
 FUSED_TENSORS, FUSED_BYTES = 200, 1 << 10
 # `tuned` measures all backends once, then those within this ratio of the best again and again.
-IN_THE_RUNNING = 2.0
-MOST_SECONDS_A_HEAT = 0.2  # Slower calls get fewer heats.
+SHORTLIST_RATIO = 2.0
+MOST_SECONDS_A_REPEAT = 0.2  # Slower calls get fewer repeats.
 
 
 # What the ranks do.
@@ -59,36 +59,36 @@ def on_the_host(comm: Communicator) -> list[str]:
     return ["auto", *(name for name in comm.backends if not BACKENDS[name].gpu_only)]
 
 
-def race_auto(args: argparse.Namespace) -> Figures:
+def compare_auto(args: argparse.Namespace) -> Figures:
     """Microseconds for `auto`, and for the best single backend."""
     os.environ["MIXCOMM_TUNING"] = args.table
     with init() as comm:
-        choices = [Choice("mixcomm", name) for name in on_the_host(comm)]
+        choices = [AdapterSpec("mixcomm", name) for name in on_the_host(comm)]
     figures = {}
     with open_harness(
         choices, 3, round_seconds=0.01, lead_in_seconds=0.003, warmups=0, reuse_buffers=False
     ) as harness:
-        auto, *singles = harness.contenders
+        auto, *singles = harness.adapters
         thorough = harness.method
         for op in args.op:
             for size in args.size if OPERATIONS[op].moves_data else [0]:
                 harness.method = replace(thorough, seconds=thorough.seconds / 10)
                 first = time_calls(harness, op, size, among=singles)
                 harness.method = thorough
-                limit = min(first) * IN_THE_RUNNING
+                limit = min(first) * SHORTLIST_RATIO
                 among = [auto, *(c for c, us in zip(singles, first, strict=True) if us < limit)]
-                heats, began = [], time.monotonic()
+                repeats, began = [], time.monotonic()
                 for _ in range(args.heats):
-                    heats.append(time_calls(harness, op, size, among=among))
-                    (seconds,) = harness.referee.slowest([time.monotonic() - began])
-                    if seconds > args.heats * MOST_SECONDS_A_HEAT:
+                    repeats.append(time_calls(harness, op, size, among=among))
+                    (seconds,) = harness.coordinator.max_over_ranks([time.monotonic() - began])
+                    if seconds > args.heats * MOST_SECONDS_A_REPEAT:
                         break
-                ours = median(heat[0] for heat in heats)
-                best, winner = min(
-                    (median(heat[i] / heat[0] for heat in heats), among[i].backend)
+                ours = median(repeat[0] for repeat in repeats)
+                best, fastest = min(
+                    (median(repeat[i] / repeat[0] for repeat in repeats), among[i].backend)
                     for i in range(1, len(among))
                 )
-                figures[f"{op} {size} {winner}"] = [ours, ours * best]
+                figures[f"{op} {size} {fastest}"] = [ours, ours * best]
     return figures
 
 
@@ -107,15 +107,15 @@ def train(args: argparse.Namespace) -> Figures:
         figures = {}
         for buckets in args.buckets:
             steps = [partial(step, name, buckets) for name in ("auto", "mpi", "gloo")]
-            figures[str(buckets)] = time_in_turns(comm, steps, args.rounds)
+            figures[str(buckets)] = time_interleaved(comm, steps, args.rounds)
         for x in (small, large):
             comm.all_reduce(x.fill_(comm.rank + 1))
             assert (x == 3).all()
     return figures
 
 
-def race_mpi4py(args: argparse.Namespace) -> Figures:
-    choices = Choice("mixcomm", "mpi"), Choice("mpi4py", "mpi")
+def compare_mpi4py(args: argparse.Namespace) -> Figures:
+    choices = AdapterSpec("mixcomm", "mpi"), AdapterSpec("mpi4py", "mpi")
     with open_harness(choices, args.rounds, round_seconds=0.02) as harness:
         return {
             f"{op} {size}": time_calls(harness, op, size)
@@ -137,7 +137,7 @@ def fuse(args: argparse.Namespace) -> Figures:
 
         for name in on_the_host(comm):
             fused = partial(comm.all_reduce_many, tensors, backend=name)
-            figures[name] = time_in_turns(comm, [fused, partial(one_by_one, name)], args.rounds)
+            figures[name] = time_interleaved(comm, [fused, partial(one_by_one, name)], args.rounds)
             for index, x in enumerate(tensors):
                 x.fill_(index + comm.rank)
             fused()
@@ -176,11 +176,11 @@ def tuned(args: argparse.Namespace) -> Iterator[bool]:
         print(f"{link}: microseconds for auto, for the best backend, and their ratio", flush=True)
         with ranks_across(link) as launch, table_path() as table:
             if not args.table:
-                yield judge("mixcomm tune", tune(launch, table), " s", "<=", 60)
-            figures = on_ranks(race_auto, launch, "--table", args.table or table)
+                yield check_target("mixcomm tune", tune(launch, table), " s", "<=", 60)
+            figures = on_ranks(compare_auto, launch, "--table", args.table or table)
         for call, (ours, best) in figures.items():
             target = round(max(1.1, 1 + 0.3 / best), 2)
-            yield judge(row(call, ours, best), ours / best, "x", "<=", target)
+            yield check_target(row(call, ours, best), ours / best, "x", "<=", target)
 
 
 def steady(args: argparse.Namespace) -> Iterator[bool]:
@@ -195,7 +195,7 @@ def steady(args: argparse.Namespace) -> Iterator[bool]:
                 tune(launch, table)
                 changed = [call for call, name in choices_in(table).items() if name != before[call]]
                 label = f"run {run}: {len(changed)} of {len(before)}"
-                yield judge(label, 100 * len(changed) / len(before), " %", "<=", 5)
+                yield check_target(label, 100 * len(changed) / len(before), " %", "<=", 5)
                 print("".join(f"    {call}\n" for call in changed), end="", flush=True)
 
 
@@ -216,18 +216,18 @@ def mixed(args: argparse.Namespace) -> Iterator[bool]:
         with ranks_across(link) as launch, table_path() as table:
             if not args.table:
                 seconds = tune(launch, table, "--backend", "mpi,gloo")
-                yield judge("mixcomm tune --backend mpi,gloo", seconds, " s", "<=", 60)
+                yield check_target("mixcomm tune --backend mpi,gloo", seconds, " s", "<=", 60)
             figures = on_ranks(train, launch, "--table", args.table or table)
         for buckets, (ours, *others) in figures.items():
             for name, alone in zip(("mpi", "gloo"), others, strict=True):
                 label = f"{buckets} large: auto {ours / 1e3:.0f} ms, {name} {alone / 1e3:.0f} ms"
-                yield judge(label, alone / ours, "x", ">=", 1.3)
+                yield check_target(label, alone / ours, "x", ">=", 1.3)
 
 
 def overhead(_args: argparse.Namespace) -> Iterator[bool]:
     print("local: microseconds for mpi on torch tensors, for mpi4py on NumPy, and the difference")
-    for call, (ours, raw) in on_ranks(race_mpi4py, one_host(2)).items():
-        yield judge(row(call, ours, raw), ours - raw, " us", "<=", 3)
+    for call, (ours, raw) in on_ranks(compare_mpi4py, one_host(2)).items():
+        yield check_target(row(call, ours, raw), ours - raw, " us", "<=", 3)
 
 
 def fusion(args: argparse.Namespace) -> Iterator[bool]:
@@ -237,12 +237,14 @@ def fusion(args: argparse.Namespace) -> Iterator[bool]:
         with ranks_across(link) as launch:
             figures = on_ranks(fuse, launch)
         for name, (fused, apart) in figures.items():
-            yield judge(f"{name:<23}{fused:13.0f}{apart:13.0f}", apart / fused, "x", ">=", 10)
+            yield check_target(
+                f"{name:<23}{fused:13.0f}{apart:13.0f}", apart / fused, "x", ">=", 10
+            )
 
 
 def row(call: str, first: float, second: float) -> str:
-    op, size, *winner = call.split()
-    return f"{op:<15}{format_size(int(size)):>8}{first:11.2f}{second:11.2f} {''.join(winner)}"
+    op, size, *fastest = call.split()
+    return f"{op:<15}{format_size(int(size)):>8}{first:11.2f}{second:11.2f} {''.join(fastest)}"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -266,4 +268,4 @@ def parse_arguments() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    sys.exit(main(parse_arguments(), (race_auto, train, race_mpi4py, fuse)))
+    sys.exit(main(parse_arguments(), (compare_auto, train, compare_mpi4py, fuse)))

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from common import (
     Figures,
-    judge,
+    check_target,
     main,
     new_parser,
     on_ranks,
@@ -32,15 +32,19 @@ from common import (
 from numpy.typing import NDArray
 
 from mixcomm._startup import init
-from mixcomm._tools.bench.contenders import Choice, closing
-from mixcomm._tools.bench.contenders.runtime import Runtime
+from mixcomm._tools.bench.adapters import AdapterSpec, closing
+from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
 from mixcomm._tools.bench.sizes import format_size, parse_size
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 
 OPS = ("all_reduce", "all_to_all")
 SIZES = tuple(16 << power for power in range(0, 23, 2))
 LARGE_BYTES = 16 << 20
-OURS, GLOO, MPI = Choice("mixcomm", "native"), Choice("torch", "gloo"), Choice("mpi4py", "mpi")
+OURS, GLOO, MPI = (
+    AdapterSpec("mixcomm", "native"),
+    AdapterSpec("torch", "gloo"),
+    AdapterSpec("mpi4py", "mpi"),
+)
 ROUND_SECONDS = 0.03
 LINK_ROUND_SECONDS = 0.3  # Two calls or more, so that the link's burst allowance counts for little.
 INTERFACE = "eth0"
@@ -49,19 +53,19 @@ INTERFACE = "eth0"
 # What the ranks do.
 
 
-def race_sizes(args: argparse.Namespace) -> Figures:
+def compare_sizes(args: argparse.Namespace) -> Figures:
     with open_harness((OURS, GLOO, MPI), args.rounds, ROUND_SECONDS) as harness:
         return {
             f"{op} {size}": time_calls(harness, op, size) for op in args.op for size in args.size
         }
 
 
-def race_large(args: argparse.Namespace) -> Figures:
+def compare_large(args: argparse.Namespace) -> Figures:
     with (
         open_harness((OURS, GLOO, MPI), args.rounds, LINK_ROUND_SECONDS, warmups=0) as harness,
-        closing(Runtime("native", harness.device, tcp_streams=1)) as unstriped,
+        closing(MixcommAdapter("native", harness.device, tcp_streams=1)) as unstriped,
     ):
-        among = [unstriped, *harness.contenders]
+        among = [unstriped, *harness.adapters]
         return {"times": time_calls(harness, "all_reduce", LARGE_BYTES, among=among)}
 
 
@@ -70,15 +74,15 @@ def alone_large(args: argparse.Namespace) -> Figures:
         return {"times": time_calls(harness, "all_reduce", LARGE_BYTES)}
 
 
-def take_stock(_args: argparse.Namespace) -> Figures:
+def measure_resources(_args: argparse.Namespace) -> Figures:
     """After each stage: seconds, sockets and extra MiB on the rank that has the most."""
     x, out = (np.ones(LARGE_BYTES // 4, np.float32) for _ in range(2))
-    began = stock()
+    began = resource_usage()
     with init(backend="native"):  # It also waits for the last rank to start.
-        figures = {"first init, with MPI's start": stock() - began}
-    began = stock()
+        figures = {"first init, with MPI's start": resource_usage() - began}
+    began = resource_usage()
     with init(backend="native") as comm:
-        stages: dict[str, Call] = {
+        stages: dict[str, BoundCall] = {
             "second init": lambda: None,
             "all_reduce, 16 B": lambda: comm.all_reduce(x[:4]),
             "all_reduce, 16 MiB": lambda: comm.all_reduce(x),
@@ -86,7 +90,7 @@ def take_stock(_args: argparse.Namespace) -> Figures:
         }
         for stage, call in stages.items():
             call()
-            figures[stage] = stock() - began
+            figures[stage] = resource_usage() - began
             began[0] = time.monotonic()
         most = np.array(list(figures.values()))
         comm.all_reduce(most, op="max")
@@ -94,7 +98,7 @@ def take_stock(_args: argparse.Namespace) -> Figures:
     return dict(zip(figures, most.tolist(), strict=True))
 
 
-def stock() -> NDArray[np.float64]:
+def resource_usage() -> NDArray[np.float64]:
     """The time, and this process's sockets and resident MiB."""
     sockets = 0
     for entry in Path("/proc/self/fd").iterdir():
@@ -109,7 +113,7 @@ def stock() -> NDArray[np.float64]:
 def large_across(args: argparse.Namespace, **link: Any) -> tuple[float, float, float]:
     """Prints all four times. Returns ours, ours on one stream, and Gloo's."""
     with several_hosts(congestion=args.congestion, **link) as launch:
-        unstriped, ours, gloo, mpi = on_ranks(race_large, launch)["times"]
+        unstriped, ours, gloo, mpi = on_ranks(compare_large, launch)["times"]
     times = {"mixcomm": ours, "on one stream": unstriped, "Gloo": gloo, "Open MPI": mpi}
     print("  " + ", ".join(f"{name} {us / 1e3:.1f} ms" for name, us in times.items()))
     return ours, unstriped, gloo
@@ -118,35 +122,35 @@ def large_across(args: argparse.Namespace, **link: Any) -> tuple[float, float, f
 def capped(args: argparse.Namespace) -> Iterator[bool]:
     print(f"500 Mbit/s for each flow: all_reduce of {format_size(LARGE_BYTES)}", flush=True)
     ours, _, gloo = large_across(args, flow_rate="500mbit")
-    yield judge("speed-up over Gloo", gloo / ours, "x", ">=", 3)
+    yield check_target("speed-up over Gloo", gloo / ours, "x", ">=", 3)
 
 
 def limited(args: argparse.Namespace) -> Iterator[bool]:
     print(f"1 Gbit/s in all: all_reduce of {format_size(LARGE_BYTES)}", flush=True)
     ours, unstriped, _ = large_across(args, rate="1gbit")
     at_line_rate_us = LARGE_BYTES * 8 / 1e3  # Each of two hosts sends the whole size once.
-    yield judge("share of the line rate", 100 * at_line_rate_us / ours, " %", ">=", 92)
-    yield judge("time over that of one stream", ours / unstriped, "x", "<=", 1.05)
+    yield check_target("share of the line rate", 100 * at_line_rate_us / ours, " %", ">=", 92)
+    yield check_target("time over that of one stream", ours / unstriped, "x", "<=", 1.05)
     with several_hosts(ranks_per_host=2, rate="1gbit") as launch:
         (paired,) = on_ranks(alone_large, launch)["times"]
     label = f"2 ranks a host, {paired / 1e3:.1f} ms, over 1 rank a host"
-    yield judge(label, paired / ours, "x", "<=", 1.15)
+    yield check_target(label, paired / ours, "x", "<=", 1.15)
 
 
 def free(args: argparse.Namespace) -> Iterator[bool]:
     print("free link: microseconds for mixcomm, Gloo and Open MPI, and the speed-up", flush=True)
     with several_hosts(congestion=args.congestion) as launch:
-        figures = on_ranks(race_sizes, launch)
+        figures = on_ranks(compare_sizes, launch)
     for call, times in figures.items():
         op, size = call.split()
         label = f"{op:<12}{format_size(int(size)):>8}" + "".join(f"{us:10.1f}" for us in times)
-        yield judge(label, min(times[1:]) / times[0], "x", ">=", 1.0)
+        yield check_target(label, min(times[1:]) / times[0], "x", ">=", 1.0)
 
 
 def scale(args: argparse.Namespace) -> Iterator[bool]:
     print(f"{args.hosts} hosts: the most on any rank, after each of these in turn", flush=True)
     with several_hosts(args.hosts) as launch:
-        figures = on_ranks(take_stock, launch)
+        figures = on_ranks(measure_resources, launch)
     for stage, (seconds, sockets, mib) in figures.items():
         print(f"  {stage:<30}{seconds:7.2f} s{sockets:5.0f} sockets{mib:7.1f} MiB")
     yield from ()
@@ -169,4 +173,6 @@ def parse_arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
-    sys.exit(main(parse_arguments(), (race_sizes, race_large, alone_large, take_stock)))
+    sys.exit(
+        main(parse_arguments(), (compare_sizes, compare_large, alone_large, measure_resources))
+    )

@@ -2,7 +2,7 @@
 
     python benchmarks/torch_front.py                      # everything, in about half a minute
 
-Calls are timed back to back on one fp32 tensor. The contenders take turns, and the median round of
+Calls are timed back to back on one fp32 tensor. The libraries take turns, and the median round of
 the slowest rank counts. The exit status is 1 if a target is missed.
 """
 
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import Figures, judge, main, new_parser, on_ranks, one_host, time_in_turns
+from common import Figures, check_target, main, new_parser, on_ranks, one_host, time_interleaved
 
 import mixcomm.dist
 from mixcomm._tools.bench.sizes import format_size
@@ -51,7 +51,7 @@ def gloo_groups() -> list[Any]:
     return groups[::-1]
 
 
-def race(
+def compare_calls(
     comm: Communicator, calls: list[Callable[..., Any]], size: int, rounds: int
 ) -> list[float]:
     x = torch.empty(size // 4)
@@ -60,23 +60,23 @@ def race(
         if not x.eq(sum(range(RANKS + 1))).all():
             raise RuntimeError(f"{call} gave a wrong sum")
     x.zero_()  # Sums of anything else would overflow.
-    return time_in_turns(comm, [partial(call, x) for call in calls], rounds)
+    return time_interleaved(comm, [partial(call, x) for call in calls], rounds)
 
 
-def race_gloo(args: argparse.Namespace) -> Figures:
+def compare_gloo(args: argparse.Namespace) -> Figures:
     def start_and_wait(x: torch.Tensor) -> None:
         dist.all_reduce(x, async_op=True).wait()
 
     with joined() as comm:
         theirs = [partial(dist.all_reduce, group=group) for group in gloo_groups()]
         calls: list[Callable[..., Any]] = [dist.all_reduce, start_and_wait, *theirs]
-        return {str(size): race(comm, calls, size, args.rounds) for size in SPEED_UPS}
+        return {str(size): compare_calls(comm, calls, size, args.rounds) for size in SPEED_UPS}
 
 
-def race_communicator(args: argparse.Namespace) -> Figures:
+def compare_communicator(args: argparse.Namespace) -> Figures:
     with joined() as comm:
         calls: list[Callable[..., Any]] = [mixcomm.dist.all_reduce, comm.all_reduce]
-        return {str(size): race(comm, calls, size, 3 * args.rounds) for size in THIN_SIZES}
+        return {str(size): compare_calls(comm, calls, size, 3 * args.rounds) for size in THIN_SIZES}
 
 
 def wait_for_a_late_rank(_args: argparse.Namespace) -> Figures:
@@ -109,7 +109,7 @@ def wait_for_a_late_rank(_args: argparse.Namespace) -> Figures:
 
 
 def gloo(_args: argparse.Namespace) -> Iterator[bool]:
-    figures = on_ranks(race_gloo, one_host(RANKS, mpi=False))
+    figures = on_ranks(compare_gloo, one_host(RANKS, mpi=False))
     print("torch.distributed.all_reduce, microseconds")
     print(f"  {'':8}{'mixcomm':>12}{'async, wait':>12}{'Gloo':>12}{'Gloo, batch':>12}")
     for size, times in figures.items():
@@ -118,25 +118,25 @@ def gloo(_args: argparse.Namespace) -> Iterator[bool]:
         ours, _, *theirs = figures[str(nbytes)]
         if target:
             label = f"{format_size(nbytes)}: speed-up over the faster Gloo"
-            yield judge(label, min(theirs) / ours, "x", ">=", target)
+            yield check_target(label, min(theirs) / ours, "x", ">=", target)
 
 
 def thin(_args: argparse.Namespace) -> Iterator[bool]:
-    figures = on_ranks(race_communicator, one_host(RANKS, mpi=False))
+    figures = on_ranks(compare_communicator, one_host(RANKS, mpi=False))
     print("mixcomm.dist.all_reduce beside the Communicator's, and the difference")
     for size, (module, direct) in figures.items():
         label = f"{format_size(int(size)):8}{module:12.2f}{direct:12.2f}"
-        yield judge(label, module - direct, " µs", "<=", 1)
+        yield check_target(label, module - direct, " µs", "<=", 1)
 
 
 def waiting(_args: argparse.Namespace) -> Iterator[bool]:
     figures = on_ranks(wait_for_a_late_rank, one_host(RANKS, mpi=False))
     print(f"Share of a core spent on waiting {LATE_SECONDS:g} s for a rank")
     for name, (share,) in figures.items():
-        yield judge(name, 100 * share, "%", "<=", 5)
+        yield check_target(name, 100 * share, "%", "<=", 5)
 
 
 if __name__ == "__main__":
     parser = new_parser(__doc__, [gloo, thin, waiting])
-    parser.add_argument("--rounds", type=int, default=9, help="turns that each contender takes")
-    sys.exit(main(parser.parse_args(), [race_gloo, race_communicator, wait_for_a_late_rank]))
+    parser.add_argument("--rounds", type=int, default=9, help="turns that each library takes")
+    sys.exit(main(parser.parse_args(), [compare_gloo, compare_communicator, wait_for_a_late_rank]))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import Figures, judge, main, new_parser, on_ranks, one_host, time_in_turns
+from common import Figures, check_target, main, new_parser, on_ranks, one_host, time_interleaved
 from torch import Tensor
 from torch_front import gloo_groups, joined
 
@@ -58,7 +58,7 @@ def steps(args: argparse.Namespace) -> Figures:
         _, ours, *theirs = ([job.step() for _ in range(WARM_UP_STEPS)] for job in jobs)
         if any(losses != ours for losses in theirs):
             raise RuntimeError(f"the losses differ: {ours} on mixcomm, {theirs} on Gloo")
-        return {"us": time_in_turns(comm, [job.step for job in jobs], args.rounds)}
+        return {"us": time_interleaved(comm, [job.step for job in jobs], args.rounds)}
 
 
 def compare(name: str) -> bool:
@@ -69,7 +69,9 @@ def compare(name: str) -> bool:
     rows = {"Gloo": stock, "Gloo, SCHED_BATCH": batch, "mixcomm": ours, "no communication": ceiling}
     for label, ms in rows.items():
         print(f"  {label:<24}{ms:9.2f}{stock / ms - 1:29.1%}{best / ms - 1:17.1%}")
-    return judge("gain over Gloo at its best", 100 * (best / ours - 1), "%", ">=", TARGETS[name])
+    return check_target(
+        "gain over Gloo at its best", 100 * (best / ours - 1), "%", ">=", TARGETS[name]
+    )
 
 
 def gpt(_args: argparse.Namespace) -> Iterator[bool]:

@@ -2,16 +2,16 @@ import argparse
 
 import pytest
 
-from mixcomm._tools.bench.contenders import Choice, choose
+from mixcomm._tools.bench.adapters import AdapterSpec, choose
 from mixcomm._tools.cli import bench, main
 
 K, M = 1 << 10, 1 << 20
 
 
-def request(line):
+def config(line):
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
-    return bench.make_request(parser.parse_args(line.split(), argparse.Namespace(argv=[])))
+    return bench.make_config(parser.parse_args(line.split(), argparse.Namespace(argv=[])))
 
 
 @pytest.mark.parametrize(
@@ -32,35 +32,35 @@ def request(line):
     ],
 )
 def test_sizes_on_three_ranks(line, sizes):
-    assert [case.message_bytes for case in request(line).plan.cases(3, memory=1 << 30)] == sizes
+    assert [case.message_bytes for case in config(line).sweep.cases(3, memory=1 << 30)] == sizes
 
 
 def test_np_is_not_n():
-    assert request("-np 4").method.trials is None
-    assert request("-np 4 -n5").method.trials == 5
+    assert config("-np 4").method.trials is None
+    assert config("-np 4 -n5").method.trials == 5
 
 
 def test_each_layout_has_its_own_default_unit():
-    assert request("").style.unit == "GBps"
-    assert request("--format ds_bench").style.unit == "Gbps"
-    assert request("--format ds_bench --bw-unit GBps").style.unit == "GBps"
+    assert config("").style.unit == "GBps"
+    assert config("--format ds_bench").style.unit == "Gbps"
+    assert config("--format ds_bench --bw-unit GBps").style.unit == "GBps"
 
 
 def test_each_library_runs_on_the_backends_it_has_or_on_its_default():
     assert choose(["mcr_dl", "torch", "mpi4py"], ["native", "auto"], "cpu") == [
-        Choice("mixcomm", "native"),
-        Choice("mixcomm", "auto"),
-        Choice("torch", "gloo"),
-        Choice("mpi4py", "mpi"),
+        AdapterSpec("mixcomm", "native"),
+        AdapterSpec("mixcomm", "auto"),
+        AdapterSpec("torch", "gloo"),
+        AdapterSpec("mpi4py", "mpi"),
     ]
     assert [each.backend for each in choose(["torch"], ["gloo", "mpi"], "cpu")] == ["gloo", "mpi"]
 
 
 def test_stream_counts_multiply_only_what_has_streams():
-    assert request("--tcp-streams 1,4 --backend tcp,gloo").choices == [
-        Choice("mixcomm", "tcp", 1),
-        Choice("mixcomm", "tcp", 4),
-        Choice("mixcomm", "gloo"),
+    assert config("--tcp-streams 1,4 --backend tcp,gloo").choices == [
+        AdapterSpec("mixcomm", "tcp", 1),
+        AdapterSpec("mixcomm", "tcp", 4),
+        AdapterSpec("mixcomm", "gloo"),
     ]
 
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mixcomm._tools.bench.arena import Arena
+from mixcomm._tools.bench.buffer_pool import BufferPool
 from mixcomm._tools.bench.checking import Check
 from mixcomm._tools.bench.devices import Host
 from mixcomm._tools.bench.dtypes import DTYPES, REDUCTIONS
@@ -23,7 +23,9 @@ class Job:
         operation = OPERATIONS[op]
         case = Case(operation, DTYPES[dtype], ranks, elements, operation.in_place, reduction)
         self.checks = [Check(case, rank, Host(), seed) for rank in range(ranks)]
-        self.slots = [Arena(Host(), rank).lay_out(case, room=0)[0] for rank in range(ranks)]
+        self.slots = [
+            BufferPool(Host(), rank).allocate_slots(case, room=0)[0] for rank in range(ranks)
+        ]
         for check, slot in zip(self.checks, self.slots, strict=True):
             check.prepare(slot)
         real = getattr(ml_dtypes, dtype, dtype)

@@ -144,8 +144,8 @@ def test_a_faulty_all_gather_cannot_hide_by_garbling_the_reports(tmp_path):
 
 def test_a_barrier_that_does_not_wait_is_wrong(tmp_path):
     prelude = """
-        from mixcomm._tools.bench.contenders.mpi import Mpi4py
-        Mpi4py.bind_collective = lambda *_: lambda: None
+        from mixcomm._tools.bench.adapters.mpi import Mpi4pyAdapter
+        Mpi4pyAdapter.bind_collective = lambda *_: lambda: None
     """
     flags = ("--barrier", "--dist", "mixcomm,mpi4py", "-c", 10)
     done = bench(tmp_path, *QUICK, *flags, prelude=prelude, status=1)

@@ -7,9 +7,9 @@ from pathlib import Path
 from rich.console import Console
 
 from mixcomm._tools.bench.formats.base import Style
-from mixcomm._tools.bench.formats.ds_bench import DsBench
-from mixcomm._tools.bench.formats.nccl_tests import NcclTests
-from mixcomm._tools.bench.formats.table import Table
+from mixcomm._tools.bench.formats.ds_bench import DsBenchPrinter
+from mixcomm._tools.bench.formats.nccl_tests import NcclTestsPrinter
+from mixcomm._tools.bench.formats.table import TablePrinter
 from mixcomm._tools.bench.results import Result, Skipped, Times, write_csv, write_json
 
 SAMPLE = json.loads(Path(__file__).with_name("results-v1.json").read_text())
@@ -50,7 +50,7 @@ def test_csv(tmp_path):
 
 
 def test_table_shows_ratios_wrong_results_and_each_reason_once():
-    lines = printed(Table, [[OURS, PEER], SKIPPED, SKIPPED], unit="Gbps", raw=True)
+    lines = printed(TablePrinter, [[OURS, PEER], SKIPPED, SKIPPED], unit="Gbps", raw=True)
     assert [" ".join(line.split()) for line in lines[-4:]] == [
         "size mean p50 p99 max b2b algbw busbw p50 x b2b x check",
         "1048576 mixcomm/auto 64.00 60.00 90.00 95.00 50.00 131.1 131.1 ok",
@@ -60,7 +60,7 @@ def test_table_shows_ratios_wrong_results_and_each_reason_once():
 
 
 def test_ds_bench_layout():
-    lines = printed(DsBench, [[OURS, PEER], [GATHER]], unit="Gbps")
+    lines = printed(DsBenchPrinter, [[OURS, PEER], [GATHER]], unit="Gbps")
     assert [line.rstrip() for line in lines[2:6]] == [
         "---- Performance of all_reduce on 2 devices " + "-" * 57,
         "Size (Bytes)         Description               Duration             "
@@ -70,13 +70,13 @@ def test_ds_bench_layout():
         "335.544              167.772",
     ]
     assert lines[11].split() == ["1.0", "MB", "262144x4", "1.250", "ms", "13.422", "6.711"]
-    raw = printed(DsBench, [[GATHER]], raw=True)
+    raw = printed(DsBenchPrinter, [[GATHER]], raw=True)
     assert "Duration (us)" in raw[-3]
     assert raw[-1].split() == ["2048", "512x4", "2.000", "2.048", "1.024"]
 
 
 def test_nccl_tests_layout():
-    lines = printed(NcclTests, [[OURS, PEER], [GATHER]])
+    lines = printed(NcclTestsPrinter, [[OURS, PEER], [GATHER]])
     assert lines[1] == "# Collective test starting: all_reduce_perf"
     assert [line for line in lines if not line.startswith("#")] == [
         "     1048576        262144     float     sum      -1"
@@ -86,6 +86,6 @@ def test_nccl_tests_layout():
         "        4096           512     float    none      -1"
         "     2.00    2.05    1.02       0     2.00    2.05    1.02     N/A",
     ]
-    verdicts = [line.partition(": ")[2] for line in lines if "Out of bounds" in line]
-    assert verdicts == ["0 OK", "1 FAILED", "0 OK"]
+    footers = [line.partition(": ")[2] for line in lines if "Out of bounds" in line]
+    assert footers == ["0 OK", "1 FAILED", "0 OK"]
     assert "# Avg bus bandwidth    : 20.9715 " in lines

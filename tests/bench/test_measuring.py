@@ -10,7 +10,7 @@ import pytest
 
 from mixcomm import _bandwidth as bandwidth
 from mixcomm._tools.bench import timing
-from mixcomm._tools.bench.arena import Arena
+from mixcomm._tools.bench.buffer_pool import BufferPool
 from mixcomm._tools.bench.devices import Host
 from mixcomm._tools.bench.dtypes import DTYPES
 from mixcomm._tools.bench.memory import available_memory
@@ -27,9 +27,9 @@ def test_waiting_for_late_ranks_is_not_timed(monkeypatch):
     def lasting(microseconds):
         return lambda: now.__setitem__(0, now[0] + 1000 * microseconds)
 
-    calls, line_up = [lasting(2), lasting(3)], lasting(500)
-    assert timing.HostTimer().one_by_one(calls, line_up) == [2, 3]
-    assert timing.HostTimer().back_to_back(calls, line_up) == 5
+    calls, barrier = [lasting(2), lasting(3)], lasting(500)
+    assert timing.HostTimer().one_by_one(calls, barrier) == [2, 3]
+    assert timing.HostTimer().back_to_back(calls, barrier) == 5
 
 
 def test_events_enclose_the_calls_alone_and_are_waited_for():
@@ -49,8 +49,8 @@ def test_events_enclose_the_calls_alone_and_are_waited_for():
             return 0.25 * (end.name - self.name)
 
     timer = timing.EventTimer(SimpleNamespace(Event=Event, synchronize=lambda: log.append("idle")))
-    assert timer.one_by_one([lambda: log.append("call")], lambda: log.append("line up")) == [250]
-    assert log == ["idle", "line up", "idle", "record 0", "call", "record 1", "wait 1"]
+    assert timer.one_by_one([lambda: log.append("call")], lambda: log.append("barrier")) == [250]
+    assert log == ["idle", "barrier", "idle", "record 0", "call", "record 1", "wait 1"]
 
 
 def test_statistics():
@@ -69,7 +69,7 @@ def test_bus_bandwidth_on_four_ranks(op, factor):
 
 def test_slots_are_apart_and_within_their_room():
     case = Case(OPERATIONS["all_gather"], DTYPES["float32"], 2, 1024, in_place=False)
-    slots = Arena(Host(), rank=1).lay_out(case, room=20_000)
+    slots = BufferPool(Host(), rank=1).allocate_slots(case, room=20_000)
     buffers = [buffer for slot in slots for buffer in slot]
     assert [len(buffer) for buffer in buffers] == [2048, 4096] * 3
     assert not any(np.shares_memory(*pair) for pair in combinations(buffers, 2))

@@ -32,9 +32,9 @@ def test_stream_counts_take_turns_in_one_run(cluster, tmp_path):
     assert "native: TCP on eth0, 1 stream\n" in done.stdout
     assert "native: TCP on eth0, 4 streams\n" in done.stdout
     assert "on each TCP stream of rank 0:\n  mixcomm/native:1: " in done.stdout
-    for contender in done.document["meta"]["contenders"]:
-        streams = contender["transports"]["native"]["streams"]
-        assert len(streams) == contender["tcp_streams"]
+    for adapter in done.document["meta"]["contenders"]:
+        streams = adapter["transports"]["native"]["streams"]
+        assert len(streams) == adapter["tcp_streams"]
         assert sum(stream["sent_bytes"] for stream in streams) > 3 << 20
 
 
@@ -47,7 +47,7 @@ def test_streams_on_one_host_are_said_not_to_matter(tmp_path):
     assert "tcp: TCP on lo, 2 streams" in done.stdout
 
 
-def test_info_meets_the_other_hosts(cluster, tmp_path):
+def test_info_probes_the_other_hosts(cluster, tmp_path):
     command = cluster.mpirun([*INFO, "--json", tmp_path / "info.json"], ranks_per_host=2)
     env = environment(tmp_path) | {"MIXCOMM_TCP_STREAMS": "3"}
     text = subprocess.check_output(command, env=env, text=True, timeout=90)

@@ -1,4 +1,4 @@
-"""Judging, on recorded numbers and variations of them."""
+"""Diagnosis, on recorded numbers and variations of them."""
 
 import io
 import json
@@ -10,8 +10,15 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from mixcomm._tools.doctor.facts import Facts, Link, Place, Race, Series, Stall
-from mixcomm._tools.doctor.findings import judge
+from mixcomm._tools.doctor.facts import (
+    CallSeries,
+    Facts,
+    LinkStats,
+    RankInfo,
+    StalledCall,
+    VariantTimes,
+)
+from mixcomm._tools.doctor.findings import diagnose
 from mixcomm._tools.doctor.output import show, write_json
 
 # A probe of three test hosts, of which the second has a slower link.
@@ -23,32 +30,34 @@ def recorded():
     meta = SAMPLE["meta"]
     return Facts(
         meta["source"],
-        [Place(**place) for place in meta["places"]],
+        [RankInfo(**place) for place in meta["places"]],
         meta["backends"],
         meta["device"],
-        links=[Link(**link) for link in SAMPLE["links"]],
-        streams=Race(**meta["streams"]),
-        codecs=[Race(**race) for race in meta["codecs"]],
-        rivals=[Race(**race) for race in meta["rivals"]],
-        fusion=Race(**meta["fusion"]),
+        links=[LinkStats(**link) for link in SAMPLE["links"]],
+        streams=VariantTimes(**meta["streams"]),
+        codecs=[VariantTimes(**timings) for timings in meta["codecs"]],
+        rivals=[VariantTimes(**timings) for timings in meta["rivals"]],
+        fusion=VariantTimes(**meta["fusion"]),
     )
 
 
 def facts(hosts=2, **measured):
-    places = [Place(host, host, f"node{host}", str(host), [0, 1]) for host in range(hosts)]
+    places = [RankInfo(host, host, f"node{host}", str(host), [0, 1]) for host in range(hosts)]
     return replace(Facts("trace", places, ["native"], "cpu", span_us=1e6), **measured)
 
 
 def found(facts, kind):
-    return [finding for finding in judge(facts) if finding.kind == kind]
+    return [finding for finding in diagnose(facts) if finding.kind == kind]
 
 
-def race(current, nbytes=16 * MIB, **times):
-    return Race("all_reduce", nbytes, current, {k.lstrip("_"): [v] * 3 for k, v in times.items()})
+def timings(current, nbytes=16 * MIB, **times):
+    return VariantTimes(
+        "all_reduce", nbytes, current, {k.lstrip("_"): [v] * 3 for k, v in times.items()}
+    )
 
 
-def test_the_sample_is_judged_and_written_as_it_was(tmp_path):
-    write_json(recorded(), judge(recorded()), tmp_path / "new.json")
+def test_the_sample_is_diagnosed_and_written_as_it_was(tmp_path):
+    write_json(recorded(), diagnose(recorded()), tmp_path / "new.json")
     new = json.loads((tmp_path / "new.json").read_text())
 
     assert (new["format"], new["version"]) == ("mixcomm-doctor", 1)
@@ -74,7 +83,7 @@ def test_the_sample_is_judged_and_written_as_it_was(tmp_path):
     ],
 )
 def test_slow_links(hosts, link, blamed):
-    links = [Link(list(pair), *link(pair)) for pair in combinations(range(hosts), 2)]
+    links = [LinkStats(list(pair), *link(pair)) for pair in combinations(range(hosts), 2)]
     assert [each.ranks for each in found(facts(hosts, links=links), "slow-link")] == blamed
 
 
@@ -87,7 +96,7 @@ def test_slow_links(hosts, link, blamed):
     ],
 )
 def test_the_fewest_streams_that_fill_the_link(current, gain, advice):
-    streams = race(current, _1=400, _2=200, _4=100, _8=96, gloo=500)
+    streams = timings(current, _1=400, _2=200, _4=100, _8=96, gloo=500)
     (finding,) = found(facts(streams=streams), "flow-limited")
 
     assert finding.evidence["streams"] == 4
@@ -96,9 +105,9 @@ def test_the_fewest_streams_that_fill_the_link(current, gain, advice):
 
 
 def test_disturbed_rounds_do_not_make_a_full_link_flow_limited():
-    streams = Race("all_reduce", 10**6, "8", {"1": [8e3, 2e4, 3e4], "8": [8e3] * 3})
+    streams = VariantTimes("all_reduce", 10**6, "8", {"1": [8e3, 2e4, 3e4], "8": [8e3] * 3})
     places = [replace(place, nic_GBps=0.125) for place in facts().places]
-    (finding,) = judge(facts(streams=streams, places=places))
+    (finding,) = diagnose(facts(streams=streams, places=places))
 
     assert finding.kind == "link-saturated"
     assert (finding.evidence["rate_GBps"], finding.evidence["nic_GBps"]) == (0.125, 0.125)
@@ -108,23 +117,23 @@ def test_disturbed_rounds_do_not_make_a_full_link_flow_limited():
 def test_streams_cannot_matter_on_one_host_or_over_rdma():
     assert found(facts(1), "no-tcp")
     assert "RDMA" in found(facts(bypasses_ip=True), "no-tcp")[0].summary
-    assert not judge(facts(1, complete=False))
+    assert not diagnose(facts(1, complete=False))
 
 
 def test_the_mildest_codec_that_gains_nearly_most_and_from_which_size():
     codecs = [
-        race("none", size, none=100, bf16=60, int8=int8, _1bit=28)
+        timings("none", size, none=100, bf16=60, int8=int8, _1bit=28)
         for size, int8 in [(MIB // 4, 150), (MIB, 50), (4 * MIB, 30)]
     ]
     (finding,) = found(facts(codecs=codecs), "compression-pays")
 
     assert (finding.evidence["codec"], finding.evidence["from_bytes"]) == ("int8", MIB)
     assert finding.evidence["predicted_gain"] == pytest.approx(100 / 30)
-    assert found(facts(codecs=[race("none", none=100, bf16=95, int8=300)]), "compression-loses")
+    assert found(facts(codecs=[timings("none", none=100, bf16=95, int8=300)]), "compression-loses")
 
 
 def test_a_backend_must_be_clearly_faster():
-    rivals = [race("gloo", 1024, gloo=900, native=30), race("gloo", gloo=100, native=90)]
+    rivals = [timings("gloo", 1024, gloo=900, native=30), timings("gloo", gloo=100, native=90)]
     (finding,) = found(facts(rivals=rivals), "wrong-backend")
 
     assert (finding.evidence["faster_backend"], finding.evidence["predicted_gain"]) == (
@@ -132,12 +141,12 @@ def test_a_backend_must_be_clearly_faster():
         30,
     )
     assert "mixcomm tune" in finding.advice
-    assert not judge(facts(rivals=rivals[1:]))
+    assert not diagnose(facts(rivals=rivals[1:]))
 
 
 def series(wait=0.0, transfer=100.0, late=1):
     arrays = (np.resize(np.array(each), 100) for each in (late, wait, transfer))
-    return [Series("all_to_all", "native", MIB, *arrays)]
+    return [CallSeries("all_to_all", "native", MIB, *arrays)]
 
 
 @pytest.mark.parametrize(
@@ -153,12 +162,12 @@ def series(wait=0.0, transfer=100.0, late=1):
     ids=["always", "in turn", "once a step", "at the start", "scheduling", "a slow link"],
 )
 def test_stragglers(calls, blamed):
-    assert [each.ranks for each in judge(facts(series=calls))] == blamed
+    assert [each.ranks for each in diagnose(facts(series=calls))] == blamed
 
 
 def test_jitter_sets_warm_up_apart():
-    assert not judge(facts(series=series(transfer=[9e5, 2e5] + [1e3] * 98)))
-    (finding,) = judge(facts(series=series(transfer=[9e5] + [1e3, 1e3, 9e3] * 33)))
+    assert not diagnose(facts(series=series(transfer=[9e5, 2e5] + [1e3] * 98)))
+    (finding,) = diagnose(facts(series=series(transfer=[9e5] + [1e3, 1e3, 9e3] * 33)))
 
     assert (finding.kind, finding.ranks) == ("jitter", [])
     assert (finding.evidence["warm_up_calls"], finding.evidence["max_us"]) == (1, 9e3)
@@ -175,14 +184,14 @@ def test_jitter_sets_warm_up_apart():
     ],
 )
 def test_oversubscription(cores, others, blamed):
-    places = [Place(rank, 0, "node", "m", mask, **others) for rank, mask in enumerate(cores)]
+    places = [RankInfo(rank, 0, "node", "m", mask, **others) for rank, mask in enumerate(cores)]
     assert [each.ranks for each in found(facts(places=places), "oversubscribed")] == blamed
 
 
 def test_text_from_a_trace_stays_text():
-    stuck = facts(stalls=[Stall("call 3", [0], 9.0, {}, [1], "[red]\x1b[2J")])
+    stuck = facts(stalls=[StalledCall("call 3", [0], 9.0, {}, [1], "[red]\x1b[2J")])
     text = io.StringIO()
-    show(stuck, judge(stuck), Console(file=text, force_terminal=False))
+    show(stuck, diagnose(stuck), Console(file=text, force_terminal=False))
 
     assert "Rank 1 died or froze inside call 3." in text.getvalue()
     assert "[red] [2J" in text.getvalue()

@@ -66,7 +66,7 @@ def test_on_one_host(tmp_path, backend, ranks):
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 8])
-def test_every_pair_meets_once_and_no_rank_twice_in_a_round(count):
+def test_every_pair_comes_once_and_no_rank_twice_in_a_round(count):
     rounds = list(round_robin(range(count)))
 
     assert sorted(pair for pairs in rounds for pair in pairs) == [*combinations(range(count), 2)]

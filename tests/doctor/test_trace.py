@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from mixcomm._tools.doctor.findings import judge
-from mixcomm._tools.doctor.history import examine
+from mixcomm._tools.doctor.findings import diagnose
+from mixcomm._tools.doctor.trace_analysis import examine
 from mixcomm._tracing.records import DONE, UNFINISHED
 from mixcomm._tracing.trace import read_trace
 from tests.doctor.running import read, run_on, started_on
@@ -21,7 +21,7 @@ def job(source):
     return [sys.executable, "-c", PREAMBLE + textwrap.dedent(source)]
 
 
-def diagnose(hosts, command, folder):
+def trace_report(hosts, command, folder):
     run_on(hosts, command, folder, MIXCOMM_TRACE=str(folder / "traces"))
     return read(folder / "traces")
 
@@ -32,7 +32,7 @@ def test_a_rank_delayed_by_20_ms(hosts, tmp_path):
             time.sleep(0.02 * (comm.rank == 1))
             comm.all_reduce(x)
     """
-    finding = diagnose(hosts(3), job(source), tmp_path).only("straggler")
+    finding = trace_report(hosts(3), job(source), tmp_path).only("straggler")
 
     assert finding["ranks"] == [1]
     assert finding["evidence"]["wait_us"] == pytest.approx(20_000, rel=0.5)
@@ -46,7 +46,7 @@ def test_a_rank_that_is_late_for_having_waited_is_not_blamed(tmp_path):
             for group in filter(None, (first, second)):
                 group.all_reduce(x)
     """
-    assert diagnose([None] * 3, job(source), tmp_path).only("straggler")["ranks"] == [0]
+    assert trace_report([None] * 3, job(source), tmp_path).only("straggler")["ranks"] == [0]
 
 
 def test_a_rank_that_waited_for_a_message_is_not_blamed(tmp_path):
@@ -60,7 +60,7 @@ def test_a_rank_that_waited_for_a_message_is_not_blamed(tmp_path):
                 time.sleep(0.005)
             comm.all_reduce(x)
     """
-    report = diagnose([None] * 3, job(source), tmp_path)
+    report = trace_report([None] * 3, job(source), tmp_path)
 
     late = [each for each in report["findings"] if each["kind"] == "straggler"]
     assert all(each["evidence"]["wait_us"] < 40_000 for each in late if each["ranks"] == [1])
@@ -69,7 +69,7 @@ def test_a_rank_that_waited_for_a_message_is_not_blamed(tmp_path):
 
 
 def test_the_example_is_explained(tmp_path):
-    report = diagnose([None] * 2, [sys.executable, EXAMPLE, "--steps", "40"], tmp_path)
+    report = trace_report([None] * 2, [sys.executable, EXAMPLE, "--steps", "40"], tmp_path)
 
     finding = report.only("straggler")
     assert (finding["ranks"], finding["evidence"]["pattern"]) == ([0, 1], "in turn")
@@ -84,7 +84,7 @@ def test_small_calls_back_to_back(hosts, tmp_path):
                 comm.all_reduce(x)
             comm.barrier()
     """
-    finding = diagnose(hosts(2), job(source), tmp_path).only("small-messages")
+    finding = trace_report(hosts(2), job(source), tmp_path).only("small-messages")
 
     assert finding["evidence"]["mean_bytes"] == 1024
     assert 500 < finding["evidence"]["calls"] <= 1000
@@ -185,7 +185,7 @@ def test_a_rank_that_was_only_busy_is_not_blamed(tmp_path, monkeypatch, programs
     # On a loaded machine, the error may be slow to come.
     monkeypatch.setattr("mixcomm._tools.doctor.stalls._IN_FLIGHT_NS", 60 * 10**9)
     facts = examine(read_trace(tmp_path / "traces"))
-    stuck = [finding for finding in judge(facts) if finding.kind == "stuck"]
+    stuck = [finding for finding in diagnose(facts) if finding.kind == "stuck"]
 
     assert [finding.ranks for finding in stuck] == ([blamed] if blamed else [])
     assert said in (stuck[0].summary if blamed else facts.notes[0])

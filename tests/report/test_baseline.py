@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from mixcomm._tools.report.baseline import judge
+from mixcomm._tools.report.baseline import find_regressions
 from tests.report.logs import BENCH_JSON, nccl_log, runs, sample
 
 TIMES = [20 + 2.0**power for power in range(16)]
 
 
 def regressions(now, before, tolerance=0.1, **given):
-    found = judge(runs(now, **given), runs(before, **given), tolerance)
+    found = find_regressions(runs(now, **given), runs(before, **given), tolerance)
     return [each.summary for each in found if each.kind == "regression"]
 
 
@@ -96,7 +96,7 @@ def sweep(factors, tail):
 def test_a_drifting_machine_is_no_regression_but_a_doubling_on_it_is():
     steady, wandering = [1] * 16, [1.1, 1.2, 1.3, 1.4, 1.4, 1.3, 1.2, 1.1] * 2
     before = sweep(steady, tail=2)
-    (note,) = judge(runs(sweep(wandering, tail=2)), runs(before), 0.1)
+    (note,) = find_regressions(runs(sweep(wandering, tail=2)), runs(before), 0.1)
     assert "The runs are noisy" in note.advice
     assert regressions(sweep([2 * factor for factor in wandering], tail=2), before)
     # Neither sign of drift is enough by itself.
@@ -119,7 +119,7 @@ def test_tools_compare_with_each_other_and_a_test_only_with_itself():
 
 
 def test_what_has_no_counterpart_is_counted():
-    summary = judge(runs(nccl_log(TIMES[:4], first=512)), runs(BEFORE), 1)[-1].summary
+    summary = find_regressions(runs(nccl_log(TIMES[:4], first=512)), runs(BEFORE), 1)[-1].summary
     assert summary.endswith("6 measurements compared, 2 only here, 26 only in the baseline.")
     with pytest.raises(ValueError, match="shares no measurement"):
         regressions(nccl_log(TIMES, ranks=8), BEFORE)

@@ -4,7 +4,7 @@ from itertools import chain
 
 import pytest
 
-from mixcomm._tools.report.words import describe_network
+from mixcomm._tools.report.text import describe_network
 from tests.report.logs import findings, nccl_log, prefixed, rows, runs, sample
 
 NEW = sample("nccl-2025.log")

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from mixcomm._tools.bench.formats.compression import CompressionTable
-from mixcomm._tools.bench.formats.ds_bench import DsBench
-from mixcomm._tools.bench.formats.nccl_tests import NcclTests
-from mixcomm._tools.bench.formats.table import Table
+from mixcomm._tools.bench.formats.compression import CompressionPrinter
+from mixcomm._tools.bench.formats.ds_bench import DsBenchPrinter
+from mixcomm._tools.bench.formats.nccl_tests import NcclTestsPrinter
+from mixcomm._tools.bench.formats.table import TablePrinter
 from mixcomm._tools.bench.results import CompressionResult, write_csv
 from tests.bench.test_formats import BARRIER, GATHER, OURS, PEER, RESULTS, printed
 from tests.report.logs import BENCH_JSON, SIZES, TIMES, findings, rows, runs, sample
@@ -179,14 +179,16 @@ def essentials(results, time):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize("printer", [Table, DsBench, NcclTests])
+@pytest.mark.parametrize("printer", [TablePrinter, DsBenchPrinter, NcclTestsPrinter])
 def test_what_our_benchmark_prints_reads_back(printer, raw):
     text = "\n".join(printed(printer, [[OURS, PEER], [GATHER], [BARRIER]], raw=raw))
     found = rows(text)
     assert essentials(found, lambda row: row.time_us["back_to_back"]) == essentials(
         RESULTS, lambda result: result.time_us.back_to_back
     )
-    assert [row.wrong for row in found] == ([None] * 4 if printer is DsBench else [0, 3, 0, 0])
+    assert [row.wrong for row in found] == (
+        [None] * 4 if printer is DsBenchPrinter else [0, 3, 0, 0]
+    )
     assert not findings(text, "several-jobs")
 
 
@@ -198,7 +200,9 @@ def test_what_our_benchmark_writes_reads_back(tmp_path):
     assert [row.busbw_GBps for row in from_json] == [result.busbw_GBps for result in RESULTS]
 
 
-@pytest.mark.parametrize("printer", [Table, CompressionTable, DsBench, NcclTests])
+@pytest.mark.parametrize(
+    "printer", [TablePrinter, CompressionPrinter, DsBenchPrinter, NcclTestsPrinter]
+)
 def test_streams_and_codecs_stay_apart(printer):
     measured = [
         CompressionResult(

@@ -141,21 +141,21 @@ def test_a_count_that_is_not_measured_is_the_users_or_stays(two_hosts, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("backend", "complaint"),
+    ("backend", "message"),
     [("native", "no candidate is left"), ("mpi", "'mpi' is not available")],
 )
-def test_a_failure_leaves_the_old_table(ranks, tmp_path, backend, complaint):
+def test_a_failure_leaves_the_old_table(ranks, tmp_path, backend, message):
     path = sample_with(tmp_path)
     before = path.read_text()
     flags = ["--backend", backend, "-e", 64, "-o", path]
     for status, text in ranks(2).run(tune, native_is_wrong_at_64_bytes, *flags):
         assert status == 1
-        assert complaint in text
+        assert message in text
     assert path.read_text() == before
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "message"),
     [
         (["--backend", "auto"], "choose from native"),
         (["--backend", "nccl", "--device", "cpu"], "only GPU tensors"),
@@ -165,6 +165,6 @@ def test_a_failure_leaves_the_old_table(ranks, tmp_path, backend, complaint):
         (["-o", "no/such/folder.json"], "no directory no/such"),
     ],
 )
-def test_bad_arguments_are_refused_before_any_rank_starts(capsys, flags, complaint):
+def test_bad_arguments_are_refused_before_any_rank_starts(capsys, flags, message):
     assert main(["tune", *flags]) == 1
-    assert complaint in capsys.readouterr().err
+    assert message in capsys.readouterr().err

@@ -11,7 +11,7 @@ import mixcomm
 from tests.tuning.tables import SAMPLE, route, sample_with
 
 
-def carriers(comm, call):
+def routed_to(comm, call):
     """The backends whose counts `call` raises."""
     before = comm.stats()
     call()
@@ -22,7 +22,7 @@ def carriers(comm, call):
 
 def sum_takes(comm, nbytes, **options):
     x = np.full(nbytes // 4, comm.rank + 1, np.float32)
-    name = carriers(comm, lambda: comm.all_reduce(x, **options))
+    name = routed_to(comm, lambda: comm.all_reduce(x, **options))
     assert (x == sum(range(1, comm.size + 1))).all()
     return name
 
@@ -35,18 +35,18 @@ def follow_the_sample(world, other_path):
         for _ in range(2):  # The second time, no call enters Python.
             assert [sum_takes(comm, n) for n in (0, 1024, 1028)] == ["native", "native", "gloo"]
             assert sum_takes(comm, 1028, backend="native") == "native"
-            assert carriers(comm, lambda: comm.all_gather(out, x)) == "gloo"
-            assert carriers(comm, lambda: comm.all_gather(big, big[:5].copy())) == "native"
-            assert carriers(comm, lambda: comm.broadcast(x, 0)) == "native"
-            assert carriers(comm, comm.barrier) == "gloo"
-            assert carriers(comm, lambda: message(x, 1 - comm.rank)) == "gloo"
-            assert carriers(comm, lambda: comm.all_to_all(out[:4], x)) == "native"
+            assert routed_to(comm, lambda: comm.all_gather(out, x)) == "gloo"
+            assert routed_to(comm, lambda: comm.all_gather(big, big[:5].copy())) == "native"
+            assert routed_to(comm, lambda: comm.broadcast(x, 0)) == "native"
+            assert routed_to(comm, comm.barrier) == "gloo"
+            assert routed_to(comm, lambda: message(x, 1 - comm.rank)) == "gloo"
+            assert routed_to(comm, lambda: comm.all_to_all(out[:4], x)) == "native"
             counts = {"send_counts": [1, 3], "recv_counts": [1 + 2 * comm.rank] * 2}
             received = out[: sum(counts["recv_counts"])]
-            assert carriers(comm, lambda: comm.all_to_all(received, x, **counts)) == "gloo"  # noqa: B023
+            assert routed_to(comm, lambda: comm.all_to_all(received, x, **counts)) == "gloo"  # noqa: B023
         # Each rank's own part would lie on its own side of the boundary.
         mine = np.ones([1, 9][comm.rank])
-        assert carriers(comm, lambda: comm.all_gather(big, mine, counts=[1, 9])) == "native"
+        assert routed_to(comm, lambda: comm.all_gather(big, mine, counts=[1, 9])) == "native"
         assert comm.stats()["routes"]["cpu"]["all_reduce"] == route("native", 1024, "gloo")
 
         with comm.split(0) as same, comm.split(comm.rank) as alone:

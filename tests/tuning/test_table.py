@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from mixcomm._runtime.routing import Table
-from mixcomm._tools.bench.contenders import Choice
+from mixcomm._tools.bench.adapters import AdapterSpec
 from mixcomm._tools.cli import main
 from tests.tuning.tables import SAMPLE, route, sample_with
 
@@ -22,7 +22,7 @@ def routes(**ops):
 
 
 @pytest.mark.parametrize(
-    ("changes", "complaint"),
+    ("changes", "message"),
     [
         ({"format": "mixcomm-bench"}, '"format"'),
         ({"version": "1"}, "version '1'"),
@@ -40,9 +40,9 @@ def routes(**ops):
         (routes(pt2pt=route("gloo", 8, "mpi")), "by size"),
     ],
 )
-def test_damage_is_named(tmp_path, changes, complaint):
+def test_damage_is_named(tmp_path, changes, message):
     path = sample_with(tmp_path, **changes)
-    with pytest.raises(ValueError, match=f"{path} is damaged: .*{complaint}"):
+    with pytest.raises(ValueError, match=f"{path} is damaged: .*{message}"):
         Table.read(path)
 
 
@@ -99,7 +99,7 @@ def test_info_says_why_a_table_would_not_serve(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("MIXCOMM_TUNING", str(sample_with(tmp_path, **routes(reduce=route("mpi")))))
     assert main(["info"]) == 0
     assert "a job that lacks mpi sets the table aside" in capsys.readouterr().out
-    assert Choice("mixcomm", "auto").needs_mpi
+    assert AdapterSpec("mixcomm", "auto").needs_mpi
 
     for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixcomm._tools.bench.arena import Slot
-from mixcomm._tools.bench.devices import Buffer, Device
+from mixcomm._tools.bench.buffer_pool import BufferSlot
+from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.operations import Case
 
 _PERIOD = 8191
@@ -44,7 +44,7 @@ class Check:
         self._reduction = case.reduction if case.operation.reduces else None
         self._period = min(max(case.elements, 1), _PERIOD)
 
-    def prepare(self, slot: Slot) -> None:
+    def prepare(self, slot: BufferSlot) -> None:
         covered = self._case.in_place and self._case.operation.input == "message"
         if slot.input is None or not covered:
             for buffer, expected in self._expectations(slot):
@@ -52,7 +52,7 @@ class Check:
         if slot.input is not None:  # Second, since it may lie inside the output.
             self._fill(slot.input, self._input_of(self._rank))
 
-    def count_wrong(self, slot: Slot) -> int:
+    def count_wrong(self, slot: BufferSlot) -> int:
         dtype, ranks = self._case.dtype, self._case.ranks
         rounds = self._reduction == "avg" and ranks & (ranks - 1) != 0
         tolerance = _AVERAGE_ULPS * 2.0 ** (1 - dtype.exact_bits)
@@ -65,7 +65,7 @@ class Check:
                 wrong += len(want) - int(np.count_nonzero(right))
         return wrong
 
-    def prepare_for_timing(self, slots: list[Slot]) -> None:
+    def prepare_for_timing(self, slots: list[BufferSlot]) -> None:
         """Write every slot, with inputs that no number of calls turns into inf or a denormal."""
         case, first = self._case, slots[0]
         values = self._input_of(self._rank)
@@ -80,7 +80,7 @@ class Check:
                 if source is not None:
                     self._device.bind_copy(target, source)()
 
-    def _expectations(self, slot: Slot) -> Iterator[tuple[Buffer, NDArray[Any]]]:
+    def _expectations(self, slot: BufferSlot) -> Iterator[tuple[DeviceBytes, NDArray[Any]]]:
         """Each piece of the output, with one period of the numbers that belong there."""
         case = self._case
         if slot.output is None:
@@ -117,13 +117,13 @@ class Check:
         values: NDArray[Any] = np.where(takes_part, numbers, neutral)
         return values.astype(bool) if dtype.kind == "bool" else values
 
-    def _fill(self, buffer: Buffer, period: NDArray[Any]) -> None:
+    def _fill(self, buffer: DeviceBytes, period: NDArray[Any]) -> None:
         for block, stored in self._blocks(buffer, period):
             self._device.write(block, stored)
 
     def _blocks(
-        self, buffer: Buffer, period: NDArray[Any]
-    ) -> Iterator[tuple[Buffer, NDArray[Any]]]:
+        self, buffer: DeviceBytes, period: NDArray[Any]
+    ) -> Iterator[tuple[DeviceBytes, NDArray[Any]]]:
         itemsize = self._case.dtype.itemsize
         elements = len(buffer) // itemsize
         stored = np.resize(self._case.dtype.encode(period), min(elements, _BLOCK))

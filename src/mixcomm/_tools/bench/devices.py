@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._tools.bench.memory import available_memory
-from mixcomm._tools.bench.timing import Call, EventTimer, HostTimer, Timer
+from mixcomm._tools.bench.timing import BoundCall, EventTimer, HostTimer, Timer
 
-Buffer = Any
+DeviceBytes = Any
 _PAGE = 4096
 
 
@@ -25,15 +25,15 @@ class Device(Protocol):
 
     def available_memory(self, sharers: int) -> int: ...
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> DeviceBytes:
         """Raises MemoryError where there is no room."""
 
-    def write(self, buffer: Buffer, values: NDArray[Any]) -> None: ...
+    def write(self, buffer: DeviceBytes, values: NDArray[Any]) -> None: ...
 
-    def read(self, buffer: Buffer) -> NDArray[np.uint8]:
+    def read(self, buffer: DeviceBytes) -> NDArray[np.uint8]:
         """The bytes of `buffer`, once all work queued on it is done."""
 
-    def bind_copy(self, target: Buffer, source: Buffer) -> Call: ...
+    def bind_copy(self, target: DeviceBytes, source: DeviceBytes) -> BoundCall: ...
 
 
 class Host:
@@ -44,17 +44,17 @@ class Host:
     def available_memory(self, sharers: int) -> int:
         return available_memory(sharers)
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> DeviceBytes:
         padded = np.empty(size + _PAGE, np.uint8)
         return padded[-padded.ctypes.data % _PAGE :][:size]
 
-    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+    def write(self, buffer: DeviceBytes, values: NDArray[Any]) -> None:
         buffer[:] = values.view(np.uint8)
 
-    def read(self, buffer: Buffer) -> NDArray[np.uint8]:
+    def read(self, buffer: DeviceBytes) -> NDArray[np.uint8]:
         return np.asarray(buffer)
 
-    def bind_copy(self, target: Buffer, source: Buffer) -> Call:
+    def bind_copy(self, target: DeviceBytes, source: DeviceBytes) -> BoundCall:
         return partial(np.copyto, target, source)
 
 
@@ -79,21 +79,21 @@ class Accelerator:
         free, _total = self._module.mem_get_info(self.index)
         return int(free) // sharers
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> DeviceBytes:
         self._module.empty_cache()  # Libraries allocate outside torch's cache.
         try:
             return self._torch.empty(size, dtype=self._torch.uint8, device=self.kind)
         except self._torch.cuda.OutOfMemoryError as error:  # One class for every accelerator.
             raise MemoryError(str(error)) from None
 
-    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+    def write(self, buffer: DeviceBytes, values: NDArray[Any]) -> None:
         buffer.copy_(self._torch.from_numpy(values.view(np.uint8)))
 
-    def read(self, buffer: Buffer) -> NDArray[np.uint8]:
+    def read(self, buffer: DeviceBytes) -> NDArray[np.uint8]:
         self._module.synchronize()
         return np.asarray(buffer.cpu())
 
-    def bind_copy(self, target: Buffer, source: Buffer) -> Call:
+    def bind_copy(self, target: DeviceBytes, source: DeviceBytes) -> BoundCall:
         return partial(target.copy_, source)
 
 

@@ -1,4 +1,4 @@
-"""Checks and times one case on several contenders, in turns."""
+"""Checks and times one case on several adapters, in interleaved rounds."""
 
 import gc
 import time
@@ -9,14 +9,14 @@ from itertools import count, cycle, islice, repeat
 from typing import Any
 
 from mixcomm import _bandwidth as bandwidth
-from mixcomm._tools.bench.arena import Arena, Slot
+from mixcomm._tools.bench.adapters.base import LibraryAdapter, UnsupportedError
+from mixcomm._tools.bench.buffer_pool import BufferPool, BufferSlot
 from mixcomm._tools.bench.checking import Check
-from mixcomm._tools.bench.contenders.base import Contender, UnsupportedError
+from mixcomm._tools.bench.coordinator import AdapterCoordinator, Coordinator
 from mixcomm._tools.bench.operations import Case
-from mixcomm._tools.bench.referee import PlayerReferee, Referee
 from mixcomm._tools.bench.results import Outcome, Result, Skipped, Times
 from mixcomm._tools.bench.sizes import format_size, with_bytes
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 
 _MEMORY_CEILING = 0.8  # Of what is available, for buffers and the libraries' scratch together.
 _CALLS_A_ROUND = 10  # With fewer short calls, the ranks' uneven start would weigh on the time.
@@ -33,20 +33,20 @@ class Method:
     min_trials: int = 10
     max_samples: int = 2000  # Enough for a p99 with 20 samples above it. With 0, rounds stand in.
     warmups: int = 5
-    # Untimed calls before each turn too, so that a link's burst allowance is spent.
+    # Untimed calls before each round too, so that a link's burst allowance is spent.
     lead_in_seconds: float = 0.0
     checks: int = 1
-    rounds: int = 5  # The most turns that a contender's trials are spread over.
+    rounds: int = 5  # The most rounds that an adapter's trials are spread over.
     reuse_buffers: bool = False
     memory_fraction: float | None = None  # Of what is available. None takes all that is safe.
 
 
 @dataclass
-class _Entry:
-    """One contender's progress on one case."""
+class _Measurement:
+    """One adapter's calls and times on one case."""
 
-    contender: Contender
-    calls: Iterator[Call]
+    adapter: LibraryAdapter
+    calls: Iterator[BoundCall]
     wrong: int | None
     rounds: int = 0
     trials: int = 0
@@ -64,192 +64,211 @@ class Harness:
 
     def __init__(
         self,
-        contenders: Sequence[Contender],
+        adapters: Sequence[LibraryAdapter],
         method: Method,
-        inspect: Callable[[str, Contender, Case, Slot], None] | None = None,
-        referee: Referee | None = None,
+        inspect: Callable[[str, LibraryAdapter, Case, BufferSlot], None] | None = None,
+        coordinator: Coordinator | None = None,
     ) -> None:
-        self.contenders, self.method, self._inspect = contenders, method, inspect
-        referee = referee or PlayerReferee(min(contenders, key=lambda each: each.referee_order))
-        self.referee = referee
-        self.device = contenders[0].device
-        self._arena = Arena(self.device, referee.rank)
+        self.adapters, self.method, self._inspect = adapters, method, inspect
+        coordinator = coordinator or AdapterCoordinator(
+            min(adapters, key=lambda each: each.coordinator_order)
+        )
+        self.coordinator = coordinator
+        self.device = adapters[0].device
+        self._pool = BufferPool(self.device, coordinator.rank)
         self._seeds = count()
-        self._refusals: dict[tuple[Contender, Case], str | None] = {}
-        self._line_up_us = self._estimate(repeat(referee.line_up))
+        self._unsupported: dict[tuple[LibraryAdapter, Case], str | None] = {}
+        self._barrier_us = self._estimate(repeat(coordinator.barrier))
 
-        homes = referee.share([referee.machines[referee.rank], self.device.index])
-        sharers = homes.count(homes[referee.rank])
-        self.available_memory: int = min(referee.share(self.device.available_memory(sharers)))
-        ceiling = _MEMORY_CEILING / (1 + max(contender.scratch for contender in contenders))
+        devices = coordinator.all_gather_object(
+            [coordinator.machines[coordinator.rank], self.device.index]
+        )
+        sharers = devices.count(devices[coordinator.rank])
+        self.available_memory: int = min(
+            coordinator.all_gather_object(self.device.available_memory(sharers))
+        )
+        ceiling = _MEMORY_CEILING / (1 + max(adapter.scratch for adapter in adapters))
         self.memory_fraction = min(method.memory_fraction or 1.0, ceiling)
         self.memory_limit = int(self.available_memory * self.memory_fraction)
 
-    def measure(self, case: Case, among: Sequence[Contender] | None = None) -> list[Outcome]:
-        """One outcome for each contender, or each of `among`, in their order."""
-        contenders = self.contenders if among is None else among
-        reasons = {contender: self._refusal(contender, case) for contender in contenders}
-        able = [contender for contender, reason in reasons.items() if reason is None]
+    def measure(self, case: Case, among: Sequence[LibraryAdapter] | None = None) -> list[Outcome]:
+        """One outcome for each adapter, or each of `among`, in their order."""
+        adapters = self.adapters if among is None else among
+        reasons = {adapter: self._unsupported_reason(adapter, case) for adapter in adapters}
+        supported = [adapter for adapter, reason in reasons.items() if reason is None]
         results = {}
-        if able:
-            slots, shortage = self._lay_out(case)
+        if supported:
+            slots, shortage = self._allocate_slots(case)
             if shortage:
-                reasons |= dict.fromkeys(able, shortage)
+                reasons |= dict.fromkeys(supported, shortage)
             else:
-                results = self._compete(able, case, slots)
+                results = self._measure_all(supported, case, slots)
         return [
-            results.get(contender) or Skipped(**_subject(contender, case), reason=str(reason))
-            for contender, reason in reasons.items()
+            results.get(adapter) or Skipped(**_subject(adapter, case), reason=str(reason))
+            for adapter, reason in reasons.items()
         ]
 
-    def _refusal(self, contender: Contender, case: Case) -> str | None:
-        """Why `contender` cannot make this call, found by trying it once at the least size."""
+    def _unsupported_reason(self, adapter: LibraryAdapter, case: Case) -> str | None:
+        """Why `adapter` cannot make this call, found by trying it once at the least size."""
         operation = case.operation
         if operation.reduces and not case.dtype.can_reduce(case.reduction):
             return f"{case.reduction} is not defined for {case.dtype.name}"
         if not any(operation.receivers(rank, case.root) for rank in range(case.ranks)):
             return f"{operation.name} needs more ranks"
-        if too_large := contender.size_complaint(case):
+        if too_large := adapter.why_unsupported(case):
             return too_large
         probe = with_bytes(case, 1)
-        if (contender, probe) not in self._refusals:
-            (slot,) = self._arena.lay_out(probe, room=0)
-            Check(probe, self.referee.rank, self.device, seed=0).prepare(slot)
-            complaint = None
+        if (adapter, probe) not in self._unsupported:
+            (slot,) = self._pool.allocate_slots(probe, room=0)
+            Check(probe, self.coordinator.rank, self.device, seed=0).prepare(slot)
+            reason = None
             try:
-                contender.try_out(probe, slot)
+                adapter.try_call(probe, slot)
             except UnsupportedError as error:
-                complaint = str(error)
-            self._refusals[contender, probe] = self.referee.first_complaint(complaint)
-        return self._refusals[contender, probe]
+                reason = str(error)
+            self._unsupported[adapter, probe] = self.coordinator.first_error(reason)
+        return self._unsupported[adapter, probe]
 
-    def _lay_out(self, case: Case) -> tuple[list[Slot], str | None]:
+    def _allocate_slots(self, case: Case) -> tuple[list[BufferSlot], str | None]:
         if case.footprint > self.memory_limit:
             return [], f"a rank's buffers may take only {format_size(self.memory_limit)} of memory"
-        slots, complaint = [], None
+        slots, reason = [], None
         try:
-            slots = self._arena.lay_out(case, 0 if self.method.reuse_buffers else self.memory_limit)
+            slots = self._pool.allocate_slots(
+                case, 0 if self.method.reuse_buffers else self.memory_limit
+            )
         except MemoryError:
-            complaint = f"rank {self.referee.rank} is out of memory"
-        return slots, self.referee.first_complaint(complaint)
+            reason = f"rank {self.coordinator.rank} is out of memory"
+        return slots, self.coordinator.first_error(reason)
 
-    def _compete(
-        self, contenders: list[Contender], case: Case, slots: list[Slot]
-    ) -> dict[Contender, Result]:
-        entries = []
-        for contender in contenders:
-            calls = [contender.bind(case, slot) for slot in slots]
-            wrong = [self._check(contender, case, slots[0]) for _ in range(self.method.checks)]
-            total = sum(self.referee.share(sum(wrong))) if wrong else None
-            entries.append(_Entry(contender, cycle(calls), total))
-        Check(case, self.referee.rank, self.device, next(self._seeds)).prepare_for_timing(slots)
+    def _measure_all(
+        self, adapters: list[LibraryAdapter], case: Case, slots: list[BufferSlot]
+    ) -> dict[LibraryAdapter, Result]:
+        measurements = []
+        for adapter in adapters:
+            calls = [adapter.bind(case, slot) for slot in slots]
+            wrong = [self._check(adapter, case, slots[0]) for _ in range(self.method.checks)]
+            total = sum(self.coordinator.all_gather_object(sum(wrong))) if wrong else None
+            measurements.append(_Measurement(adapter, cycle(calls), total))
+        Check(case, self.coordinator.rank, self.device, next(self._seeds)).prepare_for_timing(slots)
         with _no_garbage_collection():
-            for entry in entries:
-                self._warm_up(entry)
-            for turn in range(self.method.rounds):
-                # Going first, or after a particular rival, is not always the same one's lot.
-                for entry in entries[:: -1 if turn % 2 else 1]:
-                    if turn < entry.rounds:
-                        self._take_turn(entry, turn)
-        return {entry.contender: self._result(entry, case) for entry in entries}
+            for measurement in measurements:
+                self._warm_up(measurement)
+            for round_index in range(self.method.rounds):
+                # Alternate the order, so that no adapter always runs first or after the same one.
+                for measurement in measurements[:: -1 if round_index % 2 else 1]:
+                    if round_index < measurement.rounds:
+                        self._time_round(measurement, round_index)
+        return {
+            measurement.adapter: self._result(measurement, case) for measurement in measurements
+        }
 
-    def _check(self, contender: Contender, case: Case, slot: Slot) -> int:
-        call = contender.bind(case, slot)
+    def _check(self, adapter: LibraryAdapter, case: Case, slot: BufferSlot) -> int:
+        call = adapter.bind(case, slot)
         if not case.operation.moves_data:
             return self._leaves_early(call)
-        check = Check(case, self.referee.rank, self.device, next(self._seeds))
+        check = Check(case, self.coordinator.rank, self.device, next(self._seeds))
         check.prepare(slot)
-        self._show("before", contender, case, slot)
+        self._show("before", adapter, case, slot)
         call()
-        self._show("after", contender, case, slot)
+        self._show("after", adapter, case, slot)
         return check.count_wrong(slot)
 
-    def _show(self, moment: str, contender: Contender, case: Case, slot: Slot) -> None:
+    def _show(self, moment: str, adapter: LibraryAdapter, case: Case, slot: BufferSlot) -> None:
         if self._inspect is None:
             return
-        for rank in range(self.referee.size):
-            if rank == self.referee.rank:
-                self._inspect(moment, contender, case, slot)
-            self.referee.line_up()
+        for rank in range(self.coordinator.size):
+            if rank == self.coordinator.rank:
+                self._inspect(moment, adapter, case, slot)
+            self.coordinator.barrier()
 
-    def _leaves_early(self, barrier: Call) -> bool:
+    def _leaves_early(self, barrier: BoundCall) -> bool:
         """Whether this rank got past `barrier` before a rank on the same clock had reached it."""
-        referee = self.referee
-        referee.line_up()
-        if referee.rank == referee.size - 1:
+        coordinator = self.coordinator
+        coordinator.barrier()
+        if coordinator.rank == coordinator.size - 1:
             time.sleep(_LATE_ARRIVAL_S)
         arrived = time.monotonic_ns()
         self.device.timer.back_to_back([barrier], lambda: None)  # Waits for the device as well.
         left = time.monotonic_ns()
-        arrivals = zip(referee.machines, referee.share(arrived), strict=True)
+        arrivals = zip(coordinator.machines, coordinator.all_gather_object(arrived), strict=True)
         return any(
-            left < at for machine, at in arrivals if machine == referee.machines[referee.rank]
+            left < at
+            for machine, at in arrivals
+            if machine == coordinator.machines[coordinator.rank]
         )
 
-    def _warm_up(self, entry: _Entry) -> None:
+    def _warm_up(self, measurement: _Measurement) -> None:
         """Make the untimed calls, and settle how many are to be timed."""
         method = self.method
-        self.device.timer.back_to_back(islice(entry.calls, method.warmups), self.referee.line_up)
+        self.device.timer.back_to_back(
+            islice(measurement.calls, method.warmups), self.coordinator.barrier
+        )
         if method.trials is None:
-            call_us, budget_us = self._estimate(entry.calls), method.seconds * 1e6
-            entry.trials = max(int(budget_us / call_us), method.min_trials)
-            affordable = int(budget_us / (call_us + self._line_up_us))
-            entry.sample_count = min(max(affordable, method.min_trials), method.max_samples)
-            entry.rounds = min(entry.trials, method.rounds)
-            entry.lead_in = int(method.lead_in_seconds * 1e6 / call_us)
+            call_us, budget_us = self._estimate(measurement.calls), method.seconds * 1e6
+            measurement.trials = max(int(budget_us / call_us), method.min_trials)
+            affordable = int(budget_us / (call_us + self._barrier_us))
+            measurement.sample_count = min(max(affordable, method.min_trials), method.max_samples)
+            measurement.rounds = min(measurement.trials, method.rounds)
+            measurement.lead_in = int(method.lead_in_seconds * 1e6 / call_us)
         else:
-            entry.trials = entry.sample_count = method.trials
-            entry.rounds = min(max(entry.trials // _CALLS_A_ROUND, 1), method.rounds)
+            measurement.trials = measurement.sample_count = method.trials
+            measurement.rounds = min(max(measurement.trials // _CALLS_A_ROUND, 1), method.rounds)
 
-    def _estimate(self, calls: Iterator[Call]) -> float:
-        timer, referee = self.device.timer, self.referee
+    def _estimate(self, calls: Iterator[BoundCall]) -> float:
+        timer, coordinator = self.device.timer, self.coordinator
 
         def run(number: int) -> float:
-            elapsed = timer.back_to_back(islice(calls, number), referee.spread_out)
-            return referee.slowest([elapsed])[0]
+            elapsed = timer.back_to_back(islice(calls, number), coordinator.spread_over_cores)
+            return coordinator.max_over_ranks([elapsed])[0]
 
         number = 1
         while (elapsed := run(number)) < _ESTIMATE_US:
             number *= 4
         return elapsed / number
 
-    def _take_turn(self, entry: _Entry, turn: int) -> None:
-        timer, line_up = self.device.timer, self.referee.line_up
+    def _time_round(self, measurement: _Measurement, round_index: int) -> None:
+        timer, barrier = self.device.timer, self.coordinator.barrier
         trials, samples = (
-            len(range(turn, total, entry.rounds)) for total in (entry.trials, entry.sample_count)
+            len(range(round_index, total, measurement.rounds))
+            for total in (measurement.trials, measurement.sample_count)
         )
-        timer.back_to_back(islice(entry.calls, entry.lead_in), self.referee.spread_out)
-        entry.round_times.append(timer.back_to_back(islice(entry.calls, trials), line_up) / trials)
-        entry.samples += timer.one_by_one(islice(entry.calls, samples), line_up)
+        timer.back_to_back(
+            islice(measurement.calls, measurement.lead_in), self.coordinator.spread_over_cores
+        )
+        measurement.round_times.append(
+            timer.back_to_back(islice(measurement.calls, trials), barrier) / trials
+        )
+        measurement.samples += timer.one_by_one(islice(measurement.calls, samples), barrier)
 
-    def _result(self, entry: _Entry, case: Case) -> Result:
-        slowest = self.referee.slowest
-        rounds = slowest(entry.round_times)
-        times = Times.summarise(slowest(entry.samples) or rounds, rounds)
+    def _result(self, measurement: _Measurement, case: Case) -> Result:
+        max_over_ranks = self.coordinator.max_over_ranks
+        rounds = max_over_ranks(measurement.round_times)
+        times = Times.summarise(max_over_ranks(measurement.samples) or rounds, rounds)
         name, size, has_bandwidth = (
             case.operation.name,
             case.message_bytes,
             case.operation.moves_data,
         )
         return Result(
-            **_subject(entry.contender, case),
+            **_subject(measurement.adapter, case),
             time_us=times,
             algbw_GBps=bandwidth.algbw(size, times.mean) if has_bandwidth else None,
             busbw_GBps=bandwidth.busbw(name, size, times.mean, case.ranks)
             if has_bandwidth
             else None,
-            wrong=entry.wrong,
-            samples=len(entry.samples),
-            back_to_back_calls=entry.trials,
+            wrong=measurement.wrong,
+            samples=len(measurement.samples),
+            back_to_back_calls=measurement.trials,
         )
 
 
-def _subject(contender: Contender, case: Case) -> dict[str, Any]:
+def _subject(adapter: LibraryAdapter, case: Case) -> dict[str, Any]:
     operation = case.operation
     return {
         "op": operation.name,
-        "dist": contender.dist,
-        "backend": contender.backend,
+        "dist": adapter.dist,
+        "backend": adapter.backend,
         "dtype": case.dtype.name if operation.moves_data else None,
         "ranks": case.ranks,
         "bytes": case.message_bytes,
@@ -257,9 +276,9 @@ def _subject(contender: Contender, case: Case) -> dict[str, Any]:
         "reduction": case.reduction if operation.reduces else None,
         "root": case.root if operation.rooted else None,
         "async_op": case.async_op,
-        "device": contender.device.kind,
-        "tcp_streams": contender.tcp_streams,
-        "codec": contender.codec,
+        "device": adapter.device.kind,
+        "tcp_streams": adapter.tcp_streams,
+        "codec": adapter.codec,
     }
 
 

@@ -1,4 +1,4 @@
-"""What `mixcomm info` says of the network. In a job, the ranks meet to find out."""
+"""What `mixcomm info` says of the network. In a job, the ranks connect to find out."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ import numpy as np
 from mixcomm._bootstrap import interfaces
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._startup import init
-from mixcomm._tools.bench.referee import share_over_control
+from mixcomm._tools.bench.coordinator import all_gather_over_control
 from mixcomm._tools.bench.transports import (
     NO_NETWORK,
     describe_traffic,
@@ -21,12 +21,12 @@ from mixcomm._tools.bench.transports import (
 from mixcomm.errors import CommError
 from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
 
-_MEETING_SECONDS = 30.0  # Perhaps no other rank runs this command.
+_INIT_SECONDS = 30.0  # Perhaps no other rank runs this command.
 _TRIAL_MIB = 4
 
 
-def survey(placement: Placement | None, settings: Settings) -> dict[str, Any]:
-    """Collective within a job. `hosts` has each host's first rank, and is empty if none met."""
+def probe(placement: Placement | None, settings: Settings) -> dict[str, Any]:
+    """Collective within a job. `hosts` has each host's first rank, and is empty if init failed."""
     facts: dict[str, Any] = {
         "backend": "tcp" if settings.backend == "tcp" else "native",
         "tcp_streams": settings.tcp_streams or DEFAULT_TCP_STREAMS,
@@ -41,14 +41,14 @@ def survey(placement: Placement | None, settings: Settings) -> dict[str, Any]:
         facts["problem"] = str(error)
     if placement and placement.size > 1:
         try:
-            facts |= {"hosts": _meet(facts["backend"]), "problem": None}
+            facts |= {"hosts": _probe_hosts(facts["backend"]), "problem": None}
         except (CommError, ValueError) as error:
             facts["problem"] = f"the ranks did not meet: {error}"
     return facts
 
 
-def _meet(backend: str) -> list[dict[str, Any]]:
-    timeout = None if os.environ.get("MIXCOMM_TIMEOUT") else _MEETING_SECONDS
+def _probe_hosts(backend: str) -> list[dict[str, Any]]:
+    timeout = None if os.environ.get("MIXCOMM_TIMEOUT") else _INIT_SECONDS
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report itself covers what `init` warns of.
         comm = init(backend=backend, timeout=timeout)
@@ -56,7 +56,7 @@ def _meet(backend: str) -> list[dict[str, Any]]:
         comm.all_reduce(np.zeros(_TRIAL_MIB << 20, np.uint8))
         host = {"host": socket.gethostname(), "ranks": comm.local_size}
         ours = host | transport_of(comm, backend) if comm.local_rank == 0 else None
-        return list(filter(None, share_over_control(comm, ours)))
+        return list(filter(None, all_gather_over_control(comm, ours)))
 
 
 def describe(facts: dict[str, Any], *, alone: bool) -> Iterator[str]:

@@ -30,8 +30,8 @@ def _the_root(rank: int, root: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Operation:
-    """What a call reads, writes and must deliver. Contenders derive their arguments from this."""
+class OpSpec:
+    """What a call reads, writes and must deliver. Adapters derive their arguments from this."""
 
     name: str  # The Communicator's method.
     # From (rank, every rank, root): the equally long pieces that make up that rank's output.
@@ -60,14 +60,14 @@ class Operation:
 OPERATIONS = {
     operation.name: operation
     for operation in (
-        Operation(
+        OpSpec(
             "all_reduce",
             lambda _rank, ranks, _root: [Piece(ranks)],
             mpi="Allreduce",
             in_place=True,
             reduces=True,
         ),
-        Operation(
+        OpSpec(
             "all_gather",
             lambda _rank, ranks, _root: [Piece([peer]) for peer in ranks],
             mpi="Allgather",
@@ -75,14 +75,14 @@ OPERATIONS = {
             input="part",
             in_parts=True,
         ),
-        Operation(
+        OpSpec(
             "all_to_all",
             lambda rank, ranks, _root: [Piece([peer], part=rank) for peer in ranks],
             mpi="Alltoall",
             torch=("all_to_all_single",),
             in_parts=True,
         ),
-        Operation(
+        OpSpec(
             "broadcast",
             lambda _rank, _ranks, root: [Piece([root])],
             mpi="Bcast",
@@ -90,14 +90,14 @@ OPERATIONS = {
             in_place=True,
             rooted=True,
         ),
-        Operation(
+        OpSpec(
             "pt2pt",
             lambda _rank, _ranks, _root: [Piece([0])],
             mpi="Send",
             senders=lambda rank, _root: rank == 0,
             receivers=lambda rank, _root: rank == 1,
         ),
-        Operation(
+        OpSpec(
             "reduce_scatter",
             lambda rank, ranks, _root: [Piece(ranks, part=rank)],
             mpi="Reduce_scatter_block",
@@ -106,7 +106,7 @@ OPERATIONS = {
             in_parts=True,
             reduces=True,
         ),
-        Operation(
+        OpSpec(
             "reduce",
             lambda _rank, ranks, _root: [Piece(ranks)],
             mpi="Reduce",
@@ -115,7 +115,7 @@ OPERATIONS = {
             reduces=True,
             rooted=True,
         ),
-        Operation(
+        OpSpec(
             "gather",
             lambda _rank, ranks, _root: [Piece([peer]) for peer in ranks],
             mpi="Gather",
@@ -124,7 +124,7 @@ OPERATIONS = {
             in_parts=True,
             rooted=True,
         ),
-        Operation(
+        OpSpec(
             "scatter",
             lambda rank, _ranks, root: [Piece([root], part=rank)],
             mpi="Scatter",
@@ -133,7 +133,7 @@ OPERATIONS = {
             in_parts=True,
             rooted=True,
         ),
-        Operation("barrier", lambda *_: [], mpi="Barrier", input="nothing", output="nothing"),
+        OpSpec("barrier", lambda *_: [], mpi="Barrier", input="nothing", output="nothing"),
     )
 }
 
@@ -142,7 +142,7 @@ OPERATIONS = {
 class Case:
     """One call at one size. It is equal on all ranks."""
 
-    operation: Operation
+    operation: OpSpec
     dtype: "DType"
     ranks: int
     elements: int  # Of the message.

@@ -31,7 +31,7 @@ def open_console(placement: Placement | None) -> Console:
 @contextmanager
 def progress_bar(output: Console) -> Iterator[Progress]:
     console = output if output.is_terminal else Console(stderr=True)
-    progress = Progress(
+    bar = Progress(
         "{task.description:<24}",
         BarColumn(),
         MofNCompleteColumn(),
@@ -42,8 +42,8 @@ def progress_bar(output: Console) -> Iterator[Progress]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
-    if progress.disable:  # Some versions of rich print a blank line on stopping even so.
-        yield progress
+    if bar.disable:  # Some versions of rich print a blank line on stopping even so.
+        yield bar
     else:
-        with progress:
-            yield progress
+        with bar:
+            yield bar

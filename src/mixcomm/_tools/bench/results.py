@@ -18,7 +18,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Times:
-    """Microseconds a call, on the slowest rank. All but `back_to_back` are of lined-up calls."""
+    """Microseconds a call, on the slowest rank. All but `back_to_back` follow a barrier each."""
 
     mean: float
     p50: float
@@ -53,7 +53,7 @@ class Subject:
     codec: str | None = field(default=None, kw_only=True)  # As given by --compress.
 
     @property
-    def contender(self) -> str:
+    def label(self) -> str:
         return label(self.dist, self.backend, self.tcp_streams, self.codec)
 
 
@@ -69,7 +69,7 @@ class Result(Subject):
 
 @dataclass(frozen=True, kw_only=True)
 class CompressionResult(Result):
-    """Of a run with --compress, whether or not this contender has a codec."""
+    """Of a run with --compress, whether or not this adapter has a codec."""
 
     wire_bytes: int
     relative_error: float | None

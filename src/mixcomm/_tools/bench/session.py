@@ -15,34 +15,38 @@ from rich.console import Console
 
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._files import check_writable, is_replaceable
-from mixcomm._tools.bench.arena import Slot
+from mixcomm._tools.bench.adapters import AdapterSpec, started
+from mixcomm._tools.bench.adapters.base import LibraryAdapter
+from mixcomm._tools.bench.buffer_pool import BufferSlot
 from mixcomm._tools.bench.compression import CompressionHarness
-from mixcomm._tools.bench.contenders import Choice, started
-from mixcomm._tools.bench.contenders.base import Contender
 from mixcomm._tools.bench.devices import open_device
 from mixcomm._tools.bench.formats.base import Printer, Style, describe
-from mixcomm._tools.bench.formats.compression import CompressionTable
-from mixcomm._tools.bench.formats.ds_bench import DsBench
-from mixcomm._tools.bench.formats.nccl_tests import NcclTests
-from mixcomm._tools.bench.formats.table import Table
+from mixcomm._tools.bench.formats.compression import CompressionPrinter
+from mixcomm._tools.bench.formats.ds_bench import DsBenchPrinter
+from mixcomm._tools.bench.formats.nccl_tests import NcclTestsPrinter
+from mixcomm._tools.bench.formats.table import TablePrinter
 from mixcomm._tools.bench.harness import Harness, Method
 from mixcomm._tools.bench.operations import Case
 from mixcomm._tools.bench.output import open_console, progress_bar
-from mixcomm._tools.bench.plan import Plan
 from mixcomm._tools.bench.results import Outcome, Result, Skipped, write_csv, write_json
 from mixcomm._tools.bench.sizes import format_size
+from mixcomm._tools.bench.sweep import Sweep
 from mixcomm._tools.bench.transports import NO_NETWORK
 
-_PRINTERS: dict[str, type[Printer]] = {"table": Table, "ds_bench": DsBench, "nccl-tests": NcclTests}
+_PRINTERS: dict[str, type[Printer]] = {
+    "table": TablePrinter,
+    "ds_bench": DsBenchPrinter,
+    "nccl-tests": NcclTestsPrinter,
+}
 _DEBUG_ELEMENTS = 16
 # Once saving takes this long, as in a sweep of hundreds of sizes, it gets a tenth of the time.
 _SLOW_SAVE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Request:
-    choices: Sequence[Choice]
-    plan: Plan
+class BenchConfig:
+    choices: Sequence[AdapterSpec]
+    sweep: Sweep
     method: Method
     style: Style
     device: str
@@ -60,53 +64,55 @@ class Request:
             raise ValueError(f"--json and --csv both name {self.json}")
 
 
-def run_rank(request: Request, placement: Placement) -> int:
-    """Carry out `request` with the other ranks, and return the exit status."""
-    leads = placement.rank == 0
-    device = open_device(request.device, request.device_index, placement)
-    with started(request.choices, device, placement) as (contenders, notes):
-        if leads:  # Only now, so that the others hear of a failure and do not wait for this rank.
-            request.check_files()
-        kind = CompressionHarness if any(each.codec for each in contenders) else Harness
-        harness = kind(contenders, request.method, _dump if request.debug else None)
-        cases = list(request.plan.cases(placement.size, harness.memory_limit))
-        if leads:
-            outcomes = _lead(request, harness, cases, notes, open_console(placement))
+def run_rank(config: BenchConfig, placement: Placement) -> int:
+    """Carry out `config` with the other ranks, and return the exit status."""
+    is_rank_0 = placement.rank == 0
+    device = open_device(config.device, config.device_index, placement)
+    with started(config.choices, device, placement) as (adapters, notes):
+        if (
+            is_rank_0
+        ):  # Only now, so that the others hear of a failure and do not wait for this rank.
+            config.check_files()
+        kind = CompressionHarness if any(each.codec for each in adapters) else Harness
+        harness = kind(adapters, config.method, _dump if config.debug else None)
+        cases = list(config.sweep.cases(placement.size, harness.memory_limit))
+        if is_rank_0:
+            outcomes = _run_rank_0(config, harness, cases, notes, open_console(placement))
         else:
-            wanted = takewhile(lambda _: harness.referee.share(None)[0], cases)
+            wanted = takewhile(lambda _: harness.coordinator.all_gather_object(None)[0], cases)
             outcomes = [outcome for case in wanted for outcome in harness.measure(case)]
         failures = list(_failures(outcomes))
-        if leads and failures:
+        if is_rank_0 and failures:
             print("\n".join(f"mixcomm bench: {line}" for line in failures), file=sys.stderr)
-        harness.referee.line_up()  # A launcher may end rank 0 as soon as another rank exits.
+        harness.coordinator.barrier()  # A launcher may end rank 0 as soon as another rank exits.
     return 1 if failures else 0
 
 
-def _lead(
-    request: Request, harness: Harness, cases: list[Case], notes: list[str], console: Console
+def _run_rank_0(
+    config: BenchConfig, harness: Harness, cases: list[Case], notes: list[str], console: Console
 ) -> list[Outcome]:
-    meta = _meta(request, harness, notes)
+    meta = _meta(config, harness, notes)
     outcomes: list[Outcome] = []
-    layout = _PRINTERS[request.style.format]
-    if layout is Table and isinstance(harness, CompressionHarness):
-        layout = CompressionTable
-    printer = layout(console, request.style, meta)
-    files = _Files(request, meta, outcomes)
+    printer_class = _PRINTERS[config.style.format]
+    if printer_class is TablePrinter and isinstance(harness, CompressionHarness):
+        printer_class = CompressionPrinter
+    printer = printer_class(console, config.style, meta)
+    files = _Files(config, meta, outcomes)
     printer.start()
     try:
-        with progress_bar(console) as progress:
-            task = progress.add_task("", total=len(cases))
+        with progress_bar(console) as bar:
+            task = bar.add_task("", total=len(cases))
             for done, case in enumerate(cases):
                 # With no reader and no file, nobody would see the rest.
-                wanted = done == 0 or not console.quiet or bool(request.json or request.csv)
-                if not harness.referee.share(wanted)[0]:
+                wanted = done == 0 or not console.quiet or bool(config.json or config.csv)
+                if not harness.coordinator.all_gather_object(wanted)[0]:
                     return outcomes
                 label = f"{case.operation.name} {format_size(case.message_bytes)}"
-                progress.update(task, description=label, completed=done, refresh=True)
+                bar.update(task, description=label, completed=done, refresh=True)
                 measured = harness.measure(case)
                 outcomes += measured
-                meta["contenders"] = list(map(_facts, harness.contenders))
-                files.save_progress()
+                meta["contenders"] = list(map(_facts, harness.adapters))
+                files.save_partial()
                 printer.show(measured)
         meta["complete"] = True
     finally:  # A run that breaks off keeps what it has measured.
@@ -118,11 +124,11 @@ def _lead(
 class _Files:
     """Keeps --json and --csv up to date: a launcher may kill a rank without notice."""
 
-    def __init__(self, request: Request, meta: dict[str, Any], outcomes: list[Outcome]) -> None:
-        self._request, self._meta, self._outcomes = request, meta, outcomes
+    def __init__(self, config: BenchConfig, meta: dict[str, Any], outcomes: list[Outcome]) -> None:
+        self._request, self._meta, self._outcomes = config, meta, outcomes
         self._not_before = 0.0
 
-    def save_progress(self) -> None:
+    def save_partial(self) -> None:
         if (start := time.monotonic()) >= self._not_before:
             self.save(is_replaceable)
             if (spent := time.monotonic() - start) > _SLOW_SAVE_SECONDS:
@@ -136,41 +142,41 @@ class _Files:
                 write_csv(path, self._outcomes)
 
 
-def _meta(request: Request, harness: Harness, notes: list[str]) -> dict[str, Any]:
+def _meta(config: BenchConfig, harness: Harness, notes: list[str]) -> dict[str, Any]:
     return {
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "complete": False,
-        "argv": list(request.argv),
-        "ranks": harness.referee.size,
-        "places": harness.referee.places,
+        "argv": list(config.argv),
+        "ranks": harness.coordinator.size,
+        "places": harness.coordinator.rank_info,
         "platform": platform.platform(),
         "python": platform.python_version(),
-        "contenders": list(map(_facts, harness.contenders)),
-        "method": asdict(request.method),
-        "sizes": asdict(request.plan.sizes),
+        "contenders": list(map(_facts, harness.adapters)),
+        "method": asdict(config.method),
+        "sizes": asdict(config.sweep.sizes),
         "memory_limit": harness.memory_limit,
-        "notes": [*notes, *dict.fromkeys(_caveats(request, harness))],
+        "notes": [*notes, *dict.fromkeys(_caveats(config, harness))],
     }
 
 
-def _facts(contender: Contender) -> dict[str, Any]:
+def _facts(adapter: LibraryAdapter) -> dict[str, Any]:
     keys = ("dist", "backend", "tcp_streams", "codec", "version", "arrays", "remark")
-    return {key: getattr(contender, key) for key in keys} | {"transports": contender.transports()}
+    return {key: getattr(adapter, key) for key in keys} | {"transports": adapter.transports()}
 
 
-def _caveats(request: Request, harness: Harness) -> Iterator[str]:
+def _caveats(config: BenchConfig, harness: Harness) -> Iterator[str]:
     """Flags that do less than was asked."""
-    asked = request.method.memory_fraction
+    asked = config.method.memory_fraction
     if asked is not None and harness.memory_fraction < asked:
         yield f"--mem-factor is lowered to {harness.memory_fraction:.2g}, to stay in memory"
-    if request.device_index is not None and request.device == "cpu":
+    if config.device_index is not None and config.device == "cpu":
         # No error, since some launchers add the flag by themselves.
         yield "--local_rank picks an accelerator, so it has no effect with --device cpu"
-    for contender in harness.contenders:
-        for backend, transport in contender.transports().items():
-            if contender.tcp_streams and transport["streams"] == []:
+    for adapter in harness.adapters:
+        for backend, transport in adapter.transports().items():
+            if adapter.tcp_streams and transport["streams"] == []:
                 yield f"--tcp-streams has no effect on {backend}: {NO_NETWORK}"
-            elif contender.tcp_streams and backend in ("mpi", "gloo"):
+            elif adapter.tcp_streams and backend in ("mpi", "gloo"):
                 yield f"--tcp-streams has no effect on the calls that auto gives to {backend}"
 
 
@@ -182,20 +188,20 @@ def _failures(outcomes: list[Outcome]) -> Iterator[str]:
     sizes: dict[str, list[str]] = {}
     for result in results:
         if result.wrong:
-            call = f"{result.contender}, {describe(result)}"
+            call = f"{result.label}, {describe(result)}"
             sizes.setdefault(call, []).append(format_size(result.bytes))
     for call, wrong in sizes.items():
         yield f"WRONG results from {call}, at {', '.join(dict.fromkeys(wrong))}"
 
 
-def _dump(moment: str, contender: Contender, case: Case, slot: Slot) -> None:
+def _dump(moment: str, adapter: LibraryAdapter, case: Case, slot: BufferSlot) -> None:
     """Print the start of this rank's input before a checked call, and of its output after."""
     buffer = slot.input if moment == "before" else slot.output
     if buffer is not None:
         dtype = case.dtype
-        start = contender.device.read(buffer[: _DEBUG_ELEMENTS * dtype.itemsize])
+        start = adapter.device.read(buffer[: _DEBUG_ELEMENTS * dtype.itemsize])
         values = np.array2string(dtype.decode(start.view(dtype.storage)), max_line_width=10_000)
         more = " ..." * (len(start) < len(buffer))
-        call = f"{contender.label} {case.operation.name} {format_size(case.message_bytes)}"
-        sys.stderr.write(f"rank {contender.rank} {moment} {call}: {values}{more}\n")
+        call = f"{adapter.label} {case.operation.name} {format_size(case.message_bytes)}"
+        sys.stderr.write(f"rank {adapter.rank} {moment} {call}: {values}{more}\n")
         sys.stderr.flush()

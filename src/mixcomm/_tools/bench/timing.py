@@ -1,34 +1,34 @@
-"""The timed loops. Every contender runs through the same ones, as calls without arguments."""
+"""The timed loops. Every adapter runs through the same ones, as calls without arguments."""
 
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from typing import Any, Protocol
 
-Call = Callable[[], Any]
+BoundCall = Callable[[], Any]
 
 
 class Timer(Protocol):
     """Times are this rank's, in microseconds."""
 
-    def back_to_back(self, calls: Iterable[Call], line_up: Call) -> float:
-        """Line the ranks up once, and time all of `calls` together."""
+    def back_to_back(self, calls: Iterable[BoundCall], barrier: BoundCall) -> float:
+        """Time all of `calls` together, after one barrier."""
 
-    def one_by_one(self, calls: Iterable[Call], line_up: Call) -> list[float]:
-        """Time each call alone, with the ranks lined up before it."""
+    def one_by_one(self, calls: Iterable[BoundCall], barrier: BoundCall) -> list[float]:
+        """Time each call alone, with a barrier before it."""
 
 
 class HostTimer:
-    def back_to_back(self, calls: Iterable[Call], line_up: Call) -> float:
-        line_up()
+    def back_to_back(self, calls: Iterable[BoundCall], barrier: BoundCall) -> float:
+        barrier()
         start = perf_counter_ns()
         for call in calls:
             call()
         return (perf_counter_ns() - start) / 1e3
 
-    def one_by_one(self, calls: Iterable[Call], line_up: Call) -> list[float]:
+    def one_by_one(self, calls: Iterable[BoundCall], barrier: BoundCall) -> list[float]:
         samples = []
         for call in calls:
-            line_up()
+            barrier()
             start = perf_counter_ns()
             call()
             end = perf_counter_ns()
@@ -44,10 +44,10 @@ class EventTimer:
         self._start = accelerator.Event(enable_timing=True)
         self._end = accelerator.Event(enable_timing=True)
 
-    def back_to_back(self, calls: Iterable[Call], line_up: Call) -> float:
+    def back_to_back(self, calls: Iterable[BoundCall], barrier: BoundCall) -> float:
         self._synchronize()
-        line_up()
-        self._synchronize()  # Lining up may itself be work on the device.
+        barrier()
+        self._synchronize()  # The barrier may itself be work on the device.
         self._start.record()
         for call in calls:
             call()
@@ -55,5 +55,5 @@ class EventTimer:
         self._end.synchronize()
         return float(self._start.elapsed_time(self._end)) * 1e3
 
-    def one_by_one(self, calls: Iterable[Call], line_up: Call) -> list[float]:
-        return [self.back_to_back([call], line_up) for call in calls]
+    def one_by_one(self, calls: Iterable[BoundCall], barrier: BoundCall) -> list[float]:
+        return [self.back_to_back([call], barrier) for call in calls]

@@ -22,8 +22,8 @@ from mixcomm._tools.cli.common import (
 from mixcomm.settings import stream_count
 
 if TYPE_CHECKING:
-    from mixcomm._tools.bench.contenders import Choice
-    from mixcomm._tools.bench.session import Request
+    from mixcomm._tools.bench.adapters import AdapterSpec
+    from mixcomm._tools.bench.session import BenchConfig
 
 _DEFAULT_SWEEP = ByteRange(16, 16 << 20, factor=4)
 _NCCL_TESTS_MAXBYTES = 32 << 20
@@ -88,21 +88,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mixcomm._tools.bench.session import run_rank
 
-    request = make_request(args)
+    config = make_config(args)
     if placement := launched_as("bench", args):
-        return run_rank(request, placement)
-    request.plan.check_ranks(args.np or DEFAULT_RANKS)  # Said once here, not by every rank.
-    request.check_files()
-    return start_ranks("bench", args, mpi=any(each.needs_mpi for each in request.choices))
+        return run_rank(config, placement)
+    config.sweep.check_ranks(args.np or DEFAULT_RANKS)  # Said once here, not by every rank.
+    config.check_files()
+    return start_ranks("bench", args, mpi=any(each.needs_mpi for each in config.choices))
 
 
-def make_request(args: argparse.Namespace) -> "Request":
-    from mixcomm._tools.bench.contenders import with_codecs
+def make_config(args: argparse.Namespace) -> "BenchConfig":
+    from mixcomm._tools.bench.adapters import with_codecs
     from mixcomm._tools.bench.dtypes import find_dtypes, find_reductions
     from mixcomm._tools.bench.formats.base import Style
     from mixcomm._tools.bench.harness import Method
-    from mixcomm._tools.bench.plan import Plan
-    from mixcomm._tools.bench.session import Request
+    from mixcomm._tools.bench.session import BenchConfig
+    from mixcomm._tools.bench.sweep import Sweep
     from mixcomm.backends.registry import BACKENDS
 
     if args.format == "nccl-tests" and args.bw_unit == "Gbps":
@@ -117,9 +117,9 @@ def make_request(args: argparse.Namespace) -> "Request":
         choices, operations = with_codecs(choices, codecs), args.operations or ["all_reduce"]
         if set(operations) != {"all_reduce"}:
             raise ValueError("--compress is for --all-reduce alone: leave out the other operations")
-    return Request(
+    return BenchConfig(
         choices=choices,
-        plan=Plan(
+        sweep=Sweep(
             [each for name, each in OPERATIONS.items() if name in operations],
             _sizes(args),
             find_dtypes(names(args.dtype) or ["float32"]),
@@ -146,8 +146,8 @@ def make_request(args: argparse.Namespace) -> "Request":
     )
 
 
-def _choices(args: argparse.Namespace, device: str) -> list["Choice"]:
-    from mixcomm._tools.bench.contenders import choose, with_streams
+def _choices(args: argparse.Namespace, device: str) -> list["AdapterSpec"]:
+    from mixcomm._tools.bench.adapters import choose, with_streams
 
     backends = names(args.backend)
     choices = choose(names(args.dist) or ["mixcomm"], backends, device)

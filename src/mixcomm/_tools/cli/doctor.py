@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.trace:
         return _read_trace(args)
-    from mixcomm._tools.bench.contenders import choose
+    from mixcomm._tools.bench.adapters import choose
     from mixcomm.backends.registry import BACKENDS
 
     (choice,) = choose(["mixcomm"], [args.backend] if args.backend else [], "cpu")
@@ -45,19 +45,19 @@ def _probe(args: argparse.Namespace, placement: Placement, backend: str, kind: s
     from mixcomm._tools.doctor.probes import connect, probe
 
     device = open_device(kind, None, placement)
-    with connect(Host(), "native") as lead:
-        if args.json and lead.rank == 0:  # Only now, so that the others hear of a failure.
+    with connect(Host(), "native") as control_comm:
+        if args.json and control_comm.rank == 0:  # Only now, so that the others hear of a failure.
             check_writable(args.json)
-        facts = probe(lead, backend, device, args.seconds or _SECONDS)
-        if lead.rank == 0:
+        facts = probe(control_comm, backend, device, args.seconds or _SECONDS)
+        if control_comm.rank == 0:
             report(facts, open_console(placement), args.json)
-        lead.barrier()  # A launcher may end rank 0 as soon as another rank exits.
+        control_comm.barrier()  # A launcher may end rank 0 as soon as another rank exits.
     return 0
 
 
 def _read_trace(args: argparse.Namespace) -> int:
-    from mixcomm._tools.doctor.history import examine
     from mixcomm._tools.doctor.output import report
+    from mixcomm._tools.doctor.trace_analysis import examine
     from mixcomm._tracing.trace import read_trace
 
     if given := [name for name in _PROBE_FLAGS if getattr(args, name)]:

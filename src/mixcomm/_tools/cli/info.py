@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     placement = detect()
     settings = load_settings()
-    links = network.survey(placement, settings)
+    links = network.probe(placement, settings)
     if placement is not None and placement.rank != 0:
         return 0  # One report a job is enough.
     from mixcomm import _core
@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(
                 f"MIXCOMM_BACKEND={settings.backend!r} is not one of {', '.join(known)}"
             )
-        met = tuple(sorted((host["ranks"] for host in links["hosts"]), reverse=True))
-        facts["routing"] = _routing(settings, placement, met, usable)
+        probed = tuple(sorted((host["ranks"] for host in links["hosts"]), reverse=True))
+        facts["routing"] = _routing(settings, placement, probed, usable)
     except ValueError as error:  # The other facts are still of use.
         facts["routing"], damage = None, error
     open_console(placement).out(_as_text(facts), highlight=False)
@@ -85,7 +85,7 @@ def _settings(settings: Settings) -> dict[str, Any]:
 
 
 def _routing(
-    settings: Settings, placement: Placement | None, met: tuple[int, ...], usable: list[str]
+    settings: Settings, placement: Placement | None, probed: tuple[int, ...], usable: list[str]
 ) -> dict[str, Any]:
     """The routes of `auto` in this job or, outside a job, in one that the table was made for."""
     from mixcomm._runtime.routing import Router, Table
@@ -93,7 +93,7 @@ def _routing(
     from mixcomm._runtime.routing.table import routes_to_json
 
     table = Table.read(settings.tuning) if settings.tuning else None
-    layout = met or _likely_layout(placement, table.layout if table else None)
+    layout = probed or _likely_layout(placement, table.layout if table else None)
     notes = []
     if table and not placement:
         if lacking := sorted(table.backends() - set(usable)):
@@ -113,7 +113,7 @@ def _routing(
 
 
 def _likely_layout(placement: Placement | None, tuned: tuple[int, ...] | None) -> tuple[int, ...]:
-    """From the launcher's variables alone, for when the ranks have not met."""
+    """From the launcher's variables alone, for when the ranks have not connected."""
     if placement is None:
         return tuned or (1,)
     size, here = placement.size, placement.local_size

@@ -10,7 +10,7 @@ from pathlib import Path
 from mixcomm._files import replacing
 from mixcomm._tools.cli.common import integer
 
-_REGRESSED = 3  # 1 and 2 are for errors, so a script can tell a verdict from a failure.
+_REGRESSED = 3  # 1 and 2 are for errors, so a script can tell a regression from a failure.
 _TOLERANCE_PERCENT = 10.0
 _TRACE_FILE = re.compile(r"\.rank[0-9]+\.trace$")
 
@@ -105,7 +105,7 @@ def _compare(args: argparse.Namespace) -> int:
     if args.baseline:
         percent = _TOLERANCE_PERCENT if args.tolerance is None else args.tolerance
         earlier = read_files(args.baseline, args.op, args.ranks).runs
-        report.findings += baseline.judge(report.runs, earlier, percent / 100)
+        report.findings += baseline.find_regressions(report.runs, earlier, percent / 100)
     report.findings = findings.by_severity(report.findings)
     for path, write in writers:
         with replacing(path) as file:
@@ -120,7 +120,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _operation(text: str) -> str:
-    from mixcomm._tools.report.meanings import OPS, find_op
+    from mixcomm._tools.report.normalize import OPS, find_op
 
     if op := find_op(text):
         return op

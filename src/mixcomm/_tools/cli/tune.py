@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from mixcomm._tools.bench.dtypes import find_dtypes
-    from mixcomm._tools.bench.tuner.session import Request, run_rank
+    from mixcomm._tools.bench.tuner.session import TuneConfig, run_rank
     from mixcomm.backends.registry import BACKENDS, NAMES
 
     backends = names(args.backend)
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     dtype, *others = find_dtypes([args.dtype])
     if others or not dtype.can_reduce("sum"):
         raise ValueError(f"--dtype {args.dtype}: name one type that can be summed")
-    request = Request(
+    config = TuneConfig(
         backends=backends,
         device=args.device or ("cuda" if on_gpu else "cpu"),
         device_index=None if args.local_rank in (None, -1) else args.local_rank,
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
         output=args.output,
     )
     if placement := launched_as("tune", args):
-        return run_rank(request, placement)
-    request.check_output()
+        return run_rank(config, placement)
+    config.check_output()
     return start_ranks("tune", args, mpi="mpi" in backends if backends else _has_mpi())
 
 

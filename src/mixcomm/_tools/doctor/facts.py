@@ -1,4 +1,4 @@
-"""What was measured, before anybody judges it. Ranks are world ranks."""
+"""What was measured, before any diagnosis. Ranks are world ranks."""
 
 from dataclasses import dataclass, field
 from statistics import median
@@ -10,7 +10,7 @@ from mixcomm._tools.bench.sizes import format_size
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
     host: int
     host_name: str
@@ -25,7 +25,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkStats:
     ranks: list[int]
     latency_us: float
     bandwidth_GBps: float
@@ -33,29 +33,29 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Race:
-    """Ways to make one call, timed in turns."""
+class VariantTimes:
+    """Variants of one call, timed in interleaved rounds."""
 
     op: str
     bytes: int
     current: str
-    """The way that the job takes today."""
+    """The variant that the job uses now."""
     times_us: dict[str, list[float]]
 
-    def time_us(self, way: str) -> float:
-        return median(self.times_us[way])
+    def time_us(self, variant: str) -> float:
+        return median(self.times_us[variant])
 
-    def gain(self, way: str, over: str | None = None) -> float:
-        return self.time_us(over or self.current) / self.time_us(way)
+    def gain(self, variant: str, over: str | None = None) -> float:
+        return self.time_us(over or self.current) / self.time_us(variant)
 
-    def wins(self, way: str, margin: float, over: str | None = None) -> bool:
+    def is_faster(self, variant: str, margin: float, over: str | None = None) -> bool:
         """At the median, and also at its best, so that a few disturbed rounds cannot decide."""
-        at_best = min(self.times_us[over or self.current]) / min(self.times_us[way])
-        return min(self.gain(way, over), at_best) >= margin
+        at_best = min(self.times_us[over or self.current]) / min(self.times_us[variant])
+        return min(self.gain(variant, over), at_best) >= margin
 
 
 @dataclass(frozen=True)
-class Series:
+class CallSeries:
     """Calls of one kind and about one size, in order. The arrays have an element for each."""
 
     op: str
@@ -84,7 +84,7 @@ class Bursts:
 
 
 @dataclass(frozen=True)
-class Stall:
+class StalledCall:
     """A call that did not finish."""
 
     call: str
@@ -103,7 +103,7 @@ class Stall:
 class Facts:
     source: str
     """"probe" or "trace"."""
-    places: list[Place]
+    places: list[RankInfo]
     backends: list[str]
     """Where the job's calls go."""
     device: str
@@ -114,19 +114,20 @@ class Facts:
     """How long the calls in `series` went on."""
     bypasses_ip: bool = False
     """Whether data crossed between hosts unseen by the kernel's IP stack, as with RDMA."""
-    links: list[Link] = field(default_factory=list)
-    streams: Race | None = None
-    codecs: list[Race] = field(default_factory=list)
-    rivals: list[Race] = field(default_factory=list)
-    fusion: Race | None = None
-    series: list[Series] = field(default_factory=list)
+    links: list[LinkStats] = field(default_factory=list)
+    streams: VariantTimes | None = None
+    codecs: list[VariantTimes] = field(default_factory=list)
+    rivals: list[VariantTimes] = field(default_factory=list)
+    """The same call on other backends. Field names here are keys in the JSON."""
+    fusion: VariantTimes | None = None
+    series: list[CallSeries] = field(default_factory=list)
     bursts: Bursts | None = None
-    stalls: list[Stall] = field(default_factory=list)
+    stalls: list[StalledCall] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
-    def hosts(self) -> dict[int, list[Place]]:
-        hosts: dict[int, list[Place]] = {}
+    def hosts(self) -> dict[int, list[RankInfo]]:
+        hosts: dict[int, list[RankInfo]] = {}
         for place in self.places:
             hosts.setdefault(place.host, []).append(place)
         return hosts

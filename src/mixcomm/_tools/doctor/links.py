@@ -7,10 +7,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from mixcomm._tools.bench.referee import share_over_control
-from mixcomm._tools.bench.timing import Call
-from mixcomm._tools.doctor.facts import Facts, Link
-from mixcomm._tools.doctor.stopwatch import LARGEST_BYTES, Stopwatch, long_size
+from mixcomm._tools.bench.coordinator import all_gather_over_control
+from mixcomm._tools.bench.timing import BoundCall
+from mixcomm._tools.doctor.facts import Facts, LinkStats
+from mixcomm._tools.doctor.timer import LARGEST_BYTES, ProbeTimer, long_size
 from mixcomm.communicator import Communicator
 
 Pair = tuple[int, int]
@@ -21,25 +21,27 @@ _PAIR_US = 200_000  # Either kind of repeat ends after this long.
 _SUSPECT = 0.7
 
 
-def probe_links(watch: Stopwatch, comm: Communicator, facts: Facts) -> None:
+def probe_links(timer: ProbeTimer, comm: Communicator, facts: Facts) -> None:
     """Between the hosts' first ranks, and among each host's ranks."""
-    homes = [[place.rank for place in places] for places in facts.hosts.values()]
-    across = list(round_robin([ranks[0] for ranks in homes]))
+    ranks_by_host = [[place.rank for place in places] for places in facts.hosts.values()]
+    across = list(round_robin([ranks[0] for ranks in ranks_by_host]))
     within = [
         [pair for pairs in rounds for pair in pairs]
-        for rounds in zip_longest(*map(round_robin, homes), fillvalue=())
+        for rounds in zip_longest(*map(round_robin, ranks_by_host), fillvalue=())
     ]
-    meter = _Meter(watch, comm)
+    link_probe = _LinkProbe(timer, comm)
     for rounds in (across, within):
-        links = {tuple(link.ranks): link for link in meter.play(rounds)}
+        links = {tuple(link.ranks): link for link in link_probe.measure_rounds(rounds)}
         fastest = max((link.bandwidth_GBps for link in links.values()), default=0)
         suspects = sorted(
             (link for link in links.values() if link.bandwidth_GBps < _SUSPECT * fastest),
             key=lambda link: link.bandwidth_GBps,
         )
-        for again in meter.play([[(link.ranks[0], link.ranks[1])] for link in suspects]):
+        for again in link_probe.measure_rounds(
+            [[(link.ranks[0], link.ranks[1])] for link in suspects]
+        ):
             first = links[tuple(again.ranks)]
-            links[tuple(again.ranks)] = Link(
+            links[tuple(again.ranks)] = LinkStats(
                 again.ranks,
                 min(first.latency_us, again.latency_us),
                 max(first.bandwidth_GBps, again.bandwidth_GBps),
@@ -50,40 +52,44 @@ def probe_links(watch: Stopwatch, comm: Communicator, facts: Facts) -> None:
 
 
 def round_robin(ranks: Sequence[int]) -> Iterator[list[Pair]]:
-    """Rounds of disjoint pairs, in which each rank meets each other once."""
-    seats: list[int | None] = [*ranks, *[None] * (len(ranks) % 2)]
-    for _ in range(len(seats) - 1):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    """Rounds of disjoint pairs, in which each two ranks are paired once."""
+    ring: list[int | None] = [*ranks, *[None] * (len(ranks) % 2)]
+    for _ in range(len(ring) - 1):
+        facing = zip(ring[: len(ring) // 2], reversed(ring), strict=False)
         if pairs := [(min(a, b), max(a, b)) for a, b in facing if a is not None and b is not None]:
             yield pairs
-        seats.insert(1, seats.pop())
+        ring.insert(1, ring.pop())
 
 
-class _Meter:
-    def __init__(self, watch: Stopwatch, comm: Communicator) -> None:
-        self._watch, self._comm = watch, comm
-        self._outgoing, self._incoming = (watch.tensor(LARGEST_BYTES) for _ in range(2))
+class _LinkProbe:
+    def __init__(self, timer: ProbeTimer, comm: Communicator) -> None:
+        self._timer, self._comm = timer, comm
+        self._outgoing, self._incoming = (timer.tensor(LARGEST_BYTES) for _ in range(2))
 
-    def play(self, rounds: Sequence[Sequence[Pair]]) -> list[Link]:
+    def measure_rounds(self, rounds: Sequence[Sequence[Pair]]) -> list[LinkStats]:
         """Collective. It ends early when time is up."""
         rank, mine = self._comm.rank, []
         for pairs in rounds:
-            if self._watch.seconds_left() <= 0:
+            if self._timer.seconds_left() <= 0:
                 break
             for low, high in pairs:
                 if rank == low:
                     mine.append(asdict(self._measure(high)))
                 elif rank == high:
                     self._measure(low)
-        return [Link(**link) for own in share_over_control(self._watch.comm, mine) for link in own]
+        return [
+            LinkStats(**link)
+            for own in all_gather_over_control(self._timer.comm, mine)
+            for link in own
+        ]
 
-    def _measure(self, peer: int) -> Link:
+    def _measure(self, peer: int) -> LinkStats:
         comm = self._comm
         ping = partial(comm.send, self._outgoing[:1], peer)
         pong = partial(comm.recv, self._incoming[:1], peer)
-        trip: list[Call] = [ping, pong] if comm.rank < peer else [pong, ping]
+        trip: list[BoundCall] = [ping, pong] if comm.rank < peer else [pong, ping]
 
-        def swap(nbytes: int) -> list[Call]:
+        def swap(nbytes: int) -> list[BoundCall]:
             ours, theirs = self._outgoing[: nbytes // 4], self._incoming[: nbytes // 4]
             return [partial(comm.exchange, [(ours, peer)], [(theirs, peer)])]
 
@@ -91,21 +97,21 @@ class _Meter:
         latency = self._best_us(trip, peer, _PINGS) / 2
         nbytes = long_size(lambda nbytes: self._time_us(swap(nbytes), peer))
         bandwidth = nbytes / self._best_us(swap(nbytes), peer, _TRANSFERS) / 1e3
-        return Link([comm.rank, peer], latency, bandwidth)
+        return LinkStats([comm.rank, peer], latency, bandwidth)
 
-    def _best_us(self, calls: list[Call], peer: int, tries: int) -> float:
+    def _best_us(self, calls: list[BoundCall], peer: int, tries: int) -> float:
         """The best, since other work can only make a link look slower than it is."""
         times: list[float] = []
         while len(times) < tries and sum(times) < _PAIR_US:
             times.append(self._time_us(calls, peer))
         return min(times)
 
-    def _time_us(self, calls: list[Call], peer: int) -> float:
+    def _time_us(self, calls: list[BoundCall], peer: int) -> float:
         """The longer of the two ranks' times."""
 
         def compare(ours: float) -> float:
             theirs = np.zeros(1)
-            self._watch.comm.exchange([(np.array([ours]), peer)], [(theirs, peer)])
+            self._timer.comm.exchange([(np.array([ours]), peer)], [(theirs, peer)])
             return max(ours, float(theirs[0]))
 
-        return compare(self._watch.device.timer.back_to_back(calls, lambda: compare(0.0)))
+        return compare(self._timer.device.timer.back_to_back(calls, lambda: compare(0.0)))

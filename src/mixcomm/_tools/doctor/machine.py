@@ -5,17 +5,17 @@ import os
 import socket
 from pathlib import Path
 
-from mixcomm._tools.doctor.facts import Place
+from mixcomm._tools.doctor.facts import RankInfo
 from mixcomm.communicator import Communicator
 
 
-def call_site_of(comm: Communicator) -> Place:
+def own_rank_info(comm: Communicator) -> RankInfo:
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     interface = comm.stats()["native"]["interface"]
     # Virtual interfaces give -1, or an error.
     megabits = _read(f"/sys/class/net/{interface}/speed")
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return Place(
+    return RankInfo(
         rank=comm.rank,
         host=comm.host_index,
         host_name=socket.gethostname(),

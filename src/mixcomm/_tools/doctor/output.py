@@ -14,7 +14,7 @@ from mixcomm._files import replace_file
 from mixcomm._runtime.routing.router import describe_layout
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tools.doctor.facts import Facts
-from mixcomm._tools.doctor.findings import judge
+from mixcomm._tools.doctor.findings import diagnose
 from mixcomm._tools.doctor.findings.base import Finding, duration, rate
 from mixcomm._tools.doctor.findings.calls import warm_up_calls
 from mixcomm.errors import name_ranks
@@ -26,7 +26,7 @@ _MOST_SERIES = 5
 
 
 def report(facts: Facts, console: Console, path: Path | None) -> None:
-    findings = judge(facts)
+    findings = diagnose(facts)
     show(facts, findings, console)
     if path:
         write_json(facts, findings, path)

@@ -7,9 +7,15 @@ from dataclasses import dataclass
 from statistics import median
 
 from mixcomm._tools.bench.sizes import format_size
-from mixcomm._tools.report.model import Finding, Library, Row, Run
-from mixcomm._tools.report.series import STATISTICS, Call, Series, series_of, shared_statistic
-from mixcomm._tools.report.words import count, duration, some
+from mixcomm._tools.report.model import BenchmarkRun, LibraryId, ReportFinding, Row
+from mixcomm._tools.report.series import (
+    STATISTICS,
+    CallKey,
+    SizeSeries,
+    series_of,
+    shared_statistic,
+)
+from mixcomm._tools.report.text import count, duration, some
 
 _SIGMAS = 3
 _SIGMAS_TO_P99 = 2.33  # Of a normal distribution, as are the next two.
@@ -39,7 +45,7 @@ class _Change:
 class _Pair:
     """A series and its counterpart, at the sizes that both have."""
 
-    def __init__(self, old: Series, new: Series, sizes: list[int]) -> None:
+    def __init__(self, old: SizeSeries, new: SizeSeries, sizes: list[int]) -> None:
         self.old, self.new, self.sizes = old, new, sizes
         self.rows = [(old.points[size], new.points[size]) for size in sizes]
         self.statistic = shared_statistic(row for both in self.rows for row in both)
@@ -51,13 +57,15 @@ class _Pair:
         return [b - a for a, b in zip(logs, logs[stride:], strict=False)]
 
 
-def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> list[Finding]:
+def find_regressions(
+    runs: Sequence[BenchmarkRun], baseline: Sequence[BenchmarkRun], tolerance: float
+) -> list[ReportFinding]:
     """Each regression, then a summary. `tolerance` is the least noise assumed, as a share."""
     earlier = _Index(
         [series for run in baseline for series in series_of(run) if series.points],
         libraries_now={row.library for run in runs for row in run.rows},
     )
-    findings: list[Finding] = []
+    findings: list[ReportFinding] = []
     compared = unmatched = 0
     reached: dict[int, set[int]] = defaultdict(set)
     noises: list[float] = []
@@ -76,8 +84,10 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> lis
             for pair in pairs
         }
         for call, (pair, own) in changes.items():
-            twin = changes.get(call._replace(in_place=not call.in_place))
-            if slower := list(_regressions(list(own.values()), twin[1] if twin else {})):
+            other_placement = changes.get(call._replace(in_place=not call.in_place))
+            if slower := list(
+                _regressions(list(own.values()), other_placement[1] if other_placement else {})
+            ):
                 findings.append(_finding(pair.new, pair.statistic, slower))
             noises += (change.noise for change in own.values())
     if not compared:
@@ -86,40 +96,40 @@ def judge(runs: Sequence[Run], baseline: Sequence[Run], tolerance: float) -> lis
             "type, ranks and size, and in library where the baseline has several"
         )
     missing = sum(len(old.points) - len(reached[id(old)]) for old in earlier.series)
-    verdict = "Slower than the baseline" if findings else "Nothing is slower than the baseline"
-    summary = f"{verdict}: {count(compared, 'measurement')} compared"
+    headline = "Slower than the baseline" if findings else "Nothing is slower than the baseline"
+    summary = f"{headline}: {count(compared, 'measurement')} compared"
     if unmatched or missing:
         summary += f", {unmatched} only here, {missing} only in the baseline"
     advice = ""
     if (usual := median(noises)) > tolerance:
         advice = f"The runs are noisy: at most sizes, a slowdown under {usual:.0%} would not show."
-    return [*findings, Finding("baseline", "note", baseline[0].file, f"{summary}.", advice)]
+    return [*findings, ReportFinding("baseline", "note", baseline[0].file, f"{summary}.", advice)]
 
 
 class _Index:
     """Finds a series' counterpart. What either side does not state matches anything."""
 
-    def __init__(self, every: list[Series], libraries_now: Set[Library]) -> None:
+    def __init__(self, every: list[SizeSeries], libraries_now: Set[LibraryId]) -> None:
         self._libraries_now = libraries_now
-        pooled: dict[tuple[Call, str | None], Series] = {}
+        pooled: dict[tuple[CallKey, str | None], SizeSeries] = {}
         for series in every:  # Several runs of one call are repeats, and show its noise.
             pool = pooled.setdefault(
-                (series.call, series.run.test), Series(series.run, series.call, {})
+                (series.call, series.run.test), SizeSeries(series.run, series.call, {})
             )
             for size, rows in series.repeats.items():
                 pool.repeats.setdefault(size, []).extend(rows)
         self.series = list(pooled.values())
-        self._by_stated: dict[tuple[str, ...], list[Series]] = defaultdict(list)
+        self._by_stated: dict[tuple[str, ...], list[SizeSeries]] = defaultdict(list)
         for series in self.series:
             self._by_stated[_stated(series.call, _CALL_FIELDS)].append(series)
         self._exact = pooled
-        self._tables: dict[_Key, dict[_Key, list[Series]]] = {}
+        self._tables: dict[_Key, dict[_Key, list[SizeSeries]]] = {}
 
-    def counterpart(self, series: Series) -> Series | None:
+    def counterpart(self, series: SizeSeries) -> SizeSeries | None:
         call = series.call
         if exact := self._exact.get((call, series.run.test)):
             return exact
-        candidates: list[Series] = []
+        candidates: list[SizeSeries] = []
         for stated in self._by_stated:
             shared = _stated(call, stated)
             candidates += self._table(stated, shared).get(_values(call, shared), [])[:_MOST_ALIKE]
@@ -132,7 +142,9 @@ class _Index:
         calls = {old.call._replace(in_place=None) for old in alike}
         return alike[0] if len(calls) == 1 else None
 
-    def _table(self, stated: tuple[str, ...], shared: tuple[str, ...]) -> dict[_Key, list[Series]]:
+    def _table(
+        self, stated: tuple[str, ...], shared: tuple[str, ...]
+    ) -> dict[_Key, list[SizeSeries]]:
         if (stated, shared) not in self._tables:
             table = self._tables[stated, shared] = {}
             for series in self._by_stated[stated]:
@@ -140,15 +152,15 @@ class _Index:
         return self._tables[stated, shared]
 
 
-def _stated(call: Call, names: Sequence[str]) -> tuple[str, ...]:
+def _stated(call: CallKey, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in names if getattr(call, name) is not None)
 
 
-def _values(call: Call, names: Sequence[str]) -> _Key:
+def _values(call: CallKey, names: Sequence[str]) -> _Key:
     return tuple(getattr(call, name) for name in names)
 
 
-def _same_test(one: Run, other: Run) -> bool:
+def _same_test(one: BenchmarkRun, other: BenchmarkRun) -> bool:
     return one.tool != other.tool or one.test == other.test
 
 
@@ -212,9 +224,9 @@ def _regressions(changes: list[_Change], other_placement: dict[int, _Change]) ->
             yield change
 
 
-def _finding(series: Series, statistic: str, slower: list[_Change]) -> Finding:
+def _finding(series: SizeSeries, statistic: str, slower: list[_Change]) -> ReportFinding:
     worst = max(slower, key=lambda change: change.now_us / change.before_us)
-    return Finding(
+    return ReportFinding(
         "regression",
         "error",
         series.run.name,

@@ -9,10 +9,10 @@ from typing import Any, TextIO
 
 from mixcomm._files import check_writable
 from mixcomm._tools.bench.results import FORMAT, VERSION, Times
-from mixcomm._tools.report.model import TIMES, Report, Row, Run
+from mixcomm._tools.report.model import TIMES, BenchmarkRun, Report, Row
 
 _ROW_KEYS = [field.name for field in fields(Row)]
-_RUN_KEYS = [field.name for field in fields(Run) if field.name != "rows"]
+_RUN_KEYS = [field.name for field in fields(BenchmarkRun) if field.name != "rows"]
 _ALWAYS_PRESENT = dict.fromkeys(field.name for field in fields(Times))
 
 
@@ -59,13 +59,13 @@ def write_csv(report: Report, file: TextIO) -> None:
         for row in run.rows:
             cells = _values(row) | {"run": run.name, "tool": run.tool, "test": run.test}
             cells |= {f"{name}_us": time for name, time in row.time_us.items()}
-            writer.writerow({name: _inert(value) for name, value in cells.items()})
+            writer.writerow({name: _escape_formula(value) for name, value in cells.items()})
 
 
 def _values(row: Row) -> dict[str, Any]:
     return {key: getattr(row, key) for key in _ROW_KEYS}
 
 
-def _inert(value: object) -> object:
+def _escape_formula(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@'")) else value

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 from mixcomm._tools.bench.sizes import format_size
-from mixcomm._tools.report.meanings import OPS, bus_factor, bus_factor_fits
-from mixcomm._tools.report.model import Finding, Run
-from mixcomm._tools.report.series import Series, series_of, shared_statistic
-from mixcomm._tools.report.words import count, duration, some
+from mixcomm._tools.report.model import BenchmarkRun, ReportFinding
+from mixcomm._tools.report.normalize import OPS, bus_factor, bus_factor_fits
+from mixcomm._tools.report.series import SizeSeries, series_of, shared_statistic
+from mixcomm._tools.report.text import count, duration, some
 
 # Bandwidth should rise with size. Leaving a cache costs about a third, so only more is a cliff.
 _CLIFF = 0.6
@@ -16,8 +16,8 @@ _SPIKE = 2.0
 _MOST_CLIFFS = 3  # For one series.
 
 
-def examine(runs: Sequence[Run]) -> list[Finding]:
-    found: dict[tuple[str, str], Finding] = {}
+def examine(runs: Sequence[BenchmarkRun]) -> list[ReportFinding]:
+    found: dict[tuple[str, str], ReportFinding] = {}
     for run in runs:
         for check in _RUN_CHECKS:
             for finding in check(run):
@@ -28,7 +28,7 @@ def examine(runs: Sequence[Run]) -> list[Finding]:
     return list(found.values())
 
 
-def by_severity(findings: Sequence[Finding]) -> list[Finding]:
+def by_severity(findings: Sequence[ReportFinding]) -> list[ReportFinding]:
     return sorted(findings, key=lambda each: ("error", "warning", "note").index(each.severity))
 
 
@@ -38,42 +38,44 @@ _WRONG_ADVICE = (
 )
 
 
-def _wrong_results(series: Series) -> Iterator[Finding]:
+def _wrong_results(series: SizeSeries) -> Iterator[ReportFinding]:
     repeats = sorted(series.repeats.items())
     if sizes := [format_size(size) for size, rows in repeats if any(row.wrong for row in rows)]:
         summary = f"Wrong results at {some(sizes)} ({series.describe()})."
-        yield Finding("wrong-results", "error", series.run.name, summary, _WRONG_ADVICE)
+        yield ReportFinding("wrong-results", "error", series.run.name, summary, _WRONG_ADVICE)
 
 
-def _failed_checks(run: Run) -> Iterator[Finding]:
+def _failed_checks(run: BenchmarkRun) -> Iterator[ReportFinding]:
     if run.failed_checks and not any(row.wrong for row in run.rows):
         summary = f"Wrong results: the log ends with {count(run.failed_checks, 'failed check')}."
-        yield Finding("wrong-results", "error", run.name, summary, _WRONG_ADVICE)
+        yield ReportFinding("wrong-results", "error", run.name, summary, _WRONG_ADVICE)
 
 
-def _several_jobs(run: Run) -> Iterator[Finding]:
+def _several_jobs(run: BenchmarkRun) -> Iterator[ReportFinding]:
     ranks = run.rows[0].ranks
-    remedy = (
+    fix = (
         "build nccl-tests with MPI=1, against the MPI whose launcher starts it"
         if run.tool == "nccl-tests"
         else "start it with the launcher of the MPI that it was built with"
     )
     if run.jobs > 1:
         each = f" of {count(ranks, 'rank')} each" if ranks else ""
-        yield Finding(
+        yield ReportFinding(
             "several-jobs",
             "error",
             run.file,
             f"These are {run.jobs} separate jobs{each}, not one: no data moved between them.",
-            f"If they were meant as one job, {remedy}. Under srun, also check --mpi.",
+            f"If they were meant as one job, {fix}. Under srun, also check --mpi.",
             {"jobs": run.jobs},
         )
     elif ranks == 1:
         summary = "The job has one rank, so this times a local copy and no communication."
-        yield Finding("one-rank", "warning", run.name, summary, f"If you started more, {remedy}.")
+        yield ReportFinding(
+            "one-rank", "warning", run.name, summary, f"If you started more, {fix}."
+        )
 
 
-def _network(run: Run) -> Iterator[Finding]:
+def _network(run: BenchmarkRun) -> Iterator[ReportFinding]:
     if run.network is None:
         return
     networks = run.network.networks
@@ -81,9 +83,9 @@ def _network(run: Run) -> Iterator[Finding]:
     if len(networks) > 1:
         summary = f"NCCL did not choose the same network on all ranks: {some(networks)}."
         advice = "Give every host the same drivers, plugin and NCCL_* variables."
-        yield Finding("mixed-networks", "warning", run.name, summary, advice)
+        yield ReportFinding("mixed-networks", "warning", run.name, summary, advice)
     elif over_sockets or (networks == ["Socket"] and len(run.hosts) > 1):
-        yield Finding(
+        yield ReportFinding(
             "tcp-sockets",
             "warning",
             run.name,
@@ -93,43 +95,45 @@ def _network(run: Run) -> Iterator[Finding]:
         )
 
 
-def _not_stated(run: Run) -> Iterator[Finding]:
+def _not_stated(run: BenchmarkRun) -> Iterator[ReportFinding]:
     if any(row.op is None for row in run.rows):
         summary = "The log does not name the operation."
-        yield Finding("not-stated", "note", run.name, summary, f"Give it with --op.{_hint(run)}")
+        yield ReportFinding(
+            "not-stated", "note", run.name, summary, f"Give it with --op.{_hint(run)}"
+        )
     if lacking := [row for row in run.rows if row.ranks is None]:
         summary = "The log does not give the number of ranks"
         if any(row.op and row.bytes is None for row in lacking):
             summary += ", so sizes are one rank's part and bandwidths are unknown"
         elif any(row.op not in (None, "barrier") and row.busbw_GBps is None for row in lacking):
             summary += ", so busbw is unknown"
-        yield Finding("not-stated", "note", run.name, f"{summary}.", "Give it with --ranks.")
+        yield ReportFinding("not-stated", "note", run.name, f"{summary}.", "Give it with --ranks.")
 
 
-def _hint(run: Run) -> str:
+def _hint(run: BenchmarkRun) -> str:
     row = max(run.rows, key=lambda each: each.algbw_GBps or 0)
     factors = {op: bus_factor(op, row.ranks) for op in OPS if op not in ("barrier", "exchange")}
     fitting = [op for op, factor in factors.items() if factor and bus_factor_fits(row, factor)]
     return f" Its busbw fits {some(fitting)}." if row.ranks and fitting else ""
 
 
-def _damage(run: Run) -> Iterator[Finding]:
+def _damage(run: BenchmarkRun) -> Iterator[ReportFinding]:
     if lines := run.unread_lines:
         summary = f"Left out {count(len(lines), 'damaged row')}, at line {some(lines)}."
         advice = "Use the original log, if this one was cut, wrapped or edited."
-        yield Finding("damaged-rows", "warning", run.name, summary, advice)
+        yield ReportFinding("damaged-rows", "warning", run.name, summary, advice)
     if sizes := [format_size(row.size) for row in run.rows if "mean" not in row.time_us]:
         summary = f"No usable time at {some(list(dict.fromkeys(sizes)))}, so the tables omit them."
-        yield Finding("damaged-rows", "warning", run.name, summary)
+        yield ReportFinding("damaged-rows", "warning", run.name, summary)
     if run.complete is False:
         summary = f"The results break off after {format_size(run.rows[-1].size)}."
         advice = "The run failed, hung or was stopped there, or else the log was cut."
-        yield Finding("incomplete", "warning", run.name, summary, advice)
+        yield ReportFinding("incomplete", "warning", run.name, summary, advice)
     for note in run.notes:
-        yield Finding("note", "note", run.name, note)
+        yield ReportFinding("note", "note", run.name, note)
 
 
-def _cliffs(series: Series) -> Iterator[Finding]:
+def _cliffs(series: SizeSeries) -> Iterator[ReportFinding]:
     statistic = shared_statistic(series.points.values())
     times = {size: row.time_us[statistic] for size, row in series.points.items() if size}
     rates = {size: size / time / 1e3 for size, time in times.items()}
@@ -145,7 +149,7 @@ def _cliffs(series: Series) -> Iterator[Finding]:
                 return
             best = size
         elif after and time >= _SPIKE * max(times[previous], times[after]):
-            yield Finding(
+            yield ReportFinding(
                 "spike",
                 "note",
                 series.run.name,
@@ -157,27 +161,27 @@ def _cliffs(series: Series) -> Iterator[Finding]:
 
 
 def _cliff(
-    series: Series, before: tuple[int, float], at: tuple[int, float], *, recovers: bool
-) -> Finding:
+    series: SizeSeries, before: tuple[int, float], at: tuple[int, float], *, recovers: bool
+) -> ReportFinding:
     if series.call.library.backend in ("nccl", "torch-nccl"):
-        remedy = "Compare runs with NCCL_ALGO and NCCL_PROTO fixed."
+        fix = "Compare runs with NCCL_ALGO and NCCL_PROTO fixed."
     elif series.call.library.dist == "mixcomm":
-        remedy = "`mixcomm tune` shows whether another backend does better there."
+        fix = "`mixcomm tune` shows whether another backend does better there."
     else:
-        remedy = "Look at the library's thresholds near that size."
+        fix = "Look at the library's thresholds near that size."
     fall = " to ".join(f"{rate:.3g} GB/s at {format_size(size)}" for size, rate in (before, at))
-    return Finding(
+    return ReportFinding(
         "cliff",
         "warning",
         series.run.name,
         f"algbw falls from {fall}{', then recovers' * recovers} ({series.describe()}).",
         "Repeat the run, since one slow size may be noise."
         if recovers
-        else f"The algorithm or protocol changes there, or the data outgrows a cache. {remedy}",
+        else f"The algorithm or protocol changes there, or the data outgrows a cache. {fix}",
     )
 
 
-_RUN_CHECKS: tuple[Callable[[Run], Iterator[Finding]], ...] = (
+_RUN_CHECKS: tuple[Callable[[BenchmarkRun], Iterator[ReportFinding]], ...] = (
     _failed_checks,
     _several_jobs,
     _network,

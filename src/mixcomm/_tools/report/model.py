@@ -18,7 +18,7 @@ TIMES = (
 LARGEST = 1e19
 
 
-class Library(NamedTuple):
+class LibraryId(NamedTuple):
     dist: str | None = None
     backend: str | None = None
     tcp_streams: int | None = None
@@ -51,11 +51,11 @@ class Row:
     listed_bytes: int | None = None  # The tool's own size column, which may be one rank's part.
 
     @property
-    def library(self) -> Library:
-        return Library(self.dist, self.backend, self.tcp_streams, self.codec)
+    def library(self) -> LibraryId:
+        return LibraryId(self.dist, self.backend, self.tcp_streams, self.codec)
 
     @library.setter
-    def library(self, library: Library) -> None:
+    def library(self, library: LibraryId) -> None:
         self.dist, self.backend, self.tcp_streams, self.codec = library
 
     @property
@@ -78,7 +78,7 @@ class Network:
 
 
 @dataclass
-class Run:
+class BenchmarkRun:
     """What one start of one tool measured."""
 
     tool: str
@@ -97,7 +97,7 @@ class Run:
 
 
 @dataclass
-class Finding:
+class ReportFinding:
     kind: str
     severity: Severity
     source: str  # The name of a run or a file.
@@ -109,7 +109,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Link:
+class ReportLink:
     source: str
     ranks: tuple[int, int]
     latency_us: float | None
@@ -118,9 +118,9 @@ class Link:
 
 @dataclass
 class Report:
-    runs: list[Run] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
+    runs: list[BenchmarkRun] = field(default_factory=list)
+    findings: list[ReportFinding] = field(default_factory=list)
+    links: list[ReportLink] = field(default_factory=list)
 
     def extend(self, other: "Report") -> None:
         self.runs += other.runs

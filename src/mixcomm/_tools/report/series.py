@@ -8,19 +8,19 @@ from statistics import median
 from typing import NamedTuple
 
 from mixcomm._tools.bench.results import label
-from mixcomm._tools.report.model import TIMES, Library, Row, Run
-from mixcomm._tools.report.words import count
+from mixcomm._tools.report.model import TIMES, BenchmarkRun, LibraryId, Row
+from mixcomm._tools.report.text import count
 
 # Times that mean the same in every tool that has them, the steadiest first.
 STATISTICS = {"p50": "median time", "back_to_back": "time back to back", "mean": "mean time"}
 _MOST_COLUMNS = 6
 
 
-class Call(NamedTuple):
+class CallKey(NamedTuple):
     """All that tells a run's rows apart, but for their size."""
 
     op: str | None
-    library: Library
+    library: LibraryId
     dtype: str | None
     reduction: str | None
     root: int | None
@@ -31,9 +31,9 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Series:
-    run: Run
-    call: Call
+class SizeSeries:
+    run: BenchmarkRun
+    call: CallKey
     repeats: dict[int, list[Row]]  # By size.
 
     @cached_property
@@ -70,15 +70,15 @@ class Series:
         return ", ".join(filter(None, (call, traits["placement"])))
 
 
-def series_of(run: Run) -> list[Series]:
-    found: dict[Call, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
+def series_of(run: BenchmarkRun) -> list[SizeSeries]:
+    found: dict[CallKey, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in run.rows:
-        call = Call(
+        call = CallKey(
             *(row.op, row.library, row.dtype, row.reduction, row.root, row.async_op),
             *(row.ranks, row.in_place, row.bytes is not None),
         )
         found[call][row.size].append(row)
-    return [Series(run, call, dict(repeats)) for call, repeats in found.items()]
+    return [SizeSeries(run, call, dict(repeats)) for call, repeats in found.items()]
 
 
 def shared_statistic(rows: Iterable[Row]) -> str:
@@ -117,8 +117,8 @@ class Comparison:
     op: str
     shared: str  # What they all have in common.
     statistic: str
-    columns: list[tuple[str, Series]]  # With what sets each apart.
-    reference: tuple[str, Series]  # What ratios are taken to: the operation's first series.
+    columns: list[tuple[str, SizeSeries]]  # With what sets each apart.
+    reference: tuple[str, SizeSeries]  # What ratios are taken to: the operation's first series.
 
     @property
     def sizes(self) -> list[int]:
@@ -140,8 +140,8 @@ class Comparison:
         return row.time_us[self.statistic] / base.time_us[self.statistic] if base else None
 
 
-def compare(runs: Sequence[Run]) -> Iterator[Comparison]:
-    by_op: dict[tuple[str | None, bool], list[Series]] = defaultdict(list)
+def compare(runs: Sequence[BenchmarkRun]) -> Iterator[Comparison]:
+    by_op: dict[tuple[str | None, bool], list[SizeSeries]] = defaultdict(list)
     for run in runs:
         for series in series_of(run):
             if series.points:
@@ -167,12 +167,14 @@ def compare(runs: Sequence[Run]) -> Iterator[Comparison]:
             )
 
 
-def _one_placement_each(every: list[Series]) -> list[Series]:
+def _one_placement_each(every: list[SizeSeries]) -> list[SizeSeries]:
     """Both placements of a lone call; else the one that the others were measured in."""
-    twins: dict[tuple[int, Call], list[Series]] = defaultdict(list)
+    placements: dict[tuple[int, CallKey], list[SizeSeries]] = defaultdict(list)
     for series in every:
-        twins[id(series.run), series.call._replace(in_place=None)].append(series)
-    if len(twins) == 1:
+        placements[id(series.run), series.call._replace(in_place=None)].append(series)
+    if len(placements) == 1:
         return every
-    in_place = any(len(pair) == 1 and pair[0].call.in_place for pair in twins.values())
-    return [max(pair, key=lambda each: each.call.in_place == in_place) for pair in twins.values()]
+    in_place = any(len(pair) == 1 and pair[0].call.in_place for pair in placements.values())
+    return [
+        max(pair, key=lambda each: each.call.in_place == in_place) for pair in placements.values()
+    ]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.report.model import Row
 from mixcomm._tools.report.series import STATISTICS, Comparison
-from mixcomm._tools.report.words import figure
+from mixcomm._tools.report.text import figure
 
 _NOTABLE_RATIO = 1.1
 _SHORT_NAMES = {"back_to_back": "b2b"}
@@ -14,17 +14,17 @@ _SHORT_NAMES = {"back_to_back": "b2b"}
 
 class Cell(NamedTuple):
     text: str
-    mood: Literal["", "faster", "slower", "wrong"] = ""
+    style: Literal["", "faster", "slower", "wrong"] = ""
 
 
 @dataclass
-class Table:
+class ComparisonTable:
     caption: str
     groups: list[tuple[str, list[str]]]  # A label, and the headings under it.
     rows: list[tuple[str, list[Cell]]]  # A size, and a cell for every heading.
 
 
-def tabulate(comparison: Comparison) -> Table:
+def tabulate(comparison: Comparison) -> ComparisonTable:
     reference_label, reference = comparison.reference
     if [series for _, series in comparison.columns if series is not reference]:
         return _side_by_side(comparison, reference_label)
@@ -33,7 +33,7 @@ def tabulate(comparison: Comparison) -> Table:
     if all(row.time_us.get("back_to_back") == row.time_us["mean"] for row in rows):
         times.remove("back_to_back")
     headings = [_SHORT_NAMES.get(name, name.replace("_", " ")) for name in times]
-    return Table(
+    return ComparisonTable(
         "Times in µs, bandwidths in GB/s at the mean.",
         [("", [*headings, "algbw", "busbw", "check"])],
         [(format_size(row.size), _in_full(row, times)) for row in rows],
@@ -46,7 +46,7 @@ def _in_full(row: Row, times: list[str]) -> list[Cell]:
     return [*(Cell(figure(each)) for each in figures), check]
 
 
-def _side_by_side(comparison: Comparison, reference_label: str) -> Table:
+def _side_by_side(comparison: Comparison, reference_label: str) -> ComparisonTable:
     def cells(row: Row | None, *, with_ratio: bool) -> list[Cell]:
         if row is None:
             return [Cell("")] * (2 + with_ratio)
@@ -56,7 +56,7 @@ def _side_by_side(comparison: Comparison, reference_label: str) -> Table:
 
     reference, columns = comparison.reference[1], comparison.columns
     headings = ["time", comparison.bandwidth_name]
-    return Table(
+    return ComparisonTable(
         f"{STATISTICS[comparison.statistic].capitalize()} in µs, and bandwidth in GB/s at that "
         f"time. A ratio above 1 is slower than {reference_label}.",
         [(label, headings + ["ratio"] * (series is not reference)) for label, series in columns],

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from mixcomm._tools.report.model import Finding, Link, Report
+from mixcomm._tools.report.model import Report, ReportFinding, ReportLink
 from mixcomm._tools.report.series import compare
-from mixcomm._tools.report.tables import Table, tabulate
-from mixcomm._tools.report.words import describe_evidence, describe_network, describe_run, figure
+from mixcomm._tools.report.tables import ComparisonTable, tabulate
+from mixcomm._tools.report.text import describe_evidence, describe_network, describe_run, figure
 
 _STYLES = {
     "error": "bold red",
@@ -50,7 +50,7 @@ def _lines(report: Report, width: int) -> Iterator[_Line]:
         yield from _finding(finding, width)
 
 
-def _table(table: Table) -> Iterator[_Line]:
+def _table(table: ComparisonTable) -> Iterator[_Line]:
     headings = [heading for _, group in table.groups for heading in group]
     widths = [
         2 + max(len(heading), *(len(cells[at].text) for _, cells in table.rows))
@@ -67,10 +67,10 @@ def _table(table: Table) -> Iterator[_Line]:
     yield [("size".rjust(first) + "".join(map(str.rjust, headings, widths)), "dim")]
     for size, cells in table.rows:
         padded = zip(cells, widths, strict=True)
-        yield [(size.rjust(first), ""), *((c.text.rjust(w), _STYLES[c.mood]) for c, w in padded)]
+        yield [(size.rjust(first), ""), *((c.text.rjust(w), _STYLES[c.style]) for c, w in padded)]
 
 
-def _links(links: list[Link]) -> Iterator[_Line]:
+def _links(links: list[ReportLink]) -> Iterator[_Line]:
     source = None
     for link in links:
         if link.source != source:
@@ -82,7 +82,7 @@ def _links(links: list[Link]) -> Iterator[_Line]:
         yield [(f"{pair:>12}{figure(link.latency_us):>14}{figure(link.bandwidth_GBps):>10}", "")]
 
 
-def _finding(finding: Finding, width: int) -> Iterator[_Line]:
+def _finding(finding: ReportFinding, width: int) -> Iterator[_Line]:
     yield [(finding.kind, _STYLES[finding.severity]), (f" ({finding.source})", "")]
     for text in (finding.summary, finding.advice, describe_evidence(finding)):
         yield from _prose(text, width)

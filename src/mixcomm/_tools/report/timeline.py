@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from mixcomm._tools.report.words import count, duration, plain, some
+from mixcomm._tools.report.text import count, duration, plain, some
 from mixcomm._tracing.records import DONE, FAILED, REJECTED, UNFINISHED
 from mixcomm._tracing.trace import RankTrace, Trace
 

@@ -49,13 +49,11 @@ class Printer(ABC):
 
     def _explain(self, skipped: Skipped) -> None:
         """Give a reason once, and not again for every size."""
-        key = (skipped.contender, describe(skipped), skipped.reason)
+        key = (skipped.label, describe(skipped), skipped.reason)
         if key not in self._explained:
             self._explained.add(key)
             size = f" from {format_size(skipped.bytes)} on" if skipped.dtype else ""
-            self._remark(
-                f"skipped {skipped.contender}, {describe(skipped)}{size}: {skipped.reason}"
-            )
+            self._remark(f"skipped {skipped.label}, {describe(skipped)}{size}: {skipped.reason}")
 
 
 class BlockPrinter(Printer):
@@ -67,9 +65,9 @@ class BlockPrinter(Printer):
         self._held: dict[str, list[Result]] = {}
 
     def start(self) -> None:
-        for contender in self._meta["contenders"]:
-            for path in paths_of(contender):
-                self._remark(f"{label_of(contender)}: {path}")
+        for adapter in self._meta["contenders"]:
+            for path in paths_of(adapter):
+                self._remark(f"{label_of(adapter)}: {path}")
         super().start()
 
     def show(self, outcomes: Sequence[Outcome]) -> None:
@@ -78,7 +76,7 @@ class BlockPrinter(Printer):
                 self.finish()
                 self._op = outcome.op
             if isinstance(outcome, Result):
-                self._held.setdefault(outcome.contender, []).append(outcome)
+                self._held.setdefault(outcome.label, []).append(outcome)
             else:
                 self._explain(outcome)
 
@@ -89,20 +87,20 @@ class BlockPrinter(Printer):
 
     @abstractmethod
     def _block(self, results: list[Result]) -> None:
-        """Print one contender's results for one operation."""
+        """Print one adapter's results for one operation."""
 
 
-def label_of(contender: dict[str, Any]) -> str:
+def label_of(adapter: dict[str, Any]) -> str:
     """Of an entry in `meta["contenders"]`."""
-    options = contender.get("tcp_streams"), contender.get("codec")
-    return label(contender["dist"], contender["backend"], *options)
+    options = adapter.get("tcp_streams"), adapter.get("codec")
+    return label(adapter["dist"], adapter["backend"], *options)
 
 
-def paths_of(contender: dict[str, Any]) -> list[str]:
+def paths_of(adapter: dict[str, Any]) -> list[str]:
     """What the calls of an entry in `meta["contenders"]` travel over."""
-    transports = contender.get("transports", {}).items()
+    transports = adapter.get("transports", {}).items()
     paths = [f"{name}: {describe_transport(transport)}" for name, transport in transports]
-    return [*paths, *filter(None, [contender.get("remark")])]
+    return [*paths, *filter(None, [adapter.get("remark")])]
 
 
 def describe(outcome: Outcome) -> str:

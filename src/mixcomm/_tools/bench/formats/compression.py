@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from mixcomm._tools.bench.formats.table import Table, _figure
+from mixcomm._tools.bench.formats.table import TablePrinter, _figure
 from mixcomm._tools.bench.results import CompressionResult, Outcome, Result
 from mixcomm._tools.bench.sizes import format_size
 
 
-class CompressionTable(Table):
+class CompressionPrinter(TablePrinter):
     _fastest_exact: Result | None = None
 
     def show(self, outcomes: Sequence[Outcome]) -> None:
@@ -42,23 +42,23 @@ class CompressionTable(Table):
         ]
         check = {None: "-", 0: "ok"}.get(result.wrong, f"{result.wrong} WRONG")
         size, style = self._size(result.bytes), "red" if result.wrong else ""
-        self._cells(size, result.contender, figures, check, self._verdict(result), style)
+        self._cells(size, result.label, figures, check, self._comparison(result), style)
 
-    def _verdict(self, result: Result) -> str:
-        rival = self._fastest_exact
-        if result.codec is None or rival is None:
+    def _comparison(self, result: Result) -> str:
+        baseline = self._fastest_exact
+        if result.codec is None or baseline is None:
             return ""
-        ratio = rival.time_us.p50 / result.time_us.p50
+        ratio = baseline.time_us.p50 / result.time_us.p50
         if ratio > 1:
-            return f"{ratio:.1f}x as fast as {rival.contender}"
-        return f"loses to {rival.contender}, {1 / ratio:.1f}x its time"
+            return f"{ratio:.1f}x as fast as {baseline.label}"
+        return f"loses to {baseline.label}, {1 / ratio:.1f}x its time"
 
     def _size(self, size: int) -> str:
         return str(size) if self._style.raw else format_size(size)
 
     def _cells(
-        self, size: str, label: str, figures: list[str], check: str, verdict: str, style: str
+        self, size: str, label: str, figures: list[str], check: str, comparison: str, style: str
     ) -> None:
         who = f"{size:>10}  {label:<{max(map(len, self._labels))}}"
         numbers = "".join(f" {figure:>10}" for figure in figures)
-        self._line(f"{who}{numbers}  {check:<5}  {verdict}".rstrip(), style)
+        self._line(f"{who}{numbers}  {check:<5}  {comparison}".rstrip(), style)

@@ -11,7 +11,7 @@ from mixcomm._tools.bench.results import Result
 from mixcomm._tools.bench.sizes import scale_size
 
 
-class DsBench(BlockPrinter):
+class DsBenchPrinter(BlockPrinter):
     def _remark(self, text: str) -> None:
         print(text, file=sys.stderr)  # The layout has no comments.
 
@@ -22,7 +22,7 @@ class DsBench(BlockPrinter):
             first = rows[0]
             self._line()
             if len(tables) > 1 or len(self._meta["contenders"]) > 1:
-                self._line(f"{first.contender}: {describe(first)}")
+                self._line(f"{first.label}: {describe(first)}")
             devices = 2 if first.op == "pt2pt" else first.ranks
             self._line(f"---- Performance of {first.op} on {devices} devices {'-' * 57}")
             duration = "Duration (us)" if self._style.raw else "Duration"

@@ -18,7 +18,7 @@ _HEADING = (
 )
 
 
-class NcclTests(BlockPrinter):
+class NcclTestsPrinter(BlockPrinter):
     def _remark(self, text: str) -> None:
         self._line(f"# {text}")
 
@@ -26,7 +26,7 @@ class NcclTests(BlockPrinter):
         first = results[0]
         test = f"{_TEST_NAMES.get(first.op, first.op)}_perf"
         rows = [list(row) for _, row in groupby(results, lambda each: (describe(each), each.bytes))]
-        self._remark(f"mixcomm bench of {first.contender}")
+        self._remark(f"mixcomm bench of {first.label}")
         self._remark(f"Collective test starting: {test}")
         self._settings(results)
         if first.op == "pt2pt":

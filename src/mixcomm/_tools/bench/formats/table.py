@@ -11,7 +11,7 @@ from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.bench.transports import describe_traffic
 
 
-class Table(Printer):
+class TablePrinter(Printer):
     def __init__(self, console: Console, style: Style, meta: dict[str, Any]) -> None:
         super().__init__(console, style, meta)
         self._labels = list(map(label_of, meta["contenders"]))
@@ -24,9 +24,9 @@ class Table(Printer):
         hosts = _count(len({place["host"] for place in meta["places"]}), "host")
         device = meta["places"][0]["device_name"]
         self._line(f"mixcomm bench: {_count(meta['ranks'], 'rank')} on {hosts}, {device}", "bold")
-        for label, contender in zip(self._labels, meta["contenders"], strict=True):
-            self._line(f"  {label} ({contender['version']}) on {contender['arrays']}")
-            for path in paths_of(contender):
+        for label, adapter in zip(self._labels, meta["contenders"], strict=True):
+            self._line(f"  {label} ({adapter['version']}) on {adapter['arrays']}")
+            for path in paths_of(adapter):
                 self._line(f"    {path}")
         self._legend()
         super().start()
@@ -50,17 +50,17 @@ class Table(Printer):
 
     def finish(self) -> None:
         traffic = [
-            f"  {label_of(contender)}: {describe_traffic(transport)}"
-            for contender in self._meta["contenders"]
-            for transport in contender.get("transports", {}).values()
+            f"  {label_of(adapter)}: {describe_traffic(transport)}"
+            for adapter in self._meta["contenders"]
+            for transport in adapter.get("transports", {}).values()
             if transport["streams"]
         ]
         if traffic:
             self._line("\n".join(["\nSent and received on each TCP stream of rank 0:", *traffic]))
         if self._meta["complete"] and self._measured and not self._wrong:
             checked = self._meta["method"]["checks"] > 0
-            verdict = "all checked and right" if checked else "not checked"
-            self._line(f"\n{_count(self._measured, 'measurement')}, {verdict}.")
+            status = "all checked and right" if checked else "not checked"
+            self._line(f"\n{_count(self._measured, 'measurement')}, {status}.")
 
     def _remark(self, text: str) -> None:
         self._line(text, "yellow")
@@ -88,7 +88,7 @@ class Table(Printer):
             ]
         size = str(result.bytes) if self._style.raw else format_size(result.bytes)
         check = {None: "-", 0: "ok"}.get(result.wrong, f"{result.wrong} WRONG")
-        self._row(size, result.contender, figures, ratios, check, "red" if result.wrong else "")
+        self._row(size, result.label, figures, ratios, check, "red" if result.wrong else "")
 
     def _row(
         self, size: str, label: str, figures: list[str], ratios: list[str], check: str, style: str

@@ -1,1 +1,1 @@
-"""`mixcomm tune`: `streams` and `tournament` measure, `verdicts` decides, `session` runs a rank."""
+"""`mixcomm tune`: `streams` and `search` measure, `selection` decides, `session` runs a rank."""

@@ -7,23 +7,23 @@ from rich.text import Text
 
 from mixcomm._runtime.routing import Range
 from mixcomm._tools.bench.sizes import describe_route, format_size
-from mixcomm._tools.bench.tuner.verdicts import Contest
+from mixcomm._tools.bench.tuner.selection import TuningPoint
 
 
 def show_times(
-    console: Console, contests: Mapping[str, Sequence[Contest]], backends: Sequence[str]
+    console: Console, points: Mapping[str, Sequence[TuningPoint]], backends: Sequence[str]
 ) -> None:
     console.out("Microseconds a call, back to back. * marks each size's winner.", highlight=False)
-    for op, rows in contests.items():
+    for op, rows in points.items():
         _show_heading(console, op, backends)
-        for contest in rows:
-            _show_row(console, contest, backends)
+        for point in rows:
+            _show_row(console, point, backends)
 
 
-def show_stream_times(console: Console, contest: Contest) -> None:
-    counts = sorted(contest.preference, key=int)
+def show_stream_times(console: Console, point: TuningPoint) -> None:
+    counts = sorted(point.preference, key=int)
     _show_heading(console, "TCP streams", counts)
-    _show_row(console, contest, counts)
+    _show_row(console, point, counts)
 
 
 def show_routes(
@@ -41,11 +41,11 @@ def _show_heading(console: Console, title: str, names: Sequence[str]) -> None:
     console.out(heading.rstrip(), style="bold", highlight=False)
 
 
-def _show_row(console: Console, contest: Contest, names: Sequence[str]) -> None:
-    times, line = contest.times(), Text(f"{format_size(contest.nbytes):>17}")
+def _show_row(console: Console, point: TuningPoint, names: Sequence[str]) -> None:
+    times, line = point.times(), Text(f"{format_size(point.nbytes):>17}")
     for name in names:
         figure = f"{times[name]:.2f}" if name in times else "-"
-        won = name == contest.winner()
-        line.append(f"{figure:>12}{'*' if won else ' '}", "green" if won else "")
+        is_best = name == point.best()
+        line.append(f"{figure:>12}{'*' if is_best else ' '}", "green" if is_best else "")
     line.rstrip()
     console.print(line, soft_wrap=True)

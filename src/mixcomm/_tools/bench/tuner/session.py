@@ -19,29 +19,29 @@ from mixcomm._runtime.routing import Layout, Router, Table
 from mixcomm._runtime.routing.router import describe_layout
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._startup import init
-from mixcomm._tools.bench.contenders import closing
-from mixcomm._tools.bench.contenders.base import Contender
-from mixcomm._tools.bench.contenders.runtime import Runtime
+from mixcomm._tools.bench.adapters import closing
+from mixcomm._tools.bench.adapters.base import LibraryAdapter
+from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
+from mixcomm._tools.bench.coordinator import ControlCoordinator, Coordinator
 from mixcomm._tools.bench.devices import Device, open_device
 from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.harness import Harness
 from mixcomm._tools.bench.output import open_console, progress_bar
-from mixcomm._tools.bench.referee import ControlReferee, Referee
 from mixcomm._tools.bench.tuner import streams
 from mixcomm._tools.bench.tuner.report import show_routes, show_stream_times, show_times
-from mixcomm._tools.bench.tuner.tournament import SCREENING, Tournament
-from mixcomm._tools.bench.tuner.verdicts import Contest
+from mixcomm._tools.bench.tuner.search import SCREENING, BackendSearch
+from mixcomm._tools.bench.tuner.selection import TuningPoint
 from mixcomm.backends.registry import BACKENDS, NAMES
 from mixcomm.errors import CommError
 from mixcomm.settings import load_settings
 
-# MIXCOMM_TUNING may well name the table that this run is to make, or to mend.
+# MIXCOMM_TUNING may well name the table that this run is to make, or to repair.
 _NO_TABLE = ""
 _STREAMS_SHARE = 0.15  # Of the time allowed.
 
 
 @dataclass(frozen=True)
-class Request:
+class TuneConfig:
     backends: Sequence[str]  # If empty, all that can run.
     device: str
     device_index: int | None
@@ -59,50 +59,52 @@ class Request:
             raise ValueError(f"cannot write {self.output}: {folder} is not a writable directory")
 
 
-def run_rank(request: Request, placement: Placement) -> int:
-    """Carry out `request` with the other ranks, and return the exit status."""
-    device = open_device(request.device, request.device_index, placement)
+def run_rank(config: TuneConfig, placement: Placement) -> int:
+    """Carry out `config` with the other ranks, and return the exit status."""
+    device = open_device(config.device, config.device_index, placement)
     console = open_console(placement) if placement.rank == 0 else Console(quiet=True)
     with init(backend="tcp" if _without_shared_memory() else "auto", tuning=_NO_TABLE) as comm:
-        referee = ControlReferee(comm, device)
-        hosts = referee.share(comm.host_index)
+        coordinator = ControlCoordinator(comm, device)
+        hosts = coordinator.all_gather_object(comm.host_index)
         layout = layout_of(hosts)
-        earlier = _on_rank_0(referee, lambda: _earlier_table(request, layout))
+        earlier = _on_rank_0(coordinator, lambda: _earlier_table(config, layout))
         table = Table.from_json(earlier) if earlier else Table(layout, {})
-        backends, notes = _entrants(request, referee, comm.backends)
+        backends, notes = _candidates(config, coordinator, comm.backends)
         title = f"mixcomm tune: {describe_layout(layout)}, {device.name}: {', '.join(backends)}"
         console.print(title, style="bold", highlight=False, soft_wrap=True)
         started = time.monotonic()
-        with _progress(console, request.seconds) as announce:
+        with _status_bar(console, config.seconds) as announce:
             announce("TCP streams")
-            table, race = _choose_streams(request, table, backends, referee, device)
-            (spent,) = referee.slowest([time.monotonic() - started])
-            with _started(request, backends, device, table.tcp_streams, notes) as contenders:
-                tournament = Tournament(
-                    Harness(contenders, SCREENING, referee=referee),
-                    request.dtype,
+            table, stream_point = _choose_streams(config, table, backends, coordinator, device)
+            (spent,) = coordinator.max_over_ranks([time.monotonic() - started])
+            with _started(config, backends, device, table.tcp_streams, notes) as adapters:
+                search = BackendSearch(
+                    Harness(adapters, SCREENING, coordinator=coordinator),
+                    config.dtype,
                     hosts,
-                    _favourites(table, request.device),
+                    _preferred(table, config.device),
                     announce,
                 )
-                tournament.play(request.most_bytes, request.seconds, spent)
-        notes += tournament.notes
-        if not (routes := tournament.routes()):
+                search.run(config.most_bytes, config.seconds, spent)
+        notes += search.notes
+        if not (routes := search.routes()):
             raise ValueError(f"nothing could be measured: {'; '.join(notes)}")
         table = replace(
             table,
-            routes={**table.routes, request.device: routes},
-            meta={**table.meta, request.device: _meta(request, tournament, race, notes)},
+            routes={**table.routes, config.device: routes},
+            meta={**table.meta, config.device: _meta(config, search, stream_point, notes)},
         )
-        show_times(console, tournament.contests(), list(tournament.candidates))
-        if race:
-            show_stream_times(console, race)
+        show_times(console, search.points(), list(search.candidates))
+        if stream_point:
+            show_stream_times(console, stream_point)
         show_routes(console, routes, table.tcp_streams)
         if comm.rank == 0:
             sys.stderr.writelines(f"mixcomm tune: {note}\n" for note in notes)
-        _on_rank_0(referee, lambda: table.write(request.output))
-        console.out(_advice(table, request.output, time.monotonic() - started), highlight=False)
-        referee.share(None)  # A launcher may end rank 0 as soon as another rank exits.
+        _on_rank_0(coordinator, lambda: table.write(config.output))
+        console.out(_advice(table, config.output, time.monotonic() - started), highlight=False)
+        coordinator.all_gather_object(
+            None
+        )  # A launcher may end rank 0 as soon as another rank exits.
     return 0
 
 
@@ -110,31 +112,31 @@ def _without_shared_memory() -> bool:
     return load_settings().backend == "tcp"
 
 
-def _on_rank_0(referee: Referee, step: Callable[[], Any]) -> Any:
+def _on_rank_0(coordinator: Coordinator, step: Callable[[], Any]) -> Any:
     """Give all ranks the result of `step`, or its error."""
     result = problem = None
-    if referee.rank == 0:
+    if coordinator.rank == 0:
         try:
             result = step()
         except ValueError as error:
             problem = str(error)
-    result, problem = referee.share([result, problem])[0]
+    result, problem = coordinator.all_gather_object([result, problem])[0]
     if problem:
         raise ValueError(problem)
     return result
 
 
-def _earlier_table(request: Request, layout: Layout) -> dict[str, Any] | None:
+def _earlier_table(config: TuneConfig, layout: Layout) -> dict[str, Any] | None:
     """The table that is to be replaced, if it was made for this layout."""
-    request.check_output()
+    config.check_output()
     try:
-        table = Table.read(str(request.output))
+        table = Table.read(str(config.output))
     except ValueError:
         return None
     return table.to_json() if table.layout == layout else None
 
 
-def _favourites(earlier: Table, device: str) -> Callable[[str, int], list[str]]:
+def _preferred(earlier: Table, device: str) -> Callable[[str, int], list[str]]:
     """A call keeps the backend that it had until another clearly wins.
 
     Next comes `native`, which alone checks that the ranks' calls match, or a GPU's usual library.
@@ -142,87 +144,99 @@ def _favourites(earlier: Table, device: str) -> Callable[[str, int], list[str]]:
     routers = [Router(table, earlier.layout, NAMES) for table in (earlier, None)]
     kept = earlier.routes.get(device, {})
 
-    def favourites(op: str, nbytes: int) -> list[str]:
+    def preferred(op: str, nbytes: int) -> list[str]:
         tuned, untuned = (router.choose(op, device, nbytes) for router in routers)
         usual = "native" if device == "cpu" else untuned
         return [tuned, usual] if op in kept else [usual]
 
-    return favourites
+    return preferred
 
 
-def _entrants(
-    request: Request, referee: Referee, usable: Sequence[str]
+def _candidates(
+    config: TuneConfig, coordinator: Coordinator, usable: Sequence[str]
 ) -> tuple[list[str], list[str]]:
     """The backends to measure, and notes."""
-    if request.backends:
-        return [name for name in NAMES if name in request.backends], []
+    if config.backends:
+        return [name for name in NAMES if name in config.backends], []
     # Between hosts `tcp` is `native`, and within one it is slower: only noise could make it win.
-    twin = "native" if any(referee.share(_without_shared_memory())) else "tcp"
-    on_host = request.device == "cpu"
-    suited = [name for name in NAMES if name != twin and not (on_host and BACKENDS[name].gpu_only)]
+    redundant = "native" if any(coordinator.all_gather_object(_without_shared_memory())) else "tcp"
+    on_host = config.device == "cpu"
+    suited = [
+        name for name in NAMES if name != redundant and not (on_host and BACKENDS[name].gpu_only)
+    ]
     missing = [name for name in suited if name not in usable]
     notes = [f"this job lacks {', '.join(missing)}: see `mixcomm info`"] if missing else []
     return [name for name in suited if name in usable], notes
 
 
 def _choose_streams(
-    request: Request, table: Table, backends: Sequence[str], referee: Referee, device: Device
-) -> tuple[Table, Contest | None]:
-    """`table` with the count to use, and the contest if one was held."""
+    config: TuneConfig,
+    table: Table,
+    backends: Sequence[str],
+    coordinator: Coordinator,
+    device: Device,
+) -> tuple[Table, TuningPoint | None]:
+    """`table` with the count to use, and the times, if counts were measured."""
     own = next((name for name in backends if BACKENDS[name].library is None), None)
     if own is None or len(table.layout) == 1:
         return table, None
-    if by_the_user := next(filter(None, referee.share(load_settings().tcp_streams)), None):
+    if by_the_user := next(
+        filter(None, coordinator.all_gather_object(load_settings().tcp_streams)), None
+    ):
         return replace(table, tcp_streams=by_the_user), None
     # The count serves all devices, and copies from a GPU would hide what it does.
-    if request.device != "cpu" or request.most_bytes < streams.LEAST_BYTES:
+    if config.device != "cpu" or config.most_bytes < streams.LEAST_BYTES:
         return table, None
     with ExitStack() as stack:
         by_count = {
-            count: stack.enter_context(closing(Runtime(own, device, _NO_TABLE, tcp_streams=count)))
+            count: stack.enter_context(
+                closing(MixcommAdapter(own, device, _NO_TABLE, tcp_streams=count))
+            )
             for count in streams.counts_to_try(table.tcp_streams)
         }
-        seconds = request.seconds * _STREAMS_SHARE
-        race = streams.race_counts(by_count, referee, request.dtype, request.most_bytes, seconds)
-    if not race.screening:
+        seconds = config.seconds * _STREAMS_SHARE
+        stream_point = streams.compare_counts(
+            by_count, coordinator, config.dtype, config.most_bytes, seconds
+        )
+    if not stream_point.screening:
         return table, None
-    return replace(table, tcp_streams=int(race.winner())), race
+    return replace(table, tcp_streams=int(stream_point.best())), stream_point
 
 
 @contextmanager
 def _started(
-    request: Request,
+    config: TuneConfig,
     backends: Sequence[str],
     device: Device,
     tcp_streams: int | None,
     notes: list[str],
-) -> Iterator[list[Contender]]:
+) -> Iterator[list[LibraryAdapter]]:
     """A communicator each. Only a backend that nobody named may be left out, with a note."""
-    contenders = []
+    adapters = []
     with ExitStack() as stack:
         for name in backends:
             try:
-                runtime = Runtime(name, device, _NO_TABLE, tcp_streams=tcp_streams)
+                runtime = MixcommAdapter(name, device, _NO_TABLE, tcp_streams=tcp_streams)
             except CommError as error:
-                if request.backends:
+                if config.backends:
                     raise
                 notes.append(f"{name} is left out: {error}")
             else:
-                contenders.append(stack.enter_context(closing(runtime)))
-        if not contenders:
+                adapters.append(stack.enter_context(closing(runtime)))
+        if not adapters:
             raise ValueError(f"nothing can run: {'; '.join(notes)}")
-        yield contenders
+        yield adapters
 
 
 @contextmanager
-def _progress(console: Console, seconds: float) -> Iterator[Callable[[str], None]]:
+def _status_bar(console: Console, seconds: float) -> Iterator[Callable[[str], None]]:
     if console.quiet:
         yield lambda _label: None
         return
     started = time.monotonic()
-    with progress_bar(console) as progress:
-        task = progress.add_task("", total=seconds)
-        yield lambda label: progress.update(
+    with progress_bar(console) as bar:
+        task = bar.add_task("", total=seconds)
+        yield lambda label: bar.update(
             task,
             description=label,
             completed=min(time.monotonic() - started, seconds),
@@ -231,21 +245,23 @@ def _progress(console: Console, seconds: float) -> Iterator[Callable[[str], None
 
 
 def _meta(
-    request: Request, tournament: Tournament, race: Contest | None, notes: list[str]
+    config: TuneConfig, search: BackendSearch, stream_point: TuningPoint | None, notes: list[str]
 ) -> dict[str, Any]:
-    def rounded(contest: Contest) -> dict[str, float]:
-        return {name: round(us, 2) for name, us in contest.times().items()}
+    def rounded(point: TuningPoint) -> dict[str, float]:
+        return {name: round(us, 2) for name, us in point.times().items()}
 
     return {
         "made": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "dtype": request.dtype.name,
-        "candidates": list(tournament.candidates),
+        "dtype": config.dtype.name,
+        "candidates": list(search.candidates),
         "notes": notes,
         "time_us": {
-            op: {contest.nbytes: rounded(contest) for contest in contests}
-            for op, contests in tournament.contests().items()
+            op: {point.nbytes: rounded(point) for point in points}
+            for op, points in search.points().items()
         },
-        "time_us_by_tcp_streams": {race.nbytes: rounded(race)} if race else {},
+        "time_us_by_tcp_streams": {stream_point.nbytes: rounded(stream_point)}
+        if stream_point
+        else {},
     }
 
 

@@ -1,11 +1,11 @@
-"""Judges `Facts`. A judge is a function that yields findings; a new one joins `_JUDGES`."""
+"""Diagnoses from `Facts`. A check is a function that yields findings, listed in `_CHECKS`."""
 
 from mixcomm._tools.doctor.facts import Facts
-from mixcomm._tools.doctor.findings import calls, network, remedies
+from mixcomm._tools.doctor.findings import calls, network, optimizations
 from mixcomm._tools.doctor.findings.base import Finding
 
 # In the order in which a reader should attend to them.
-_JUDGES = (
+_CHECKS = (
     calls.stuck,
     calls.straggler,
     network.slow_link,
@@ -13,11 +13,11 @@ _JUDGES = (
     calls.jitter,
     network.no_tcp,
     network.streams,
-    remedies.wrong_backend,
-    remedies.compression,
-    remedies.small_messages,
+    optimizations.wrong_backend,
+    optimizations.compression,
+    optimizations.small_messages,
 )
 
 
-def judge(facts: Facts) -> list[Finding]:
-    return [finding for each in _JUDGES for finding in each(facts)]
+def diagnose(facts: Facts) -> list[Finding]:
+    return [finding for each in _CHECKS for finding in each(facts)]

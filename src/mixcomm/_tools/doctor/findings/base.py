@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mixcomm._tools.doctor.facts import Race
+from mixcomm._tools.doctor.facts import VariantTimes
 
 Evidence = dict[str, float | str]
 
@@ -17,12 +17,12 @@ class Finding:
     advice: str
 
 
-def prediction(race: Race, way: str) -> Evidence:
+def prediction(timings: VariantTimes, variant: str) -> Evidence:
     return {
-        "bytes": race.bytes,
-        "time_us": race.time_us(race.current),
-        "predicted_time_us": race.time_us(way),
-        "predicted_gain": race.gain(way),
+        "bytes": timings.bytes,
+        "time_us": timings.time_us(timings.current),
+        "predicted_time_us": timings.time_us(variant),
+        "predicted_gain": timings.gain(variant),
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mixcomm._tools.doctor.facts import Facts, Place, Series, Stall
+from mixcomm._tools.doctor.facts import CallSeries, Facts, RankInfo, StalledCall
 from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration
 from mixcomm.errors import name_ranks
 
@@ -29,20 +29,20 @@ def stuck(facts: Facts) -> Iterator[Finding]:
         yield Finding("stuck", ranks, summary, evidence, advice)
 
 
-def _explain(stall: Stall) -> tuple[list[int], str, str]:
+def _explain(stall: StalledCall) -> tuple[list[int], str, str]:
     waited = f"{name_ranks(stall.waiting)} waited at least {duration(stall.waited_s * 1e6)}"
     if not stall.waited_s:  # A rank notes the time only every few seconds.
         waited = f"it was still open on {name_ranks(stall.waiting)}"
     if stall.absent:
         who = name_ranks(absent := sorted(stall.absent))
-        fates = " ".join(f"Rank {rank} {stall.absent[rank]}." for rank in absent[:_MOST_OF_A_KIND])
+        states = " ".join(f"Rank {rank} {stall.absent[rank]}." for rank in absent[:_MOST_OF_A_KIND])
         advice = (
             f"Look at the output of {who} for a crash or a kill, and at the code before this call "
             "for a branch, a loop or a data loader that differs by rank."
         )
         if stall.waited_s < _SURELY_STUCK_SECONDS and not stall.error:
             advice += " The wait on record is short, so the job may only have been stopped here."
-        return absent, f"{who.capitalize()} never entered {stall.call}; {waited}. {fates}", advice
+        return absent, f"{who.capitalize()} never entered {stall.call}; {waited}. {states}", advice
     if stall.lost:
         who = name_ranks(stall.lost)
         advice = f"Look at the output of {who}, and at its host's `dmesg` for a kill over memory."
@@ -55,7 +55,7 @@ def _explain(stall: Stall) -> tuple[list[int], str, str]:
 
 
 def straggler(facts: Facts) -> Iterator[Finding]:
-    if facts.source == "probe" and any(crowds(facts)):
+    if facts.source == "probe" and any(oversubscribed_sets(facts)):
         return  # The probe gives all the same work, so they are only taking turns on the cores.
     named: list[list[int]] = []
     for series in sorted(facts.series, key=lambda series: -series.wait_us[1:].sum()):
@@ -65,7 +65,7 @@ def straggler(facts: Facts) -> Iterator[Finding]:
             yield finding
 
 
-def _lateness(series: Series, facts: Facts) -> Finding | None:
+def _lateness(series: CallSeries, facts: Facts) -> Finding | None:
     # The first call waits for whoever was slowest to start.
     start = max(warm_up_calls(series), 1)
     wait, transfer = series.wait_us[start:], series.transfer_us[start:]
@@ -120,7 +120,7 @@ def _lateness(series: Series, facts: Facts) -> Finding | None:
     )
 
 
-def warm_up_calls(series: Series) -> int:
+def warm_up_calls(series: CallSeries) -> int:
     """How many calls at the start to set apart: up to the last early one that is an outlier."""
     early, later = np.split(series.transfer_us, [min(_WARM_UP_CALLS, len(series.transfer_us) // 4)])
     outliers = np.flatnonzero(early > max(_OUTLIER * np.median(later), np.percentile(later, 90)))
@@ -156,15 +156,15 @@ def jitter(facts: Facts) -> Iterator[Finding]:
         return
 
 
-def _excess_us(series: Series) -> float:
+def _excess_us(series: CallSeries) -> float:
     times = series.transfer_us[warm_up_calls(series) :]
     return float(np.maximum(times - np.percentile(times, 25), 0).sum())
 
 
 def oversubscribed(facts: Facts) -> Iterator[Finding]:
-    if not (found := list(crowds(facts))):
+    if not (found := list(oversubscribed_sets(facts))):
         return
-    places, threads, cores = max(found, key=lambda crowd: crowd[1] / crowd[2])
+    places, threads, cores = max(found, key=lambda rank_set: rank_set[1] / rank_set[2])
     names = ", ".join(list(dict.fromkeys(place.host_name for place in places))[:_MOST_OF_A_KIND])
     load = f"{len(places)} rank{'s' * (len(places) > 1)}"
     load += f" with {threads} threads" * (threads > len(places))
@@ -173,7 +173,7 @@ def oversubscribed(facts: Facts) -> Iterator[Finding]:
         advice = "Start fewer ranks there, or give the job more cores, and check how it binds them."
     yield Finding(
         "oversubscribed",
-        sorted({place.rank for crowd, _, _ in found for place in crowd}),
+        sorted({place.rank for rank_set, _, _ in found for place in rank_set}),
         f"On {names}, {load} must share {cores:g} core{'s' * (cores != 1)}, so calls wait for "
         "ranks that are not running.",
         {"ranks": len(places), "threads": threads, "cores": cores, "crowded_sets": len(found)},
@@ -181,9 +181,9 @@ def oversubscribed(facts: Facts) -> Iterator[Finding]:
     )
 
 
-def crowds(facts: Facts) -> Iterator[tuple[list[Place], int, float]]:
+def oversubscribed_sets(facts: Facts) -> Iterator[tuple[list[RankInfo], int, float]]:
     """Each set of ranks that has more threads than cores, with those two numbers."""
-    machines: dict[str, list[Place]] = {}
+    machines: dict[str, list[RankInfo]] = {}
     for place in facts.places:
         machines.setdefault(place.machine, []).append(place)
     for everyone in machines.values():

@@ -5,9 +5,9 @@ from statistics import median_high
 
 from mixcomm._bandwidth import busbw
 from mixcomm._tools.bench.sizes import format_size
-from mixcomm._tools.doctor.facts import Facts, Link, Race
+from mixcomm._tools.doctor.facts import Facts, LinkStats, VariantTimes
 from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration, prediction, rate
-from mixcomm._tools.doctor.findings.calls import crowds
+from mixcomm._tools.doctor.findings.calls import oversubscribed_sets
 from mixcomm.errors import name_ranks
 
 # Healthy links differ by less than these factors. Within a host, sockets and caches add to that.
@@ -17,7 +17,7 @@ _STREAMS_HELP = 1.3
 _AS_GOOD = 1.1
 _FILLS_THE_NIC = 0.8
 
-Slowness = Callable[[Link, Link], float]
+Slowness = Callable[[LinkStats, LinkStats], float]
 """How many times slower a link is than another."""
 
 
@@ -25,7 +25,9 @@ def slow_link(facts: Facts) -> Iterator[Finding]:
     host_of = {place.rank: place.host for place in facts.places}
     across = [link for link in facts.links if len({host_of[rank] for rank in link.ranks}) > 1]
     groups = [(across, _SLOWER_BETWEEN_HOSTS)]
-    if not any(crowds(facts)):  # Else shared memory is as fast as the scheduler lets it be.
+    if not any(
+        oversubscribed_sets(facts)
+    ):  # Else shared memory is as fast as the scheduler lets it be.
         for host in facts.hosts:
             within = [k for k in facts.links if {host_of[rank] for rank in k.ranks} == {host}]
             groups.append((within, _SLOWER_WITHIN_A_HOST))
@@ -36,16 +38,16 @@ def slow_link(facts: Facts) -> Iterator[Finding]:
                 break
 
 
-def _narrower(link: Link, other: Link) -> float:
+def _narrower(link: LinkStats, other: LinkStats) -> float:
     return other.bandwidth_GBps / link.bandwidth_GBps
 
 
-def _later(link: Link, other: Link) -> float:
+def _later(link: LinkStats, other: LinkStats) -> float:
     return link.latency_us / (other.latency_us + _HARMLESS_LATENCY_US)
 
 
 def _outliers(
-    facts: Facts, links: Sequence[Link], slowness: Slowness, factor: float, across: bool
+    facts: Facts, links: Sequence[LinkStats], slowness: Slowness, factor: float, across: bool
 ) -> Iterator[Finding]:
     """A slow end spoils all its links, which among three is most. So ends count by their best."""
     ordered = sorted(links, key=lambda link: -slowness(link, links[0]))
@@ -94,7 +96,7 @@ def _outliers(
         )
 
 
-def _contrast(link: Link, usual: Link) -> str:
+def _contrast(link: LinkStats, usual: LinkStats) -> str:
     ours, theirs = (
         f"{rate(each.bandwidth_GBps)} with a latency of {duration(each.latency_us)}"
         for each in (link, usual)
@@ -102,7 +104,7 @@ def _contrast(link: Link, usual: Link) -> str:
     return f"{ours}, where the others have {theirs}."
 
 
-def _link_evidence(link: Link, usual: Link) -> Evidence:
+def _link_evidence(link: LinkStats, usual: LinkStats) -> Evidence:
     return {
         "bandwidth_GBps": link.bandwidth_GBps,
         "usual_bandwidth_GBps": usual.bandwidth_GBps,
@@ -124,55 +126,65 @@ def no_tcp(facts: Facts) -> Iterator[Finding]:
 
 
 def streams(facts: Facts) -> Iterator[Finding]:
-    race = facts.streams
-    counts = sorted(int(way) for way in race.times_us if way.isdecimal()) if race else []
-    if race is None or len(counts) < 2 or counts[0] != 1:
+    timings = facts.streams
+    counts = (
+        sorted(int(variant) for variant in timings.times_us if variant.isdecimal())
+        if timings
+        else []
+    )
+    if timings is None or len(counts) < 2 or counts[0] != 1:
         return
-    least_us = min(race.time_us(str(count)) for count in counts)
-    enough = next(count for count in counts if race.time_us(str(count)) <= _AS_GOOD * least_us)
+    least_us = min(timings.time_us(str(count)) for count in counts)
+    enough = next(count for count in counts if timings.time_us(str(count)) <= _AS_GOOD * least_us)
     evidence: Evidence = {
-        "bytes": race.bytes,
-        "one_stream_GBps": _link_rate(facts, race, race.time_us("1")),
-        "rate_GBps": _link_rate(facts, race, least_us),
+        "bytes": timings.bytes,
+        "one_stream_GBps": _link_rate(facts, timings, timings.time_us("1")),
+        "rate_GBps": _link_rate(facts, timings, least_us),
         "most_streams_tried": counts[-1],
     }
-    if race.wins(str(enough), _STREAMS_HELP, over="1"):
-        yield _flow_limited(race, enough, evidence)
+    if timings.is_faster(str(enough), _STREAMS_HELP, over="1"):
+        yield _flow_limited(timings, enough, evidence)
     else:
-        yield _link_saturated(facts, race, least_us, evidence)
+        yield _link_saturated(facts, timings, least_us, evidence)
 
 
-def _link_rate(facts: Facts, race: Race, time_us: float) -> float:
+def _link_rate(facts: Facts, timings: VariantTimes, time_us: float) -> float:
     """What each host's link carries each way during the all-reduce."""
     senders = len(facts.places) if facts.backends == ["tcp"] else len(facts.hosts)
-    return busbw(race.op, race.bytes, time_us, senders)
+    return busbw(timings.op, timings.bytes, time_us, senders)
 
 
-def _flow_limited(race: Race, count: int, evidence: Evidence) -> Finding:
-    way = str(count)
-    over_one, gain = race.gain(way, over="1"), race.gain(way)
+def _flow_limited(timings: VariantTimes, count: int, evidence: Evidence) -> Finding:
+    variant = str(count)
+    over_one, gain = timings.gain(variant, over="1"), timings.gain(variant)
     setting = f"MIXCOMM_TCP_STREAMS={count}"
-    if race.current.isdecimal():
-        now = f"the job's {race.current} stream{'s' * (race.current != '1')}"
+    if timings.current.isdecimal():
+        now = f"the job's {timings.current} stream{'s' * (timings.current != '1')}"
     else:
-        now = race.current
+        now = timings.current
         setting = f"{setting} and MIXCOMM_BACKEND=native"
     advice = f"Set {setting} on every rank: long calls should run {gain:.1f}x as fast as on {now}."
     if gain < _AS_GOOD:
         advice = f"Change nothing: this gain is already had with {now}."
-    counts: Evidence = {"streams": count, "current": race.current, "gain_over_one_stream": over_one}
+    counts: Evidence = {
+        "streams": count,
+        "current": timings.current,
+        "gain_over_one_stream": over_one,
+    }
     return Finding(
         "flow-limited",
         [],
         f"One TCP stream cannot fill the link: {count} streams make an all_reduce of "
-        f"{format_size(race.bytes)} {over_one:.1f}x as fast as one does.",
-        counts | prediction(race, way) | evidence,
+        f"{format_size(timings.bytes)} {over_one:.1f}x as fast as one does.",
+        counts | prediction(timings, variant) | evidence,
         advice,
     )
 
 
-def _link_saturated(facts: Facts, race: Race, least_us: float, evidence: Evidence) -> Finding:
-    measured = _link_rate(facts, race, least_us)
+def _link_saturated(
+    facts: Facts, timings: VariantTimes, least_us: float, evidence: Evidence
+) -> Finding:
+    measured = _link_rate(facts, timings, least_us)
     summary = f"More streams do not help: the link carries {rate(measured)} at best."
     advice = "Send less, with compression or fewer exchanges a step, or use a faster network."
     if nic := min((place.nic_GBps for place in facts.places if place.nic_GBps), default=None):

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from importlib.resources import files
 from typing import TextIO
 
-from mixcomm._tools.report.model import Finding, Link, Report, Row, Run
+from mixcomm._tools.report.model import BenchmarkRun, Report, ReportFinding, ReportLink, Row
 from mixcomm._tools.report.page.charts import Curve, chart
 from mixcomm._tools.report.page.heat_map import heat_map
 from mixcomm._tools.report.page.markup import Markup, element
-from mixcomm._tools.report.series import STATISTICS, Comparison, Series, compare
-from mixcomm._tools.report.tables import Table, tabulate
-from mixcomm._tools.report.words import (
+from mixcomm._tools.report.series import STATISTICS, Comparison, SizeSeries, compare
+from mixcomm._tools.report.tables import ComparisonTable, tabulate
+from mixcomm._tools.report.text import (
     count,
     describe_evidence,
     describe_network,
@@ -54,30 +54,30 @@ def _body(report: Report) -> Iterator[Markup]:
     yield _findings(report.findings)
     for at, comparison in enumerate(comparisons):
         yield _comparison(comparison, f"op{at}")
-    by_source: dict[str, list[Link]] = defaultdict(list)
+    by_source: dict[str, list[ReportLink]] = defaultdict(list)
     for link in report.links:
         by_source[link.source].append(link)
     if by_source:
         yield element("div", *(_links(*each) for each in by_source.items()), id="links")
 
 
-def _run(run: Run) -> Markup:
+def _run(run: BenchmarkRun) -> Markup:
     network = [element("div", describe_network(run.network))] if run.network else []
     return element("li", element("b", run.name), f" {describe_run(run)}", *network)
 
 
-def _findings(findings: list[Finding]) -> Markup:
+def _findings(findings: list[ReportFinding]) -> Markup:
     if not findings:
-        verdict = "No findings: no wrong results, cliffs or separate jobs show in these runs."
-        return element("p", verdict, class_="all-clear")
-    cards = list(map(_finding, findings))
-    if more := cards[_OPEN_FINDINGS:]:
+        headline = "No findings: no wrong results, cliffs or separate jobs show in these runs."
+        return element("p", headline, class_="all-clear")
+    articles = list(map(_finding, findings))
+    if more := articles[_OPEN_FINDINGS:]:
         summary = element("summary", count(len(more), "more finding"))
-        cards[_OPEN_FINDINGS:] = [element("details", summary, *more)]
-    return element("section", element("h2", "Findings"), *cards, class_="findings")
+        articles[_OPEN_FINDINGS:] = [element("details", summary, *more)]
+    return element("section", element("h2", "Findings"), *articles, class_="findings")
 
 
-def _finding(finding: Finding) -> Markup:
+def _finding(finding: ReportFinding) -> Markup:
     texts = {
         "summary": finding.summary,
         "advice": finding.advice,
@@ -140,7 +140,7 @@ def _charts(comparison: Comparison) -> Iterator[Markup]:
         yield _figure("Spread", f"{meaning} over the usual time", chart(spreads, "ratio"))
 
 
-def _spread(series: Series) -> dict[int, float]:
+def _spread(series: SizeSeries) -> dict[int, float]:
     """How many times slower than usual a slow call is, by the best measure that the tool has."""
     spread = {}
     for size, row in series.points.items():
@@ -159,11 +159,11 @@ def _figure(title: str, note: str, picture: Markup) -> Markup:
     return element("figure", element("figcaption", title, element("small", note)), picture)
 
 
-def _table(table: Table) -> Markup:
+def _table(table: ComparisonTable) -> Markup:
     labels = [element("th", label, colspan=len(group)) for label, group in table.groups if label]
     headings = [element("th", heading) for _, group in table.groups for heading in group]
     rows = [
-        element("tr", element("th", size), *(element("td", c.text, class_=c.mood) for c in cells))
+        element("tr", element("th", size), *(element("td", c.text, class_=c.style) for c in cells))
         for size, cells in table.rows
     ]
     head = element(
@@ -178,7 +178,7 @@ def _table(table: Table) -> Markup:
     )
 
 
-def _links(source: str, links: list[Link]) -> Markup:
+def _links(source: str, links: list[ReportLink]) -> Markup:
     latencies = {link.ranks: link.latency_us for link in links if link.latency_us}
     rates = {link.ranks: link.bandwidth_GBps for link in links if link.bandwidth_GBps}
     maps = [

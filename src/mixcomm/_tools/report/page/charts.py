@@ -7,7 +7,7 @@ from typing import Literal
 
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.report.page.markup import Markup, element
-from mixcomm._tools.report.words import duration
+from mixcomm._tools.report.text import duration
 
 # Small enough that the labels stay legible when a phone scales the picture down.
 _WIDTH, _HEIGHT = 400, 260

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mixcomm._tools.report.meanings import settle
 from mixcomm._tools.report.model import Report
+from mixcomm._tools.report.normalize import normalize
 from mixcomm._tools.report.readers import logs, nccl_json, own_files
 from mixcomm._tools.report.readers.fields import Fields
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.text import plain
 
 MAX_BYTES = 64 << 20
 STANDARD_INPUT = Path("-")
@@ -51,7 +51,7 @@ def read_text(text: str, name: str, op: str | None = None, ranks: int | None = N
     for number, run in enumerate(report.runs, 1):
         run.file = run.file or name
         run.name = run.name or (f"{name} #{number}" if len(report.runs) > 1 else name)
-        settle(run, op, ranks)
+        normalize(run, op, ranks)
     return report
 
 

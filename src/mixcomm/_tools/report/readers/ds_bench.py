@@ -3,29 +3,29 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from mixcomm._tools.report.meanings import find_op
-from mixcomm._tools.report.model import LARGEST, Row, Run
+from mixcomm._tools.report.model import LARGEST, BenchmarkRun, Row
+from mixcomm._tools.report.normalize import find_op
 from mixcomm._tools.report.readers.fields import known_times
-from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
-from mixcomm._tools.report.readers.own_table import CALL, CONTENDER, described, library_of
+from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, LogReader
+from mixcomm._tools.report.readers.own_table import CALL, LIBRARY_LABEL, described, library_of
 
 _TITLE = re.compile(r"[-\u2014 ]{0,6}Performance of ([\w -]{1,40}?) on ([1-9][0-9]{0,6}) devices")
 _HEADING = re.compile(r"Size \(Bytes\) Description Duration .{0,40}BusBW \((?P<unit>G[bB]ps)\)")
-_OURS = re.compile(rf"{CONTENDER}: {CALL}$")
+_OURS = re.compile(rf"{LIBRARY_LABEL}: {CALL}$")
 # The size column is rounded, so the size is taken from the description: elements x bytes of each.
 _HEAD = re.compile(rf"{START}{DECIMAL} ?(?:[KMGT]?B)? ({INTEGER})x([0-9]{{1,2}})(?= |$)")
 _FIGURES = re.compile(rf" ({DECIMAL}) ?(us|µs|μs|ms)? {DECIMAL} ({DECIMAL})(?![0-9.,])")
 
 
 @dataclass
-class _Table(Draft):
+class _DsBenchDraft(Draft):
     call: Row = field(default_factory=lambda: Row(dist="ds_bench"))
     bus_unit: float | None = None
 
 
-class DsBenchReader(Reader[_Table]):
-    def _new(self, tag: str, line: Line) -> _Table:
-        return _Table(Run("ds_bench"), tag, line.number)
+class DsBenchReader(LogReader[_DsBenchDraft]):
+    def _new(self, tag: str, line: Line) -> _DsBenchDraft:
+        return _DsBenchDraft(BenchmarkRun("ds_bench"), tag, line.number)
 
     def feed(self, line: Line) -> bool:
         if found := _HEAD.search(line.text):
@@ -42,7 +42,7 @@ class DsBenchReader(Reader[_Table]):
             table.seen["heading"] += 1
             table.bus_unit = 1 / 8 if found["unit"] == "Gbps" else 1
         elif "/" in line.text and (found := _OURS.search(line.text)):
-            table = self._opening("contender", line.tag(found.start()), line)
+            table = self._opening("library", line.tag(found.start()), line)
             table.call = described(found)
             table.call.library = library_of(found)
         return found is not None

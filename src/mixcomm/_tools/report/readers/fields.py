@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixcomm._tools.report.model import LARGEST
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.text import plain
 
 SHORTEST_TIME_US = 1e-6
 

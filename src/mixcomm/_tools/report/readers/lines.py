@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from mixcomm._tools.report.model import Row, Run
+from mixcomm._tools.report.model import BenchmarkRun, Row
 
 # Every repeat in the readers' patterns is bounded, and so is a line: time stays linear.
 _MAX_LINE = 2000
@@ -56,7 +56,7 @@ def clean_lines(text: str) -> Iterator[Line]:
 class Draft:
     """A run that is still being read."""
 
-    run: Run
+    run: BenchmarkRun
     tag: str
     first_line: int
     last_line: int = 0  # Of its rows.
@@ -80,7 +80,7 @@ class Draft:
 D = TypeVar("D", bound=Draft)
 
 
-class Reader(ABC, Generic[D]):
+class LogReader(ABC, Generic[D]):
     """Reads one tool's text. Lines go to the run that bears their tag, or else to the latest."""
 
     def __init__(self) -> None:

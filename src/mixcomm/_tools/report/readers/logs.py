@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from mixcomm._tools.report.model import Run
+from mixcomm._tools.report.model import BenchmarkRun
 from mixcomm._tools.report.readers.ds_bench import DsBenchReader
-from mixcomm._tools.report.readers.lines import Draft, Reader, clean_lines
+from mixcomm._tools.report.readers.lines import Draft, LogReader, clean_lines
 from mixcomm._tools.report.readers.nccl_debug import DebugOutput
 from mixcomm._tools.report.readers.nccl_text import NcclTestsReader
 from mixcomm._tools.report.readers.osu import OsuReader
 from mixcomm._tools.report.readers.own_table import TableReader
-from mixcomm._tools.report.words import count, some
+from mixcomm._tools.report.text import count, some
 
 # As mpirun, mpiexec, torchrun and srun mark a rank's output.
 _RANK_TAG = re.compile(
@@ -19,9 +19,9 @@ _RANK_TAG = re.compile(
 )
 
 
-def read(text: str) -> tuple[list[Run], str]:
+def read(text: str) -> tuple[list[BenchmarkRun], str]:
     """The runs that have results, and why others have none, as far as the log shows."""
-    readers: list[Reader[Any]] = [NcclTestsReader(), DsBenchReader(), TableReader(), OsuReader()]
+    readers: list[LogReader[Any]] = [NcclTestsReader(), DsBenchReader(), TableReader(), OsuReader()]
     debug = DebugOutput()
     for line in clean_lines(text):
         if line.nccl_message is not None:
@@ -56,23 +56,23 @@ def _why_empty(draft: Draft) -> str:
 
 def _count_jobs(drafts: list[Draft]) -> None:
     """Mark runs of one test that were started together, yet did not form one job."""
-    crowds: dict[object, list[list[Draft]]] = defaultdict(list)
+    batches: dict[object, list[list[Draft]]] = defaultdict(list)
     for draft in drafts:
         first = draft.run.rows[0]
-        alike = crowds[draft.run.tool, draft.run.test, first.op, first.library]
-        if alike and _beside(alike[-1], draft):
+        alike = batches[draft.run.tool, draft.run.test, first.op, first.library]
+        if alike and _started_together(alike[-1], draft):
             alike[-1].append(draft)
         else:
             alike.append([draft])
-    for alike in crowds.values():
-        for crowd in alike:
-            jobs = max(len(crowd), *(draft.run.jobs for draft in crowd))
-            for draft in crowd:
+    for alike in batches.values():
+        for batch in alike:
+            jobs = max(len(batch), *(draft.run.jobs for draft in batch))
+            for draft in batch:
                 draft.run.jobs = jobs
 
 
-def _beside(crowd: list[Draft], draft: Draft) -> bool:
-    first, last = crowd[0], crowd[-1]
+def _started_together(batch: list[Draft], draft: Draft) -> bool:
+    first, last = batch[0], batch[-1]
     if draft.first_line < last.last_line:  # They printed at the same time.
         return True
     if None not in (rank := _launcher_rank(draft), earlier := _launcher_rank(first)):

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from mixcomm._tools.report.model import Network
 from mixcomm._tools.report.readers.lines import Draft
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.text import plain
 
 _FACTS = re.compile(
     r"(?:NCCL )?version (?P<version>[0-9][\w.+]{0,40})"

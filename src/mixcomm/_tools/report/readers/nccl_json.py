@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from mixcomm._tools.report.model import Row, Run
+from mixcomm._tools.report.model import BenchmarkRun, Row
 from mixcomm._tools.report.readers import nccl_rows
 from mixcomm._tools.report.readers.fields import Fields, known_times
-from mixcomm._tools.report.readers.nccl_rows import Device
+from mixcomm._tools.report.readers.nccl_rows import LoggedDevice
 
 _NEWEST_VERSION = 3
 _LEAST_ALGBW = 1e-4  # It has six decimals.
 
 
-def read(document: Fields) -> Run:
-    run = Run("nccl-tests", complete="out_of_bounds" in document)
+def read(document: Fields) -> BenchmarkRun:
+    run = BenchmarkRun("nccl-tests", complete="out_of_bounds" in document)
     if (version := document.integer("version") or 1) > _NEWEST_VERSION:
         run.notes.append(f"This JSON is of version {version}, and was read as {_NEWEST_VERSION}.")
     for result in document.children("results"):
@@ -30,7 +30,7 @@ def read(document: Fields) -> Run:
         raise ValueError('no results; expected sizes and times under "results", from nccl-tests -J')
     config = document.child("config")
     devices = [
-        Device(
+        LoggedDevice(
             device.integer("rank") or 0,
             device.integer("group") or 0,
             device.integer("pid"),
@@ -51,7 +51,7 @@ def read(document: Fields) -> Run:
     return run
 
 
-def _placement(run: Run, call: Row, result: Fields, key: str) -> Row:
+def _placement(run: BenchmarkRun, call: Row, result: Fields, key: str) -> Row:
     measured, singly = result.child(key), result.child(f"{key}_per_iter")
     spread = {name: singly.number(f"{name}_us") for name in ("min", "p50", "p99", "max")}
     iterations = result.integer("actual_iterations")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mixcomm._tools.bench.operations import OPERATIONS
-from mixcomm._tools.report.meanings import DTYPE_NAMES, find_op
-from mixcomm._tools.report.model import Row, Run
+from mixcomm._tools.report.model import BenchmarkRun, Row
+from mixcomm._tools.report.normalize import DTYPE_NAMES, find_op
 from mixcomm._tools.report.readers.fields import known_times
 
 _VARIANTS = ("hypercube", "alltoallv", "sendrecv")
@@ -15,7 +15,7 @@ _HOST_TIME = (
 )
 
 
-class Device(NamedTuple):
+class LoggedDevice(NamedTuple):
     rank: int
     group: int
     pid: int | None
@@ -35,7 +35,9 @@ def call(size: int, dtype: str | None, reduction: str | None, root: int | None) 
     )
 
 
-def time_from_algbw(run: Run, row: Row, host_time: float | None, least_algbw: float) -> None:
+def time_from_algbw(
+    run: BenchmarkRun, row: Row, host_time: float | None, least_algbw: float
+) -> None:
     """For a run with -C 1, whose bandwidths alone reflect how long a call took."""
     row.time_us |= known_times(host_issue=host_time)
     if row.bytes and row.algbw_GBps and row.algbw_GBps >= least_algbw:
@@ -45,7 +47,12 @@ def time_from_algbw(run: Run, row: Row, host_time: float | None, least_algbw: fl
 
 
 def complete(
-    run: Run, program: str | None, devices: Sequence[Device], per_process: int, *, blocking: bool
+    run: BenchmarkRun,
+    program: str | None,
+    devices: Sequence[LoggedDevice],
+    per_process: int,
+    *,
+    blocking: bool,
 ) -> None:
     """Tell the rows what the run's header said."""
     op = find_op(program) if program else None
@@ -66,7 +73,7 @@ def complete(
             row.time_us["back_to_back"] = row.time_us["mean"]
 
 
-def _ranks(run: Run, devices: Sequence[Device], per_process: int) -> int | None:
+def _ranks(run: BenchmarkRun, devices: Sequence[LoggedDevice], per_process: int) -> int | None:
     if not devices:
         return None
     # The JSON lists only the first device of each process.

@@ -7,14 +7,14 @@ two placements. Each of the three is printed apart, so other output can land bet
 import re
 from dataclasses import dataclass, field, replace
 
-from mixcomm._tools.report.meanings import DTYPE_NAMES
-from mixcomm._tools.report.model import LARGEST, Library, Row, Run
+from mixcomm._tools.report.model import LARGEST, BenchmarkRun, LibraryId, Row
+from mixcomm._tools.report.normalize import DTYPE_NAMES
 from mixcomm._tools.report.readers import nccl_rows
 from mixcomm._tools.report.readers.fields import known_times
-from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
-from mixcomm._tools.report.readers.nccl_rows import Device
-from mixcomm._tools.report.readers.own_table import CONTENDER, library_of
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, LogReader
+from mixcomm._tools.report.readers.nccl_rows import LoggedDevice
+from mixcomm._tools.report.readers.own_table import LIBRARY_LABEL, library_of
+from mixcomm._tools.report.text import plain
 
 _TYPES = "|".join(sorted([*DTYPE_NAMES, "none"], key=len, reverse=True))
 _HEAD = re.compile(
@@ -27,7 +27,7 @@ _TOUCHED_FIGURE = re.compile(rf"-1|N/A|[0-9](?:\.[0-9]{{1,5}})?e[+-][0-9]{{2}}|0
 _CONTINUATION = re.compile(rf"{START}(?<![0-9]:)(?:(?:{_FIGURE.pattern}) ){{3}}(?:[0-9]|N/A)")
 _REMARK = re.compile(
     r"(?P<version>nccl-tests version )"
-    rf"|mixcomm bench of (?P<contender>{CONTENDER})"
+    rf"|mixcomm bench of (?P<library>{LIBRARY_LABEL})"
     r"|Collective test starting: (?P<program>\S{1,80})"
     r"|(?P<settings>nThread (?P<threads>[0-9]{1,5}) nGpus (?P<gpus>[0-9]{1,5}) )"
     r"|(?P<blocking>Blocking Enabled)"
@@ -38,7 +38,7 @@ _REMARK = re.compile(
     r"|(?P<heading>(?:size count|bytes N) type [^0-9]{0,40}time algbw busbw .{1,200})"
     r"|Out of bounds values ?: (?P<footer>[0-9]{1,9})"
 )
-_OPENINGS = ("version", "contender", "program", "settings")
+_OPENINGS = ("version", "library", "program", "settings")
 _LEAST_ALGBW = 0.5  # With two decimals, that is exact to 1%.
 # Until 2022 the check column held the largest deviation. nccl-tests allowed this much a peer.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-12}
@@ -55,9 +55,9 @@ class _Partial:
 @dataclass
 class _NcclDraft(Draft):
     program: str | None = None
-    contender: Library | None = None
+    library: LibraryId | None = None
     per_process: int = 1
-    devices: list[Device] = field(default_factory=list)
+    devices: list[LoggedDevice] = field(default_factory=list)
     device_type: str | None = None
     heading: list[str] = field(default_factory=list)
     partial: _Partial | None = None
@@ -69,13 +69,13 @@ class _NcclDraft(Draft):
         return max(self.seen["settings"], 1) + self.unfinished_before - self.seen["footer"]
 
 
-class NcclTestsReader(Reader[_NcclDraft]):
+class NcclTestsReader(LogReader[_NcclDraft]):
     def __init__(self) -> None:
         super().__init__()
         self._hosts: set[str] = set()
 
     def _new(self, tag: str, line: Line) -> _NcclDraft:
-        draft = _NcclDraft(Run("nccl-tests"), tag, line.number)
+        draft = _NcclDraft(BenchmarkRun("nccl-tests"), tag, line.number)
         if (before := self._tagged.get(tag)) and before.seen["settings"]:
             draft.unfinished_before = max(before.open_jobs, 0)
         return draft
@@ -98,8 +98,8 @@ class NcclTestsReader(Reader[_NcclDraft]):
             if kind in ("devices", "heading") and draft.run.rows and not awaited:
                 draft = self._begin(tag, line)
             draft.seen[kind] += 1
-        if kind == "contender":
-            draft.contender = library_of(found)
+        if kind == "library":
+            draft.library = library_of(found)
         elif kind == "program":
             draft.program = plain(found[kind].rpartition("/")[2])
         elif kind == "settings":
@@ -117,7 +117,7 @@ class NcclTestsReader(Reader[_NcclDraft]):
             draft.devices.clear()
         self._hosts.add(found["host"])
         name = plain(found["name"]) or None
-        draft.devices.append(Device(rank, group, pid or None, plain(found["host"]), name))
+        draft.devices.append(LoggedDevice(rank, group, pid or None, plain(found["host"]), name))
         draft.device_type = plain(found["bus"])
 
     def _head(self, line: Line, head: re.Match[str]) -> bool:
@@ -172,7 +172,7 @@ class NcclTestsReader(Reader[_NcclDraft]):
         except ValueError:
             _abandon(draft)
         else:
-            draft.add(partial.line, partial.tag, *(_measured(rows) if draft.contender else rows))
+            draft.add(partial.line, partial.tag, *(_measured(rows) if draft.library else rows))
             draft.partial = None
 
     def _untouch(self, word: str) -> str | None:
@@ -250,7 +250,7 @@ def _finish(draft: _NcclDraft) -> None:
             row.wrong = int(deviation > _TOLERANCES.get(row.dtype or "", 0) * (row.ranks - 1))
         elif deviation == 0 or deviation >= 1:
             row.wrong = int(deviation > 0)
-    if draft.contender:
+    if draft.library:
         run.tool, run.test, draft.one_process = "mixcomm bench", None, False
         for row in run.rows:
-            row.library, row.device = draft.contender, draft.device_type
+            row.library, row.device = draft.library, draft.device_type

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from mixcomm._tools.report.meanings import find_op
-from mixcomm._tools.report.model import Row, Run
+from mixcomm._tools.report.model import BenchmarkRun, Row
+from mixcomm._tools.report.normalize import find_op
 from mixcomm._tools.report.readers.fields import known_times
-from mixcomm._tools.report.readers.lines import INTEGER, START, Draft, Line, Reader
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.readers.lines import INTEGER, START, Draft, Line, LogReader
+from mixcomm._tools.report.text import plain
 
 _TITLE = re.compile(
     r"OSU (?P<library>MPI|NCCL|RCCL|\w{1,12}?)(?:-(?P<device>CUDA|ROCM|OPENACC|SYCL))?"
@@ -46,7 +46,7 @@ _POINT_TO_POINT = {
 
 
 @dataclass
-class _Table(Draft):
+class _OsuDraft(Draft):
     call: Row = field(default_factory=lambda: Row(dist="OSU"))
     pairs: int = 1
     foreign: bool = False  # It measures what we have no operation for.
@@ -55,9 +55,9 @@ class _Table(Draft):
     tag_letters: str = ""
 
 
-class OsuReader(Reader[_Table]):
-    def _new(self, tag: str, line: Line) -> _Table:
-        return _Table(Run("OSU"), tag, line.number)
+class OsuReader(LogReader[_OsuDraft]):
+    def _new(self, tag: str, line: Line) -> _OsuDraft:
+        return _OsuDraft(BenchmarkRun("OSU"), tag, line.number)
 
     def feed(self, line: Line) -> bool:
         if found := _TITLE.search(line.text):
@@ -78,7 +78,7 @@ class OsuReader(Reader[_Table]):
             return self._row(line)
         return True
 
-    def _part(self, kind: str, tag: str, line: Line) -> _Table:
+    def _part(self, kind: str, tag: str, line: Line) -> _OsuDraft:
         """One title may have a table for each datatype. Any other second table is a new run."""
         table = self._current(tag, line)
         again = table.seen[kind] >= max(table.seen["title"], table.seen["datatype"])
@@ -111,7 +111,7 @@ def _letters(tag: str) -> str:
     return re.sub("[^a-zA-Z]", "", tag)
 
 
-def _title(table: _Table, found: re.Match[str]) -> None:
+def _title(table: _OsuDraft, found: re.Match[str]) -> None:
     name, call = plain(found["name"]), table.call
     call.async_op = name.startswith("Non-blocking")
     collective = re.sub("^Non-blocking|Personalized Exchange|Latency$", "", name)
@@ -123,7 +123,7 @@ def _title(table: _Table, found: re.Match[str]) -> None:
     table.run.notes = [f"{plain(found[0])} has no counterpart here"] * table.foreign
 
 
-def _heading(table: _Table, found: re.Match[str], tag: str) -> None:
+def _heading(table: _OsuDraft, found: re.Match[str], tag: str) -> None:
     names = re.findall(rf" ?(Iterations|Validation|{_COLUMN})", found["columns"])
     table.columns = [name.lower().replace(" ", "") for name in names]
     patterns = {"iterations": INTEGER, "validation": "Pass|Fail", "size": INTEGER}
@@ -133,7 +133,7 @@ def _heading(table: _Table, found: re.Match[str], tag: str) -> None:
     table.row, table.tag_letters = re.compile(rf"{START}{values}$"), _letters(tag)
 
 
-def _measurement(table: _Table, values: tuple[str, ...]) -> Row:
+def _measurement(table: _OsuDraft, values: tuple[str, ...]) -> Row:
     cells = dict(zip(table.columns, values, strict=True))
     size = int(cells.get("size", 0))
     times = {_TIMES[name]: float(value) for name, value in cells.items() if name in _TIMES}

@@ -8,9 +8,18 @@ from collections.abc import Iterator
 from itertools import islice
 
 from mixcomm._tools.bench import results
-from mixcomm._tools.report.model import TIMES, Evidence, Finding, Link, Network, Report, Row, Run
+from mixcomm._tools.report.model import (
+    TIMES,
+    BenchmarkRun,
+    Evidence,
+    Network,
+    Report,
+    ReportFinding,
+    ReportLink,
+    Row,
+)
 from mixcomm._tools.report.readers.fields import Fields, known_times
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.text import plain
 
 _DOCTOR = "mixcomm-doctor"
 _VERSIONS = {results.FORMAT: results.VERSION, _DOCTOR: 1}
@@ -42,18 +51,18 @@ def read_json(document: Fields, name: str) -> Report:
     if kind == _DOCTOR and "findings" not in document:
         raise document.refuse("findings", "a list")
     if kind == _DOCTOR and not report.findings:
-        report.findings = [Finding("healthy", "note", name, "No findings.", by_doctor=True)]
+        report.findings = [ReportFinding("healthy", "note", name, "No findings.", by_doctor=True)]
     if not (report.runs or report.findings):
         raise ValueError('no results; expected measurements under "results"')
     return report
 
 
-def read_csv(text: str) -> list[Run] | None:
+def read_csv(text: str) -> list[BenchmarkRun] | None:
     """None if it is not our CSV. A spreadsheet may have saved it again, in its own way."""
     if not (heading := _find_heading(text)):
         return None
     skipped, delimiter, columns = heading
-    runs: dict[str | None, Run] = {}
+    runs: dict[str | None, BenchmarkRun] = {}
     lines = islice(io.StringIO(text, newline=None), skipped, None)
     table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -73,7 +82,7 @@ def read_csv(text: str) -> list[Run] | None:
                 raise fields.refuse("dist", "a library's name")
             if (name := fields.text("run")) not in runs:
                 tool = fields.text("tool") or "mixcomm bench"
-                runs[name] = Run(tool, name or "", test=fields.text("test"))
+                runs[name] = BenchmarkRun(tool, name or "", test=fields.text("test"))
             runs[name].rows.append(_row(fields))
     except csv.Error as error:
         raise ValueError(f"line {skipped + table.line_num} is not CSV: {error}") from None
@@ -94,7 +103,7 @@ def _find_heading(text: str) -> tuple[int, str, list[str]] | None:
     return None
 
 
-def _runs(document: Fields) -> list[Run]:
+def _runs(document: Fields) -> list[BenchmarkRun]:
     meta = document.child("meta")
     runs = [_run(each) for each in meta.children("runs")] or [_bench_run(meta)]
     for result in document.children("results"):
@@ -105,9 +114,9 @@ def _runs(document: Fields) -> list[Run]:
     return [run for run in runs if run.rows]
 
 
-def _bench_run(meta: Fields) -> Run:
+def _bench_run(meta: Fields) -> BenchmarkRun:
     places = list(meta.children("places"))
-    return Run(
+    return BenchmarkRun(
         "mixcomm bench",
         hosts=list(dict.fromkeys(filter(None, (place.text("host") for place in places)))),
         hardware=places[0].text("device_name") if places else None,
@@ -116,9 +125,9 @@ def _bench_run(meta: Fields) -> Run:
     )
 
 
-def _run(fields: Fields) -> Run:
+def _run(fields: Fields) -> BenchmarkRun:
     network = fields.child("network")
-    return Run(
+    return BenchmarkRun(
         fields.text("tool") or "mixcomm bench",
         name=fields.text("name") or "",
         file=fields.text("file") or "",
@@ -174,10 +183,10 @@ def _row(fields: Fields) -> Row:
     )
 
 
-def _finding(fields: Fields, name: str) -> Finding:
+def _finding(fields: Fields, name: str) -> ReportFinding:
     if not (kind := fields.text("kind")):
         raise fields.refuse("kind", "text")
-    return Finding(
+    return ReportFinding(
         kind,
         "error" if kind in _ERRORS else "note" if kind in {*_NOTES, "healthy"} else "warning",
         fields.text("source") or name,
@@ -198,11 +207,11 @@ def _evidence(fields: Fields) -> Iterator[tuple[str, float | str | None]]:
             yield plain(key), plain(value if isinstance(value, str) else json.dumps(value))
 
 
-def _link(fields: Fields, name: str) -> Link:
+def _link(fields: Fields, name: str) -> ReportLink:
     ranks = fields.integers("ranks")
     if len(ranks) != 2:
         raise fields.refuse("ranks", "a pair of ranks")
-    return Link(
+    return ReportLink(
         fields.text("source") or name,
         (ranks[0], ranks[1]),
         fields.number("latency_us"),

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from mixcomm._tools.bench.dtypes import DTYPES, REDUCTIONS
 from mixcomm._tools.bench.operations import OPERATIONS
 from mixcomm._tools.bench.sizes import parse_size
-from mixcomm._tools.report.model import Library, Row, Run
+from mixcomm._tools.report.model import BenchmarkRun, LibraryId, Row
 from mixcomm._tools.report.readers.fields import known_times
-from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, Reader
-from mixcomm._tools.report.words import plain
+from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, LogReader
+from mixcomm._tools.report.text import plain
 
-CONTENDER = (
+LIBRARY_LABEL = (
     r"(?<![\w-])(?P<dist>\w{1,20})/(?P<backend>[\w-]{1,20})"
     r"(?::(?P<streams>[0-9]{1,4}))?(?:\+(?P<codec>\w{1,20}))?"
 )
@@ -21,12 +21,12 @@ CALL = (
     r"(?: root (?P<root>[0-9]{1,7}))?(?P<async> async)?"
 )
 _TITLE = re.compile(r"mixcomm bench: ([1-9][0-9]{0,6}) ranks? on [0-9]{1,7} hosts?, (.{1,100})")
-_LIBRARY = re.compile(rf"{CONTENDER} \(.{{1,200}}\) on ")
+_LIBRARY = re.compile(rf"{LIBRARY_LABEL} \(.{{1,200}}\) on ")
 _CALL = re.compile(rf"{CALL}$")
 _HEADING = re.compile("size (?:mean p50 p99 max b2b algbw busbw|p50 b2b wire error)")
 _SIZE = rf"[0-9]{{1,4}}(?:\.[0-9]{{1,3}})? (?:[KMGT]i)?B|{INTEGER}"
 _ROW = re.compile(
-    rf"{START}(?P<size>{_SIZE})(?: {CONTENDER})?"
+    rf"{START}(?P<size>{_SIZE})(?: {LIBRARY_LABEL})?"
     rf"(?:(?P<times>(?: {DECIMAL}){{5}})(?: {DECIMAL}| -){{2}}(?: {DECIMAL}x){{0,2}}"
     rf"| (?P<p50>{DECIMAL}) (?P<b2b>{DECIMAL}) (?:{_SIZE}) \S{{1,9}} \S{{1,9}})"  # With --compress.
     rf" (?P<check>ok|-|{INTEGER} WRONG)(?:$| loses to | {DECIMAL}x as fast )"
@@ -45,10 +45,10 @@ def described(found: re.Match[str]) -> Row:
     )
 
 
-def library_of(found: re.Match[str]) -> Library:
-    """The library that a match of `CONTENDER` names."""
+def library_of(found: re.Match[str]) -> LibraryId:
+    """The library that a match of `LIBRARY_LABEL` names."""
     streams = int(found["streams"]) if found["streams"] else None
-    return Library(found["dist"], found["backend"], streams, found["codec"])
+    return LibraryId(found["dist"], found["backend"], streams, found["codec"])
 
 
 def _times(found: re.Match[str]) -> dict[str, float]:
@@ -59,19 +59,19 @@ def _times(found: re.Match[str]) -> dict[str, float]:
 
 
 @dataclass
-class _Table(Draft):
+class _TableDraft(Draft):
     ranks: int | None = None
-    library: Library = field(default_factory=Library)
+    library: LibraryId = field(default_factory=LibraryId)
     call: Row = field(default_factory=Row)
 
 
-class TableReader(Reader[_Table]):
+class TableReader(LogReader[_TableDraft]):
     def __init__(self) -> None:
         super().__init__()
         self._previous = ""
 
-    def _new(self, tag: str, line: Line) -> _Table:
-        return _Table(Run("mixcomm bench"), tag, line.number)
+    def _new(self, tag: str, line: Line) -> _TableDraft:
+        return _TableDraft(BenchmarkRun("mixcomm bench"), tag, line.number)
 
     def feed(self, line: Line) -> bool:
         previous, self._previous = self._previous, line.text

@@ -11,19 +11,24 @@ import torch.distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from mixcomm._bootstrap.environment import Placement
-from mixcomm._tools.bench.contenders.base import Contender, UnsupportedError, arguments, as_tensor
-from mixcomm._tools.bench.devices import Buffer, Device
+from mixcomm._tools.bench.adapters.base import (
+    LibraryAdapter,
+    UnsupportedError,
+    arguments,
+    as_tensor,
+)
+from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.operations import Case
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 
 _ADDRESS_BYTES = 512  # A host name has at most 255.
 
 
-class Torch(Contender):
+class TorchAdapter(LibraryAdapter):
     dist = "torch"
-    referee_order = 2
-    refusals = (RuntimeError, TypeError, ValueError)
+    coordinator_order = 2
+    unsupported_errors = (RuntimeError, TypeError, ValueError)
     arrays = "torch tensors"
 
     def __init__(self, backend: str, device: Device, placement: Placement) -> None:
@@ -36,15 +41,15 @@ class Torch(Contender):
             raise UnsupportedError("nccl needs --device cuda")
         self._owns_world = not self._api.is_initialized()
         if self._owns_world:
-            meeting = {} if backend == "mpi" else _meeting_point(placement)
-            self._api.init_process_group(backend, **meeting)
+            init_arguments = {} if backend == "mpi" else _init_arguments(placement)
+            self._api.init_process_group(backend, **init_arguments)
         same_backend = self._api.get_backend() == backend
         self._group = {} if same_backend else {"group": self._api.new_group(backend=backend)}
 
-    def wrap(self, buffer: Buffer, dtype: DType) -> Any:
+    def wrap(self, buffer: DeviceBytes, dtype: DType) -> Any:
         return as_tensor(buffer, dtype)
 
-    def bind_collective(self, case: Case, input: Any, output: Any) -> Call:
+    def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         operation = case.operation
         names = operation.torch or [operation.name]
         function = next((getattr(self._api, n) for n in names if hasattr(self._api, n)), None)
@@ -61,7 +66,7 @@ class Torch(Contender):
             positional.append(getattr(self._api.ReduceOp, name))
         return partial(function, *positional, **keywords)
 
-    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> Call:
+    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> BoundCall:
         name = ("i" if case.async_op else "") + ("send" if sending else "recv")
         return partial(getattr(self._api, name), tensor, peer, **self._group)
 
@@ -70,7 +75,7 @@ class Torch(Contender):
             torch.distributed.destroy_process_group()
 
 
-def _meeting_point(placement: Placement) -> dict[str, Any]:
+def _init_arguments(placement: Placement) -> dict[str, Any]:
     """The arguments with which `init_process_group` finds the other ranks."""
     identity = {"rank": placement.rank, "world_size": placement.size}
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:

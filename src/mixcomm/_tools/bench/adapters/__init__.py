@@ -1,4 +1,4 @@
-"""The libraries that can be measured: which a request means, and starting them."""
+"""The libraries that can be measured: which ones the flags name, and starting them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._runtime.routing import Table
-from mixcomm._tools.bench.contenders.base import Contender, UnsupportedError
+from mixcomm._tools.bench.adapters.base import LibraryAdapter, UnsupportedError
 from mixcomm._tools.bench.devices import Device
 from mixcomm.settings import load_settings
 
@@ -16,7 +16,7 @@ _TORCH_DEFAULTS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
 _PEER_BACKENDS = {"torch": _TORCH_BACKENDS, "mpi4py": ("mpi",), "deepspeed": _TORCH_BACKENDS}
 
 
-class Choice(NamedTuple):
+class AdapterSpec(NamedTuple):
     dist: str
     backend: str
     tcp_streams: int | None = None
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
         return self.backend == "mpi"
 
 
-def choose(dists: Sequence[str], backends: Sequence[str], device: str) -> list[Choice]:
+def choose(dists: Sequence[str], backends: Sequence[str], device: str) -> list[AdapterSpec]:
     """Pair each library with those of `backends` that it has, or else with its default."""
     dists = ["mixcomm" if dist == "mcr_dl" else dist for dist in dists]
     offered = {dist: _backends_of(dist) for dist in dists}
@@ -41,35 +41,37 @@ def choose(dists: Sequence[str], backends: Sequence[str], device: str) -> list[C
                 f"choose from {', '.join(known)}"
             )
     return [
-        Choice(dist, backend)
+        AdapterSpec(dist, backend)
         for dist, own in offered.items()
         for backend in [name for name in backends if name in own] or [_default(dist, device)]
     ]
 
 
-def with_streams(choices: Sequence[Choice], counts: Sequence[int], device: str) -> list[Choice]:
-    """Enter each choice that has TCP streams once for each count."""
+def with_streams(
+    choices: Sequence[AdapterSpec], counts: Sequence[int], device: str
+) -> list[AdapterSpec]:
+    """List each choice that has TCP streams once for each count."""
     from mixcomm.backends.registry import BACKENDS
 
-    entered = []
+    expanded = []
     for choice in choices:
         if choice.dist != "mixcomm" or choice.backend in ("mpi", "gloo"):
-            entered.append(choice)
+            expanded.append(choice)
             continue
         on_nccl = device != "cpu" if choice.backend == "auto" else BACKENDS[choice.backend].gpu_only
         if on_nccl and len(counts) > 1:
             raise ValueError("NCCL reads its stream count once: give --tcp-streams one count a run")
-        entered += [choice._replace(tcp_streams=count) for count in counts]
-    if not any(choice.tcp_streams for choice in entered):
+        expanded += [choice._replace(tcp_streams=count) for count in counts]
+    if not any(choice.tcp_streams for choice in expanded):
         raise ValueError(
             "--tcp-streams does not reach MPI, Gloo or other libraries: "
             "add mixcomm's --backend native or tcp"
         )
-    return entered
+    return expanded
 
 
-def with_codecs(choices: Sequence[Choice], codecs: Sequence[str]) -> list[Choice]:
-    """Enter each choice of mixcomm once more for each codec. "none" is the one already there."""
+def with_codecs(choices: Sequence[AdapterSpec], codecs: Sequence[str]) -> list[AdapterSpec]:
+    """List each choice of mixcomm once more for each codec. "none" is the one already there."""
     from mixcomm.compress._codecs import CODECS
 
     lossy = [codec for codec in dict.fromkeys(codecs) if codec != "none"]
@@ -107,49 +109,49 @@ def _default(dist: str, device: str) -> str:
 
 @contextmanager
 def started(
-    choices: Sequence[Choice], device: Device, placement: Placement
-) -> Iterator[tuple[list[Contender], list[str]]]:
-    """The contenders that can run, and a note on each that cannot. Collective."""
-    contenders, notes = [], []
+    choices: Sequence[AdapterSpec], device: Device, placement: Placement
+) -> Iterator[tuple[list[LibraryAdapter], list[str]]]:
+    """The adapters that can run, and a note on each that cannot. Collective."""
+    adapters, notes = [], []
     with ExitStack() as stack:
         for choice in choices:
             try:
-                contenders.append(stack.enter_context(closing(_start(choice, device, placement))))
+                adapters.append(stack.enter_context(closing(_start(choice, device, placement))))
             except UnsupportedError as reason:
                 notes.append(f"{choice.dist}/{choice.backend} is skipped: {reason}")
-        if not contenders:
+        if not adapters:
             raise ValueError(f"nothing can run: {'; '.join(notes)}")
-        yield contenders, notes
+        yield adapters, notes
 
 
-def _start(choice: Choice, device: Device, placement: Placement) -> Contender:
+def _start(choice: AdapterSpec, device: Device, placement: Placement) -> LibraryAdapter:
     # Each library is imported only when asked for.
     if choice.codec:
-        from mixcomm._tools.bench.contenders.compressed import Compressed
+        from mixcomm._tools.bench.adapters.compressed import CompressedAdapter
 
-        return Compressed(choice.codec, choice.backend, device, choice.tcp_streams)
+        return CompressedAdapter(choice.codec, choice.backend, device, choice.tcp_streams)
     if choice.dist == "mixcomm":
-        from mixcomm._tools.bench.contenders.runtime import Runtime
+        from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
 
-        return Runtime(choice.backend, device, tcp_streams=choice.tcp_streams)
+        return MixcommAdapter(choice.backend, device, tcp_streams=choice.tcp_streams)
     if choice.dist == "mpi4py":
-        from mixcomm._tools.bench.contenders.mpi import Mpi4py
+        from mixcomm._tools.bench.adapters.mpi import Mpi4pyAdapter
 
-        return Mpi4py(device, placement.size)
+        return Mpi4pyAdapter(device, placement.size)
     if choice.dist == "deepspeed":
-        from mixcomm._tools.bench.contenders.deep_speed import DeepSpeed
+        from mixcomm._tools.bench.adapters.deep_speed import DeepSpeedAdapter
 
-        return DeepSpeed(choice.backend, device, placement)
-    from mixcomm._tools.bench.contenders.pytorch import Torch
+        return DeepSpeedAdapter(choice.backend, device, placement)
+    from mixcomm._tools.bench.adapters.pytorch import TorchAdapter
 
-    return Torch(choice.backend, device, placement)
+    return TorchAdapter(choice.backend, device, placement)
 
 
 @contextmanager
-def closing(contender: Contender) -> Iterator[Contender]:
+def closing(adapter: LibraryAdapter) -> Iterator[LibraryAdapter]:
     try:
-        yield contender
+        yield adapter
     except BaseException:
-        contender.close(failed=True)
+        adapter.close(failed=True)
         raise
-    contender.close(failed=False)
+    adapter.close(failed=False)

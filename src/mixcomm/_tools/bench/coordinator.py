@@ -1,4 +1,4 @@
-"""The ranks' own traffic between measurements: lining up, and comparing notes."""
+"""The ranks' own traffic between measurements: barriers, and exchanging results."""
 
 import json
 import os
@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 
 from mixcomm import _core
-from mixcomm._tools.bench.arena import Slot
-from mixcomm._tools.bench.contenders.base import Contender
+from mixcomm._tools.bench.adapters.base import LibraryAdapter
+from mixcomm._tools.bench.buffer_pool import BufferSlot
 from mixcomm._tools.bench.devices import Device
 from mixcomm._tools.bench.dtypes import DTYPES
 from mixcomm._tools.bench.operations import OPERATIONS, Case
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 from mixcomm.communicator import Communicator
 from mixcomm.errors import CommError
 
 
-class Referee(ABC):
-    """A subclass makes `share` work before it calls this `__init__`."""
+class Coordinator(ABC):
+    """A subclass makes `all_gather_object` work before it calls this `__init__`."""
 
-    line_up: Call
+    barrier: BoundCall
 
     def __init__(self, rank: int, size: int, device: Device) -> None:
         self.rank, self.size = rank, size
-        self.places: list[dict[str, Any]] = self.share(
+        self.rank_info: list[dict[str, Any]] = self.all_gather_object(
             {
                 "host": socket.gethostname(),
                 "pid": os.getpid(),
@@ -37,73 +37,77 @@ class Referee(ABC):
             }
         )
         # Containers on one machine differ in name, but draw on the same memory and clock.
-        self.machines: list[str] = self.share(Path("/proc/sys/kernel/random/boot_id").read_text())
+        self.machines: list[str] = self.all_gather_object(
+            Path("/proc/sys/kernel/random/boot_id").read_text()
+        )
         cores = sorted(os.sched_getaffinity(0))
-        homes = self.share([self.machines[rank], cores])
-        neighbours = [other for other, home in enumerate(homes) if home == homes[rank]]
+        affinities = self.all_gather_object([self.machines[rank], cores])
+        neighbours = [
+            other for other, affinity in enumerate(affinities) if affinity == affinities[rank]
+        ]
         may_collide = 1 < len(neighbours) <= len(cores)
         self._own_core = cores[neighbours.index(rank)] if may_collide else None
 
-    def spread_out(self) -> None:
-        """Line up, with ranks that may share cores moved to one each, but not bound to it.
+    def spread_over_cores(self) -> None:
+        """A barrier, with ranks that may share cores moved to one each, but not bound to it.
 
         The kernel tends to wake a rank on the core of the one that woke it. If both then spin, as
         MPI does, each call takes a time slice, which would be charged to whoever is timed next.
         """
-        self.line_up()
+        self.barrier()
         if self._own_core is not None:
             cores = os.sched_getaffinity(0)
             os.sched_setaffinity(0, {self._own_core})
             os.sched_setaffinity(0, cores)
-        self.line_up()
+        self.barrier()
 
     @abstractmethod
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold."""
 
-    def slowest(self, times: list[float]) -> list[float]:
+    def max_over_ranks(self, times: list[float]) -> list[float]:
         """For each of `times`, the largest over the ranks."""
-        return [max(column) for column in zip(*self.share(times), strict=True)]
+        return [max(column) for column in zip(*self.all_gather_object(times), strict=True)]
 
-    def first_complaint(self, complaint: str | None) -> str | None:
+    def first_error(self, error: str | None) -> str | None:
         """The same answer on all ranks, so that they give something up together."""
-        return next(filter(None, self.share(complaint)), None)
+        return next(filter(None, self.all_gather_object(error)), None)
 
 
-class ControlReferee(Referee):
-    """Uses the control channel, so that no backend need be right. Ranks line up only roughly."""
+class ControlCoordinator(Coordinator):
+    """Uses the control channel, so that no backend need be right. Its barrier is loose."""
 
     def __init__(self, comm: Communicator, device: Device) -> None:
         self._comm = comm
-        self.line_up = lambda: self.share(None)
+        self.barrier = lambda: self.all_gather_object(None)
         super().__init__(comm.rank, comm.size, device)
 
-    def share(self, value: Any) -> list[Any]:
-        return share_over_control(self._comm, value)
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return all_gather_over_control(self._comm, value)
 
 
-def share_over_control(comm: Communicator, value: Any) -> list[Any]:
+def all_gather_over_control(comm: Communicator, value: Any) -> list[Any]:
     """Every rank's `value`, which JSON must be able to hold. It needs no backend."""
     return comm._engine.run_body(
         _core.Call("barrier"), "none", lambda: comm._control.all_gather(value)
     )
 
 
-class PlayerReferee(Referee):
-    """Borrows one contender's barrier and all_gather, and uses them for all contenders alike."""
+class AdapterCoordinator(Coordinator):
+    """Uses one adapter's barrier and all_gather for all adapters alike."""
 
-    def __init__(self, contender: Contender) -> None:
-        self._contender = contender
-        super().__init__(contender.rank, contender.size, contender.device)
-        self.line_up = contender.bind(self._case("barrier", 0), Slot(None, None))
+    def __init__(self, adapter: LibraryAdapter) -> None:
+        self._adapter = adapter
+        super().__init__(adapter.rank, adapter.size, adapter.device)
+        self.barrier = adapter.bind(self._case("barrier", 0), BufferSlot(None, None))
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         text = json.dumps(value).encode()
         header = np.array([len(text), zlib.crc32(text)], np.uint32)
-        headers = np.frombuffer(self._all_gather(header.tobytes()), np.uint32).reshape(-1, 2)
+        headers = np.frombuffer(self._all_gather_bytes(header.tobytes()), np.uint32).reshape(-1, 2)
         self._verify(bool((headers[self.rank] == header).all()))
         width = int(headers[:, 0].max())
-        texts = self._all_gather(text.ljust(width))
+        texts = self._all_gather_bytes(text.ljust(width))
         values = []
         for rank, (length, checksum) in enumerate(headers.tolist()):
             text = texts[rank * width : rank * width + length]
@@ -112,18 +116,18 @@ class PlayerReferee(Referee):
         return values
 
     def _verify(self, intact: bool) -> None:
-        # The contender is under test: it must not be able to hide its faults by garbling reports.
+        # The adapter is under test: it must not be able to hide its faults by garbling reports.
         if not intact:
             raise CommError(
-                f"all_gather of {self._contender.label} garbled the benchmark's own data",
+                f"all_gather of {self._adapter.label} garbled the benchmark's own data",
                 range(self.size),
             )
 
-    def _all_gather(self, data: bytes) -> bytes:
-        device = self._contender.device
-        slot = Slot(device.allocate(len(data)), device.allocate(len(data) * self.size))
+    def _all_gather_bytes(self, data: bytes) -> bytes:
+        device = self._adapter.device
+        slot = BufferSlot(device.allocate(len(data)), device.allocate(len(data) * self.size))
         device.write(slot.input, np.frombuffer(bytearray(data), np.uint8))
-        self._contender.bind(self._case("all_gather", len(data) * self.size), slot)()
+        self._adapter.bind(self._case("all_gather", len(data) * self.size), slot)()
         return device.read(slot.output).tobytes()
 
     def _case(self, name: str, size: int) -> Case:

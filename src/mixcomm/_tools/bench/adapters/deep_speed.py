@@ -14,18 +14,18 @@ import torch
 import torch.distributed
 
 from mixcomm._bootstrap.environment import Placement
-from mixcomm._tools.bench.contenders.pytorch import Torch
+from mixcomm._tools.bench.adapters.pytorch import TorchAdapter
 from mixcomm._tools.bench.devices import Device
 from mixcomm._tools.bench.operations import Case
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 
 # The `shm_vector_kernel_level` that each type's kernel needs: AVX2, or AVX-512.
 _KERNEL_LEVELS = {"float32": 1, "float16": 2, "bfloat16": 2}
 
 
-class DeepSpeed(Torch):
+class DeepSpeedAdapter(TorchAdapter):
     dist = "deepspeed"
-    referee_order = 3
+    coordinator_order = 3
 
     def __init__(self, backend: str, device: Device, placement: Placement) -> None:
         super().__init__(backend, device, placement)
@@ -41,13 +41,13 @@ class DeepSpeed(Torch):
         self._api = deepspeed.comm
         self.version = f"{deepspeed.__version__}, torch {self.version}"
 
-    def bind_collective(self, case: Case, input: Any, output: Any) -> Call:
+    def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         plain_sum = (case.operation.name, case.reduction) == ("all_reduce", "sum")
         if plain_sum and not case.async_op and case.dtype.name in self._in_shared_memory:
             return partial(self._api.inference_all_reduce, output)
         return super().bind_collective(case, input, output)
 
-    def awaited(self, start: Call) -> Call:
+    def awaited(self, start: BoundCall) -> BoundCall:
         def call() -> None:
             if (work := start()) is not None:  # Some of its calls block, whatever they are asked.
                 work.wait()
@@ -55,9 +55,9 @@ class DeepSpeed(Torch):
         return call
 
     def _start_on_cpu(self, deepspeed: Any, placement: Placement) -> None:
-        obstacle = _build_kernel(placement)
-        if _largest(obstacle is not None):
-            obstacle = obstacle or "could not be built on every rank"
+        problem = _build_kernel(placement)
+        if _largest(problem is not None):
+            problem = problem or "could not be built on every rank"
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             deepspeed.init_distributed(self.backend)
         else:
@@ -69,12 +69,12 @@ class DeepSpeed(Torch):
             fast = f"blocking all_reduce sums of {types} in DeepSpeed's shared memory"
             self.remark = f"{fast}, all other calls on {self.backend}"
         else:
-            why = obstacle or "needs AVX2"
+            why = problem or "needs AVX2"
             self.remark = f"all calls on {self.backend}: DeepSpeed's shared memory {why}"
 
 
 def _build_kernel(placement: Placement) -> str | None:
-    """Returns what stands in the way, if anything does."""
+    """Returns why it cannot be used, if it cannot."""
     if placement.size == 1 or placement.local_size != placement.size:
         return "needs several ranks on one host"
     try:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mixcomm._tools.doctor import excuses
-from mixcomm._tools.doctor.facts import Bursts, Facts, Place, Race, Series
+from mixcomm._tools.doctor import attribution
+from mixcomm._tools.doctor.facts import Bursts, CallSeries, Facts, RankInfo, VariantTimes
 from mixcomm._tools.doctor.stalls import find_stalls, first_failure
 from mixcomm._tracing.arrivals import Arrivals, compare_arrivals
 from mixcomm._tracing.trace import RankTrace, Trace
@@ -36,25 +36,25 @@ def examine(trace: Trace) -> Facts:
     if len(arrivals.calls):
         began, ended = arrivals.calls["entered"], arrivals.calls["entered"] + arrivals.transfer
         facts.span_us = max(int(ended.max() - began.min()), 1) / 1e3
-        in_messages = excuses.in_messages(arrivals, trace)
-        facts.notes += excuses.held_by_messages(arrivals, in_messages, trace, facts.span_us)
-        own_wait = arrivals.wait - excuses.in_collectives(arrivals, trace) - in_messages
+        in_messages = attribution.in_messages(arrivals, trace)
+        facts.notes += attribution.held_by_messages(arrivals, in_messages, trace, facts.span_us)
+        own_wait = arrivals.wait - attribution.in_collectives(arrivals, trace) - in_messages
         arrivals = replace(arrivals, wait=own_wait.clip(0))
         facts.series = [_series(each, trace) for each in _alike(arrivals, "backend", rough=True)]
-        facts.rivals = list(_rivals(arrivals, trace))
+        facts.rivals = list(_backend_comparisons(arrivals, trace))
         facts.bursts = _bursts(arrivals, trace)
     facts.notes += _notes(trace, facts)
     return facts
 
 
-def _place(rank: int, own: RankTrace) -> Place:
+def _place(rank: int, own: RankTrace) -> RankInfo:
     header = own.header
     try:
         host, cores = int(header["host_index"]), list(map(int, header["cores"]))
         threads = int(header["torch_threads"] or 1)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the header of rank {rank}'s trace is damaged: {error!r}") from None
-    return Place(rank, host, header["host"], str(host), cores, threads)
+    return RankInfo(rank, host, header["host"], str(host), cores, threads)
 
 
 def _notes(trace: Trace, facts: Facts) -> Iterator[str]:
@@ -83,9 +83,9 @@ def _alike(arrivals: Arrivals, *fields: str, rough: bool) -> Iterator[Arrivals]:
     return map(arrivals.select, np.split(order, np.flatnonzero(changes) + 1))
 
 
-def _series(arrivals: Arrivals, trace: Trace) -> Series:
+def _series(arrivals: Arrivals, trace: Trace) -> CallSeries:
     calls = arrivals.calls
-    return Series(
+    return CallSeries(
         trace.names["op"][calls["op"][0]],
         trace.names["backend"][calls["backend"][0]],
         int(np.median(calls["bytes"])),
@@ -95,7 +95,7 @@ def _series(arrivals: Arrivals, trace: Trace) -> Series:
     )
 
 
-def _rivals(arrivals: Arrivals, trace: Trace) -> Iterator[Race]:
+def _backend_comparisons(arrivals: Arrivals, trace: Trace) -> Iterator[VariantTimes]:
     """Where the program itself made the same call on several backends."""
     if len(np.unique(arrivals.calls["backend"])) == 1:
         return
@@ -107,7 +107,7 @@ def _rivals(arrivals: Arrivals, trace: Trace) -> Iterator[Race]:
             quartiles = {
                 s.backend: np.percentile(s.transfer_us, [25, 50, 75]).tolist() for s in each
             }
-            yield Race(costliest.op, costliest.bytes, costliest.backend, quartiles)
+            yield VariantTimes(costliest.op, costliest.bytes, costliest.backend, quartiles)
 
 
 def _bursts(arrivals: Arrivals, trace: Trace) -> Bursts | None:

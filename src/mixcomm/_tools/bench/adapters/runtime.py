@@ -7,22 +7,27 @@ from importlib.util import find_spec
 from typing import Any
 
 from mixcomm._startup import init
-from mixcomm._tools.bench.contenders.base import Contender, UnsupportedError, arguments, as_tensor
-from mixcomm._tools.bench.devices import Buffer, Device
+from mixcomm._tools.bench.adapters.base import (
+    LibraryAdapter,
+    UnsupportedError,
+    arguments,
+    as_tensor,
+)
+from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.operations import Case
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 from mixcomm._tools.bench.transports import Transport, backends_in_use, transport_of
 
 # Gloo's barrier lets ranks go as much as a millisecond apart.
-_REFEREE_ORDER = {"native": 0, "gloo": 2}
+_COORDINATOR_ORDER = {"native": 0, "gloo": 2}
 
 
-class Runtime(Contender):
+class MixcommAdapter(LibraryAdapter):
     """A communicator of its own with `backend` as its default, so that calls need not name it."""
 
     dist = "mixcomm"
-    refusals = (TypeError,)
+    unsupported_errors = (TypeError,)
 
     def __init__(
         self,
@@ -48,14 +53,14 @@ class Runtime(Contender):
         routes = comm.stats()["routes"].get(device.kind, {}) if backend == "auto" else {}
         self._used = backends_in_use(comm, backend, device.kind)
         barrier = routes["barrier"][0]["backend"] if routes else backend
-        self.referee_order = _REFEREE_ORDER.get(barrier, 1)
+        self.coordinator_order = _COORDINATOR_ORDER.get(barrier, 1)
         if self._used == ["native"] and device.kind == "cpu":
             self.scratch = 0.0  # Data streams through buffers of a fixed size.
 
     def transports(self) -> dict[str, Transport]:
         return {name: transport_of(self._comm, name) for name in self._used}
 
-    def wrap(self, buffer: Buffer, dtype: DType) -> Any:
+    def wrap(self, buffer: DeviceBytes, dtype: DType) -> Any:
         if self._has_torch:
             return as_tensor(buffer, dtype)
         if dtype.stored_as is None:
@@ -64,11 +69,11 @@ class Runtime(Contender):
             raise UnsupportedError(f"{dtype.name} needs torch or ml_dtypes")
         return buffer.view(getattr(import_module("ml_dtypes"), dtype.name))
 
-    def bind_collective(self, case: Case, input: Any, output: Any) -> Call:
+    def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         method = getattr(self._comm, case.operation.name)
         return partial(method, *arguments(case, input, output), **_keywords(case))
 
-    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> Call:
+    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> BoundCall:
         method: Any = self._comm.send if sending else self._comm.recv
         return partial(method, tensor, peer, **_keywords(case))
 

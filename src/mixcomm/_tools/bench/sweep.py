@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from mixcomm._tools.bench.dtypes import DType
-from mixcomm._tools.bench.operations import Case, Operation
+from mixcomm._tools.bench.operations import Case, OpSpec
 from mixcomm._tools.bench.sizes import Sizes
 
 
 @dataclass(frozen=True)
-class Plan:
-    operations: Sequence[Operation]
+class Sweep:
+    operations: Sequence[OpSpec]
     sizes: Sizes
     dtypes: Sequence[DType]
     reductions: Sequence[str] = ("sum",)

@@ -1,33 +1,33 @@
-"""The memory that calls work on. All contenders get the very same bytes."""
+"""The memory that calls work on. All adapters get the very same bytes."""
 
 from typing import NamedTuple
 
-from mixcomm._tools.bench.devices import Buffer, Device
+from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.operations import Case, Extent
 
 _ALIGNMENT = 256  # As from cudaMalloc, and a whole number of cache lines.
-# Calls take turns on slots, so that none finds its data in the cache from the call before. Together
+# Calls rotate through slots, so that none finds its data in the cache from the last call. Together
 # the slots should outgrow a last-level cache, but each has to be bound, which limits their number.
 _ROTATION_BYTES = 64 << 20
 _MAX_SLOTS = 256
 
 
-class Slot(NamedTuple):
+class BufferSlot(NamedTuple):
     """The buffers of one call. One that this rank has no use for is None."""
 
-    input: Buffer | None
-    output: Buffer | None
+    input: DeviceBytes | None
+    output: DeviceBytes | None
 
 
-class Arena:
+class BufferPool:
     """One allocation, kept from case to case so that its pages fault in only once."""
 
     def __init__(self, device: Device, rank: int) -> None:
         self._device = device
         self._rank = rank
-        self._memory: Buffer = device.allocate(0)
+        self._memory: DeviceBytes = device.allocate(0)
 
-    def lay_out(self, case: Case, room: int) -> list[Slot]:
+    def allocate_slots(self, case: Case, room: int) -> list[BufferSlot]:
         """Slots for `case`: as many as are useful within `room` bytes, and at least one."""
         operation = case.operation
         output_at = 0 if case.in_place else _aligned(case.bytes_of(operation.input))
@@ -39,7 +39,7 @@ class Arena:
             self._memory = self._device.allocate(0)  # Never hold the old and the new together.
             self._memory = self._device.allocate(count * stride)
 
-        def carve(start: int, extent: Extent) -> Buffer:
+        def view(start: int, extent: Extent) -> DeviceBytes:
             size = case.bytes_of(extent)
             if case.in_place and extent == "part":
                 start += self._rank * size
@@ -48,9 +48,9 @@ class Arena:
         sends = operation.moves_data and operation.senders(self._rank, case.root)
         receives = operation.moves_data and operation.receivers(self._rank, case.root)
         return [
-            Slot(
-                carve(index * stride, operation.input) if sends else None,
-                carve(index * stride + output_at, operation.output) if receives else None,
+            BufferSlot(
+                view(index * stride, operation.input) if sends else None,
+                view(index * stride + output_at, operation.output) if receives else None,
             )
             for index in range(count)
         ]

@@ -4,19 +4,19 @@ from functools import partial
 from typing import Any
 
 from mixcomm._bootstrap.mpi import abort_at_exit
-from mixcomm._tools.bench.contenders.base import Contender, UnsupportedError
-from mixcomm._tools.bench.devices import Buffer, Device
+from mixcomm._tools.bench.adapters.base import LibraryAdapter, UnsupportedError
+from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.operations import Case
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 
 _MAX_COUNT_BEFORE_MPI_4 = 2**31 - 1
 _OPTIONAL_TYPES = {"float16": "FLOAT16_T", "bfloat16": "BFLOAT16_T"}
 
 
-class Mpi4py(Contender):
+class Mpi4pyAdapter(LibraryAdapter):
     dist = "mpi4py"
-    referee_order = 1
+    coordinator_order = 1
     arrays = "NumPy arrays"
 
     def __init__(self, device: Device, ranks: int) -> None:
@@ -38,14 +38,14 @@ class Mpi4py(Contender):
                 "for --dist mpi4py, start the job with mpirun or with -np"
             )
         super().__init__("mpi", device, comm.rank, comm.size)
-        self.refusals = (MPI.Exception, NotImplementedError)
+        self.unsupported_errors = (MPI.Exception, NotImplementedError)
         vendor, release = MPI.get_vendor()
         self.version = f"{mpi4py.__version__}, {vendor} {'.'.join(map(str, release))}"
 
-    def wrap(self, buffer: Buffer, dtype: DType) -> Any:
+    def wrap(self, buffer: DeviceBytes, dtype: DType) -> Any:
         return buffer.view(dtype.storage)
 
-    def size_complaint(self, case: Case, /) -> str | None:
+    def why_unsupported(self, case: Case, /) -> str | None:
         if self._mpi.VERSION < 4 and case.elements > _MAX_COUNT_BEFORE_MPI_4:
             return "before MPI 4, a count must be below 2^31"
         return None
@@ -53,10 +53,10 @@ class Mpi4py(Contender):
     def needs_copy(self, case: Case) -> bool:
         return super().needs_copy(case) and not case.operation.reduces
 
-    def awaited(self, start: Call) -> Call:
+    def awaited(self, start: BoundCall) -> BoundCall:
         return lambda: start().Wait()
 
-    def bind_collective(self, case: Case, input: Any, output: Any) -> Call:
+    def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         operation = case.operation
         send, receive = self._describe(case, input), self._describe(case, output)
         if not operation.moves_data:
@@ -75,7 +75,7 @@ class Mpi4py(Contender):
         root = [case.root] if operation.rooted else []
         return partial(self._method(case, operation.mpi), *buffers, *reduction, *root)
 
-    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> Call:
+    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> BoundCall:
         method = self._method(case, "Send" if sending else "Recv")
         return partial(method, self._describe(case, tensor), peer, 0)
 

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any, ClassVar
 
-from mixcomm._tools.bench.arena import Slot
-from mixcomm._tools.bench.devices import Buffer, Device
+from mixcomm._tools.bench.buffer_pool import BufferSlot
+from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.operations import Case
 from mixcomm._tools.bench.results import label
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 from mixcomm._tools.bench.transports import Transport
 
 
@@ -17,14 +17,14 @@ class UnsupportedError(Exception):
     """A library cannot do this. The message is the reason, for the user."""
 
 
-class Contender(ABC):
+class LibraryAdapter(ABC):
     """One library on one backend. Creating and closing one are collective."""
 
     dist: ClassVar[str]
-    # The lowest referees. The closer together a barrier lets the ranks go, the truer the samples.
-    referee_order: int
-    # The exceptions with which the library turns down a dtype, a reduction or an operation.
-    refusals: tuple[type[Exception], ...]
+    # The lowest coordinates. The tighter its barrier, the more accurate the samples.
+    coordinator_order: int
+    # The exceptions with which the library rejects a dtype, a reduction or an operation.
+    unsupported_errors: tuple[type[Exception], ...]
     # What it may allocate during a call, as a multiple of the call's buffers. MPI and Gloo make up
     # to two copies in their reductions.
     scratch = 2.0
@@ -46,32 +46,32 @@ class Contender(ABC):
         return {}
 
     @abstractmethod
-    def wrap(self, buffer: Buffer, dtype: DType) -> Any:
+    def wrap(self, buffer: DeviceBytes, dtype: DType) -> Any:
         """`buffer` as the library takes it, sharing its memory."""
 
     @abstractmethod
-    def bind_collective(self, case: Case, input: Any, output: Any) -> Call:
+    def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         """The library's call with its arguments. With `case.async_op` it returns a handle."""
 
     @abstractmethod
-    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> Call:
+    def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> BoundCall:
         """The same for a send or a receive."""
 
     @abstractmethod
     def close(self, *, failed: bool) -> None:
         """Where this rank has `failed`, its peers may be anywhere: do not wait for them."""
 
-    def size_complaint(self, _case: Case, /) -> str | None:
+    def why_unsupported(self, _case: Case, /) -> str | None:
         return None
 
     def needs_copy(self, case: Case) -> bool:
         """Whether the library lacks the out-of-place form, so that its user would copy first."""
         return case.operation.in_place and not case.in_place
 
-    def awaited(self, start: Call) -> Call:
+    def awaited(self, start: BoundCall) -> BoundCall:
         return lambda: start().wait()
 
-    def bind(self, case: Case, slot: Slot) -> Call:
+    def bind(self, case: Case, slot: BufferSlot) -> BoundCall:
         """One whole call, with all that can be done ahead of it done."""
         input, output = (None if each is None else self.wrap(each, case.dtype) for each in slot)
         if case.operation.name != "pt2pt":
@@ -86,14 +86,14 @@ class Contender(ABC):
         if case.async_op:
             call = self.awaited(call)
         if input is not None and output is not None and self.needs_copy(case):
-            return partial(_in_turn, self.device.bind_copy(slot.output, slot.input), call)
+            return partial(_call_both, self.device.bind_copy(slot.output, slot.input), call)
         return call
 
-    def try_out(self, case: Case, slot: Slot) -> None:
-        """Make one call. Raises UnsupportedError where the library turns it down."""
+    def try_call(self, case: Case, slot: BufferSlot) -> None:
+        """Make one call. Raises UnsupportedError where the library rejects it."""
         try:
             self.bind(case, slot)()
-        except self.refusals as error:
+        except self.unsupported_errors as error:
             raise UnsupportedError(str(error).partition("\n")[0] or repr(error)) from error
 
 
@@ -104,13 +104,13 @@ def arguments(case: Case, input: Any, output: Any) -> list[Any]:
     return (tensors if operation.moves_data else []) + [case.root] * operation.rooted
 
 
-def as_tensor(buffer: Buffer, dtype: DType) -> Any:
+def as_tensor(buffer: DeviceBytes, dtype: DType) -> Any:
     import torch
 
     tensor, torch_dtype = torch.as_tensor(buffer), getattr(torch, dtype.name)
     return tensor.view(torch_dtype) if len(tensor) else tensor.new_empty(0, dtype=torch_dtype)
 
 
-def _in_turn(first: Call, second: Call) -> None:
+def _call_both(first: BoundCall, second: BoundCall) -> None:
     first()
     second()

@@ -1,4 +1,4 @@
-"""Time for which a late rank is not to blame, since an earlier call held it up."""
+"""Blame attribution: the part of a rank's lateness that an earlier call caused."""
 
 from collections.abc import Iterator
 

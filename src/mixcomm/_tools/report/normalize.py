@@ -1,12 +1,12 @@
-"""Puts every tool's names, sizes and bandwidths on one footing: that of `mixcomm._bandwidth`."""
+"""Converts every tool's names, sizes and bandwidths to the definitions of `mixcomm._bandwidth`."""
 
 import re
 
 from mixcomm import _bandwidth as bandwidth
 from mixcomm._tools.bench.dtypes import DTYPES
 from mixcomm._tools.bench.operations import OPERATIONS
-from mixcomm._tools.report.model import LARGEST, Row, Run
-from mixcomm._tools.report.words import count
+from mixcomm._tools.report.model import LARGEST, BenchmarkRun, Row
+from mixcomm._tools.report.text import count
 
 OPS = (*OPERATIONS, "exchange")
 _OP_NAMES = {op.replace("_", ""): op for op in OPS} | {
@@ -37,7 +37,7 @@ def find_op(name: str) -> str | None:
     return _OP_NAMES.get(re.sub("[^a-z0-9]", "", name.lower().partition("_perf")[0]))
 
 
-def settle(run: Run, op: str | None, ranks: int | None) -> None:
+def normalize(run: BenchmarkRun, op: str | None, ranks: int | None) -> None:
     """Fill in what the run does not say from `op` and `ranks`, then derive what follows."""
     said_ops = {row.op for row in run.rows} - {None}
     said_ranks = {row.ranks for row in run.rows if row.ranks}
@@ -53,14 +53,14 @@ def settle(run: Run, op: str | None, ranks: int | None) -> None:
                 row.bytes = row.listed_bytes
             elif row.ranks and row.listed_bytes * row.ranks < LARGEST:
                 row.bytes = row.listed_bytes * row.ranks
-    at_odds = run.tool == "nccl-tests" and any(map(_bus_factor_disagrees, run.rows))
-    if at_odds:
+    inconsistent = run.tool == "nccl-tests" and any(map(_bus_factor_disagrees, run.rows))
+    if inconsistent:
         run.notes.append(
             "The log's busbw does not fit the operation and the rank count, and is kept as printed."
             " Check --op and --ranks, and that the list of devices is whole."
         )
     for row in run.rows:
-        _derive_bandwidths(row, keep_bus=at_odds)
+        _derive_bandwidths(row, keep_bus=inconsistent)
 
 
 def bus_factor(op: str | None, ranks: int | None) -> float | None:

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from mixcomm._tools.bench.contenders.base import as_tensor
+from mixcomm._tools.bench.adapters.base import as_tensor
 from mixcomm._tools.bench.devices import Device
 from mixcomm._tools.bench.dtypes import DTYPES
-from mixcomm._tools.bench.timing import Call
+from mixcomm._tools.bench.timing import BoundCall
 from mixcomm.communicator import Communicator
 
 LARGEST_BYTES = 16 << 20
 
 _FIRST_BYTES = 16 << 10
 _LONG_US = 50_000  # A call this long outlasts a link's burst allowance, and a time slice.
-# Short calls are repeated to fill a turn. In a brief one, the cold first call weighs too much for
-# a prediction, but not for telling which way is faster.
-_TURN_US, _BRIEF_TURN_US = 30_000, 6_000
+# Short calls are repeated to fill a round. In a brief one, the cold first call weighs too much for
+# a prediction, but not for telling which variant is faster.
+_ROUND_US, _BRIEF_ROUND_US = 30_000, 6_000
 _ROUNDS = 5
-_SETTLED = 1.05  # A way whose times agree this well needs no more rounds.
+_SETTLED = 1.05  # A variant whose times agree this well needs no more rounds.
 _NEEDS_NO_WARM_UP_US = 400_000
 
 
-class Stopwatch:
+class ProbeTimer:
     """Its methods are collective. `comm` carries their own traffic, in host memory."""
 
     def __init__(self, comm: Communicator, device: Device, seconds: float) -> None:
@@ -38,35 +38,35 @@ class Stopwatch:
         return self.seconds_left() > 0
 
     def seconds_left(self) -> float:
-        return -self.slowest(time.monotonic() - self._deadline)
+        return -self.max_over_ranks(time.monotonic() - self._deadline)
 
-    def slowest(self, value: float) -> float:
+    def max_over_ranks(self, value: float) -> float:
         values = np.array([value], float)
         self.comm.all_reduce(values, op="max")
         return float(values[0])
 
-    def time_us(self, call: Call, repeats: int = 1) -> float:
+    def time_us(self, call: BoundCall, repeats: int = 1) -> float:
         elapsed = self.device.timer.back_to_back([call] * repeats, self.comm.barrier)
-        return self.slowest(elapsed) / repeats
+        return self.max_over_ranks(elapsed) / repeats
 
-    def race(
-        self, ways: Mapping[str, Call], *, brief: bool, rounds: int = _ROUNDS
+    def time_variants(
+        self, variants: Mapping[str, BoundCall], *, brief: bool, rounds: int = _ROUNDS
     ) -> dict[str, list[float]]:
-        """Each way's time in each round. Those that time does not allow for are left out."""
-        times: dict[str, list[float]] = {name: [] for name in ways}
-        repeats = dict.fromkeys(ways, 1)
-        turn_us = _BRIEF_TURN_US if brief else _TURN_US
-        for turn in range(rounds + 1):
-            for name, call in ways.items():
+        """Each variant's time in each round. Those that time does not allow for are left out."""
+        times: dict[str, list[float]] = {name: [] for name in variants}
+        repeats = dict.fromkeys(variants, 1)
+        round_us = _BRIEF_ROUND_US if brief else _ROUND_US
+        for round_index in range(rounds + 1):
+            for name, call in variants.items():
                 if len(own := times[name]) > 2 and max(own) < _SETTLED * min(own):
                     continue
                 if self.seconds_left() <= 0:
                     return {name: each for name, each in times.items() if each}
                 took = self.time_us(call, repeats[name])
-                if turn == 0 and took < turn_us:  # The first call may have had to connect.
+                if round_index == 0 and took < round_us:  # The first call may have had to connect.
                     took = self.time_us(call)
-                repeats[name] = math.ceil(turn_us / took)
-                if turn > 0 or took > _NEEDS_NO_WARM_UP_US:
+                repeats[name] = math.ceil(round_us / took)
+                if round_index > 0 or took > _NEEDS_NO_WARM_UP_US:
                     times[name].append(took)
         return times
 

@@ -1,9 +1,9 @@
-"""Text for people, and the one gate through which a file's text reaches them."""
+"""Text for people, and `plain`, through which all text from a file must pass."""
 
 import math
 from collections.abc import Sequence
 
-from mixcomm._tools.report.model import Finding, Network, Run
+from mixcomm._tools.report.model import BenchmarkRun, Network, ReportFinding
 
 
 def plain(text: str, limit: int = 200) -> str:
@@ -38,7 +38,7 @@ def some(items: Sequence[object], most: int = 6) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
-def describe_run(run: Run) -> str:
+def describe_run(run: BenchmarkRun) -> str:
     """Such as "nccl-tests, 16 ranks on 2 hosts, A100, 56 results"."""
     ranks = sorted({row.ranks for row in run.rows if row.ranks})
     place = f"{some(ranks)} rank{'s' * (ranks != [1])}" if ranks else "ranks not stated"
@@ -61,7 +61,7 @@ def describe_network(network: Network) -> str:
     return ": ".join(filter(None, (f"NCCL {network.version or ''}".strip(), known)))
 
 
-def describe_evidence(finding: Finding) -> str:
+def describe_evidence(finding: ReportFinding) -> str:
     facts = {"ranks": some(finding.ranks, 16) or None} | finding.evidence
     return "; ".join(
         f"{name.replace('_', ' ')} {f'{value:.5g}' if isinstance(value, float) else value}"

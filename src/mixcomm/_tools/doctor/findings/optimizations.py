@@ -13,27 +13,32 @@ _SHARE_OF_RUN = 0.05
 
 
 def wrong_backend(facts: Facts) -> Iterator[Finding]:
-    wins = [
-        (race, way)
-        for race in facts.rivals
-        if race.wins(way := min(race.times_us, key=race.time_us), _BACKEND_GAIN)
+    faster = [
+        (timings, variant)
+        for timings in facts.rivals
+        if timings.is_faster(variant := min(timings.times_us, key=timings.time_us), _BACKEND_GAIN)
     ]
-    if not wins:
+    if not faster:
         return
-    race, way = max(wins, key=lambda win: win[0].gain(win[1]))
+    timings, variant = max(faster, key=lambda pair: pair[0].gain(pair[1]))
     gains = "; ".join(
         f"{each.op} of {format_size(each.bytes)} is {each.gain(name):.1f}x as fast on {name} "
         f"as on {each.current}"
-        for each, name in wins[:3]
+        for each, name in faster[:3]
     )
     advice = "Run `mixcomm tune` under the job's launcher, and set MIXCOMM_TUNING as it says"
-    if [name for _, name in wins] == [way] * len(facts.rivals):
-        advice = f"Set MIXCOMM_BACKEND={way}, or run `mixcomm tune` to choose by call and size"
+    if [name for _, name in faster] == [variant] * len(facts.rivals):
+        advice = f"Set MIXCOMM_BACKEND={variant}, or run `mixcomm tune` to choose by call and size"
     yield Finding(
         "wrong-backend",
         [],
         f"Another backend is faster: {gains}.",
-        {"op": race.op, "backend": race.current, "faster_backend": way, **prediction(race, way)},
+        {
+            "op": timings.op,
+            "backend": timings.current,
+            "faster_backend": variant,
+            **prediction(timings, variant),
+        },
         f"{advice}.",
     )
 
@@ -42,10 +47,12 @@ def compression(facts: Facts) -> Iterator[Finding]:
     if not facts.codecs:
         return
     longest = facts.codecs[-1]
-    gains = {way: longest.gain(way) for way in longest.times_us if way != longest.current}
+    gains = {
+        variant: longest.gain(variant) for variant in longest.times_us if variant != longest.current
+    }
     evidence: Evidence = {f"gain_{codec}": gain for codec, gain in gains.items()}
     size = format_size(longest.bytes)
-    if not (paying := [codec for codec in gains if longest.wins(codec, _CODEC_GAIN)]):
+    if not (paying := [codec for codec in gains if longest.is_faster(codec, _CODEC_GAIN)]):
         codec = max(gains, key=gains.__getitem__)
         yield Finding(
             "compression-loses",
@@ -61,10 +68,10 @@ def compression(facts: Facts) -> Iterator[Finding]:
     enough = _NEARLY_THE_BEST * max(gains[codec] for codec in paying)
     codec = next(codec for codec in paying if gains[codec] >= enough)
     start = longest.bytes
-    for race in reversed(facts.codecs):
-        if codec not in race.times_us or not race.wins(codec, _CODEC_GAIN):
+    for timings in reversed(facts.codecs):
+        if codec not in timings.times_us or not timings.is_faster(codec, _CODEC_GAIN):
             break
-        start = race.bytes
+        start = timings.bytes
     milder = ", ".join(f"{name} {gains[name]:.1f}x" for name in paying[: paying.index(codec)])
     yield Finding(
         "compression-pays",
@@ -79,14 +86,14 @@ def compression(facts: Facts) -> Iterator[Finding]:
 
 def small_messages(facts: Facts) -> Iterator[Finding]:
     advice = "Pass small tensors that are ready together to one comm.all_reduce_many([...])."
-    if (race := facts.fusion) and race.wins("fused", _FUSION_GAIN):
+    if (timings := facts.fusion) and timings.is_faster("fused", _FUSION_GAIN):
         yield Finding(
             "small-messages",
             [],
-            f"Small calls are costly here: {format_size(race.bytes)} in small tensors takes "
-            f"{duration(race.time_us(race.current))} one by one, and "
-            f"{duration(race.time_us('fused'))} fused.",
-            prediction(race, "fused"),
+            f"Small calls are costly here: {format_size(timings.bytes)} in small tensors takes "
+            f"{duration(timings.time_us(timings.current))} one by one, and "
+            f"{duration(timings.time_us('fused'))} fused.",
+            prediction(timings, "fused"),
             advice,
         )
     if (bursts := facts.bursts) and bursts.time_us >= _FUSION_GAIN * bursts.fused_us:
