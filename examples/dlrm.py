@@ -13,7 +13,7 @@ import trainer
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from trainer import Group, Job, all_to_all, positive, share
+from trainer import Job, OptionalGroup, all_to_all, local_part, positive
 
 NUMBERS = 13
 """The numeric features of a sample, beside one category for each table."""
@@ -40,14 +40,14 @@ class Clicks:
 class ShardedEmbeddings(nn.Module):
     """Rank r holds the r-th part of the tables, end to end in one Embedding."""
 
-    def __init__(self, tables: int, rows: int, width: int, group: Group) -> None:
+    def __init__(self, tables: int, rows: int, width: int, group: OptionalGroup) -> None:
         super().__init__()
         self.group, ranks = group, dist.get_world_size(group)
         if tables < ranks:
             raise SystemExit(f"--tables {tables} leaves some of the {ranks} ranks without one")
         self.tables_by_rank = [len(part) for part in torch.arange(tables).tensor_split(ranks)]
         # A seed for each table, so that its first weights do not depend on who holds it.
-        seeds = share(torch.randint(2**31, (tables,)), group).tolist()
+        seeds = local_part(torch.randint(2**31, (tables,)), group).tolist()
         generators = (torch.Generator().manual_seed(seed) for seed in seeds)
         weights = torch.cat([torch.randn(rows, width, generator=each) for each in generators])
         self.rows = nn.Embedding.from_pretrained(weights / width, freeze=False, sparse=True)
@@ -56,7 +56,7 @@ class ShardedEmbeddings(nn.Module):
 
     def forward(self, categories: Tensor) -> Tensor:
         """From [table, everyone's sample] to [this rank's sample, table, feature]."""
-        found = self.rows(share(categories, self.group).T + self.offsets)
+        found = self.rows(local_part(categories, self.group).T + self.offsets)
         samples = [len(part) for part in found.tensor_split(len(self.tables_by_rank))]
         mine = samples[dist.get_rank(self.group)]
         sent = [count * len(self.offsets) for count in samples]
@@ -86,7 +86,7 @@ class Predictor(nn.Module):
         return self.top(torch.cat([encoded, products], 1)).squeeze(1)
 
 
-def prepare(args: argparse.Namespace, group: Group = None) -> Job:
+def prepare(args: argparse.Namespace, group: OptionalGroup = None) -> Job:
     torch.sparse.check_sparse_tensor_invariants.disable()  # The default; unsaid, Adagrad warns.
     torch.manual_seed(args.seed)
     clicks, total_batch = Clicks(args), args.batch * dist.get_world_size(group)
@@ -96,8 +96,8 @@ def prepare(args: argparse.Namespace, group: Group = None) -> Job:
     parallel = DistributedDataParallel(predictor, process_group=group, gradient_as_bucket_view=True)
 
     def loss(predict: nn.Module, numbers: Tensor, categories: Tensor, clicked: Tensor) -> Tensor:
-        logits = predict(share(numbers, group), embeddings(categories))
-        return functional.binary_cross_entropy_with_logits(logits, share(clicked, group))
+        logits = predict(local_part(numbers, group), embeddings(categories))
+        return functional.binary_cross_entropy_with_logits(logits, local_part(clicked, group))
 
     tables = {"params": embeddings.parameters(), "lr": args.table_lr}
     return Job(

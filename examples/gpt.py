@@ -11,7 +11,7 @@ import trainer
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from trainer import Group, Job, positive, share
+from trainer import Job, OptionalGroup, local_part, positive
 
 from mixcomm.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from mixcomm.torch import communicator, register_compression
@@ -31,7 +31,7 @@ def read_text(path: Path | None) -> bytes:
 class Text:
     """Windows of `context` bytes and the one after. The last tenth is kept for validation."""
 
-    def __init__(self, args: argparse.Namespace, group: Group = None) -> None:
+    def __init__(self, args: argparse.Namespace, group: OptionalGroup = None) -> None:
         text, length = read_text(args.text), args.context + 1
         if len(text) < 10 * length:
             raise SystemExit(f"the text has {len(text)} bytes, and needs at least {10 * length}")
@@ -39,14 +39,14 @@ class Text:
         parts = tokens.tensor_split([len(text) - len(text) // 10])
         self.training, held_out = (part.unfold(0, length, 1) for part in parts)
         spread = torch.arange(VALIDATION_WINDOWS) * len(held_out) // VALIDATION_WINDOWS
-        self.validation = held_out[share(spread, group)].long()
+        self.validation = held_out[local_part(spread, group)].long()
         self.random = torch.Generator().manual_seed(args.seed)
         self.total_batch = args.batch * dist.get_world_size(group)
         self.group = group
 
     def next_batch(self) -> Tensor:
         starts = torch.randint(len(self.training), (self.total_batch,), generator=self.random)
-        return self.training[share(starts, self.group)].long()
+        return self.training[local_part(starts, self.group)].long()
 
 
 def feed_forward(width: int) -> nn.Module:
@@ -93,11 +93,11 @@ class GPT(nn.Module):
 
 
 def averaging_optimizer(
-    args: argparse.Namespace, model: nn.Module, group: Group
+    args: argparse.Namespace, model: nn.Module, group: OptionalGroup
 ) -> torch.optim.Optimizer:
     """These take the place of DDP."""
     warm_up = max(1, args.steps * args.warm_up // 100)
-    # After the warm-up, 0/1 Adam's ranks meet at every step, then every second, then every fourth.
+    # After the warm-up, 0/1 Adam's ranks sync at every step, then every second, then every fourth.
     thinning = {
         "var_freeze_step": warm_up,
         "var_update_scaler": max(1, warm_up // 4),
@@ -113,7 +113,7 @@ def averaging_optimizer(
     return kind(model.parameters(), args.lr, comm, weight_decay=0.01, **schedule)
 
 
-def prepare(args: argparse.Namespace, group: Group = None) -> Job:
+def prepare(args: argparse.Namespace, group: OptionalGroup = None) -> Job:
     if args.compress and args.optimizer != "adam":
         raise SystemExit(f"--compress is for DDP, which --optimizer {args.optimizer} does without")
     torch.manual_seed(args.seed)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from trainer import Group, Job, all_to_all, positive
+from trainer import Job, OptionalGroup, all_to_all, positive
 
 
 class Mixture(nn.Module):
@@ -21,24 +21,24 @@ class Mixture(nn.Module):
     imbalance: Tensor
     """A loss that is 1 if the last batch was spread evenly over the experts."""
 
-    def __init__(self, width: int, experts: int, group: Group) -> None:
+    def __init__(self, width: int, experts: int, group: OptionalGroup) -> None:
         super().__init__()
         self.group, self.ranks = group, dist.get_world_size(group)
         if experts % self.ranks:
             raise SystemExit(f"--experts {experts} is not a multiple of the {self.ranks} ranks")
         self.router = nn.Linear(width, experts, bias=False)
         # All are made, so that the first weights do not depend on the number of ranks.
-        everyones = [gpt.feed_forward(width) for _ in range(experts)]
-        mine = trainer.share(torch.arange(experts), group)
-        self.experts = nn.ModuleList(everyones[index] for index in mine)
+        all_experts = [gpt.feed_forward(width) for _ in range(experts)]
+        mine = trainer.local_part(torch.arange(experts), group)
+        self.experts = nn.ModuleList(all_experts[index] for index in mine)
         trainer.average_gradients_of_shard(self.experts, group)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        odds = self.router(tokens).softmax(-1)
-        weight, choice = odds.max(-1)
+        probabilities = self.router(tokens).softmax(-1)
+        weight, choice = probabilities.max(-1)
         counts = choice.bincount(minlength=self.router.out_features)
-        self.imbalance = len(counts) * (counts / len(tokens) * odds.mean(0)).sum()
+        self.imbalance = len(counts) * (counts / len(tokens) * probabilities.mean(0)).sum()
 
         # Both are indexed by the other rank, and then by an expert of the receiver.
         sending = counts.view(self.ranks, -1)
@@ -48,19 +48,19 @@ class Mixture(nn.Module):
 
         order = choice.argsort(stable=True)
         arrived = all_to_all(tokens.index_select(0, order), sent, received, self.group)
-        answers = all_to_all(self.consult(arrived, receiving), received, sent, self.group)
-        return (weight[:, None] * answers.index_select(0, order.argsort())).view_as(x)
+        outputs = all_to_all(self.run_experts(arrived, receiving), received, sent, self.group)
+        return (weight[:, None] * outputs.index_select(0, order.argsort())).view_as(x)
 
-    def consult(self, tokens: Tensor, counts: Tensor) -> Tensor:
+    def run_experts(self, tokens: Tensor, counts: Tensor) -> Tensor:
         """Run each expert once, on its `counts[rank, expert]` tokens from every rank."""
         parts, stride = list(tokens.split(counts.flatten().tolist())), len(self.experts)
         for index, expert in enumerate(self.experts):
-            answers = expert(torch.cat(parts[index::stride]))
-            parts[index::stride] = answers.split(counts[:, index].tolist())
+            outputs = expert(torch.cat(parts[index::stride]))
+            parts[index::stride] = outputs.split(counts[:, index].tolist())
         return torch.cat(parts)
 
 
-def prepare(args: argparse.Namespace, group: Group = None) -> Job:
+def prepare(args: argparse.Namespace, group: OptionalGroup = None) -> Job:
     def new_mlp(layer: int) -> nn.Module:
         if layer % 2 == (args.layers - 1) % 2:
             return Mixture(args.width, args.experts, group)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import mixcomm.torch  # noqa: F401  (registers the backend "mixcomm")
 
-Group = dist.ProcessGroup | None
+OptionalGroup = dist.ProcessGroup | None
 """The ranks that train together. None is all of them."""
 
 
@@ -27,7 +27,7 @@ class Job:
     """The loss on this rank's share of a new batch."""
     validation_loss: Callable[[], Tensor]
     """The loss on this rank's share of data that is never trained on."""
-    group: Group = None
+    group: OptionalGroup = None
 
     def step(self) -> float:
         self.optimizer.zero_grad()
@@ -56,7 +56,7 @@ class History:
 
 def train(job: Job, steps: int, report_every: int) -> History:
     history = History(validation={0: job.validate()})
-    say(f"step     0  validation {history.validation[0]:.4f}")
+    log_on_rank_0(f"step     0  validation {history.validation[0]:.4f}")
     for done in range(0, steps, report_every):
         count, start = min(report_every, steps - done), time.perf_counter()
         total = sum(job.step() for _ in range(count))
@@ -64,7 +64,7 @@ def train(job: Job, steps: int, report_every: int) -> History:
         step = done + count
         history.training[step] = job.mean_over_ranks(total / count)
         history.validation[step] = job.validate()
-        say(
+        log_on_rank_0(
             f"step {step:5}  validation {history.validation[step]:.4f}  "
             f"training {history.training[step]:.4f}  {milliseconds:.1f} ms a step"
         )
@@ -101,7 +101,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def share(batch: Tensor, group: Group) -> Tensor:
+def local_part(batch: Tensor, group: OptionalGroup) -> Tensor:
     """This rank's rows of a batch that all ranks drew alike."""
     return batch.tensor_split(dist.get_world_size(group))[dist.get_rank(group)]
 
@@ -110,27 +110,29 @@ class AllToAll(torch.autograd.Function):
     """Sends `sent[r]` rows to rank r and gets `received[r]` from it. Gradients go back that way."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
-        ctx.way_back = received, sent, group
+    def forward(
+        ctx: Any, x: Tensor, sent: list[int], received: list[int], group: OptionalGroup
+    ) -> Tensor:
+        ctx.backward_args = received, sent, group
         out = x.new_empty(sum(received), *x.shape[1:])
         dist.all_to_all_single(out, x.contiguous(), received, sent, group)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_to_all(gradient, *ctx.way_back), None, None, None
+        return all_to_all(gradient, *ctx.backward_args), None, None, None
 
 
 all_to_all = AllToAll.apply
 
 
-def average_gradients_of_shard(shard: nn.Module, group: Group) -> None:
+def average_gradients_of_shard(shard: nn.Module, group: OptionalGroup) -> None:
     """A shard's gradients add up over all ranks' losses. Make them the mean, as DDP's are."""
     ranks = dist.get_world_size(group)
     for parameter in shard.parameters():
         parameter.register_hook(lambda gradient: gradient / ranks)
 
 
-def say(line: str) -> None:
+def log_on_rank_0(line: str) -> None:
     if dist.get_rank() == 0:
         print(line, flush=True)
