@@ -29,7 +29,7 @@ size_t offset_of(size_t index, Deal deal) {
   return index % deal.parts * deal.stride + index / deal.parts * Codec::kBytes;
 }
 
-// Encodes block `index`, whose vectors are `source(v)`, with the errors that it is owed.
+// Encodes block `index`, whose vectors are `source(v)`, plus its errors.
 template <class Isa, class Codec, class Source>
 [[gnu::always_inline]] inline void emit(const Source& source, size_t index, size_t valid,
                                         Feedback feedback, std::byte* block) {
@@ -40,9 +40,9 @@ template <class Isa, class Codec, class Source>
     values[v] = source(v);
     if constexpr (Codec::kFeedback) {
       prefetch_beyond(errors, v * kVectorBytes);
-      const auto owed = read<Floats>(errors, v);
-      Isa::store_past_cache(feedback.backup + index * kCodecBlock + v * kLanes, owed);
-      values[v] += owed;
+      const auto residual = read<Floats>(errors, v);
+      Isa::store_past_cache(feedback.backup + index * kCodecBlock + v * kLanes, residual);
+      values[v] += residual;
     }
   }
   fill_from(values, valid, 0);

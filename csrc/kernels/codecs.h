@@ -17,7 +17,7 @@ struct Deal {
   size_t stride;  // bytes from one payload to the next
 };
 
-// What rounding has kept back so far, padded with zeros to whole blocks. Both are null for a
+// The accumulated rounding errors, padded with zeros to whole blocks. Both are null for a
 // codec without error feedback.
 struct Feedback {
   float* errors;

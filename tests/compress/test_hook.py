@@ -68,11 +68,11 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def all_owed(hook):
-    owed = {}
+def all_residuals(hook):
+    residual = {}
     for names, bucket in hook._buckets.items():
-        owed |= hook._parts(names, torch.from_numpy(bucket._owed()))
-    flat = torch.cat([owed[name] for name, _ in new_model().named_parameters()])
+        residual |= hook._parts(names, torch.from_numpy(bucket._residual()))
+    flat = torch.cat([residual[name] for name, _ in new_model().named_parameters()])
     dist.all_reduce(flat)
     return flat / 2
 
@@ -85,7 +85,7 @@ def sum_over_regrouping(codec, options):
         groupings.add(tuple(hook._buckets))
     assert len(groupings) == 2
     assert total.abs().max() > 1e-4
-    np.testing.assert_allclose(total, -all_owed(hook), atol=2e-5, rtol=0)
+    np.testing.assert_allclose(total, -all_residuals(hook), atol=2e-5, rtol=0)
     return gradient(ddp, 4).tolist()
 
 
@@ -140,7 +140,7 @@ def resume_early(options, steps):
     with pytest.warns(UserWarning, match="before DDP had rebuilt its buckets"):
         resumed_hook.load_state_dict(through_a_file(hook.state_dict()))
     total += sum(gradient(resumed, step) - true_gradient(step) for step in range(steps, 6))
-    np.testing.assert_allclose(total, -all_owed(resumed_hook), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(total, -all_residuals(resumed_hook), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("options", "steps"), [({}, 1), ({"static_graph": True}, 2)])

@@ -6,7 +6,7 @@ import torch
 
 from mixcomm import _core
 from mixcomm.compress._codecs import BLOCK, CODECS, blocks_in
-from mixcomm.compress._coder import Feedback, HostMemory, KernelCoder, new_errors
+from mixcomm.compress._coder import Feedback, KernelCoder, ScratchPool, new_errors
 from mixcomm.compress._costs import codec_seconds, wire_bytes
 from mixcomm.compress._torch_coder import TorchCoder
 
@@ -49,7 +49,7 @@ def as_array(x):
 
 
 def by_kernels(codec, x, parts=3):
-    return three_passes(KernelCoder(CODECS[codec], HostMemory()), x, as_array, parts)
+    return three_passes(KernelCoder(CODECS[codec], ScratchPool()), x, as_array, parts)
 
 
 def by_torch(codec, x, parts=3):
@@ -85,7 +85,7 @@ def test_what_is_not_finite_shows_and_stays_in_its_block(kernels, codec, way):
 
 
 def round_trip(codec, x):
-    coder, size = KernelCoder(CODECS[codec], HostMemory()), blocks_in(len(x))
+    coder, size = KernelCoder(CODECS[codec], ScratchPool()), blocks_in(len(x))
     payload, out = np.empty(size * coder.codec.block_bytes, np.uint8), np.empty_like(x)
     coder.encode(x, 1, Feedback(new_errors(size * BLOCK), new_errors(size * BLOCK)), payload, 1)
     coder.decode(payload, 1, out)

@@ -54,8 +54,8 @@ def sums_less_errors(comm, codec, op):
                 all_reduce(x)
             assert_same_on_all(comm, x)
             missing += truth - x
-        comm.all_reduce(owed := all_reduce._owed(), op=op)
-        np.testing.assert_allclose(missing, owed, atol=2e-5)
+        comm.all_reduce(residual := all_reduce._residual(), op=op)
+        np.testing.assert_allclose(missing, residual, atol=2e-5)
     assert 1e-3 < abs(missing).max() < {"1bit": 40, "int8": 0.2}[codec]
 
 
@@ -73,7 +73,9 @@ def fixed_inputs(comm, codec):
         all_reduce(out := x.copy())
         assert not out[-300:].any()
         if call % 50 == 0:
-            norms.append([np.linalg.norm(part) for part in np.split(all_reduce._owed(), [1024])])
+            norms.append(
+                [np.linalg.norm(part) for part in np.split(all_reduce._residual(), [1024])]
+            )
     early, late = np.max(norms[4:8], axis=0), np.max(norms[12:], axis=0)
     assert (late < 1.5 * early).all(), norms
 

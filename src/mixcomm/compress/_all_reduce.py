@@ -67,7 +67,7 @@ class CompressedAllReduce:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's errors, once the calls in flight have ended."""
-        self._settle()
+        self._wait_for_calls()
         state = {"format": FORMAT, "version": VERSION, "codec": self._codec.name, "op": self._op}
         stages = (None, None)
         if self._errors is not None:
@@ -119,7 +119,7 @@ class CompressedAllReduce:
     def _reduce_on_host(self, buffer: _core.Buffer, backend: str | None) -> None:
         if self._comm.size == 1:
             return
-        self._agree(buffer, backend)
+        self._check_same_call(buffer, backend)
         if buffer.count == 0:
             return
         self._await_gpu()
@@ -140,14 +140,14 @@ class CompressedAllReduce:
         if self._codec.has_feedback:
             if self._errors is None:
                 self._errors = new_errors(self._executor.layout.errors_needed(len(flat)))
-            self._errors = coder.adopt(self._errors)
+            self._errors = coder.to_device(self._errors)
             backup = self._backup(coder)
         return Exchange(self._executor, coder, self._errors, backup, self._op, backend).run(flat)
 
     def _backup(self, coder: Coder) -> Array:
         return coder.scratch("backup", len(self._errors), "float32")
 
-    def _agree(self, buffer: _core.Buffer, backend: str | None) -> None:
+    def _check_same_call(self, buffer: _core.Buffer, backend: str | None) -> None:
         """Calls that differ can have payloads of one size, which would pass for each other."""
         choices = list(CODECS), _OPS, list(HOST_DTYPES)
         mine = self._codec.name, self._op, buffer.dtype
@@ -169,13 +169,13 @@ class CompressedAllReduce:
             odd if 2 * len(odd) < len(texts) else everyone,
         )
 
-    def _owed(self) -> Array:
+    def _residual(self) -> Array:
         """This rank's errors as an input: reducing all ranks' gives what the results still lack."""
-        self._settle()
+        self._wait_for_calls()
         if self._errors is None or self._count is None:
             return None
         divisor = self._comm.size if self._op == "avg" else 1
-        return divisor * self._executor.layout.spread(self._count, on_host(self._errors), divisor)
+        return divisor * self._executor.layout.residual(self._count, on_host(self._errors), divisor)
 
     def _load(self, state: Mapping[str, Any]) -> str | None:
         """Returns a notice if the errors were reset. A state that is refused changes nothing."""
@@ -195,14 +195,14 @@ class CompressedAllReduce:
                 if getattr(state[key], "shape", None) != stage.shape:
                     raise ValueError(f"the state is damaged: {key} is not {len(stage)} long")
                 stage[:] = on_host(state[key])
-        self._settle()
+        self._wait_for_calls()
         self._count, self._errors = self._count if count is None else count, errors
         return notice
 
     def _place(self) -> dict[str, int]:
         return {"rank": self._comm.rank, "size": self._comm.size, **asdict(self._executor.layout)}
 
-    def _settle(self) -> None:
+    def _wait_for_calls(self) -> None:
         self._executor.drain()
         self._await_gpu()
 

@@ -123,10 +123,10 @@ def _sum_by_halves(rows: "Tensor") -> "Tensor":
     return rows
 
 
-def _bit_values(beside: "Tensor") -> "Tensor":
+def _bit_values(like: "Tensor") -> "Tensor":
     import torch
 
-    return 1 << torch.arange(8, dtype=torch.uint8, device=beside.device)
+    return 1 << torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
 def _floats(columns: "Tensor") -> "Tensor":

@@ -23,13 +23,13 @@ _SEGMENT_BYTES, _LEAST_MESSAGE_BYTES = 512 << 10, 32 << 10
 
 class Feedback(NamedTuple):
     errors: Array = None
-    """What rounding has kept back so far, padded to whole blocks; None if it is not kept."""
+    """The accumulated rounding errors, padded to whole blocks; None if it is not kept."""
     backup: Array = None
     """It gets the errors as they were."""
 
 
 class Coder(Protocol):
-    """`payloads` are `parts` rows of bytes, to which the tensor's blocks are dealt in turn."""
+    """`payloads` are `parts` rows of bytes, which take the tensor's blocks round-robin."""
 
     codec: Codec
 
@@ -39,7 +39,7 @@ class Coder(Protocol):
     def scratch(self, purpose: str, count: int, dtype: str) -> Array:
         """Memory for the length of one call."""
 
-    def adopt(self, errors: Array) -> Array:
+    def to_device(self, errors: Array) -> Array:
         """Errors that any coder left, where this one can use them."""
 
     def encode(
@@ -68,7 +68,7 @@ class Coder(Protocol):
         """As far as can be told without waiting."""
 
 
-class HostMemory:
+class ScratchPool:
     """Scratch that grows to the largest call, for calls that run one at a time."""
 
     def __init__(self) -> None:
@@ -86,14 +86,14 @@ class HostMemory:
 
 
 class KernelCoder:
-    def __init__(self, codec: Codec, memory: HostMemory) -> None:
+    def __init__(self, codec: Codec, memory: ScratchPool) -> None:
         self.codec = codec
         self.scratch = memory.take
 
     def segment_blocks(self, parts: int) -> int:
         return max(_SEGMENT_BYTES // parts, _LEAST_MESSAGE_BYTES) // self.codec.block_bytes
 
-    def adopt(self, errors: Array) -> Array:
+    def to_device(self, errors: Array) -> Array:
         return on_host(errors)
 
     def encode(

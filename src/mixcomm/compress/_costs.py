@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from mixcomm.compress._codecs import blocks_in, codec_named
-from mixcomm.compress._coder import HOST_DTYPES, Feedback, HostMemory, KernelCoder, new_errors
+from mixcomm.compress._coder import HOST_DTYPES, Feedback, KernelCoder, ScratchPool, new_errors
 from mixcomm.compress._layout import ShardLayout, padded
 
 
@@ -16,7 +16,7 @@ def wire_bytes(codec: str, count: int, peers: int) -> int:
 
 def codec_seconds(codec: str, count: int, peers: int, dtype: str = "float32") -> float:
     """One rank's encoding, merging and decoding for one call in host memory: the best of three."""
-    coder = KernelCoder(codec_named(codec), HostMemory())
+    coder = KernelCoder(codec_named(codec), ScratchPool())
     x, owned = np.ones(count, HOST_DTYPES[dtype]), ShardLayout(0, 1, 0, peers).owns(count)
     if dtype == "bfloat16":
         x[:] = 0x3F80  # One again: a 1 in these bits is subnormal, which some CPUs are slow on.

@@ -34,44 +34,46 @@ class Exchange:
     backup: Array
     op: str
     backend: str | None
-    _touched: list[Feedback] = field(default_factory=list)
+    _updated: list[Feedback] = field(default_factory=list)
 
     def run(self, x: Array) -> Flag:
         """Reduce `x` in place. Unless all of the result is finite, the errors stay as they were."""
         finite: Flag = False
         try:
-            if self.executor.neighbours is None:
+            if self.executor.intra_host is None:
                 finite = self._among_peers(x, x, weight=1)
             else:
-                finite = self._by_host(self.executor.neighbours, x)
+                finite = self._hierarchical(self.executor.intra_host, x)
             if self.errors is not None and _is_float16(x) and self.coder.may_be_false(finite):
-                self._leave_room(finite)
+                self._clip_errors(finite)
         finally:
-            for feedback in self._touched if self.errors is not None else ():
+            for feedback in self._updated if self.errors is not None else ():
                 self.coder.restore(feedback, unless=finite)
         return finite
 
-    def _leave_room(self, finite: Flag) -> None:
+    def _clip_errors(self, finite: Flag) -> None:
         """Errors can grow to overflow float16 by themselves, which no loss scale would cure.
 
         So if finite inputs gave a result that is not, they are cut to fill half the range at most.
         """
-        inputs_finite = self._on_all(self.executor.everyone, (abs(self.errors) < math.inf).all())
+        inputs_finite = self._true_on_all(
+            self.executor.everyone, (abs(self.errors) < math.inf).all()
+        )
         terms = 2 if self.op == "avg" else self.executor.layout.peers + 1
         self.coder.clip(self.backup, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
 
-    def _on_all(self, ranks: Communicator, flag: Flag) -> Flag:
+    def _true_on_all(self, ranks: Communicator, flag: Flag) -> Flag:
         vote = self.coder.scratch("vote", 1, "uint8")
         vote[0] = flag
         ranks.all_reduce(vote, op="min", backend=self.backend)
         return vote[0] != 0
 
-    def _by_host(self, neighbours: Communicator, x: Array) -> Flag:
+    def _hierarchical(self, intra_host: Communicator, x: Array) -> Flag:
         layout = self.executor.layout
-        counts = [layout.sends(len(x), share) for share in range(neighbours.size)]
+        counts = [layout.sends(len(x), share) for share in range(intra_host.size)]
         mine = layout.extent(len(x))
         wide = self.coder.widen(x)
-        neighbours.reduce_scatter(wide[mine], wide, counts=counts, backend=self.backend)
+        intra_host.reduce_scatter(wide[mine], wide, counts=counts, backend=self.backend)
         # A host's sum can overflow float16 where the mean does not. Powers of two divide exactly.
         shrinks = self.op == "avg" and self.errors is None
         weight = 0.5 ** (self.executor.most_on_a_host - 1).bit_length() if shrinks else 1
@@ -79,8 +81,8 @@ class Exchange:
         whole = x.view(self.coder.scratch("bytes", 0, "uint8").dtype)
         size = len(whole) // len(x)
         part = whole[mine.start * size : mine.stop * size]
-        neighbours.all_gather(whole, part, counts=[n * size for n in counts], backend=self.backend)
-        return finite if self.errors is None else self._on_all(neighbours, finite)
+        intra_host.all_gather(whole, part, counts=[n * size for n in counts], backend=self.backend)
+        return finite if self.errors is None else self._true_on_all(intra_host, finite)
 
     def _among_peers(self, x: Array, out: Array, weight: float) -> Flag:
         peers, coder, layout = self.executor.peers, self.coder, self.executor.layout
@@ -90,23 +92,23 @@ class Exchange:
         segments = self._segments(len(x))
         overlap = len(segments) > 1
 
-        def send(segment: _Segment) -> Work | None:
+        def encode_and_send(segment: _Segment) -> Work | None:
             start, stop, outgoing, incoming = segment
             feedback = self._feedback(start, stop - start)
             coder.encode(x[start:stop], weight, feedback, outgoing, peers.size)
-            self._touched.append(feedback)
+            self._updated.append(feedback)
             work: Work | None = peers.all_to_all(
                 incoming, outgoing, backend=self.backend, async_op=overlap
             )
             return work
 
-        def share_out(segment: _Segment) -> Work | None:
+        def merge_and_gather(segment: _Segment) -> Work | None:
             start, stop, outgoing, incoming = segment
             owned, width = layout.owns(stop - start), len(outgoing) // peers.size
             feedback = self._feedback(padded(len(x)) + start // peers.size, owned)
             merged = outgoing[peers.rank * width :][:width]
             coder.merge(incoming, owned, divisor, feedback, merged)
-            self._touched.append(feedback)
+            self._updated.append(feedback)
             work: Work | None = peers.all_gather(
                 outgoing, merged, backend=self.backend, async_op=overlap
             )
@@ -116,10 +118,10 @@ class Exchange:
         works: dict[int, Work | None] = {}
         for step in range(len(segments) + _IN_FLIGHT - 1):
             if step < len(segments):
-                works[step] = send(segments[step])
+                works[step] = encode_and_send(segments[step])
             if step - 1 in works:
                 _wait(works[step - 1])
-                works[step - 1] = share_out(segments[step - 1])
+                works[step - 1] = merge_and_gather(segments[step - 1])
             if step - 2 in works:
                 _wait(works.pop(step - 2))
                 start, stop, result, _ = segments[step - 2]
@@ -128,16 +130,21 @@ class Exchange:
 
     def _segments(self, count: int) -> list[_Segment]:
         parts, block_bytes = self.executor.layout.peers, self.coder.codec.block_bytes
-        rounds = -(-blocks_in(count) // parts)  # of dealing a block to each peer
+        rounds = -(-blocks_in(count) // parts)  # of one block for each peer
         number = max(rounds // self.coder.segment_blocks(parts), 1)
-        slot_bytes = -(-rounds // number) * parts * block_bytes
-        slots = self.coder.scratch("payloads", 2 * min(number, _IN_FLIGHT) * slot_bytes, "uint8")
+        buffer_bytes = -(-rounds // number) * parts * block_bytes
+        buffers = self.coder.scratch(
+            "payloads", 2 * min(number, _IN_FLIGHT) * buffer_bytes, "uint8"
+        )
         segments = []
         for index in range(number):
             first, last = (rounds * i // number * parts for i in (index, index + 1))
-            slot, used = slots[index % _IN_FLIGHT * 2 * slot_bytes :], (last - first) * block_bytes
+            buffer, used = (
+                buffers[index % _IN_FLIGHT * 2 * buffer_bytes :],
+                (last - first) * block_bytes,
+            )
             stop = min(last * BLOCK, count)
-            segments.append(_Segment(first * BLOCK, stop, slot[:used], slot[used : 2 * used]))
+            segments.append(_Segment(first * BLOCK, stop, buffer[:used], buffer[used : 2 * used]))
         return segments
 
     def _feedback(self, start: int, count: int) -> Feedback:

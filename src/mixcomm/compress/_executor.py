@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mixcomm.communicator import Communicator
-from mixcomm.compress._coder import HostMemory
+from mixcomm.compress._coder import ScratchPool
 from mixcomm.compress._layout import ShardLayout
 from mixcomm.errors import CommError
 
@@ -23,7 +23,7 @@ class Executor:
     """
 
     def __init__(self, parent: Communicator) -> None:
-        self.memory = HostMemory()
+        self.memory = ScratchPool()
         self.groups = [parent._control.group]
         self._children: list[Communicator] = []
         self._pid = os.getpid()
@@ -37,14 +37,14 @@ class Executor:
         everyone = self._split(parent, 0, parent.rank)
         assert everyone is not None
         self.everyone = everyone
-        self.neighbours: Communicator | None = None
+        self.intra_host: Communicator | None = None
         self.peers: Communicator | None = everyone
         self.layout = ShardLayout(0, 1, parent.rank, parent.size)
         hosts = np.unique(parent._control.hosts, return_counts=True)[1]
         self.most_on_a_host = int(hosts.max())
         if len(hosts) > 1 and self.most_on_a_host > 1:
             share, shares = parent.local_rank, int(hosts.min())
-            self.neighbours = self._split(parent, parent.host_index, share)
+            self.intra_host = self._split(parent, parent.host_index, share)
             self.peers = self._split(parent, share if share < shares else None, parent.host_index)
             self.layout = ShardLayout(share, shares, parent.host_index, len(hosts))
 

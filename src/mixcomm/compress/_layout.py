@@ -34,7 +34,7 @@ class ShardLayout:
         return int(extent.stop - extent.start)
 
     def owns(self, sent: int) -> int:
-        """How many of `sent` elements this rank reduces. Blocks are dealt to the peers in turn."""
+        """How many of `sent` elements this rank reduces. Blocks go to the peers round-robin."""
         rounds, rest = divmod(sent, self.peers * BLOCK)
         return rounds * BLOCK + min(max(rest - self.peer * BLOCK, 0), BLOCK)
 
@@ -47,15 +47,15 @@ class ShardLayout:
         sent = self.sends(count)
         return errors[:sent], errors[padded(sent) :][: self.owns(sent)]
 
-    def spread(self, count: int, errors: Array, divisor: float) -> Array:
-        """What this rank's errors have kept from each element of the results."""
+    def residual(self, count: int, errors: Array, divisor: float) -> Array:
+        """What each element of the results lacks because of this rank's errors."""
         sent, reduced = self.stages(count, errors)
-        owed = np.zeros(count, np.float32)
-        share = owed[self.extent(count)]
+        residual = np.zeros(count, np.float32)
+        share = residual[self.extent(count)]
         share[:] = sent / divisor
         mine = np.arange(blocks_in(len(share))) % self.peers == self.peer
         share[mine.repeat(BLOCK)[: len(share)]] += reduced
-        return owed
+        return residual
 
 
 def padded(count: int) -> int:

@@ -29,7 +29,7 @@ class TorchCoder:
     def scratch(self, purpose: str, count: int, dtype: str) -> Array:  # noqa: ARG002
         return torch.empty(count, dtype=getattr(torch, dtype), device=self._device)
 
-    def adopt(self, errors: Array) -> Array:
+    def to_device(self, errors: Array) -> Array:
         return torch.as_tensor(errors, device=self._device)
 
     def encode(

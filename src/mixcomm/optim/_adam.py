@@ -8,20 +8,20 @@ from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
 from mixcomm.optim._base import AveragingOptimizer, Gradients
-from mixcomm.optim._flat import Run, join
+from mixcomm.optim._flat import ParamRange, contiguous_ranges
 
 
 class TwoStageOptimizer(AveragingOptimizer):
     """Each parameter warms up for its own first `freeze_step` steps, however late it joins."""
 
     def _advance(self, gradients: Gradients) -> None:
-        if (used := self._agree(gradients)) is None:
+        if (used := self._agree_on_step(gradients)) is None:
             return
-        warming: list[Run] = []
-        frozen: list[Run] = []
-        for run in join(used):
-            is_frozen = run.state["step"] >= run.group["freeze_step"]
-            (frozen if is_frozen and not run.group.get("non_freeze") else warming).append(run)
+        warming: list[ParamRange] = []
+        frozen: list[ParamRange] = []
+        for part in contiguous_ranges(used):
+            is_frozen = part.state["step"] >= part.group["freeze_step"]
+            (frozen if is_frozen and not part.group.get("non_freeze") else warming).append(part)
         if warming:
             self._update_moments_exactly(warming)
             self._normalize_momentum(warming)
@@ -30,28 +30,30 @@ class TwoStageOptimizer(AveragingOptimizer):
             self._average_momentum(frozen)
             self._descend_frozen(frozen)
 
-    def _average_momentum(self, runs: Sequence[Run]) -> None:
-        wire, momentum = self._flat.wire, self._flat["momentum"]
-        self._flat.clear_around(runs)
-        self._variance.admit(wire)
-        divisors = self._variance.divisors(runs)
+    def _average_momentum(self, ranges: Sequence[ParamRange]) -> None:
+        scratch, momentum = self._flat.scratch, self._flat["momentum"]
+        self._flat.zero_outside(ranges)
+        self._variance.initialize_late(scratch)
+        divisors = self._variance.divisors(ranges)
         limit = self._comm.size  # What one rank must send to make a full step by itself.
-        for run in runs:
-            run.count("step")
-            local = wire[run.span].lerp_(momentum[run.span], 1 - run.share(0, run.state["step"]))
-            local.div_(divisors[run.span]).clamp_(-limit, limit)
+        for part in ranges:
+            part.increment("step")
+            local = scratch[part.span].lerp_(
+                momentum[part.span], 1 - part.sample_weight(0, part.state["step"])
+            )
+            local.div_(divisors[part.span]).clamp_(-limit, limit)
         self._average_in_one_bit()
-        for run in runs:
-            self._set_momentum(run, wire[run.span].clamp_(-1, 1), divisors[run.span])
+        for part in ranges:
+            self._set_momentum(part, scratch[part.span].clamp_(-1, 1), divisors[part.span])
 
-    def _set_momentum(self, run: Run, update: Tensor, divisors: Tensor) -> None:
-        torch.mul(update, divisors, out=self._flat["momentum"][run.span])
+    def _set_momentum(self, part: ParamRange, update: Tensor, divisors: Tensor) -> None:
+        torch.mul(update, divisors, out=self._flat["momentum"][part.span])
 
-    def _descend_warming(self, runs: Sequence[Run]) -> None:
-        self._descend(runs)
+    def _descend_warming(self, ranges: Sequence[ParamRange]) -> None:
+        self._descend(ranges)
 
-    def _descend_frozen(self, runs: Sequence[Run]) -> None:
-        self._descend(runs)
+    def _descend_frozen(self, ranges: Sequence[ParamRange]) -> None:
+        self._descend(ranges)
 
 
 class OneBitAdam(TwoStageOptimizer):

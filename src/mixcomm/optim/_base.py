@@ -13,13 +13,13 @@ from torch.optim.optimizer import ParamsT
 from mixcomm.communicator import Communicator
 from mixcomm.compress import CompressedAllReduce
 from mixcomm.optim import _callers, _checks, _ranks
-from mixcomm.optim._flat import Flat, Group, Run, Slot, State
+from mixcomm.optim._flat import FlatBuffers, FlatParam, ParamGroup, ParamRange, State
 from mixcomm.optim._variance import Variance
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What this rank has found in its own gradients, which are in the `wire` buffer."""
+    """What this rank has found in its own gradients, which are in the `scratch` buffer."""
 
     present: list[bool]
     finite: bool
@@ -39,11 +39,11 @@ class AveragingOptimizer(torch.optim.Optimizer):
     # Otherwise GradScaler leaves out `step` on a rank that overflowed, and the others wait for it.
     _step_supports_amp_scaling = True
 
-    _flat: Flat
+    _flat: FlatBuffers
     _variance: Variance
     _one_bit: CompressedAllReduce
 
-    def __init__(self, params: ParamsT, comm: Communicator | None, options: Group) -> None:
+    def __init__(self, params: ParamsT, comm: Communicator | None, options: ParamGroup) -> None:
         self._ready = False
         self._laid_out: list[object] = []
         self._progress = dict(self._PROGRESS)
@@ -51,22 +51,22 @@ class AveragingOptimizer(torch.optim.Optimizer):
         _checks.check_parameters(_checks.members(self.param_groups))
         self._comm = _ranks.choose(comm)
         self._ranks_compared = self._comm.size == 1
-        self._start_equal(self.param_groups)
+        self._broadcast_parameters(self.param_groups)
         self._ready = True
 
     @staticmethod
-    def _options(arguments: Mapping[str, Any]) -> Group:
+    def _options(arguments: Mapping[str, Any]) -> ParamGroup:
         """The hyper-parameters among a constructor's arguments."""
         others = ("self", "params", "comm", "__class__")
         return {name: value for name, value in arguments.items() if name not in others}
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
         try:
             _checks.check_options(param_group, self.defaults, self._SHARED)
             if self._ready:
                 _checks.check_parameters(_checks.members(self.param_groups))
-                self._start_equal([param_group])
+                self._broadcast_parameters([param_group])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -119,20 +119,20 @@ class AveragingOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _read_gradients(self) -> Gradients:
-        wire, present = self._flat.wire, self._flat.gather_gradients()
+        scratch, present = self._flat.scratch, self._flat.gather_gradients()
         if (scale := getattr(self, "grad_scale", None)) is not None:
-            wire.div_(scale.to(wire.device))
-        norm = math.sqrt(wire.dot(wire))
+            scratch.div_(scale.to(scratch.device))
+        norm = math.sqrt(scratch.dot(scratch))
         # Clipping by value can hide an overflow that the scaler saw.
         finite = math.isfinite(norm) and not getattr(self, "found_inf", False)
         if finite and norm > (limit := self.param_groups[0]["max_grad_norm"]) > 0:
-            wire.mul_(limit / norm)
-        given = (slot.param.grad for slot in self._flat.slots)
+            scratch.mul_(limit / norm)
+        given = (entry.param.grad for entry in self._flat.entries)
         sparse = any(grad is not None and grad.layout != torch.strided for grad in given)
         return Gradients(present, finite, sparse)
 
-    def _agree(self, gradients: Gradients) -> list[Slot] | None:
-        """The slots with a gradient on some rank, or None if all ranks are to skip the step."""
+    def _agree_on_step(self, gradients: Gradients) -> list[FlatParam] | None:
+        """The parameters with a gradient on some rank, or None if all ranks skip the step."""
         flags = [gradients.sparse, not gradients.finite, *gradients.present]
         sparse, overflow, *present = _ranks.on_any(self._comm, flags, self._device)
         if sparse:
@@ -141,8 +141,8 @@ class AveragingOptimizer(torch.optim.Optimizer):
             self._skip()
             return None
         if not self._ranks_compared:
-            self._notice_equal_gradients()
-        return [slot for slot, used in zip(self._flat.slots, present, strict=True) if used]
+            self._warn_if_gradients_equal()
+        return [entry for entry, used in zip(self._flat.entries, present, strict=True) if used]
 
     def _refuse_sparse(self) -> NoReturn:
         raise ValueError(
@@ -156,9 +156,9 @@ class AveragingOptimizer(torch.optim.Optimizer):
         else:
             _warn(f"{self._ALGORITHM} skipped a step: a rank has an inf or NaN gradient")
 
-    def _notice_equal_gradients(self) -> None:
+    def _warn_if_gradients_equal(self) -> None:
         self._ranks_compared = True
-        values = self._flat.wire.cpu().numpy()
+        values = self._flat.scratch.cpu().numpy()
         if _ranks.same_on_all(self._comm, values.data, self._device) and values.any():
             _warn(
                 "all ranks have the same gradients. If the model is wrapped in "
@@ -166,33 +166,35 @@ class AveragingOptimizer(torch.optim.Optimizer):
                 "saves nothing if DDP has sent them in full. Otherwise the ranks read the same data"
             )
 
-    def _update_moments_exactly(self, runs: Sequence[Run]) -> None:
-        wire, spans = self._flat.wire, [run.span for run in runs]
-        self._comm.all_reduce_many([wire[span] for span in spans], op="avg")
-        for run in runs:
-            run.count("step")
-            self._flat["momentum"][run.span].lerp_(wire[run.span], run.share(0, run.state["step"]))
-            self._variance.update(run, wire[run.span])
+    def _update_moments_exactly(self, ranges: Sequence[ParamRange]) -> None:
+        scratch, spans = self._flat.scratch, [part.span for part in ranges]
+        self._comm.all_reduce_many([scratch[span] for span in spans], op="avg")
+        for part in ranges:
+            part.increment("step")
+            self._flat["momentum"][part.span].lerp_(
+                scratch[part.span], part.sample_weight(0, part.state["step"])
+            )
+            self._variance.update(part, scratch[part.span])
 
-    def _normalize_momentum(self, runs: Sequence[Run]) -> None:
-        """Put Adam's update in `wire`."""
-        momentum, divisors = self._flat["momentum"], self._variance.divisors(runs)
-        for run in runs:
-            torch.div(momentum[run.span], divisors[run.span], out=self._flat.wire[run.span])
+    def _normalize_momentum(self, ranges: Sequence[ParamRange]) -> None:
+        """Put Adam's update in `scratch`."""
+        momentum, divisors = self._flat["momentum"], self._variance.divisors(ranges)
+        for part in ranges:
+            torch.div(momentum[part.span], divisors[part.span], out=self._flat.scratch[part.span])
 
     def _average_in_one_bit(self) -> None:
-        """Average `wire`. It holds values over Adam's divisor, so that all are of a size."""
+        """Average `scratch`. It holds values over Adam's divisor, so that all are of a size."""
         if self._comm.size > 1:
-            self._one_bit(self._flat.wire)
-            self._variance.silence_unused(self._flat.wire)
+            self._one_bit(self._flat.scratch)
+            self._variance.mask_unused(self._flat.scratch)
 
-    def _forget_errors(self) -> None:
+    def _reset_errors(self) -> None:
         self._one_bit = CompressedAllReduce(self._comm, "1bit", op="avg")
 
-    def _descend(self, runs: Sequence[Run]) -> None:
-        for run in runs:
-            for slot in run.slots:
-                slot.descend(float(run.group["lr"]), run.group["weight_decay"])
+    def _descend(self, ranges: Sequence[ParamRange]) -> None:
+        for part in ranges:
+            for entry in part.entries:
+                entry.descend(float(part.group["lr"]), part.group["weight_decay"])
 
     # Parameters
 
@@ -201,7 +203,7 @@ class AveragingOptimizer(torch.optim.Optimizer):
         first: Tensor = next(group["params"][0] for group in self.param_groups if group["params"])
         return first.device
 
-    def _start_equal(self, groups: Sequence[Group]) -> None:
+    def _broadcast_parameters(self, groups: Sequence[ParamGroup]) -> None:
         params = _checks.members(groups)
         options = [[_plain(group[name]) for name in self.defaults] for group in groups]
         self._require_same([options, [(p.shape, p.dtype) for p in params]])
@@ -230,9 +232,11 @@ class AveragingOptimizer(torch.optim.Optimizer):
             self._before_new_layout()
             for param, _ in chosen:
                 self.state[param] = self._SCALARS | _moved(self.state[param], param.device)
-            self._flat = Flat([(p, group, self.state[p]) for p, group in chosen], self._BUFFERS)
+            self._flat = FlatBuffers(
+                [(p, group, self.state[p]) for p, group in chosen], self._BUFFERS
+            )
             self._variance = Variance(self._flat, self._comm)
-            self._forget_errors()
+            self._reset_errors()
             self._laid_out = layout
         return bool(chosen)
 

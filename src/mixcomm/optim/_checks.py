@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mixcomm.optim._callers import caller
-from mixcomm.optim._flat import Group
+from mixcomm.optim._flat import ParamGroup
 
 FORMAT = "mixcomm-optimizer"
 VERSION = 1
@@ -40,7 +40,7 @@ _RANGES = (("min_coeff", "max_coeff"), ("factor_min", "factor_max"))
 _NOT_REPLICATED = "every rank must hold all the weights, as in plain data parallelism"
 
 
-def check_options(group: Group, defaults: Group, shared: Sequence[str]) -> None:
+def check_options(group: ParamGroup, defaults: ParamGroup, shared: Sequence[str]) -> None:
     """`shared` are the options that one group cannot have to itself."""
     for name, rule in _RULES.items():
         if name in defaults:
@@ -99,7 +99,7 @@ def _sharder(param: Tensor) -> str | None:
     return "by DeepSpeed ZeRO" if hasattr(param, "ds_id") else None
 
 
-def check_state(saved: Mapping[str, Any], algorithm: str, groups: Sequence[Group]) -> None:
+def check_state(saved: Mapping[str, Any], algorithm: str, groups: Sequence[ParamGroup]) -> None:
     if saved.get("format") != FORMAT:
         raise ValueError(f'this is not the state of a mixcomm optimizer: no format "{FORMAT}"')
     if saved.get("version") != VERSION:
@@ -121,5 +121,5 @@ def check_state(saved: Mapping[str, Any], algorithm: str, groups: Sequence[Group
                 )
 
 
-def members(groups: Sequence[Group]) -> list[Any]:
+def members(groups: Sequence[ParamGroup]) -> list[Any]:
     return [param for group in groups for param in group["params"]]

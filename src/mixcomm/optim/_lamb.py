@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
 from mixcomm.optim._adam import TwoStageOptimizer
-from mixcomm.optim._flat import Run, Slot, State
+from mixcomm.optim._flat import FlatParam, ParamRange, State
 from mixcomm.optim._variance import root
 
 
@@ -50,47 +50,51 @@ class OneBitLamb(TwoStageOptimizer):
     ) -> None:
         super().__init__(params, comm, self._options(locals()))
 
-    def _descend_warming(self, runs: Sequence[Run]) -> None:
-        slots = [slot for run in runs for slot in run.slots]
-        norms = self._from_rank_0([[_norm(slot.param), _norm(_decayed(slot))] for slot in slots])
-        for slot, (weights, update) in zip(slots, norms, strict=True):
-            group, state, coeff = slot.group, slot.state, 1.0
+    def _descend_warming(self, ranges: Sequence[ParamRange]) -> None:
+        entries = [entry for part in ranges for entry in part.entries]
+        norms = self._from_rank_0(
+            [[_norm(entry.param), _norm(_decayed(entry))] for entry in entries]
+        )
+        for entry, (weights, update) in zip(entries, norms, strict=True):
+            group, state, coeff = entry.group, entry.state, 1.0
             if weights and update:
                 coeff = _clip(weights / update, group["min_coeff"], group["max_coeff"])
                 state["coeff_step"] += 1
                 beta = group["coeff_beta"]
-                share = (1 - beta) / (1 - beta ** state["coeff_step"])
-                state["coeff"] += share * (coeff - state["coeff"])
+                alpha = (1 - beta) / (1 - beta ** state["coeff_step"])
+                state["coeff"] += alpha * (coeff - state["coeff"])
             # Any step may be the last of the warm-up, since the program can lower `freeze_step`.
             state["fresh_variance"].copy_(state["variance"])
-            slot.descend(float(group["lr"]) * coeff)
+            entry.descend(float(group["lr"]) * coeff)
 
-    def _set_momentum(self, run: Run, update: Tensor, divisors: Tensor) -> None:
+    def _set_momentum(self, part: ParamRange, update: Tensor, divisors: Tensor) -> None:
         """First track the variance of the gradients that would have led to the new momentum."""
-        share, beta2 = run.share(0, run.state["step"]), run.group["betas"][1]
-        implied = self._flat["momentum"][run.span].mul_(share - 1).addcmul_(update, divisors)
-        fresh = self._flat["fresh_variance"][run.span]
-        fresh.mul_(beta2).addcmul_(implied, implied, value=(1 - beta2) / share**2)
-        super()._set_momentum(run, update, divisors)
+        alpha, beta2 = part.sample_weight(0, part.state["step"]), part.group["betas"][1]
+        implied = self._flat["momentum"][part.span].mul_(alpha - 1).addcmul_(update, divisors)
+        fresh = self._flat["fresh_variance"][part.span]
+        fresh.mul_(beta2).addcmul_(implied, implied, value=(1 - beta2) / alpha**2)
+        super()._set_momentum(part, update, divisors)
 
-    def _descend_frozen(self, runs: Sequence[Run]) -> None:
-        slots, figures = [], []
-        divisors = self._variance.divisors(runs)
-        for run in runs:
-            for slot in filter(lambda slot: slot.param.numel(), run.slots):
-                fresh = self._flat["fresh_variance"][slot.span]
-                ratios = root(fresh, run, out=torch.empty_like(fresh))
-                torch.div(divisors[slot.span], ratios, out=ratios)
-                slots.append(slot)
-                figures.append([ratios.amax(), _norm(slot.wire), _norm(_decayed(slot))])
-        for slot, (factor, plain, decayed) in zip(slots, self._from_rank_0(figures), strict=True):
-            group, state = slot.group, slot.state
+    def _descend_frozen(self, ranges: Sequence[ParamRange]) -> None:
+        entries, figures = [], []
+        divisors = self._variance.divisors(ranges)
+        for part in ranges:
+            for entry in filter(lambda entry: entry.param.numel(), part.entries):
+                fresh = self._flat["fresh_variance"][entry.span]
+                ratios = root(fresh, part, out=torch.empty_like(fresh))
+                torch.div(divisors[entry.span], ratios, out=ratios)
+                entries.append(entry)
+                figures.append([ratios.amax(), _norm(entry.scratch), _norm(_decayed(entry))])
+        for entry, (factor, plain, decayed) in zip(
+            entries, self._from_rank_0(figures), strict=True
+        ):
+            group, state = entry.group, entry.state
             if decayed > plain:  # Weight decay's part of the update does not depend on variance.
                 factor = 1 + (factor - 1) * plain / decayed
             factor = _clip(factor, group["factor_min"], group["factor_max"])
             leeway = state["factor"] * group["factor_threshold"]
             state["factor"] = _clip(factor, state["factor"] - leeway, state["factor"] + leeway)
-            slot.descend(float(group["lr"]) * state["coeff"] * state["factor"])
+            entry.descend(float(group["lr"]) * state["coeff"] * state["factor"])
 
     def _from_rank_0(self, rows: list[list[Tensor]]) -> list[list[float]]:
         """The last bits of a norm depend on the number of threads, and ranks must not drift."""
@@ -101,10 +105,10 @@ class OneBitLamb(TwoStageOptimizer):
         return table.tolist()
 
 
-def _decayed(slot: Slot) -> Tensor:
-    """Add weight decay to the slot's update."""
-    weight_decay = slot.group["weight_decay"]
-    return slot.wire.add_(slot.param, alpha=weight_decay) if weight_decay else slot.wire
+def _decayed(entry: FlatParam) -> Tensor:
+    """Add weight decay to the parameter's update."""
+    weight_decay = entry.group["weight_decay"]
+    return entry.scratch.add_(entry.param, alpha=weight_decay) if weight_decay else entry.scratch
 
 
 def _norm(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from mixcomm._startup import init
 from mixcomm.communicator import Communicator
 from mixcomm.torch import communicator
 
-_beside: weakref.WeakKeyDictionary[object, Communicator] = weakref.WeakKeyDictionary()
+_communicators: weakref.WeakKeyDictionary[object, Communicator] = weakref.WeakKeyDictionary()
 _whole_job = functools.cache(init)
 
 
@@ -29,9 +29,9 @@ def choose(comm: Communicator | None) -> Communicator:
         return _whole_job()
     if dist.get_backend() == "mixcomm":
         return communicator()
-    if dist.group.WORLD not in _beside:
-        _beside[dist.group.WORLD] = communicator(dist.new_group(backend="mixcomm"))
-    return _beside[dist.group.WORLD]
+    if dist.group.WORLD not in _communicators:
+        _communicators[dist.group.WORLD] = communicator(dist.new_group(backend="mixcomm"))
+    return _communicators[dist.group.WORLD]
 
 
 def on_any(comm: Communicator, flags: Sequence[bool], device: torch.device) -> list[bool]:

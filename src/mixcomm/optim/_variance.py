@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from mixcomm.communicator import Communicator
-from mixcomm.optim._flat import BLOCK, Flat, Run
+from mixcomm.optim._flat import BLOCK, FlatBuffers, ParamRange
 
 # A weight's first gradient, if it comes while the variance is frozen, counts as one of a hundred
 # samples, the others zero. With the usual beta1 of 0.9, its first step is then of full size.
-_LATE_SHARE = 0.01
+_LATE_SAMPLE_WEIGHT = 0.01
 
 
 class Variance:
@@ -19,30 +19,30 @@ class Variance:
     A sign cannot say zero, so those weights must be left out of every compressed update.
     """
 
-    def __init__(self, flat: Flat, comm: Communicator) -> None:
+    def __init__(self, flat: FlatBuffers, comm: Communicator) -> None:
         self._values, self._comm = flat["variance"], comm
         self._values[flat.length :] = 1  # The padding is not waiting for a gradient.
         self._blocks = self._values.view(-1, BLOCK)
         self._divisors = torch.ones_like(self._values)
         self._divisors_for: object = None
-        self._gaps: tuple[Tensor, Tensor] | None = None
+        self._unused_cache: tuple[Tensor, Tensor] | None = None
 
-    def update(self, run: Run, gradient: Tensor) -> None:
-        run.count("variance_step")
-        share = run.share(1, run.state["variance_step"])
-        self._values[run.span].mul_(1 - share).addcmul_(gradient, gradient, value=share)
-        self._divisors_for = self._gaps = None
+    def update(self, part: ParamRange, gradient: Tensor) -> None:
+        part.increment("variance_step")
+        alpha = part.sample_weight(1, part.state["variance_step"])
+        self._values[part.span].mul_(1 - alpha).addcmul_(gradient, gradient, value=alpha)
+        self._divisors_for = self._unused_cache = None
 
-    def divisors(self, runs: Sequence[Run]) -> Tensor:
-        """What Adam divides by, valid within `runs`."""
-        wanted = [(run.span, run.group["eps"], run.group["eps_inside_sqrt"]) for run in runs]
+    def divisors(self, ranges: Sequence[ParamRange]) -> Tensor:
+        """What Adam divides by, valid within `ranges`."""
+        wanted = [(part.span, part.group["eps"], part.group["eps_inside_sqrt"]) for part in ranges]
         if wanted != self._divisors_for:
-            for run in runs:
-                root(self._values[run.span], run, out=self._divisors[run.span])
+            for part in ranges:
+                root(self._values[part.span], part, out=self._divisors[part.span])
             self._divisors_for = wanted
         return self._divisors
 
-    def admit(self, gradients: Tensor) -> None:
+    def initialize_late(self, gradients: Tensor) -> None:
         """Give a variance to the weights that get their first gradient now, on any rank.
 
         That costs a byte for each block with unused weights, and the blocks concerned in full.
@@ -57,13 +57,13 @@ class Variance:
             return
         first = first[chosen]
         self._comm.all_reduce(first, op="avg")
-        # One sample says little about one weight, so the newcomers in a block pool theirs.
+        # One sample says little about one weight, so the new weights of a block pool theirs.
         new = first.square_() > 0
         pooled = first.sum(1, keepdim=True) / new.sum(1, keepdim=True).clamp_(min=1)
-        self._blocks[blocks[chosen]] += new * pooled * _LATE_SHARE
-        self._divisors_for = self._gaps = None
+        self._blocks[blocks[chosen]] += new * pooled * _LATE_SAMPLE_WEIGHT
+        self._divisors_for = self._unused_cache = None
 
-    def silence_unused(self, updates: Tensor) -> None:
+    def mask_unused(self, updates: Tensor) -> None:
         blocks, unused = self._unused()
         if len(blocks):
             rows = updates.view(-1, BLOCK)
@@ -71,13 +71,13 @@ class Variance:
 
     def _unused(self) -> tuple[Tensor, Tensor]:
         """The blocks that hold unused weights, and a mask of those weights within them."""
-        if self._gaps is None:
+        if self._unused_cache is None:
             blocks = (self._blocks.amin(1) == 0).nonzero().flatten()
-            self._gaps = blocks, self._blocks[blocks] == 0
-        return self._gaps
+            self._unused_cache = blocks, self._blocks[blocks] == 0
+        return self._unused_cache
 
 
-def root(variance: Tensor, run: Run, *, out: Tensor) -> Tensor:
-    if run.group["eps_inside_sqrt"]:
-        return torch.add(variance, run.group["eps"], out=out).sqrt_()
-    return torch.sqrt(variance, out=out).add_(run.group["eps"])
+def root(variance: Tensor, part: ParamRange, *, out: Tensor) -> Tensor:
+    if part.group["eps_inside_sqrt"]:
+        return torch.add(variance, part.group["eps"], out=out).sqrt_()
+    return torch.sqrt(variance, out=out).add_(part.group["eps"])

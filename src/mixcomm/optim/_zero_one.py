@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from mixcomm.communicator import Communicator
 from mixcomm.optim import _callers, _ranks
 from mixcomm.optim._base import AveragingOptimizer, Gradients
-from mixcomm.optim._flat import Run, Slot, State, join
+from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges
 
 # A stretch is the local steps from one synchronization to the next. Each tensor notes the sum of
 # their learning rates, the product of their weight decays, and whether this rank has moved it.
@@ -18,7 +18,7 @@ _NEW_STRETCH: State = {"lr_sum": 0.0, "decay": 1.0, "moved": False}
 
 
 class ZeroOneAdam(AveragingOptimizer):
-    """Adam on 1-bit gradients; after `var_freeze_step`, ranks meet only every few steps.
+    """Adam on 1-bit gradients; after `var_freeze_step`, ranks communicate only every few steps.
 
     It averages the gradients over `comm` itself, so the model must not be wrapped in DDP.
     """
@@ -60,107 +60,113 @@ class ZeroOneAdam(AveragingOptimizer):
     def synchronize(self) -> None:
         """Make the ranks' weights equal now, as before evaluating. Every rank must call it."""
         if self._progress["stretch"]:
-            slots = self._flat.slots
-            moved = _ranks.on_any(self._comm, [s.state["moved"] for s in slots], self._device)
-            self._end_stretch([slot for slot, flag in zip(slots, moved, strict=True) if flag])
+            entries = self._flat.entries
+            moved = _ranks.on_any(self._comm, [e.state["moved"] for e in entries], self._device)
+            self._end_stretch([entry for entry, flag in zip(entries, moved, strict=True) if flag])
 
     def _advance(self, gradients: Gradients) -> None:
         step, options = self._progress["step"] + 1, self.param_groups[0]
         late = step - options["var_freeze_step"]
         if late <= 0:
-            if (used := self._agree(gradients)) is None:
+            if (used := self._agree_on_step(gradients)) is None:
                 return
             exact = step % _variance_interval(step, options["var_update_scaler"]) == 0
-            self._step_together(join(used), exact)
+            self._synchronous_step(contiguous_ranges(used), exact)
             if late == 0:
-                self._forget_errors()  # They are of gradients, and updates travel from here on.
+                self._reset_errors()  # They are of gradients, and updates travel from here on.
         elif step % _stretch_length(late, options):
             if gradients.sparse:
                 self._refuse_sparse()
             if not gradients.finite:
                 self._skip()
-            self._step_alone([used and gradients.finite for used in gradients.present])
+            self._local_step([used and gradients.finite for used in gradients.present])
         else:
-            slots = self._flat.slots
-            moved = [s.state["moved"] or p for s, p in zip(slots, gradients.present, strict=True)]
+            entries = self._flat.entries
+            moved = [e.state["moved"] or p for e, p in zip(entries, gradients.present, strict=True)]
             if self._progress["stretch"] and hasattr(self, "found_inf"):
                 _callers.align_scalers(self._comm, self._device)
-            if (used := self._agree(dataclasses.replace(gradients, present=moved))) is None:
+            if (used := self._agree_on_step(dataclasses.replace(gradients, present=moved))) is None:
                 return
-            self._step_alone(gradients.present, last=True)
+            self._local_step(gradients.present, last=True)
             self._end_stretch(used)
         self._progress["step"] = step
 
-    def _step_together(self, runs: Sequence[Run], exact: bool) -> None:
+    def _synchronous_step(self, ranges: Sequence[ParamRange], exact: bool) -> None:
         if exact:
-            self._update_moments_exactly(runs)
+            self._update_moments_exactly(ranges)
         else:
-            wire, momentum = self._flat.wire, self._flat["momentum"]
-            self._variance.admit(wire)
-            divisors = self._variance.divisors(runs)
-            for run in runs:
-                run.count("step")
-                limit = self._comm.size / run.share(0, run.state["step"])
-                wire[run.span].div_(divisors[run.span]).clamp_(-limit, limit)
+            scratch, momentum = self._flat.scratch, self._flat["momentum"]
+            self._variance.initialize_late(scratch)
+            divisors = self._variance.divisors(ranges)
+            for part in ranges:
+                part.increment("step")
+                limit = self._comm.size / part.sample_weight(0, part.state["step"])
+                scratch[part.span].div_(divisors[part.span]).clamp_(-limit, limit)
             self._average_in_one_bit()
-            for run in runs:
-                gradient = wire[run.span].mul_(divisors[run.span])
-                momentum[run.span].lerp_(gradient, run.share(0, run.state["step"]))
-        self._normalize_momentum(runs)
-        self._flat.wire.clamp_(-1, 1)
-        self._descend(runs)
+            for part in ranges:
+                gradient = scratch[part.span].mul_(divisors[part.span])
+                momentum[part.span].lerp_(gradient, part.sample_weight(0, part.state["step"]))
+        self._normalize_momentum(ranges)
+        self._flat.scratch.clamp_(-1, 1)
+        self._descend(ranges)
 
-    def _step_alone(self, moving: Sequence[bool], *, last: bool = False) -> None:
+    def _local_step(self, moving: Sequence[bool], *, last: bool = False) -> None:
         """The last step of a stretch leaves the weights to `_end_stretch`."""
         flat = self._flat
-        for slot in flat.slots:
+        for entry in flat.entries:
             if not self._progress["stretch"]:
-                with slot.weights() as weights:
-                    if "anchor" not in slot.state:
-                        slot.state["anchor"] = torch.empty_like(weights)
-                    slot.state["anchor"].copy_(weights)
+                with entry.weights() as weights:
+                    if "anchor" not in entry.state:
+                        entry.state["anchor"] = torch.empty_like(weights)
+                    entry.state["anchor"].copy_(weights)
             # Also where this rank does not move, since all ranks must agree on these.
-            slot.state["lr_sum"] += (lr := float(slot.group["lr"]))
-            slot.state["decay"] *= 1 - lr * slot.group["weight_decay"]
+            entry.state["lr_sum"] += (lr := float(entry.group["lr"]))
+            entry.state["decay"] *= 1 - lr * entry.group["weight_decay"]
         self._progress["stretch"] += 1
-        runs = join(slot for slot, moves in zip(flat.slots, moving, strict=True) if moves)
-        for run in runs:
-            share = run.share(0, run.state["step"] + self._progress["stretch"])
-            flat["momentum"][run.span].lerp_(flat.wire[run.span], share)
-        self._normalize_momentum(runs)
-        for run in runs:
-            update = flat.wire[run.span].clamp_(-1, 1)
-            flat["drift"][run.span].add_(update, alpha=float(run.group["lr"]))
-            for slot in run.slots:
-                slot.state["moved"] = True
+        ranges = contiguous_ranges(
+            entry for entry, moves in zip(flat.entries, moving, strict=True) if moves
+        )
+        for part in ranges:
+            alpha = part.sample_weight(0, part.state["step"] + self._progress["stretch"])
+            flat["momentum"][part.span].lerp_(flat.scratch[part.span], alpha)
+        self._normalize_momentum(ranges)
+        for part in ranges:
+            update = flat.scratch[part.span].clamp_(-1, 1)
+            flat["drift"][part.span].add_(update, alpha=float(part.group["lr"]))
+            for entry in part.entries:
+                entry.state["moved"] = True
         if not last:
-            self._descend(runs)
+            self._descend(ranges)
 
-    def _end_stretch(self, moved: Sequence[Slot]) -> None:
+    def _end_stretch(self, moved: Sequence[FlatParam]) -> None:
         """Replace each rank's own updates by their average, which is also the new momentum."""
-        flat, runs = self._flat, join(moved)
-        wire, momentum, drift = flat.wire, flat["momentum"], flat["drift"]
-        flat.clear_around(runs)
-        for run in runs:  # For a weight's first gradient, this is about that gradient.
-            torch.div(momentum[run.span], 1 - run.group["betas"][0], out=wire[run.span])
-        self._variance.admit(wire)
-        divisors = self._variance.divisors(runs)
-        for run in runs:
-            if run.state["lr_sum"]:
-                torch.div(drift[run.span], run.state["lr_sum"], out=wire[run.span])
+        flat, ranges = self._flat, contiguous_ranges(moved)
+        scratch, momentum, drift = flat.scratch, flat["momentum"], flat["drift"]
+        flat.zero_outside(ranges)
+        for part in ranges:  # For a weight's first gradient, this is about that gradient.
+            torch.div(momentum[part.span], 1 - part.group["betas"][0], out=scratch[part.span])
+        self._variance.initialize_late(scratch)
+        divisors = self._variance.divisors(ranges)
+        for part in ranges:
+            if part.state["lr_sum"]:
+                torch.div(drift[part.span], part.state["lr_sum"], out=scratch[part.span])
             else:
-                torch.div(momentum[run.span], divisors[run.span], out=wire[run.span]).clamp_(-1, 1)
+                torch.div(momentum[part.span], divisors[part.span], out=scratch[part.span]).clamp_(
+                    -1, 1
+                )
         self._average_in_one_bit()
-        for run in runs:
-            run.count("step", self._progress["stretch"])
-            torch.mul(wire[run.span].clamp_(-1, 1), divisors[run.span], out=momentum[run.span])
-        for slot in moved:
-            with slot.weights() as weights:
-                torch.mul(slot.state["anchor"], slot.state["decay"], out=weights)
-                weights.sub_(slot.wire, alpha=slot.state["lr_sum"])
+        for part in ranges:
+            part.increment("step", self._progress["stretch"])
+            torch.mul(
+                scratch[part.span].clamp_(-1, 1), divisors[part.span], out=momentum[part.span]
+            )
+        for entry in moved:
+            with entry.weights() as weights:
+                torch.mul(entry.state["anchor"], entry.state["decay"], out=weights)
+                weights.sub_(entry.scratch, alpha=entry.state["lr_sum"])
         drift.zero_()
-        for slot in flat.slots:
-            slot.state.update(_NEW_STRETCH)
+        for entry in flat.entries:
+            entry.state.update(_NEW_STRETCH)
         self._progress["stretch"] = 0
 
     def _before_new_layout(self) -> None:
@@ -168,14 +174,14 @@ class ZeroOneAdam(AveragingOptimizer):
 
     def _saved_extras(self) -> dict[str, Any]:
         # Within a stretch the weights are this rank's own, and a model's file is usually rank 0's.
-        own = self._flat.slots if self._progress["stretch"] else []
-        return super()._saved_extras() | {"weights": [slot.param.detach() for slot in own]}
+        own = self._flat.entries if self._progress["stretch"] else []
+        return super()._saved_extras() | {"weights": [entry.param.detach() for entry in own]}
 
     def _restore(self, saved: dict[str, Any]) -> None:
         super()._restore(saved)
         if saved["weights"]:
-            for slot, weights in zip(self._flat.slots, saved["weights"], strict=True):
-                slot.param.copy_(weights)
+            for entry, weights in zip(self._flat.entries, saved["weights"], strict=True):
+                entry.param.copy_(weights)
 
 
 def _variance_interval(step: int, updates_per_doubling: int) -> int:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator
-from mixcomm.compress._bucket import Bucket, conclude
+from mixcomm.compress._bucket import BucketAllReduce, commit_or_roll_back
 from mixcomm.compress._codecs import codec_named
 from mixcomm.compress._coder import HOST_DTYPES
 from mixcomm.compress._executor import Executor
@@ -30,7 +30,9 @@ from mixcomm.torch._work import _side_stream
 FORMAT, VERSION = "mixcomm-ddp-compression", 1
 
 Names = tuple[str, ...]
-_beside: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
+_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def register_compression(
@@ -50,12 +52,12 @@ def register_compression(
     return hook
 
 
-class _Arrival(NamedTuple):
-    """A bucket of DDP's."""
+class _PendingBucket(NamedTuple):
+    """A bucket that DDP has handed over, and the future that it waits on."""
 
     names: Names
     buffer: Tensor
-    ended: Any
+    future: Any
 
 
 @never_compiled
@@ -77,7 +79,9 @@ class CompressionHook:
                 )
         self._names = {id(param): name for name, param in params.items()}
         self._sizes = {name: param.numel() for name, param in params.items()}
-        self._early_steps = 2 if ddp.static_graph else 0 if ddp.find_unused_parameters else 1
+        self._steps_before_rebuild = (
+            2 if ddp.static_graph else 0 if ddp.find_unused_parameters else 1
+        )
         """Steps that DDP has yet to take with its first grouping."""
         self._provisional = False
         """Whether `_buckets` are of that grouping."""
@@ -86,17 +90,17 @@ class CompressionHook:
         self._executor = Executor.of(self._comm)
         self._codec = codec
         self._backend = backend
-        self._buckets: dict[Names, Bucket] = {}
-        self._owed: dict[str, Tensor] = {}
+        self._buckets: dict[Names, BucketAllReduce] = {}
+        self._residuals: dict[str, Tensor] = {}
         """Errors of buckets that are gone, to be added to each parameter's next gradient."""
-        self._paid: list[str] = []
+        self._applied: list[str] = []
         self._last_index: int | None = None
         self._resuming = False
-        self._held: list[_Arrival] = []
+        self._deferred: list[_PendingBucket] = []
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's errors. Take it between steps."""
-        self._conclude_step()
+        self._end_step()
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -107,7 +111,7 @@ class CompressionHook:
                 {"parameters": list(names), "state": bucket.state_dict()}
                 for names, bucket in self._buckets.items()
             ],
-            "owed": {name: owed.clone() for name, owed in self._owed.items()},
+            "owed": {name: residual.clone() for name, residual in self._residuals.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -120,15 +124,15 @@ class CompressionHook:
             names = tuple(saved["parameters"])
             if unknown := [name for name in names if name not in self._sizes]:
                 raise ValueError(f"the state is for another model: this one trains no {unknown[0]}")
-            buckets[names] = bucket = Bucket(self._comm, self._codec)
+            buckets[names] = bucket = BucketAllReduce(self._comm, self._codec)
             bucket._count = sum(self._sizes[name] for name in names)
             notice = bucket._load(saved["state"]) or notice
         own = notice is None and list(state["place"]) == [self._comm.rank, self._comm.size]
-        self._conclude_step()
+        self._end_step()
         self._buckets = buckets
-        self._owed = {name: owed.cpu() for name, owed in state["owed"].items() if own}
+        self._residuals = {name: residual.cpu() for name, residual in state["owed"].items() if own}
         self._provisional = state.get("provisional", False)
-        self._resuming = bool(buckets and self._early_steps)
+        self._resuming = bool(buckets and self._steps_before_rebuild)
         if not own:
             rank, size = state["place"]
             saved_by = f"the compression errors were reset: they are those of rank {rank} of {size}"
@@ -150,29 +154,31 @@ class CompressionHook:
     # DDP checks these annotations.
     def _on_bucket(self, bucket: GradBucket) -> Future[Tensor]:
         if self._last_index is not None and bucket.index() <= self._last_index:
-            self._conclude_step()
+            self._end_step()
         if self._last_index is None:
             self._begin_step()
         self._last_index = bucket.index()
         buffer = bucket.buffer()
-        ended: Any = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        future: Any = Future(devices=[buffer.device] if buffer.is_cuda else None)
         # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
-        result: Future[Tensor] = ended.then(lambda done: done.wait())
-        arrival = _Arrival(tuple(self._names[id(p)] for p in bucket.parameters()), buffer, ended)
+        result: Future[Tensor] = future.then(lambda done: done.wait())
+        pending = _PendingBucket(
+            tuple(self._names[id(p)] for p in bucket.parameters()), buffer, future
+        )
         if buffer.is_sparse:
             work = dist.all_reduce(buffer.div_(self._comm.size), group=self._group, async_op=True)
             result = work.get_future().then(lambda done: done.wait()[0])
-        elif self._resuming and arrival.names not in self._buckets:
-            self._held.append(arrival)
+        elif self._resuming and pending.names not in self._buckets:
+            self._deferred.append(pending)
         else:
-            self._start(arrival)
+            self._start(pending)
         if bucket.is_last():
-            self._release_held()
+            self._reduce_deferred()
         return result
 
     def _begin_step(self) -> None:
         """Saved buckets will do only if all ranks have loaded them, which a new rank has not."""
-        if self._early_steps:
+        if self._steps_before_rebuild:
             digest = zlib.crc32(repr(list(self._buckets)).encode()) if self._resuming else -1
             bounds = np.array([digest, -digest])
             self._executor.run(lambda: self._executor.everyone.all_reduce(bounds, op="max"))
@@ -180,22 +186,22 @@ class CompressionHook:
         else:
             self._resuming = False
         if not self._resuming:
-            self._provisional = self._early_steps > 0
+            self._provisional = self._steps_before_rebuild > 0
 
-    def _start(self, arrival: _Arrival) -> None:
-        names, buffer, ended = arrival
+    def _start(self, pending: _PendingBucket) -> None:
+        names, buffer, future = pending
         if names not in self._buckets:
             self._regroup(names)
-        self._pay(names, buffer)
+        self._apply_residuals(names, buffer)
         work = self._buckets[names](buffer, backend=self._backend, async_op=True)
 
         def complete() -> None:
             try:
                 work.wait()
             except Exception as error:
-                ended.set_exception(error)
+                future.set_exception(error)
             else:
-                ended.set_result(buffer)
+                future.set_result(buffer)
 
         if buffer.is_cuda:
             # The future notes this stream's position, and the backward pass is not held up.
@@ -204,58 +210,60 @@ class CompressionHook:
         else:
             self._executor.submit(complete)
 
-    def _release_held(self) -> None:
+    def _reduce_deferred(self) -> None:
         """A resumed DDP starts with its first grouping again: reduce by the saved one instead."""
-        held, self._held = self._held, []
-        parts = {name: part for each in held for name, part in self._parts(each.names, each.buffer)}
+        deferred, self._deferred = self._deferred, []
+        parts = {
+            name: part for each in deferred for name, part in self._parts(each.names, each.buffer)
+        }
         saved = [names for names in self._buckets if set(names) <= parts.keys()]
         if sum(map(len, saved)) != len(parts):
-            for arrival in held:
-                self._start(arrival)
+            for pending in deferred:
+                self._start(pending)
             return
         for names in saved:
             flat = torch.cat([parts[name] for name in names])
-            self._pay(names, flat)
+            self._apply_residuals(names, flat)
             self._buckets[names](flat, backend=self._backend)
             for name, part in self._parts(names, flat):
                 parts[name].copy_(part)
-        for arrival in held:
-            arrival.ended.set_result(arrival.buffer)
+        for pending in deferred:
+            pending.future.set_result(pending.buffer)
 
     def _regroup(self, names: Names) -> None:
         for old in [old for old in self._buckets if not set(old).isdisjoint(names)]:
-            if (owed := self._buckets.pop(old)._owed()) is not None:
-                for name, part in self._parts(old, torch.from_numpy(owed)):
-                    self._owed[name] = part + self._owed.get(name, 0)
-        self._buckets[names] = Bucket(self._comm, self._codec)
+            if (residual := self._buckets.pop(old)._residual()) is not None:
+                for name, part in self._parts(old, torch.from_numpy(residual)):
+                    self._residuals[name] = part + self._residuals.get(name, 0)
+        self._buckets[names] = BucketAllReduce(self._comm, self._codec)
 
-    def _pay(self, names: Names, flat: Tensor) -> None:
-        for name, part in self._parts(names, flat) if self._owed else ():
-            if name in self._owed:
-                part.add_(self._owed[name].to(part.device))
-                self._paid.append(name)
+    def _apply_residuals(self, names: Names, flat: Tensor) -> None:
+        for name, part in self._parts(names, flat) if self._residuals else ():
+            if name in self._residuals:
+                part.add_(self._residuals[name].to(part.device))
+                self._applied.append(name)
 
-    def _conclude_step(self) -> None:
+    def _end_step(self) -> None:
         """A step with an overflow in any bucket is skipped, so it must leave no trace in any."""
         if self._last_index is None:
             return
         self._executor.drain()
-        finite = conclude(list(self._buckets.values()))
-        if self._paid and finite:  # In this order, since asking a GPU waits for it.
-            for name in self._paid:
-                del self._owed[name]
-        self._paid, self._last_index = [], None
-        self._early_steps = max(self._early_steps - 1, 0)
+        finite = commit_or_roll_back(list(self._buckets.values()))
+        if self._applied and finite:  # In this order, since asking a GPU waits for it.
+            for name in self._applied:
+                del self._residuals[name]
+        self._applied, self._last_index = [], None
+        self._steps_before_rebuild = max(self._steps_before_rebuild - 1, 0)
 
     def _parts(self, names: Names, flat: Tensor) -> list[tuple[str, Tensor]]:
         return list(zip(names, torch.split(flat, [self._sizes[n] for n in names]), strict=True))
 
 
 def _communicator_of(group: dist.ProcessGroup) -> Communicator:
-    """The group's own, or for a group of Gloo or NCCL one that is made beside it."""
+    """The group's own, or for a group of Gloo or NCCL a new one with the same ranks."""
     if isinstance(group, Group):
         return group.comm
-    if group not in _beside:
+    if group not in _communicators:
         store = PrefixStore("compression", group.get_group_store())
-        _beside[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)
-    return _beside[group]
+        _communicators[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)
+    return _communicators[group]

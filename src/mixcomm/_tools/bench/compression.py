@@ -81,7 +81,7 @@ class CompressionHarness(Harness):
             adapter.executor.everyone.all_reduce(adapter.wrap(on_device, DTYPES["float32"]), op=op)
             return self.device.read(on_device).view(np.float32)
 
-        x, residual = dtype.decode(stored), all_reduce._owed()
+        x, residual = dtype.decode(stored), all_reduce._residual()
         truth = reduced(x)
         error = np.linalg.norm(result - truth) / (np.linalg.norm(truth) or 1)
         self._errors[adapter] = float(error) if np.isfinite(error) else None
