@@ -32,8 +32,7 @@ def three_passes(coder, x, view, parts):
     width = blocks_in(owned) * coder.codec.block_bytes
     errors = [torch.from_numpy(new_errors(blocks_in(n) * BLOCK)) for n in (len(x), owned) * 2]
     sent, reduced = (
-        Feedback(*map(view, errors[i::2])) if coder.codec.has_feedback else Feedback()
-        for i in range(2)
+        Feedback(*map(view, errors[i::2])) if coder.codec.has_feedback else None for i in range(2)
     )
     payloads, merged = (torch.full([n * width], 0xA5, dtype=torch.uint8) for n in (parts, 1))
     out = torch.empty_like(x)

@@ -15,9 +15,12 @@ from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import CODECS, codec_named
 from mixcomm.compress._coder import (
     HOST_DTYPES,
+    AnyArray,
     Array,
     Coder,
+    Feedback,
     Flag,
+    HostArray,
     KernelCoder,
     new_errors,
     on_host,
@@ -50,7 +53,7 @@ class CompressedAllReduce:
         self._op = op
         self._executor = Executor.of(comm)
         self._count: int | None = None
-        self._errors: Array = None
+        self._errors: AnyArray | None = None
         self._on_gpu: Any = None
         """The last call, if it was on a GPU."""
 
@@ -69,9 +72,9 @@ class CompressedAllReduce:
         """A copy of this rank's errors, once the calls in flight have ended."""
         self._wait_for_calls()
         state = {"format": FORMAT, "version": VERSION, "codec": self._codec.name, "op": self._op}
-        stages = (None, None)
+        stages: tuple[HostArray | None, ...] = (None, None)
         if self._errors is not None:
-            stages = self._executor.layout.stages(self._count or 0, self._errors)
+            stages = self._executor.layout.stages(self._count or 0, on_host(self._errors))
         errors = {k: v if v is None else stored(v) for k, v in zip(_STAGES, stages, strict=True)}
         return {**state, "count": self._count, "place": self._place(), **errors}
 
@@ -133,19 +136,19 @@ class CompressedAllReduce:
 
         self._on_gpu = Launched(buffer.owner, self._codec, partial(self._reduce, backend=backend))
 
-    def _reduce(self, coder: Coder, flat: Array, backend: str | None) -> Flag:
+    def _reduce(self, coder: Coder[Array], flat: Array, backend: str | None) -> Flag:
         if self._comm.size == 1 or len(flat) == 0:
             return True
-        backup = None
+        feedback = None
         if self._codec.has_feedback:
             if self._errors is None:
                 self._errors = new_errors(self._executor.layout.errors_needed(len(flat)))
-            self._errors = coder.to_device(self._errors)
-            backup = self._backup(coder)
-        return Exchange(self._executor, coder, self._errors, backup, self._op, backend).run(flat)
+            feedback = self._feedback(coder, coder.to_device(self._errors))
+            self._errors = feedback.errors
+        return Exchange(self._executor, coder, feedback, self._op, backend).run(flat)
 
-    def _backup(self, coder: Coder) -> Array:
-        return coder.scratch("backup", len(self._errors), "float32")
+    def _feedback(self, coder: Coder[Array], errors: Array) -> Feedback[Array]:
+        return Feedback(errors, coder.scratch("backup", len(errors), "float32"))
 
     def _check_same_call(self, buffer: _core.Buffer, backend: str | None) -> None:
         """Calls that differ can have payloads of one size, which would pass for each other."""
@@ -169,7 +172,7 @@ class CompressedAllReduce:
             odd if 2 * len(odd) < len(texts) else everyone,
         )
 
-    def _residual(self) -> Array:
+    def _residual(self) -> HostArray | None:
         """This rank's errors as an input: reducing all ranks' gives what the results still lack."""
         self._wait_for_calls()
         if self._errors is None or self._count is None:

@@ -1,12 +1,11 @@
 """For a gradient that is averaged in several calls, which count together or not at all."""
 
-import operator
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from mixcomm.communicator import Communicator
 from mixcomm.compress._all_reduce import CompressedAllReduce
-from mixcomm.compress._coder import Array, Coder, Feedback, Flag, new_errors
+from mixcomm.compress._coder import AnyArray, Array, Coder, Feedback, Flag, new_errors
 
 
 class BucketAllReduce(CompressedAllReduce):
@@ -14,28 +13,32 @@ class BucketAllReduce(CompressedAllReduce):
 
     def __init__(self, comm: Communicator, codec: str) -> None:
         super().__init__(comm, codec, op="avg")
-        self._previous_errors: Array = None
-        self._last_call: tuple[Coder, Flag] | None = None
+        self._previous_errors: AnyArray | None = None
+        self._finite: Flag = True
+        self._restore: Callable[[Flag], None] | None = None
+        """Rolls the last call back, unless its argument is true."""
 
-    def _reduce(self, coder: Coder, flat: Array, backend: str | None) -> Flag:
-        self._last_call = coder, super()._reduce(coder, flat, backend)
-        return self._last_call[1]
+    def _reduce(self, coder: Coder[Array], flat: Array, backend: str | None) -> Flag:
+        self._finite = super()._reduce(coder, flat, backend)
+        if self._errors is not None:
+            feedback = self._feedback(coder, coder.to_device(self._errors))
+            self._restore = partial(coder.restore, feedback)
+        return self._finite
 
-    def _backup(self, coder: Coder) -> Array:
-        self._previous_errors = coder.to_device(
-            new_errors(len(self._errors))
-            if self._previous_errors is None
-            else self._previous_errors
-        )
-        return self._previous_errors
+    def _feedback(self, coder: Coder[Array], errors: Array) -> Feedback[Array]:
+        if self._previous_errors is None:
+            self._previous_errors = new_errors(len(errors))
+        self._previous_errors = backup = coder.to_device(self._previous_errors)
+        return Feedback(errors, backup)
 
 
 def commit_or_roll_back(buckets: Sequence[BucketAllReduce]) -> Flag:
     """Once their calls have ended: if any result was not finite, roll all the calls back."""
-    called = [(bucket, *bucket._last_call) for bucket in buckets if bucket._last_call]
-    finite = reduce(operator.and_, (flag for _, _, flag in called), True)
-    for bucket, coder, _ in called:
-        bucket._last_call = None
-        if bucket._errors is not None and finite is not True:
-            coder.restore(Feedback(bucket._errors, bucket._previous_errors), unless=finite)
+    finite: Flag = True
+    for bucket in buckets:
+        finite = bucket._finite & finite
+    for bucket in buckets:
+        if bucket._restore is not None and finite is not True:
+            bucket._restore(finite)
+        bucket._finite, bucket._restore = True, None
     return finite

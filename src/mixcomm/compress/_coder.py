@@ -1,16 +1,23 @@
 """The arithmetic of a compressed all-reduce, and how it is done in host memory."""
 
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mixcomm import _core
 from mixcomm.compress._codecs import BLOCK, Codec
 
-Array = Any
-"""A flat NumPy array, or a flat torch tensor, as the coder has it."""
-Flag = Any
-"""A bool, or a tensor of one that stays on its device."""
+if TYPE_CHECKING:
+    from torch import Tensor
+
+HostArray: TypeAlias = NDArray[Any]
+AnyArray: TypeAlias = "HostArray | Tensor"
+Array = TypeVar("Array", HostArray, "Tensor")
+"""The flat arrays of one coder: all NumPy's, or all torch's."""
+Flag: TypeAlias = "bool | Tensor"
+"""A tensor stays on its device, since reading it would wait for the GPU."""
 
 # NumPy has no bfloat16, and only kernels look at the values.
 HOST_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
@@ -21,14 +28,17 @@ _CACHE_LINE = 64
 _SEGMENT_BYTES, _LEAST_MESSAGE_BYTES = 512 << 10, 32 << 10
 
 
-class Feedback(NamedTuple):
-    errors: Array = None
-    """The accumulated rounding errors, padded to whole blocks; None if it is not kept."""
-    backup: Array = None
+@dataclass(frozen=True)
+class Feedback(Generic[Array]):
+    """The state of error feedback. A codec without it takes None."""
+
+    errors: Array
+    """The accumulated rounding errors, padded to whole blocks."""
+    backup: Array
     """It gets the errors as they were."""
 
 
-class Coder(Protocol):
+class Coder(Protocol[Array]):
     """`payloads` are `parts` rows of bytes, which take the tensor's blocks round-robin."""
 
     codec: Codec
@@ -39,16 +49,21 @@ class Coder(Protocol):
     def scratch(self, purpose: str, count: int, dtype: str) -> Array:
         """Memory for the length of one call."""
 
-    def to_device(self, errors: Array) -> Array:
+    def to_device(self, errors: AnyArray) -> Array:
         """Errors that any coder left, where this one can use them."""
 
     def encode(
-        self, x: Array, weight: float, feedback: Feedback, payloads: Array, parts: int
+        self, x: Array, weight: float, feedback: Feedback[Array] | None, payloads: Array, parts: int
     ) -> None:
         """Encode `weight * x + errors`."""
 
     def merge(
-        self, payloads: Array, count: int, divisor: float, feedback: Feedback, payload: Array
+        self,
+        payloads: Array,
+        count: int,
+        divisor: float,
+        feedback: Feedback[Array] | None,
+        payload: Array,
     ) -> None:
         """Encode `count` elements of `sum(payloads) / divisor + errors`."""
 
@@ -58,7 +73,13 @@ class Coder(Protocol):
     def widen(self, x: Array) -> Array:
         """`x` in float32, which is `x` itself if it already is."""
 
-    def restore(self, feedback: Feedback, unless: Flag) -> None:
+    def as_bytes(self, x: Array) -> Array:
+        """A view of `x`."""
+
+    def is_finite(self, x: Array) -> Flag:
+        """Whether all of `x`, which is float32, is finite."""
+
+    def restore(self, feedback: Feedback[Array], unless: Flag) -> None:
         """Put the errors back as they were."""
 
     def clip(self, errors: Array, limit: float, when: Flag) -> None:
@@ -72,9 +93,9 @@ class ScratchPool:
     """Scratch that grows to the largest call, for calls that run one at a time."""
 
     def __init__(self) -> None:
-        self._areas: dict[str, Array] = {}
+        self._areas: dict[str, HostArray] = {}
 
-    def take(self, purpose: str, count: int, dtype: str) -> Array:
+    def take(self, purpose: str, count: int, dtype: str) -> HostArray:
         nbytes = count * np.dtype(dtype).itemsize
         area = self._areas.get(purpose)
         if area is None or len(area) < nbytes:
@@ -88,46 +109,66 @@ class ScratchPool:
 class KernelCoder:
     def __init__(self, codec: Codec, memory: ScratchPool) -> None:
         self.codec = codec
-        self.scratch = memory.take
+        self._memory = memory
 
     def segment_blocks(self, parts: int) -> int:
         return max(_SEGMENT_BYTES // parts, _LEAST_MESSAGE_BYTES) // self.codec.block_bytes
 
-    def to_device(self, errors: Array) -> Array:
+    def scratch(self, purpose: str, count: int, dtype: str) -> HostArray:
+        return self._memory.take(purpose, count, dtype)
+
+    def to_device(self, errors: AnyArray) -> HostArray:
         return on_host(errors)
 
     def encode(
-        self, x: Array, weight: float, feedback: Feedback, payloads: Array, parts: int
+        self,
+        x: HostArray,
+        weight: float,
+        feedback: Feedback[HostArray] | None,
+        payloads: HostArray,
+        parts: int,
     ) -> None:
         dtype = _DTYPE_NAMES[x.dtype]
-        _core.encode_blocks(self.codec.name, x, dtype, weight, *feedback, payloads, parts)
+        _core.encode_blocks(self.codec.name, x, dtype, weight, *_arrays(feedback), payloads, parts)
 
     def merge(
-        self, payloads: Array, count: int, divisor: float, feedback: Feedback, payload: Array
+        self,
+        payloads: HostArray,
+        count: int,
+        divisor: float,
+        feedback: Feedback[HostArray] | None,
+        payload: HostArray,
     ) -> None:
-        _core.merge_blocks(self.codec.name, payloads, count, divisor, *feedback, payload)
+        _core.merge_blocks(self.codec.name, payloads, count, divisor, *_arrays(feedback), payload)
 
-    def decode(self, payloads: Array, parts: int, x: Array) -> Flag:
+    def decode(self, payloads: HostArray, parts: int, x: HostArray) -> Flag:
         return _core.decode_blocks(self.codec.name, payloads, parts, x, _DTYPE_NAMES[x.dtype])
 
-    def widen(self, x: Array) -> Array:
+    def widen(self, x: HostArray) -> HostArray:
         if x.dtype == np.float32:
             return x
         # But for its ragged end, such a tensor is a payload of the codec of its dtype.
         codec = "fp16" if x.dtype == np.float16 else "bf16"
-        wide, last = self.scratch("wide", len(x), "float32"), self.scratch("last", BLOCK, x.dtype)
+        wide = self.scratch("wide", len(x), "float32")
         whole = len(x) - len(x) % BLOCK
         _core.decode_blocks(codec, x[:whole], 1, wide[:whole], "float32")
         if whole < len(x):
+            last = self.scratch("last", BLOCK, x.dtype.name)
             last[: len(x) - whole] = x[whole:]
             _core.decode_blocks(codec, last, 1, wide[whole:], "float32")
         return wide
 
-    def restore(self, feedback: Feedback, unless: Flag) -> None:
+    def as_bytes(self, x: HostArray) -> HostArray:
+        return x.view(np.uint8)
+
+    def is_finite(self, x: HostArray) -> Flag:
+        return bool(np.isfinite(x).all())
+
+    def restore(self, feedback: Feedback[HostArray], unless: Flag) -> None:
         if not unless:
             feedback.errors[:] = feedback.backup
 
-    def clip(self, errors: Array, limit: float, when: Flag) -> None:
+    def clip(self, errors: HostArray, limit: float, when: Flag) -> None:
         if when:
             errors.clip(-limit, limit, out=errors)
 
@@ -135,16 +176,20 @@ class KernelCoder:
         return not flag
 
 
-def on_host(array: Array) -> Array:
+def on_host(array: AnyArray) -> HostArray:
     """As a NumPy array, which shares its memory where it can."""
     return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
 
 
-def new_errors(count: int) -> Array:
+def new_errors(count: int) -> HostArray:
     return _aligned_zeros(4 * count).view(np.float32)
 
 
-def _aligned_zeros(nbytes: int) -> Array:
+def _arrays(feedback: Feedback[HostArray] | None) -> tuple[HostArray | None, HostArray | None]:
+    return (None, None) if feedback is None else (feedback.errors, feedback.backup)
+
+
+def _aligned_zeros(nbytes: int) -> HostArray:
     area = np.zeros(nbytes + _CACHE_LINE, np.uint8)
     start = -area.ctypes.data % _CACHE_LINE
     return area[start : start + nbytes]

@@ -1,12 +1,11 @@
 """One compressed all-reduce: encode, all-to-all, merge, all-gather, decode."""
 
-import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic
 
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import BLOCK, blocks_in
-from mixcomm.compress._coder import Array, Coder, Feedback, Flag
+from mixcomm.compress._coder import AnyArray, Array, Coder, Feedback, Flag
 from mixcomm.compress._executor import Executor
 from mixcomm.compress._layout import padded
 from mixcomm.work import Work
@@ -17,7 +16,8 @@ _IN_FLIGHT = 3
 _LARGEST_FLOAT16 = 65504
 
 
-class _Segment(NamedTuple):
+@dataclass(frozen=True)
+class _Segment(Generic[Array]):
     start: int
     stop: int
     outgoing: Array
@@ -26,15 +26,14 @@ class _Segment(NamedTuple):
 
 
 @dataclass
-class Exchange:
+class Exchange(Generic[Array]):
     executor: Executor
-    coder: Coder
-    errors: Array
+    coder: Coder[Array]
+    feedback: Feedback[Array] | None
     """Of both stages, as `ShardLayout.stages` has them; None for a codec without error feedback."""
-    backup: Array
     op: str
     backend: str | None
-    _updated: list[Feedback] = field(default_factory=list)
+    _updated: list[Feedback[Array]] = field(default_factory=list)
 
     def run(self, x: Array) -> Flag:
         """Reduce `x` in place. Unless all of the result is finite, the errors stay as they were."""
@@ -44,29 +43,30 @@ class Exchange:
                 finite = self._among_peers(x, x, weight=1)
             else:
                 finite = self._hierarchical(self.executor.intra_host, x)
-            if self.errors is not None and _is_float16(x) and self.coder.may_be_false(finite):
-                self._clip_errors(finite)
+            if self.feedback is not None and _is_float16(x) and self.coder.may_be_false(finite):
+                self._clip_errors(self.feedback, finite)
         finally:
-            for feedback in self._updated if self.errors is not None else ():
+            for feedback in self._updated:
                 self.coder.restore(feedback, unless=finite)
         return finite
 
-    def _clip_errors(self, finite: Flag) -> None:
+    def _clip_errors(self, feedback: Feedback[Array], finite: Flag) -> None:
         """Errors can grow to overflow float16 by themselves, which no loss scale would cure.
 
         So if finite inputs gave a result that is not, they are cut to fill half the range at most.
         """
         inputs_finite = self._true_on_all(
-            self.executor.everyone, (abs(self.errors) < math.inf).all()
+            self.executor.everyone, self.coder.is_finite(feedback.errors)
         )
         terms = 2 if self.op == "avg" else self.executor.layout.peers + 1
-        self.coder.clip(self.backup, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
+        self.coder.clip(feedback.backup, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
 
     def _true_on_all(self, ranks: Communicator, flag: Flag) -> Flag:
         vote = self.coder.scratch("vote", 1, "uint8")
         vote[0] = flag
         ranks.all_reduce(vote, op="min", backend=self.backend)
-        return vote[0] != 0
+        unanimous: Flag = vote[0] != 0
+        return unanimous
 
     def _hierarchical(self, intra_host: Communicator, x: Array) -> Flag:
         layout = self.executor.layout
@@ -75,14 +75,14 @@ class Exchange:
         wide = self.coder.widen(x)
         intra_host.reduce_scatter(wide[mine], wide, counts=counts, backend=self.backend)
         # A host's sum can overflow float16 where the mean does not. Powers of two divide exactly.
-        shrinks = self.op == "avg" and self.errors is None
+        shrinks = self.op == "avg" and self.feedback is None
         weight = 0.5 ** (self.executor.most_on_a_host - 1).bit_length() if shrinks else 1
         finite = self._among_peers(wide[mine], x[mine], weight)
-        whole = x.view(self.coder.scratch("bytes", 0, "uint8").dtype)
+        whole = self.coder.as_bytes(x)
         size = len(whole) // len(x)
         part = whole[mine.start * size : mine.stop * size]
         intra_host.all_gather(whole, part, counts=[n * size for n in counts], backend=self.backend)
-        return finite if self.errors is None else self._true_on_all(intra_host, finite)
+        return finite if self.feedback is None else self._true_on_all(intra_host, finite)
 
     def _among_peers(self, x: Array, out: Array, weight: float) -> Flag:
         peers, coder, layout = self.executor.peers, self.coder, self.executor.layout
@@ -92,23 +92,25 @@ class Exchange:
         segments = self._segments(len(x))
         overlap = len(segments) > 1
 
-        def encode_and_send(segment: _Segment) -> Work | None:
-            start, stop, outgoing, incoming = segment
+        def encode_and_send(segment: _Segment[Array]) -> Work | None:
+            start, stop, outgoing = segment.start, segment.stop, segment.outgoing
             feedback = self._feedback(start, stop - start)
             coder.encode(x[start:stop], weight, feedback, outgoing, peers.size)
-            self._updated.append(feedback)
+            if feedback is not None:
+                self._updated.append(feedback)
             work: Work | None = peers.all_to_all(
-                incoming, outgoing, backend=self.backend, async_op=overlap
+                segment.incoming, outgoing, backend=self.backend, async_op=overlap
             )
             return work
 
-        def merge_and_gather(segment: _Segment) -> Work | None:
-            start, stop, outgoing, incoming = segment
+        def merge_and_gather(segment: _Segment[Array]) -> Work | None:
+            start, stop, outgoing = segment.start, segment.stop, segment.outgoing
             owned, width = layout.owns(stop - start), len(outgoing) // peers.size
             feedback = self._feedback(padded(len(x)) + start // peers.size, owned)
             merged = outgoing[peers.rank * width :][:width]
-            coder.merge(incoming, owned, divisor, feedback, merged)
-            self._updated.append(feedback)
+            coder.merge(segment.incoming, owned, divisor, feedback, merged)
+            if feedback is not None:
+                self._updated.append(feedback)
             work: Work | None = peers.all_gather(
                 outgoing, merged, backend=self.backend, async_op=overlap
             )
@@ -124,11 +126,13 @@ class Exchange:
                 works[step - 1] = merge_and_gather(segments[step - 1])
             if step - 2 in works:
                 _wait(works.pop(step - 2))
-                start, stop, result, _ = segments[step - 2]
-                finite = coder.decode(result, peers.size, out[start:stop]) & finite
+                done = segments[step - 2]
+                finite = (
+                    coder.decode(done.outgoing, peers.size, out[done.start : done.stop]) & finite
+                )
         return finite
 
-    def _segments(self, count: int) -> list[_Segment]:
+    def _segments(self, count: int) -> list[_Segment[Array]]:
         parts, block_bytes = self.executor.layout.peers, self.coder.codec.block_bytes
         rounds = -(-blocks_in(count) // parts)  # of one block for each peer
         number = max(rounds // self.coder.segment_blocks(parts), 1)
@@ -147,14 +151,14 @@ class Exchange:
             segments.append(_Segment(first * BLOCK, stop, buffer[:used], buffer[used : 2 * used]))
         return segments
 
-    def _feedback(self, start: int, count: int) -> Feedback:
-        if self.errors is None:
-            return Feedback()
+    def _feedback(self, start: int, count: int) -> Feedback[Array] | None:
+        if self.feedback is None:
+            return None
         span = slice(start, start + padded(count))
-        return Feedback(self.errors[span], self.backup[span])
+        return Feedback(self.feedback.errors[span], self.feedback.backup[span])
 
 
-def _is_float16(x: Array) -> bool:
+def _is_float16(x: AnyArray) -> bool:
     return str(x.dtype).removeprefix("torch.") == "float16"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mixcomm.compress._codecs import BLOCK, blocks_in
-from mixcomm.compress._coder import Array
+from mixcomm.compress._coder import HostArray
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class ShardLayout:
         sent = self.sends(count)
         return padded(sent) + padded(self.owns(sent))
 
-    def stages(self, count: int, errors: Array) -> tuple[Array, Array]:
+    def stages(self, count: int, errors: HostArray) -> tuple[HostArray, HostArray]:
         """The errors of what this rank sent and of what it reduced, which lie in one array."""
         sent = self.sends(count)
         return errors[:sent], errors[padded(sent) :][: self.owns(sent)]
 
-    def residual(self, count: int, errors: Array, divisor: float) -> Array:
+    def residual(self, count: int, errors: HostArray, divisor: float) -> HostArray:
         """What each element of the results lacks because of this rank's errors."""
         sent, reduced = self.stages(count, errors)
         residual = np.zeros(count, np.float32)

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
 
-from mixcomm.compress._coder import Array, on_host
+from mixcomm.compress._coder import AnyArray, on_host
 
 
 def check_format(state: object, name: str, version: int, keys: tuple[str, ...]) -> None:
@@ -19,7 +18,7 @@ def check_format(state: object, name: str, version: int, keys: tuple[str, ...]) 
         raise ValueError(f"the state is damaged: it has no {', '.join(missing)}")
 
 
-def stored(errors: Array) -> Any:
+def stored(errors: AnyArray) -> AnyArray:
     """A copy for a state. `torch.load(weights_only=True)` takes tensors, but no NumPy arrays."""
     copy = on_host(errors).copy()
     torch = sys.modules.get("torch")

@@ -12,7 +12,7 @@ from torch import Tensor
 from mixcomm._gpu import streams
 from mixcomm.backends._common.polling import poll
 from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
-from mixcomm.compress._coder import Array, Feedback, Flag
+from mixcomm.compress._coder import AnyArray, Feedback, Flag
 
 # Each operation is a launch, so segments are long. A temporary takes 64 to 128 MiB.
 _SEGMENT_BLOCKS = 1 << 16
@@ -26,21 +26,31 @@ class TorchCoder:
     def segment_blocks(self, parts: int) -> int:
         return -(-_SEGMENT_BLOCKS // parts)
 
-    def scratch(self, purpose: str, count: int, dtype: str) -> Array:  # noqa: ARG002
+    def scratch(self, purpose: str, count: int, dtype: str) -> Tensor:  # noqa: ARG002
         return torch.empty(count, dtype=getattr(torch, dtype), device=self._device)
 
-    def to_device(self, errors: Array) -> Array:
+    def to_device(self, errors: AnyArray) -> Tensor:
         return torch.as_tensor(errors, device=self._device)
 
     def encode(
-        self, x: Array, weight: float, feedback: Feedback, payloads: Array, parts: int
+        self,
+        x: Tensor,
+        weight: float,
+        feedback: Feedback[Tensor] | None,
+        payloads: Tensor,
+        parts: int,
     ) -> None:
         blocks = self._pack(_rows(x.float() * weight), len(x), feedback)
         padded = torch.nn.functional.pad(blocks, (0, 0, 0, -len(blocks) % parts))
         self._in_tensor_order(payloads, parts).copy_(padded.view(-1, parts, blocks.shape[1]))
 
     def merge(
-        self, payloads: Array, count: int, divisor: float, feedback: Feedback, payload: Array
+        self,
+        payloads: Tensor,
+        count: int,
+        divisor: float,
+        feedback: Feedback[Tensor] | None,
+        payload: Tensor,
     ) -> None:
         payload.zero_()
         if count == 0:
@@ -51,26 +61,31 @@ class TorchCoder:
         merged = self._pack(_rows(sum(parts[1:], parts[0]) * reciprocal), count, feedback)
         payload[: merged.numel()] = merged.flatten()
 
-    def decode(self, payloads: Array, parts: int, x: Array) -> Flag:
+    def decode(self, payloads: Tensor, parts: int, x: Tensor) -> Flag:
         blocks = self._in_tensor_order(payloads, parts).flatten(0, 1)
         return x.copy_(self.codec.unpack(blocks).flatten()[: len(x)]).isfinite().all()
 
-    def widen(self, x: Array) -> Array:
+    def widen(self, x: Tensor) -> Tensor:
         return x.float()
 
-    def restore(self, feedback: Feedback, unless: Flag) -> None:
-        errors, backup = feedback
-        errors.copy_(backup if unless is False else errors.where(unless, backup))
+    def as_bytes(self, x: Tensor) -> Tensor:
+        return x.view(torch.uint8)
 
-    def clip(self, errors: Array, limit: float, when: Flag) -> None:
-        errors.copy_(errors.clamp(-limit, limit).where(when, errors))
+    def is_finite(self, x: Tensor) -> Flag:
+        return x.isfinite().all()
+
+    def restore(self, feedback: Feedback[Tensor], unless: Flag) -> None:
+        feedback.errors.copy_(_select(unless, feedback.errors, feedback.backup))
+
+    def clip(self, errors: Tensor, limit: float, when: Flag) -> None:
+        errors.copy_(_select(when, errors.clamp(-limit, limit), errors))
 
     def may_be_false(self, flag: Flag) -> bool:
         return flag is not True
 
-    def _pack(self, values: Tensor, count: int, feedback: Feedback) -> Tensor:
+    def _pack(self, values: Tensor, count: int, feedback: Feedback[Tensor] | None) -> Tensor:
         valid = _rows(values.new_ones(count, dtype=torch.bool))
-        if feedback.errors is None:
+        if feedback is None:
             return self.codec.pack(values, valid)
         feedback.backup.copy_(feedback.errors)
         values = values + feedback.errors.view_as(values)
@@ -121,6 +136,12 @@ def _beside_the_caller(device: int) -> Iterator[Any]:
 @cache
 def _stream(device: int) -> Any:
     return streams.cuda.Stream(device)
+
+
+def _select(flag: Flag, if_true: Tensor, if_false: Tensor) -> Tensor:
+    if isinstance(flag, bool):
+        return if_true if flag else if_false
+    return torch.where(flag, if_true, if_false)
 
 
 def _rows(flat: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class _PendingBucket(NamedTuple):
 
     names: Names
     buffer: Tensor
-    future: Any
+    future: Future[Tensor]
 
 
 @never_compiled
@@ -159,7 +159,7 @@ class CompressionHook:
             self._begin_step()
         self._last_index = bucket.index()
         buffer = bucket.buffer()
-        future: Any = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
         result: Future[Tensor] = future.then(lambda done: done.wait())
         pending = _PendingBucket(
@@ -199,7 +199,7 @@ class CompressionHook:
             try:
                 work.wait()
             except Exception as error:
-                future.set_exception(error)
+                future.set_exception(error)  # type: ignore[arg-type]  # torch says Tensor
             else:
                 future.set_result(buffer)
 
