@@ -110,6 +110,21 @@ def test_any_dtype_shape_and_strides(pool, codec):
     pool.run(dtypes_and_strides, codec)
 
 
+def means_of_float16(comm):
+    every = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
+    for count in 1, len(every):
+        with short_segments():
+            CompressedAllReduce(comm, "fp16", "avg")(x := every[-count:].copy())
+        np.testing.assert_array_equal(x, every[-count:])
+    CompressedAllReduce(comm, "fp16", "avg")(x := np.full(999, 2 * comm.rank, np.float16))
+    assert (x == comm.size - 1).all()
+
+
+@pytest.mark.parametrize("hosts", [(3,), (2, 3), (3, 3)], ids=str)
+def test_the_fp16_codec_keeps_the_mean_of_equal_values(layout, hosts):
+    layout(*hosts).run(means_of_float16)
+
+
 def overflow(comm, codec):
     all_reduce = CompressedAllReduce(comm, codec)
     with short_segments():

@@ -1,6 +1,7 @@
 """`CompressedAllReduce`: argument checks, and the errors that it keeps between calls."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
@@ -52,6 +53,7 @@ class CompressedAllReduce:
         self._comm = comm
         self._op = op
         self._executor = Executor.of(comm)
+        self._host_sizes = list(Counter(comm._control.hosts).values())
         self._count: int | None = None
         self._errors: AnyArray | None = None
         self._on_gpu: Any = None
@@ -145,7 +147,8 @@ class CompressedAllReduce:
                 self._errors = new_errors(self._executor.layout.errors_needed(len(flat)))
             feedback = self._feedback(coder, coder.to_device(self._errors))
             self._errors = feedback.errors
-        return Exchange(self._executor, coder, feedback, self._op, backend).run(flat)
+        exchange = Exchange(self._executor, coder, feedback, self._op, self._host_sizes, backend)
+        return exchange.run(flat)
 
     def _feedback(self, coder: Coder[Array], errors: Array) -> Feedback[Array]:
         return Feedback(errors, coder.scratch("backup", len(errors), "float32"))

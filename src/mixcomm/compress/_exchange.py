@@ -1,7 +1,10 @@
 """One compressed all-reduce: encode, all-to-all, merge, all-gather, decode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
+
+import numpy as np
 
 from mixcomm.communicator import Communicator
 from mixcomm.compress._codecs import BLOCK, blocks_in
@@ -32,6 +35,8 @@ class Exchange(Generic[Array]):
     feedback: Feedback[Array] | None
     """Of both stages, as `ShardLayout.stages` has them; None for a codec without error feedback."""
     op: str
+    host_sizes: Sequence[int]
+    """The number of ranks on each host."""
     backend: str | None
     _updated: list[Feedback[Array]] = field(default_factory=list)
 
@@ -40,7 +45,7 @@ class Exchange(Generic[Array]):
         finite: Flag = False
         try:
             if self.executor.intra_host is None:
-                finite = self._among_peers(x, x, weight=1)
+                finite = self._among_peers(x, x, as_means=False)
             else:
                 finite = self._hierarchical(self.executor.intra_host, x)
             if self.feedback is not None and _is_float16(x) and self.coder.may_be_false(finite):
@@ -74,21 +79,21 @@ class Exchange(Generic[Array]):
         mine = layout.extent(len(x))
         wide = self.coder.widen(x)
         intra_host.reduce_scatter(wide[mine], wide, counts=counts, backend=self.backend)
-        # A host's sum can overflow float16 where the mean does not. Powers of two divide exactly.
-        shrinks = self.op == "avg" and self.feedback is None
-        weight = 0.5 ** (self.executor.most_on_a_host - 1).bit_length() if shrinks else 1
-        finite = self._among_peers(wide[mine], x[mine], weight)
+        # A host's sum can overflow float16, and a fraction of its mean can underflow.
+        as_means = self.op == "avg" and self.feedback is None
+        finite = self._among_peers(wide[mine], x[mine], as_means=as_means)
         whole = self.coder.as_bytes(x)
         size = len(whole) // len(x)
         part = whole[mine.start * size : mine.stop * size]
         intra_host.all_gather(whole, part, counts=[n * size for n in counts], backend=self.backend)
         return finite if self.feedback is None else self._true_on_all(intra_host, finite)
 
-    def _among_peers(self, x: Array, out: Array, weight: float) -> Flag:
+    def _among_peers(self, x: Array, out: Array, *, as_means: bool) -> Flag:
         peers, coder, layout = self.executor.peers, self.coder, self.executor.layout
         if peers is None or len(x) == 0:
             return True
-        divisor = self.executor.everyone.size * weight if self.op == "avg" else 1
+        weight = 1 / self.host_sizes[peers.rank] if as_means else 1
+        divisor = peers.size if as_means else self.executor.everyone.size if self.op == "avg" else 1
         segments = self._segments(len(x))
         overlap = len(segments) > 1
 
@@ -108,7 +113,10 @@ class Exchange(Generic[Array]):
             owned, width = layout.owns(stop - start), len(outgoing) // peers.size
             feedback = self._feedback(padded(len(x)) + start // peers.size, owned)
             merged = outgoing[peers.rank * width :][:width]
-            coder.merge(segment.incoming, owned, divisor, feedback, merged)
+            if as_means and owned and len(set(self.host_sizes)) > 1:
+                self._merge_weighted(segment.incoming, owned, merged)
+            else:
+                coder.merge(segment.incoming, owned, divisor, feedback, merged)
             if feedback is not None:
                 self._updated.append(feedback)
             work: Work | None = peers.all_gather(
@@ -131,6 +139,19 @@ class Exchange(Generic[Array]):
                     coder.decode(done.outgoing, peers.size, out[done.start : done.stop]) & finite
                 )
         return finite
+
+    def _merge_weighted(self, payloads: Array, count: int, payload: Array) -> None:
+        """Encode the mean over all ranks, from the means of hosts that differ in size."""
+        coder, used = self.coder, blocks_in(count) * self.coder.codec.block_bytes
+        total, term = (coder.scratch(purpose, count, "float32") for purpose in ("total", "term"))
+        total[:] = 0
+        for host, size in enumerate(self.host_sizes):
+            coder.decode(payloads[host * len(payload) :][:used], 1, term)
+            term *= size / self.executor.everyone.size
+            with np.errstate(invalid="ignore"):  # Infinities of both signs make a NaN.
+                total += term
+        coder.encode(total, 1, None, payload[:used], 1)
+        payload[used:] = 0
 
     def _segments(self, count: int) -> list[_Segment[Array]]:
         parts, block_bytes = self.executor.layout.peers, self.coder.codec.block_bytes
