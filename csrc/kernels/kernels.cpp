@@ -1,6 +1,7 @@
 #include "kernels/kernels.h"
 
 #include <atomic>
+#include <bit>
 
 namespace mixcomm {
 namespace {
@@ -21,5 +22,7 @@ std::atomic<const Kernels*> chosen = best_kernels();
 const Kernels& kernels() { return *chosen.load(std::memory_order_relaxed); }
 
 void use_portable_kernels(bool portable) { chosen = portable ? &kPortableKernels : best_kernels(); }
+
+float headroom_factor(int terms) { return 1.0f / std::bit_ceil(static_cast<unsigned>(terms)); }
 
 }  // namespace mixcomm

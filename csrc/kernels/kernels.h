@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/signature.h"
 
@@ -28,6 +29,16 @@ struct ReduceArgs {
 };
 using Reducer = void (*)(const ReduceArgs&);
 
+// Converts `count` 16-bit floats to float32 and back. Neither needs aligned memory.
+struct Conversions {
+  void (*widen)(std::byte* to, const std::byte* from, size_t count, float factor);
+  void (*narrow)(std::byte* to, const std::byte* from, size_t count, float divisor);
+};
+
+// The power of two by which `terms` values are multiplied so that their sum cannot overflow.
+// That is exact for 16-bit floats in float32, which has at least 16 more bits at the small end.
+float headroom_factor(int terms);
+
 // One instruction set's loops. All sets give the same bits.
 struct Kernels {
   const char* name;
@@ -38,6 +49,9 @@ struct Kernels {
   void (*copy_together)(const Copy* copies, size_t count, size_t bytes);
   // The destination is not read first, and does not stay in the cache.
   void (*copy_past_cache)(std::byte* to, const std::byte* from, size_t bytes);
+  Conversions float16, bfloat16;
+  // Of 16-bit floats of either type, as bits without the sign. An inf or a NaN is the largest.
+  uint16_t (*largest_magnitude)(const std::byte* from, size_t count);
 };
 
 extern const Kernels kPortableKernels;

@@ -20,6 +20,10 @@ struct Float16 {
     return (Bits)_mm256_set_m128i(_mm256_cvtps_ph(values[1], _MM_FROUND_TO_NEAREST_INT),
                                   _mm256_cvtps_ph(values[0], _MM_FROUND_TO_NEAREST_INT));
   }
+  static Floats to_floats(Shorts bits) { return _mm256_cvtph_ps((__m128i)bits); }
+  static Shorts from_floats(Floats values) {
+    return (Shorts)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+  }
 };
 
 // Rounds all sixteen elements at once, which takes fewer instructions than twice eight.
@@ -63,7 +67,13 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
 
 }  // namespace
 
-const Kernels kAvx2Kernels{"avx2", find_reducer<Float16, BlendedBFloat16>, copy, copy_together,
-                           copy_past_cache};
+const Kernels kAvx2Kernels{"avx2",
+                           find_reducer<Float16, BlendedBFloat16>,
+                           copy,
+                           copy_together,
+                           copy_past_cache,
+                           kConversions<Float16>,
+                           kConversions<BFloat16>,
+                           largest_magnitude};
 
 }  // namespace mixcomm

@@ -24,6 +24,8 @@ template <class T>
 using Vector = typename VectorOf<T>::Type;
 using Bits = Vector<uint32_t>;
 using Floats = Vector<float>;
+// As many 16-bit elements as Floats has lanes.
+typedef uint16_t Shorts __attribute__((vector_size(kVectorBytes / 2)));
 
 // A format says how one vector of stored bits becomes kWidth vectors to compute on, and back.
 template <class T>
@@ -46,6 +48,12 @@ struct BFloat16 {
   static Bits round(Floats value) { return (Bits)value + 0x7fff + (((Bits)value >> 16) & 1); }
   static Bits encode(const Floats* values) {
     return (round(values[0]) >> 16) | (round(values[1]) & 0xffff0000);
+  }
+  static Floats to_floats(Shorts bits) {
+    return (Floats)(__builtin_convertvector(bits, Bits) << 16);
+  }
+  static Shorts from_floats(Floats values) {
+    return __builtin_convertvector(round(values) >> 16, Shorts);
   }
 };
 
@@ -93,20 +101,28 @@ struct Ragged {
   void store(std::byte* to, int, Bits bits) const { std::memcpy(to, &bits, bytes); }
 };
 
+// bfloat16 has the range of its float32 accumulator, so a sum can overflow where the mean does not.
+template <class Format, Reduction reduction>
+constexpr bool kNeedsHeadroom = reduction == Reduction::Avg && std::is_base_of_v<BFloat16, Format>;
+
 template <class Format, Reduction reduction, class Stretch>
-[[gnu::always_inline]] inline void reduce_stretch(const ReduceArgs& args, size_t at,
+[[gnu::always_inline]] inline void reduce_stretch(const ReduceArgs& args, size_t at, float headroom,
                                                   Stretch stretch) {
   using Element = typename Format::Element;
+  const auto load = [&](int source, int v, Vector<Element>* values) __attribute__((always_inline)) {
+    Format::decode(stretch.load(args.sources[source] + at, v), values);
+    if constexpr (kNeedsHeadroom<Format, reduction>) {
+      for (int i = 0; i < Format::kWidth; ++i) values[i] *= headroom;
+    }
+  };
   Vector<Element> total[Stretch::kVectors][Format::kWidth];
 #pragma GCC unroll 4
-  for (int v = 0; v < Stretch::kVectors; ++v) {
-    Format::decode(stretch.load(args.sources[0] + at, v), total[v]);
-  }
+  for (int v = 0; v < Stretch::kVectors; ++v) load(0, v, total[v]);
   for (int source = 1; source < args.source_count; ++source) {
 #pragma GCC unroll 4
     for (int v = 0; v < Stretch::kVectors; ++v) {
       Vector<Element> next[Format::kWidth];
-      Format::decode(stretch.load(args.sources[source] + at, v), next);
+      load(source, v, next);
       for (int i = 0; i < Format::kWidth; ++i)
         total[v][i] = combine<reduction>(total[v][i], next[i]);
     }
@@ -115,7 +131,7 @@ template <class Format, Reduction reduction, class Stretch>
 #pragma GCC unroll 4
   for (int v = 0; v < Stretch::kVectors; ++v) {
     if constexpr (reduction == Reduction::Avg) {
-      for (auto& value : total[v]) value /= static_cast<Element>(args.divisor);
+      for (auto& value : total[v]) value /= static_cast<Element>(args.divisor * headroom);
     }
     result[v] = Format::encode(total[v]);
     stretch.store(args.destination + at, v, result[v]);
@@ -129,15 +145,62 @@ template <class Format, Reduction reduction, class Stretch>
 template <class Format, Reduction reduction>
 void reduce(const ReduceArgs& shared_args) {
   const ReduceArgs args = shared_args;  // a local copy cannot alias the stores
+  const float headroom = kNeedsHeadroom<Format, reduction> ? headroom_factor(args.source_count) : 1;
   constexpr size_t kStride = Whole::kVectors * kVectorBytes;
   size_t at = 0;
   for (; at + kStride <= args.bytes; at += kStride) {
-    reduce_stretch<Format, reduction>(args, at, Whole{});
+    reduce_stretch<Format, reduction>(args, at, headroom, Whole{});
   }
   for (; at < args.bytes; at += kVectorBytes) {
     const size_t left = args.bytes - at;
-    reduce_stretch<Format, reduction>(args, at, Ragged{left < kVectorBytes ? left : kVectorBytes});
+    reduce_stretch<Format, reduction>(args, at, headroom,
+                                      Ragged{left < kVectorBytes ? left : kVectorBytes});
   }
+}
+
+// Calls `body(at, count)` for each vector's worth of elements. Only the last count is not constant.
+template <size_t kLanes, class Body>
+[[gnu::always_inline]] inline void for_vectors(size_t count, Body body) {
+  size_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) body(at, std::integral_constant<size_t, kLanes>{});
+  if (at < count) body(at, count - at);
+}
+
+template <class Format>
+void widen(std::byte* to, const std::byte* from, size_t count, float factor) {
+  for_vectors<kVectorBytes / 4>(count, [=](size_t at, auto lanes) {
+    Shorts bits{};
+    std::memcpy(&bits, from + 2 * at, 2 * lanes);
+    const Floats values = Format::to_floats(bits) * factor;
+    std::memcpy(to + 4 * at, &values, 4 * lanes);
+  });
+}
+
+template <class Format>
+void narrow(std::byte* to, const std::byte* from, size_t count, float divisor) {
+  for_vectors<kVectorBytes / 4>(count, [=](size_t at, auto lanes) {
+    Floats values{};
+    std::memcpy(&values, from + 4 * at, 4 * lanes);
+    const Shorts bits = Format::from_floats(values / divisor);
+    std::memcpy(to + 2 * at, &bits, 2 * lanes);
+  });
+}
+
+template <class Format>
+constexpr Conversions kConversions{widen<Format>, narrow<Format>};
+
+uint16_t largest_magnitude(const std::byte* from, size_t count) {
+  Vector<int16_t> largest{};
+  for_vectors<kVectorBytes / 2>(count, [&](size_t at, auto lanes) {
+    __builtin_prefetch(from + 2 * at + kPrefetchBytes);
+    Vector<int16_t> bits{};
+    std::memcpy(&bits, from + 2 * at, 2 * lanes);
+    bits &= 0x7fff;
+    largest = bits > largest ? bits : largest;
+  });
+  int16_t result = 0;
+  for (size_t i = 0; i < kVectorBytes / 2; ++i) result = largest[i] > result ? largest[i] : result;
+  return result;
 }
 
 #if defined(__SSE2__)

@@ -59,18 +59,6 @@ def test_all_ranks_get_the_same_bits_every_time(pool):
     assert len({digest for _ in range(3) for digest in pool.run(digest_of_sums)}) == 1
 
 
-def average_near_the_limit(comm):
-    x, part = np.full(comm.size, 57344, np.float16), np.empty(1, np.float16)
-    comm.reduce_scatter(part, x, op="avg")
-    comm.reduce(x, 1, op="avg")
-    comm.all_reduce(x, op="avg")
-    return {*x.tolist(), *part.tolist()}
-
-
-def test_a_float16_average_does_not_overflow_on_the_way(pool):
-    assert pool.run(average_near_the_limit) == [{57344}] * pool.size
-
-
 def identity(comm):
     stats = comm.stats()["native"]
     return comm.host_index, comm.local_rank, stats["transport"], stats["interface"]

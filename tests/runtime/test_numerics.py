@@ -138,6 +138,21 @@ def test_portable_kernels_give_the_same_bits_as_avx2(ranks, size):
     ranks(size).run(compare_kernels)
 
 
+def average_with_both_kernels(comm, dtype):
+    rows = awkward_rows(comm.size, 70_003, dtype)
+    results = []
+    for portable in (True, comm.rank == 0, False):
+        _core.use_portable_kernels(portable)
+        comm.all_reduce(x := rows[comm.rank].copy(), op="avg", backend="tcp")
+        results.append(with_one_nan(x).tobytes())
+    return results
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_average_over_tcp_has_the_same_bits_on_all_ranks_and_kernels(ranks, dtype):
+    assert len({x for each in ranks(3).run(average_with_both_kernels, dtype) for x in each}) == 1
+
+
 def add_to_every_value(comm, dtype, portable):
     every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype))
     _core.use_portable_kernels(portable)

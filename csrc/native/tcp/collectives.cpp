@@ -2,12 +2,19 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <utility>
 
 namespace mixcomm {
 namespace {
 
 // A busy link leaves no sleeps in which to look for signals. Looking takes the GIL.
 constexpr Seconds kSignalsEvery{0.2};
+// Up to this size, another step takes longer than sending the tensor once more: 30 µs at 10 Gbit/s.
+constexpr size_t kShortAverageBytes = 32 << 10;
+// How much of a 16-bit tensor is widened at a time, which bounds the memory. Among many ranks, the
+// least for each part keeps a ring's messages long.
+constexpr size_t kWidenedSegmentBytes = 2 << 20, kLeastWidenedPartBytes = 128 << 10;
 
 }  // namespace
 
@@ -30,27 +37,82 @@ void TcpCollectives::run(const FlatCall& flat) {
 void TcpCollectives::close() {
   peers_.clear();
   scratch_ = std::vector<std::byte>();
+  widened_ = std::vector<std::byte>();
 }
 
+// A sum of float16 can overflow where the mean does not, and dividing first would lose the small
+// values, so it travels in float32. bfloat16 has the range to be spared that, as a rule.
 void TcpCollectives::average(Stage call) {
   const Scalar scalar = signature_->dtype.scalar();
-  const auto divide = [by_count = call.reducer](std::byte* to, const std::byte* from, size_t bytes,
-                                                double divisor) {
-    by_count({&from, 1, bytes, to, nullptr, divisor});
-  };
-  double divisor = group_.size();
-  std::unique_ptr<std::byte[]> copy;
-  // A sum can overflow float16 where the mean does not. Powers of two divide it exactly.
-  if (scalar == Scalar::Float16) {
-    const double first = std::bit_ceil(static_cast<unsigned>(group_.size()));
-    if (call.in != call.out || call.op == Op::ReduceScatter) copy.reset(new std::byte[call.bytes]);
-    std::byte* shrunk = copy ? copy.get() : call.out;
-    divide(shrunk, std::exchange(call.in, shrunk), call.bytes, first);
-    divisor /= first;
+  if (scalar == Scalar::Float16) return average_in_float32(call, kernels().float16);
+  if (scalar == Scalar::BFloat16 &&
+      (call.bytes <= kShortAverageBytes || sum_may_overflow_bfloat16(call))) {
+    return average_in_float32(call, kernels().bfloat16);
   }
-  call.reducer = kernels().find_reducer(scalar, Reduction::Sum);
+  const Reducer divide =
+      std::exchange(call.reducer, kernels().find_reducer(scalar, Reduction::Sum));
   schedule_.run(call);
-  if (call.has_output) divide(call.out, call.out, call_->out->bytes(), divisor);
+  if (!call.has_output) return;
+  divide(
+      {&call.out, 1, call_->out->bytes(), call.out, nullptr, static_cast<double>(group_.size())});
+}
+
+// A collective: all ranks get the same answer.
+bool TcpCollectives::sum_may_overflow_bfloat16(const Stage& call) {
+  uint16_t largest = kernels().largest_magnitude(call.in, call.bytes / 2);
+  auto* bytes = reinterpret_cast<std::byte*>(&largest);
+  schedule_.run({.op = Op::AllReduce,
+                 .out = bytes,
+                 .in = bytes,
+                 .bytes = sizeof largest,
+                 .reducer = kernels().find_reducer(Scalar::UInt16, Reduction::Max)});
+  // Rounding at most doubles what a term adds to the sum.
+  return !std::isfinite(std::bit_cast<float>(uint32_t{largest} << 16) * (2 * group_.size()));
+}
+
+void TcpCollectives::average_in_float32(const Stage& call, const Conversions& conversions) {
+  const int ranks = group_.size();
+  if (call.op == Op::AllReduce && call.bytes > kShortAverageBytes) {
+    // Only the sums need be wide: the results go round in 16 bits.
+    const Parts parts(call.bytes, ranks);
+    std::byte* mine = call.out + parts[group_.rank()].offset;
+    average_in_float32({.op = Op::ReduceScatter, .out = mine, .in = call.in, .parts = parts},
+                       conversions);
+    return schedule_.run(
+        {.op = Op::AllGather, .out = call.out, .in = mine, .bytes = call.bytes, .parts = parts});
+  }
+  // A segment is the same piece of every part. Unless it is scattered, the tensor is one part.
+  const bool scatters = call.op == Op::ReduceScatter;
+  const int part_count = scatters ? ranks : 1, my_part = scatters ? group_.rank() : 0;
+  const Parts parts = scatters ? call.parts : Parts(call.bytes, 1);
+  const size_t width =
+      std::max(std::bit_floor(kWidenedSegmentBytes / part_count), kLeastWidenedPartBytes);
+  const float factor = headroom_factor(ranks);
+  size_t at = 0;
+  do {
+    Stage sum{.op = call.op,
+              .root = call.root,
+              .has_output = call.has_output,
+              .reducer = kernels().find_reducer(Scalar::Float32, Reduction::Sum)};
+    for (int i = 0; i < part_count; ++i) {
+      const size_t length = 2 * parts[i].piece(at, width).length;
+      sum.parts.add({sum.bytes, length});
+      sum.bytes += length;
+    }
+    if (widened_.size() < sum.bytes) widened_ = std::vector<std::byte>(sum.bytes);
+    for (int i = 0; i < part_count; ++i) {
+      const Extent piece = parts[i].piece(at, width);
+      conversions.widen(widened_.data() + sum.parts[i].offset, call.in + piece.offset,
+                        piece.length / 2, factor);
+    }
+    const Extent mine = sum.parts[my_part];
+    sum.in = widened_.data();
+    sum.out = call.has_output ? widened_.data() + mine.offset : nullptr;
+    schedule_.run(sum);
+    if (call.has_output && mine.length > 0) {
+      conversions.narrow(call.out + at, sum.out, mine.length / 4, ranks * factor);
+    }
+  } while ((at += width) < parts.longest());
 }
 
 void TcpCollectives::exchange(std::span<const Send> sends, std::span<const Receive> receives) {

@@ -35,6 +35,8 @@ class TcpCollectives final : Steps {
   std::byte* scratch(size_t bytes) override;
 
   void average(Stage call);
+  bool sum_may_overflow_bfloat16(const Stage& call);
+  void average_in_float32(const Stage& call, const Conversions& conversions);
   bool advance(const Send& send, int width);
   bool advance(const Receive& receive);
   void verify(const Chunk& head, const Receive& receive);
@@ -49,6 +51,7 @@ class TcpCollectives final : Steps {
   std::vector<const Send*> sends_;
   std::vector<const Receive*> receives_;
   std::vector<std::byte> scratch_;
+  std::vector<std::byte> widened_;  // one segment of an average, in float32
   Poller poller_;
   Clock::time_point signals_checked_;
   const Call* call_ = nullptr;
