@@ -31,7 +31,7 @@ HEADER = {"format": "mixcomm-convergence", "version": 1}
 MODEL = "--layers 2 --width 192 --context 32"
 # A core is slow beside the link: only with the smallest batch is 70% of a step communication.
 BATCH, TIMED_BATCH = 2, 1
-# Each rate is the best of three for the uncompressed optimizer; see docs/optimizers.md.
+# Each rate is the best of three for the uncompressed optimizer; see docs/performance.md.
 ADAM_LR, LAMB_LR = 0.001, 0.004
 METHODS = {
     "Adam": f"--optimizer adam --lr {ADAM_LR}",

@@ -56,7 +56,7 @@ MOST_SECONDS_A_REPEAT = 0.2  # Slower calls get fewer repeats.
 
 
 def on_the_host(comm: Communicator) -> list[str]:
-    return ["auto", *(name for name in comm.backends if not BACKENDS[name].gpu_only)]
+    return ["auto", *(name for name in comm.backends if not BACKENDS[name].stream_ordered)]
 
 
 def compare_auto(args: argparse.Namespace) -> Figures:

@@ -13,13 +13,13 @@ void compare_counts(Group& group, const Call& call) {
   mine.insert(mine.end(), call.recv_counts.begin(), call.recv_counts.end());
   const std::string bytes(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof mine[0]);
   for (int peer = 0; peer < group.size(); ++peer) {
-    if (peer != group.rank()) group.send_note(peer, {bytes, {}});
+    if (peer != group.rank()) group.messenger().send(peer, {bytes, {}});
   }
   std::vector<std::vector<uint64_t>> counts(group.size(), mine);
   std::vector<const uint64_t*> rows;
   for (int peer = 0; peer < group.size(); ++peer) {
     if (peer != group.rank()) {
-      std::string theirs = group.receive_note(peer).bytes;
+      std::string theirs = group.messenger().receive(peer).bytes;
       theirs.resize(bytes.size());
       std::memcpy(counts[peer].data(), theirs.data(), theirs.size());
     }
@@ -34,12 +34,12 @@ void compare_counts(Group& group, const Call& call) {
 }  // namespace
 
 void await_agreement(Group& group, const Call& call) {
-  // Each note carries its sender's signature. A rank passes a round only if it agrees with twice
+  // Each message carries its sender's signature. A rank passes a round only if it agrees with twice
   // as many ranks as before, so none passes the last unless all agree.
   const int rank = group.rank(), size = group.size();
   for (int distance = 1; distance < size; distance *= 2) {
-    group.send_note((rank + distance) % size, {});
-    group.receive_note((rank + size - distance) % size);
+    group.messenger().send((rank + distance) % size, {});
+    group.messenger().receive((rank + size - distance) % size);
   }
   if (!call.recv_counts.empty()) compare_counts(group, call);
 }

@@ -30,7 +30,7 @@ ClockSync::ClockSync(ControlMesh& mesh, bool is_reference, int ranks)
 void ClockSync::start(const std::shared_ptr<Trace>& trace) {
   if (std::lock_guard lock(mutex_); trace) trace_ = trace;
   started_ = true;
-  mesh_.hurry();
+  ControlMesh::tick_now();
 }
 
 std::vector<ClockSync::Reading> ClockSync::readings() {

@@ -29,16 +29,9 @@ class Tally {
 
   size_t size() const { return buckets_.size(); }
 
-  // Everyone, less a bucket of more than `majority` ranks.
-  std::vector<int> ranks(size_t majority = SIZE_MAX) const {
-    std::vector<int> ranks;
-    for (const Bucket& bucket : buckets_) {
-      if (bucket.ranks.size() > majority) continue;
-      ranks.insert(ranks.end(), bucket.ranks.begin(), bucket.ranks.end());
-    }
-    std::ranges::sort(ranks);
-    return ranks;
-  }
+  std::vector<int> ranks() const { return outside_buckets_above(SIZE_MAX); }
+  // The one rule for blame when ranks disagree: all but a strict majority, if there is one.
+  std::vector<int> outside_majority() const { return outside_buckets_above(ranks().size() / 2); }
 
   std::string list() const {
     std::string text;
@@ -53,6 +46,17 @@ class Tally {
     std::string statement;
     std::vector<int> ranks;
   };
+
+  std::vector<int> outside_buckets_above(size_t size) const {
+    std::vector<int> ranks;
+    for (const Bucket& bucket : buckets_) {
+      if (bucket.ranks.size() > size) continue;
+      ranks.insert(ranks.end(), bucket.ranks.begin(), bucket.ranks.end());
+    }
+    std::ranges::sort(ranks);
+    return ranks;
+  }
+
   std::vector<Bucket> buckets_;
 };
 
@@ -66,13 +70,13 @@ std::string explain_digests(std::vector<Signature> calls) {
              : "\n  Their counts differ: every rank must pass the same list.";
 }
 
-std::string at_place(const PeerStatus& peer) {
-  return peer.place && !peer.place->empty() ? " at " + *peer.place : "";
+std::string at_call_site(const PeerStatus& peer) {
+  return peer.call_site && !peer.call_site->empty() ? " at " + *peer.call_site : "";
 }
 
 // Whether no rank can have finished `call` before all had entered it.
 bool needs_everyone(const Signature& call) {
-  const bool launched = call.backend == BackendId::Nccl || call.backend == BackendId::TorchNccl;
+  const bool launched = backend_info(call.backend).stream_ordered;
   const bool moves_nothing = call.op > Op::Barrier && call.count == 0;
   return !call.rejected && call.root == Signature::kNoRoot && !launched && !moves_nothing;
 }
@@ -90,11 +94,11 @@ std::string last_seen(const PeerStatus& silent, const PeerStatus& self) {
              : ", last seen in " + name_call(last->number) + ", " + last->describe();
 }
 
-std::string whereabouts(const PeerStatus& peer, const PeerStatus& self) {
+std::string describe_position(const PeerStatus& peer, const PeerStatus& self) {
   if (!peer.answered) return "no answer (stopped, frozen or cut off)" + last_seen(peer, self);
   const Signature& last = peer.position->last;
   const std::string now =
-      (peer.position->is_waiting ? "alive and waiting" : "alive") + at_place(peer);
+      (peer.position->is_waiting ? "alive and waiting" : "alive") + at_call_site(peer);
   if (last.op == Op::Init) return now + ", with no collective made yet";
   return now + ", last entered " + name_call(last.number) + ", " + last.describe();
 }
@@ -107,7 +111,7 @@ Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>&
   Tally listed;
   for (int rank : awaited) {
     const PeerStatus& peer = peers[rank];
-    listed.add(whereabouts(peer, peers[me]), peer.world_rank);
+    listed.add(describe_position(peer, peers[me]), peer.world_rank);
     all.push_back(peer.world_rank);
     if (!peer.answered) {
       silent.push_back(peer.world_rank);
@@ -117,20 +121,26 @@ Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>&
   }
   for (const PeerStatus& peer : peers) {
     if (peer.answered || !busy.empty() || std::ranges::count(all, peer.world_rank)) continue;
-    listed.add(whereabouts(peer, peers[me]), peer.world_rank);
+    listed.add(describe_position(peer, peers[me]), peer.world_rank);
     silent.push_back(peer.world_rank);
   }
   std::vector<int> blamed = !silent.empty() ? silent : !busy.empty() ? busy : all;
   std::ranges::sort(blamed);
   std::string message = what + " has waited " + format_seconds(waited) + " for " +
                         name_ranks(blamed) + ":" + listed.list();
-  if (const std::string place = at_place(peers[me]); !place.empty()) {
+  if (const std::string place = at_call_site(peers[me]); !place.empty()) {
     message += "\n  " + name_ranks({peers[me].world_rank}) + " waits" + place;
   }
   return {{Failure::Kind::Timeout, blamed, message}, silent.empty() && busy.empty()};
 }
 
 }  // namespace
+
+std::vector<int> outside_majority(const std::map<int, std::string>& statements) {
+  Tally tally;
+  for (const auto& [rank, statement] : statements) tally.add(statement, rank);
+  return tally.outside_majority();
+}
 
 std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t number) {
   for (uint32_t at = number - Position::kWindow + 1; at != number + 1; ++at) {
@@ -143,7 +153,7 @@ std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t
       }
     }
     if (tally.size() < 2) continue;
-    std::vector<int> odd = tally.ranks(tally.ranks().size() / 2);
+    std::vector<int> odd = tally.outside_majority();
     std::string message = "ranks disagree on " + name_call(at);
     if (odd.size() < tally.ranks().size()) message += ", with " + name_ranks(odd) + " out of line";
     message = message + ":" + tally.list() + explain_digests(std::move(calls));
@@ -163,7 +173,7 @@ Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Sign
   if (!absent.empty()) return explain(peers, me, absent, what, waited);
   Tally all;
   for (const PeerStatus& peer : peers) {
-    all.add(whereabouts(peer, peers[me]), peer.world_rank);
+    all.add(describe_position(peer, peers[me]), peer.world_rank);
   }
   return {{Failure::Kind::Timeout, all.ranks(),
            what + " has waited " + format_seconds(waited) +

@@ -1,6 +1,7 @@
 // Turns what the ranks say about themselves into a failure that names the culprit.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,10 +15,13 @@ namespace mixcomm {
 
 struct PeerStatus {
   int world_rank;
-  std::optional<Position> position;       // absent until it answers
-  bool answered = false;                  // whether it answered the latest question
-  std::optional<std::string> place = {};  // its program's file and line, or empty if unknown
+  std::optional<Position> position;           // absent until it answers
+  bool answered = false;                      // whether it answered the latest question
+  std::optional<std::string> call_site = {};  // its program's file and line, or empty if unknown
 };
+
+// The ranks to blame if their `statements` differ: all but a strict majority, if there is one.
+std::vector<int> outside_majority(const std::map<int, std::string>& statements);
 
 // The earliest call, up to `number`, on which the peers disagree.
 std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t number);
@@ -31,10 +35,11 @@ struct Stall {
 Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Signature& call,
                            Seconds waited);
 
-// A send or receive that this rank waits for.
+// A send or receive, or a call on a GPU stream, that this rank waits for.
 struct StalledTransfer {
   std::string description;
-  std::vector<int> peers;  // ranks in the group
+  std::vector<int> peers;                             // ranks in the group
+  std::optional<uint32_t> collective = std::nullopt;  // its number, if it is one
 };
 Stall explain_stalled_transfer(std::span<const PeerStatus> peers, int me,
                                const StalledTransfer& transfer, Seconds waited);

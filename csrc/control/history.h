@@ -11,7 +11,7 @@ namespace mixcomm {
 struct Question {
   uint32_t id;
   uint32_t number;
-  uint32_t wants_place;  // whether the program's file and line should follow the answer
+  uint32_t wants_call_site;  // whether the program's file and line should follow the answer
 };
 
 // Where a rank stands, as told to a peer that asked about one call.

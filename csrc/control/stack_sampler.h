@@ -6,10 +6,9 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <utility>
 
-#include "core/wait.h"
+#include "core/progress.h"
 
 namespace mixcomm {
 
@@ -17,34 +16,33 @@ namespace mixcomm {
 inline std::string (*call_site_of)(pthread_t) = [](pthread_t) { return std::string(); };
 
 // Runs `call_site_of` apart from the control thread, which must never wait for the GIL. So a
-// call pays nothing for having its place named when it stalls.
+// call pays nothing for having its file and line named when it stalls.
 class StackSampler {
  public:
   void start(pthread_t thread) {
-    if (search_) return;
-    search_ = std::make_shared<Search>();
-    try {
-      start_background_thread("mixcomm-locator", [search = search_, thread] {
-        search->place = call_site_of(thread);
-        search->done = true;
-      }).detach();
-    } catch (const std::system_error&) {
-      search_->done = true;
-    }
+    if (sample_) return;
+    sample_ = std::make_shared<Sample>();
+    ProgressThread::with_gil().add([sample = sample_, thread] {
+      if (!sample->started.exchange(true)) {
+        sample->call_site = call_site_of(thread);
+        sample->done = true;
+      }
+      return std::nullopt;
+    });
   }
 
-  // Each search's result, once. It is empty if the place is unknown.
+  // Each sample's result, once. It is empty if the call site is unknown.
   std::optional<std::string> take() {
-    if (!search_ || !search_->done) return std::nullopt;
-    return std::exchange(search_, {})->place;
+    if (!sample_ || !sample_->done) return std::nullopt;
+    return std::exchange(sample_, {})->call_site;
   }
 
  private:
-  struct Search {
-    std::string place;
-    std::atomic<bool> done = false;
+  struct Sample {
+    std::string call_site;
+    std::atomic<bool> started = false, done = false;
   };
-  std::shared_ptr<Search> search_;
+  std::shared_ptr<Sample> sample_;
 };
 
 }  // namespace mixcomm

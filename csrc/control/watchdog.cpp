@@ -1,9 +1,12 @@
 #include "control/watchdog.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 
 #include "control/group.h"
+#include "control/wire.h"
 
 namespace mixcomm {
 namespace {
@@ -17,6 +20,8 @@ constexpr Seconds kLatecomerTime{2};
 constexpr Seconds kLatestWarning{60};
 // A rank that waits for ranks that are waiting too lets them time out first: they know the cause.
 constexpr Seconds kDeference{1.5};
+// How long an uncancellable call gets to end by itself after the group has failed.
+constexpr Seconds kLastChance{0.5};
 
 }  // namespace
 
@@ -24,8 +29,113 @@ Watchdog::Watchdog(Group& group, Seconds timeout) : group_(group), timeout_(time
   for (int world_rank : group.world_ranks()) peers_.push_back({world_rank, std::nullopt});
 }
 
-void Watchdog::tick(Seconds elapsed, const std::optional<Wait>& wait,
-                    std::optional<uint32_t> disputed) {
+void Watchdog::dispute(uint32_t number) {
+  std::lock_guard lock(mutex_);
+  disputed_ = number;
+  ControlMesh::tick_now();
+}
+
+void Watchdog::add_deadline(Seconds limit, std::weak_ptr<void> pending) {
+  std::lock_guard lock(mutex_);
+  deadlines_.push_back({limit, Deadline(limit), std::move(pending)});
+}
+
+void Watchdog::on_frame(int from, Frame frame) {
+  std::string_view payload = frame.payload;
+  if (frame.type == Frame::Type::CallSite) {
+    peers_[from].call_site = std::move(frame.payload);
+  } else if (frame.type == Frame::Type::Question) {
+    if (const auto question = take<Question>(payload)) answer(from, *question);
+  } else if (const auto position = take<Position>(payload)) {
+    hear(from, *position);
+  }
+}
+
+void Watchdog::tick(Seconds elapsed) {
+  if (group_.failed()) return end_process_if_stuck(elapsed);
+  if (group_.waits().missed_interrupt()) return group_.abort("was interrupted by Ctrl-C");
+  send_call_site();
+  std::unique_lock lock(mutex_);
+  const std::optional<uint32_t> disputed = disputed_;
+  const std::optional<Seconds> missed = take_missed_deadline();
+  lock.unlock();
+  if (missed) {
+    char seconds[32];
+    std::snprintf(seconds, sizeof seconds, "%g s", missed->count());
+    return group_.fail(
+        {Failure::Kind::Timeout, group_.world_ranks(),
+         "a call on " + name_ranks({group_.world_rank()}) + " did not end within its " + seconds});
+  }
+  watch(elapsed, group_.waits().oldest(), disputed);
+}
+
+std::vector<int> Watchdog::absent_from(uint32_t number) const {
+  std::vector<int> absent;
+  for (int rank = 0; asked_about_ == number && rank < group_.size(); ++rank) {
+    const std::optional<Position>& position = peers_[rank].position;
+    if (position && !position->has_entered(number)) absent.push_back(rank);
+  }
+  return absent;
+}
+
+std::optional<Seconds> Watchdog::take_missed_deadline() {
+  std::erase_if(deadlines_, [](const CallDeadline& call) { return call.pending.expired(); });
+  const auto missed = std::ranges::find_if(deadlines_, &Deadline::passed, &CallDeadline::deadline);
+  return missed == deadlines_.end() ? std::nullopt : std::optional(missed->limit);
+}
+
+void Watchdog::end_process_if_stuck(Seconds elapsed) {
+  if (!group_.waits().is_uncancellable()) return;
+  if (stuck_for_ < kLastChance) return void(stuck_for_ += elapsed);
+  const Failure& failure = group_.failure().cause();
+  // Else the peers would blame this rank for dying.
+  group_.failure().tell_peers();
+  group_.channel().mesh()->fail_all(failure);
+  std::fprintf(stderr,
+               "mixcomm: %s: %s\nmixcomm: rank %d is in %s, which cannot be cancelled, so it ends "
+               "the job\n",
+               failure.error_class(), failure.message.c_str(), group_.world_rank(),
+               group_.history().last().describe().c_str());
+  _exit(1);
+}
+
+// This rank, and those that have left, answer without a message.
+void Watchdog::send_question(int rank, Question question) {
+  if (rank == group_.rank()) return answer(rank, question);
+  if (group_.presence(rank) != Presence::Left) {
+    return group_.channel().send(rank, {Frame::Type::Question, to_wire(question)});
+  }
+  Position position = group_.membership().close_message(rank).position;
+  position.question = question.id;
+  hear(rank, position);
+  peers_[rank].call_site.emplace();
+}
+
+void Watchdog::answer(int rank, Question question) {
+  Position position = group_.history().position_at(question.number);
+  position.question = question.id;
+  position.is_waiting = group_.channel().mesh()->anyone_waits();
+  if (rank == group_.rank()) {
+    hear(rank, position);
+  } else {
+    group_.channel().send(rank, {Frame::Type::Answer, to_wire(position)});
+  }
+  if (!question.wants_call_site || std::ranges::count(want_call_site_, rank)) return;
+  want_call_site_.push_back(rank);
+  sampler_.start(group_.waits().caller());
+}
+
+void Watchdog::send_call_site() {
+  const std::optional<std::string> site = sampler_.take();
+  if (!site) return;
+  for (int rank : std::exchange(want_call_site_, {})) {
+    if (rank == group_.rank()) peers_[rank].call_site = site;
+    group_.channel().send(rank, {Frame::Type::CallSite, *site});
+  }
+}
+
+void Watchdog::watch(Seconds elapsed, const std::optional<Wait>& wait,
+                     std::optional<uint32_t> disputed) {
   since_question_ += elapsed;
   if (disputed) {
     look_for_mismatch(*disputed, true, elapsed);
@@ -34,18 +144,18 @@ void Watchdog::tick(Seconds elapsed, const std::optional<Wait>& wait,
   if (!wait) return;
   if (wait->id != std::exchange(wait_id_, wait->id)) {
     waited_ = since_mismatch_ = {};
-    next_alarm_ = std::min(timeout_ / 2, kLatestWarning);
-    roll_called_ = deferred_ = false;
+    next_report_ = std::min(timeout_ / 2, kLatestWarning);
+    asked_everyone_ = deferred_ = false;
     return;
   }
   waited_ += elapsed;
   // A stalled transfer, too, may stem from a collective that this rank left early.
-  if (waited_ >= std::min(kAskEvery, next_alarm_) &&
+  if (waited_ >= std::min(kAskEvery, next_report_) &&
       look_for_mismatch(wait->call.number, false, elapsed)) {
     return;
   }
-  // The roll call starts early, so that a silent rank does not delay the alarm.
-  if (waited_ >= std::max(next_alarm_ - kAnswerTime, next_alarm_ * 0.75)) sound_alarm(*wait);
+  // Everyone is asked early, so that a silent rank does not delay the report.
+  if (waited_ >= std::max(next_report_ - kAnswerTime, next_report_ * 0.75)) warn_or_time_out(*wait);
 }
 
 void Watchdog::hear(int rank, const Position& position) {
@@ -62,9 +172,9 @@ void Watchdog::ask(uint32_t number, bool everyone) {
     PeerStatus& peer = peers_[rank];
     if (new_subject) peer.position.reset();
     if (new_subject || everyone) peer.answered = false;
-    if (everyone) peer.place.reset();
+    if (everyone) peer.call_site.reset();
     if (!peer.answered || !peer.position->has_entered(number)) {
-      group_.ask(rank, {question_, number, everyone});
+      send_question(rank, {question_, number, everyone});
     }
   }
 }
@@ -77,8 +187,8 @@ bool Watchdog::everyone_entered(uint32_t number) const {
 
 // Returns whether there is one. It fails the group once the evidence is in.
 bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed) {
-  // A roll call's clock is left running.
-  if (asked_about_ != number || (since_question_ >= kAskEvery && (certain || !roll_called_))) {
+  // Once everyone has been asked, the time for their answers must go on running.
+  if (asked_about_ != number || (since_question_ >= kAskEvery && (certain || !asked_everyone_))) {
     ask(number, false);
   }
   std::optional<Failure> mismatch = find_mismatch(peers_, number);
@@ -94,12 +204,12 @@ bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed)
   return true;
 }
 
-void Watchdog::sound_alarm(const Wait& wait) {
-  if (!std::exchange(roll_called_, true)) ask(wait.call.number, true);
+void Watchdog::warn_or_time_out(const Wait& wait) {
+  if (!std::exchange(asked_everyone_, true)) ask(wait.call.number, true);
   const bool all_answered = std::ranges::all_of(
-      peers_, [](const PeerStatus& peer) { return peer.answered && peer.place; });
-  if (waited_ < next_alarm_ || (!all_answered && since_question_ < kAnswerTime)) return;
-  roll_called_ = false;
+      peers_, [](const PeerStatus& peer) { return peer.answered && peer.call_site; });
+  if (waited_ < next_report_ || (!all_answered && since_question_ < kAnswerTime)) return;
+  asked_everyone_ = false;
 
   const int me = group_.rank();
   auto [failure, is_second_hand] =
@@ -107,14 +217,14 @@ void Watchdog::sound_alarm(const Wait& wait) {
                     : explain_stalled_call(peers_, me, wait.call, waited_);
   if (waited_ >= timeout_) {
     if (is_second_hand && !std::exchange(deferred_, true)) {
-      next_alarm_ = waited_ + kDeference;
+      next_report_ = waited_ + kDeference;
       return;
     }
     failure.message = "timed out: " + failure.message;
     group_.fail(std::move(failure));
     return;
   }
-  next_alarm_ = timeout_;
+  next_report_ = timeout_;
   std::fprintf(stderr, "mixcomm warning on rank %d (the timeout is %g s): %s\n",
                group_.world_rank(), timeout_.count(), failure.message.c_str());
 }

@@ -4,6 +4,9 @@
 #include <vector>
 
 #include "control/diagnosis.h"
+#include "control/mesh.h"
+#include "control/stack_sampler.h"
+#include "control/waits.h"
 
 namespace mixcomm {
 
@@ -13,28 +16,49 @@ class Group;
 // and warns or fails the group. So no call reads a clock, and every backend is covered alike.
 class Watchdog {
  public:
-  // What this rank is waiting for.
-  struct Wait {
-    uint64_t id;  // differs from one wait to the next
-    Signature call;
-    std::optional<StalledTransfer> transfer;  // if set, the wait is for this and not for `call`
-  };
-
   Watchdog(Group& group, Seconds timeout);
 
-  // `disputed` is a call on which a backend saw the ranks disagree.
-  void tick(Seconds elapsed, const std::optional<Wait>& wait, std::optional<uint32_t> disputed);
-  void hear(int rank, const Position& position);
-  void hear_place(int rank, std::string place) { peers_[rank].place = std::move(place); }
+  Seconds timeout() const { return timeout_; }
+  // A backend has seen the ranks disagree on this call.
+  void dispute(uint32_t number);
+  // Fails the group unless `pending` expires within `limit`.
+  void add_deadline(Seconds limit, std::weak_ptr<void> pending);
+
+  // The rest is for the control thread.
+  void on_frame(int from, Frame frame);
+  void tick(Seconds elapsed);
+  // The ranks that have said that they have not entered a stalled call.
+  std::vector<int> absent_from(uint32_t number) const;
 
  private:
+  struct CallDeadline {
+    Seconds limit;
+    Deadline deadline;
+    std::weak_ptr<void> pending;
+  };
+
+  std::optional<Seconds> take_missed_deadline();
+  void end_process_if_stuck(Seconds elapsed);
+  void send_question(int rank, Question question);
+  void answer(int rank, Question question);
+  void send_call_site();
+  void watch(Seconds elapsed, const std::optional<Wait>& wait, std::optional<uint32_t> disputed);
+  void hear(int rank, const Position& position);
   void ask(uint32_t number, bool everyone);
   bool everyone_entered(uint32_t number) const;
   bool look_for_mismatch(uint32_t number, bool certain, Seconds elapsed);
-  void sound_alarm(const Wait& wait);
+  void warn_or_time_out(const Wait& wait);
 
   Group& group_;
   const Seconds timeout_;
+
+  std::mutex mutex_;
+  std::optional<uint32_t> disputed_;
+  std::vector<CallDeadline> deadlines_;
+
+  StackSampler sampler_;
+  std::vector<int> want_call_site_;
+  Seconds stuck_for_{};
   std::vector<PeerStatus> peers_;
   uint32_t question_ = 0;
   std::optional<uint32_t> asked_about_;
@@ -43,8 +67,8 @@ class Watchdog {
 
   uint64_t wait_id_ = 0;
   Seconds waited_{};
-  Seconds next_alarm_{};  // a warning, and then the timeout
-  bool roll_called_ = false;
+  Seconds next_report_{};  // a warning, and then the timeout
+  bool asked_everyone_ = false;
   bool deferred_ = false;
 };
 

@@ -44,13 +44,6 @@ class Failed : public std::exception {
   std::shared_ptr<State> state_;
 };
 
-// The last line of an error's text, which for a Python traceback is the exception itself.
-inline std::string describe_error(const std::exception& error) {
-  std::string text = error.what();
-  text.erase(text.find_last_not_of(":\n ") + 1);
-  return text.substr(text.rfind('\n') + 1);
-}
-
 // "rank 3" or "ranks 0, 2".
 inline std::string name_ranks(const std::vector<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";

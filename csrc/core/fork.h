@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -15,6 +16,20 @@ std::shared_ptr<T> make_fork_safe(Args&&... args) {
   return {new T(std::forward<Args>(args)...), [born = fork_generation()](T* object) {
             if (born == fork_generation()) delete object;
           }};
+}
+
+// The process's one T. It is never destroyed, and a forked child makes its own.
+template <class T>
+T& per_process() {
+  struct Instance {
+    const unsigned born = fork_generation();
+    T value;
+  };
+  static std::atomic<Instance*> current = nullptr;
+  Instance* found = current.load();
+  if (found && found->born == fork_generation()) return found->value;
+  auto made = std::make_unique<Instance>();
+  return (current.compare_exchange_strong(found, made.get()) ? made.release() : found)->value;
 }
 
 // An owned file descriptor that a forked child closes at once. An orphan that held our

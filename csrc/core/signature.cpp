@@ -20,7 +20,7 @@ std::string Signature::describe() const {
   if (reduction != Reduction::None) text += ", op=" + name_in(kReductionNames, reduction);
   if (root != kNoRoot) text += ", root=" + std::to_string(root);
   text += ")";
-  if (backend != BackendId::None) text += " on " + name_in(kBackendNames, backend);
+  if (backend != BackendId::None) text += " on " + backend_info(backend).name;
   return text;
 }
 

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/backend_id.h"
 #include "core/dtype.h"
 
 namespace mixcomm {
@@ -32,10 +33,6 @@ inline constexpr std::string_view kOpNames[] = {
 enum class Reduction : uint8_t { None, Sum, Avg, Prod, Min, Max, BAnd, BOr, BXor };
 inline constexpr std::string_view kReductionNames[] = {"none", "sum",  "avg", "prod", "min",
                                                        "max",  "band", "bor", "bxor"};
-
-enum class BackendId : uint8_t { None, Native, Tcp, Mpi, Gloo, Nccl, TorchNccl };
-inline constexpr std::string_view kBackendNames[] = {"none", "native", "tcp",       "mpi",
-                                                     "gloo", "nccl",   "torch-nccl"};
 
 // The name of an enumerator, which may have come off the wire.
 template <class Enum, size_t N>

@@ -7,6 +7,7 @@
 
 #include <climits>
 #include <csignal>
+#include <thread>
 
 namespace mixcomm {
 namespace {
@@ -21,8 +22,6 @@ constexpr int kBackgroundYields = 20;
 thread_local bool in_background = false;
 
 }  // namespace
-
-void (*check_signals)() = [] {};
 
 void Doorbell::wake(uint32_t word) {
   // Whoever loses this race leaves the waking to the winner.
@@ -41,8 +40,10 @@ SpinPolicy SpinPolicy::of_this_thread(bool oversubscribed) {
   return {oversubscribed ? 0 : kSpins, in_background ? kBackgroundYields : kYields};
 }
 
-std::thread start_background_thread(const char* name, std::function<void()> body) {
-  return std::thread([name, body = std::move(body)] {
+bool in_background_thread() { return in_background; }
+
+void start_background_thread(const char* name, std::function<void()> body) {
+  std::thread([name, body = std::move(body)] {
     sigset_t asynchronous;
     sigfillset(&asynchronous);
     for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&asynchronous, fault);
@@ -50,7 +51,7 @@ std::thread start_background_thread(const char* name, std::function<void()> body
     pthread_setname_np(pthread_self(), name);
     in_background = true;
     body();
-  });
+  }).detach();
 }
 
 }  // namespace mixcomm

@@ -2,16 +2,40 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
-#include <thread>
+#include <optional>
+
+#include "core/signals.h"
 
 namespace mixcomm {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
+
+// A time limit that begins now. Without a limit it reads no clock.
+class Deadline {
+ public:
+  explicit Deadline(std::optional<Seconds> limit)
+      : limit_(limit), start_(limit ? Clock::now() : Clock::time_point{}) {}
+
+  bool is_set() const { return limit_.has_value(); }
+  bool passed() const { return limit_ && Clock::now() - start_ >= *limit_; }
+  Seconds left(Seconds at_most) const {
+    return limit_ ? std::clamp<Seconds>(*limit_ - (Clock::now() - start_), {}, at_most) : at_most;
+  }
+
+ private:
+  std::optional<Seconds> limit_;
+  Clock::time_point start_;
+};
+
+inline Clock::time_point from_now(Seconds delay) {
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(delay);
+}
 
 // Lets a thread sleep until another, in any process that maps the bell, has news for it.
 // All zero bytes is a valid bell.
@@ -56,11 +80,9 @@ struct SpinPolicy {
 // A sleeper looks up this often, for failures and signals.
 inline constexpr Seconds kCheckInterval{0.02};
 
-// Runs the embedding language's signal handlers, which may throw.
-extern void (*check_signals)();
-
-// Starts a thread that gets no signals and that waits without holding on to a core.
-std::thread start_background_thread(const char* name, std::function<void()> body);
+// Starts a detached thread that gets no signals and that waits without holding on to a core.
+void start_background_thread(const char* name, std::function<void()> body);
+bool in_background_thread();
 
 inline void relax_cpu() {
 #if defined(__x86_64__)

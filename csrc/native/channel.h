@@ -10,9 +10,9 @@
 
 namespace mixcomm {
 
-class Channel {
+class PacketChannel {
  public:
-  virtual ~Channel() = default;
+  virtual ~PacketChannel() = default;
 
   // The longest Data packet.
   virtual size_t longest_data() const = 0;
@@ -23,16 +23,15 @@ class Channel {
   // Takes the packet that `peek` shows. For Data alone it may return false, to be called again.
   virtual bool read(const Envelope& envelope, std::byte* payload) = 0;
 
-  virtual void note_match() = 0;
-  // Whether a rank that has sent this many messages gains nothing by staying.
-  virtual bool is_settled(uint32_t messages_sent) const = 0;
+  // Whether what was written would outlive this process.
+  virtual bool is_delivered() const = 0;
   // For a peer that has left: whether all that it wrote has been read, or can be at once.
   virtual bool has_delivered_all() = 0;
   // After packets have moved either way.
   virtual void notify() = 0;
 };
 
-class ShmChannel final : public Channel {
+class ShmChannel final : public PacketChannel {
  public:
   ShmChannel(RingBuffer out, RingBuffer in, Doorbell& bell) : out_(out), in_(in), bell_(bell) {}
 
@@ -47,10 +46,7 @@ class ShmChannel final : public Channel {
     return true;
   }
 
-  void note_match() override { in_.messages_matched().fetch_add(1, std::memory_order_relaxed); }
-  bool is_settled(uint32_t messages_sent) const override {
-    return static_cast<uint32_t>(out_.messages_matched().load()) == messages_sent;
-  }
+  bool is_delivered() const override { return true; }
   bool has_delivered_all() override { return true; }
   void notify() override { bell_.ring(); }
 
@@ -60,7 +56,7 @@ class ShmChannel final : public Channel {
 };
 
 // Each end connects the link that it writes to, so a short send does not wait for its receiver.
-class TcpChannel final : public Channel {
+class TcpChannel final : public PacketChannel {
  public:
   TcpChannel(TcpConnector& connector, int peer)
       : connector_(connector),
@@ -103,8 +99,7 @@ class TcpChannel final : public Channel {
     return true;
   }
 
-  void note_match() override {}
-  bool is_settled(uint32_t) const override { return out_.is_delivered(); }
+  bool is_delivered() const override { return out_.is_delivered(); }
   bool has_delivered_all() override { return !in_.was_connected() || in_.has_ended(); }
   void notify() override {}
 

@@ -3,18 +3,18 @@
 #include <memory>
 
 #include "control/group.h"
-#include "core/backend.h"
 #include "native/p2p_progress.h"
 #include "native/shm/collectives.h"
 #include "native/shm/mapping.h"
 #include "native/tcp/collectives.h"
+#include "runtime/backend.h"
 #include "runtime/request.h"
 
 namespace mixcomm {
 
 // The `native` and `tcp` backends. Each host has one file of shared memory per communicator,
-// holding a shm for the collectives and a matching for sends and receives. Between hosts there
-// is TCP. For `tcp`, each rank is a host of its own.
+// holding a segment for the collectives and ring buffers for sends and receives. Between hosts
+// there is TCP. For `tcp`, each rank is a host of its own.
 class Native final : public Backend, public std::enable_shared_from_this<Native> {
  public:
   static size_t bytes_for(int ranks) {
@@ -26,6 +26,7 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
          bool oversubscribed, std::unique_ptr<TcpConnector> connector);
 
   void run(const FlatCall& flat) override;
+  std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override;
   bool is_idle() override { return is_confirmed() && p2p_.is_idle(); }
   bool works_in_place(Op op) const override { return op != Op::AllToAll || !network_; }
   void stop_receiving() override { p2p_.stop_receiving(); }
@@ -34,16 +35,10 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
 
   TcpConnector* connector() const { return connector_.get(); }
 
-  // Starts the transfers, whose `flat` it sets. `async`: the caller will not wait at once.
-  std::shared_ptr<Work> post(P2pProgress::Batch batch, bool async);
-
  private:
-  class TransferWork;
-
   // Across hosts, every call hears from all ranks.
   bool is_confirmed() const { return network_ || shm_.last_call_confirmed(); }
 
-  const std::shared_ptr<Group> group_;
   const Layout layout_;
   const std::unique_ptr<TcpConnector> connector_;
   const int local_size_;

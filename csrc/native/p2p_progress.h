@@ -1,32 +1,26 @@
 #pragma once
 
-#include <condition_variable>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
-#include "control/group.h"
+#include "core/progress.h"
 #include "native/matching_engine.h"
+#include "runtime/request.h"
 
 namespace mixcomm {
 
-// Keeps a matching moving: on the thread that waits for a transfer if there is one, else on a
-// thread of its own. Thread-safe.
+// Keeps a MatchingEngine moving: on a thread that waits for a transfer if there is one, and else
+// on the progress thread. Thread-safe.
 class P2pProgress {
  public:
-  // Transfers that are in flight together.
-  using Batch = std::vector<Transfer>;
-
   P2pProgress(std::byte* memory, Group& group, const Layout& layout, TcpConnector* connector,
               bool oversubscribed);
-  ~P2pProgress();
 
-  // `async` says that the caller will not wait at once.
-  void post(const std::shared_ptr<Batch>& batch, bool async);
-  bool is_completed(const Batch& batch);
-  bool wait(const Batch& batch, std::optional<Seconds> limit);
+  // The transfers have begun. `owner` keeps this object alive.
+  std::shared_ptr<Request> post(std::shared_ptr<void> owner, std::vector<Transfer> transfers,
+                                bool async);
 
   bool is_idle();
   // Gives up the receives that nothing has matched.
@@ -37,24 +31,29 @@ class P2pProgress {
   void stop();
 
  private:
-  template <class Ready, class BeforeSleep>
-  void await(Ready&& ready, BeforeSleep&& before_sleep);
+  class Batch;
+
+  // The mutex is held in these.
   bool advance();
-  void serve();
-  void fail_if_peer_left(const Batch& batch);
-  void blame_departed(std::vector<int> peers, const std::string& what);
-  StalledTransfer describe(const Batch& batch) const;
-  std::vector<int> possible_peers(const Transfer& transfer) const;
+  void on_end(Transfer& transfer, bool succeeded);
+  void fail_if_peer_lost(const Batch& batch);
+  void wake_progress_thread();
+
+  void wait(Request& request, const Deadline& deadline);
+  std::optional<Seconds> poll();
 
   Group& group_;
   const bool oversubscribed_;
+  std::weak_ptr<void> owner_;
   std::mutex mutex_;
-  std::condition_variable changed_;
   MatchingEngine matching_;
-  std::list<std::shared_ptr<Batch>> in_flight_;
-  int waiters_ = 0;
+  std::list<std::shared_ptr<Request>> in_flight_;
   bool stopped_ = false;
-  std::thread thread_;
+
+  std::shared_ptr<ProgressThread::Source> source_;
+  Backoff backoff_;
+  int waiters_ = 0;
+  bool waiter_polled_ = false;  // since the progress thread last looked
 };
 
 }  // namespace mixcomm

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/backend.h"
 #include "core/parts.h"
 #include "kernels/kernels.h"
+#include "runtime/backend.h"
 
 namespace mixcomm {
 

@@ -1,13 +1,17 @@
 // What the backends that are written in Python need from the core.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <unordered_map>
 
 #include "kernels/kernels.h"
-#include "python/python.h"
+#include "python/library_call.h"
+#include "python/polled.h"
 #include "runtime/engine.h"
 
 namespace mixcomm {
@@ -22,75 +26,138 @@ nb::object view_of(const std::byte* data, size_t bytes) {
   return view;
 }
 
-// Hands each collective to an adapter in Python.
-class PythonBackend final : public Backend {
+// A library's error in a collective often stems from a mismatch, and this rank need not be the odd
+// one. The watchdog takes up to this long to say who is, if it has to wait for latecomers.
+constexpr Seconds kDiagnosisTime{3};
+// No library is known to send longer messages eagerly by default.
+constexpr size_t kEagerLimit = 256 << 10;
+
+// Puts a `Backend` that is written in Python under an engine.
+class LibraryBackend final : public Backend {
  public:
-  PythonBackend(BackendId id, std::shared_ptr<Group> group, nb::handle adapter)
-      : Backend(id), group_(std::move(group)), adapter_(keep_alive(adapter)) {}
+  // `plan` and `post` are callables: see mixcomm/_runtime/library.py.
+  LibraryBackend(BackendId id, std::shared_ptr<Group> group, nb::handle library, nb::handle plan,
+                 nb::handle post)
+      : Backend(id, std::move(group), backend_info(id).stream_ordered ? 0 : kEagerLimit),
+        cancellable_(nb::cast<bool>(library.attr("cancellable"))),
+        library_(keep_alive(library)),
+        plan_(keep_alive(plan)),
+        post_(keep_alive(post)),
+        requests_(make_fork_safe<PolledRequests>(group_, id, backend_info(id).stream_ordered)) {}
 
   void run(const FlatCall& flat) override {
     const Call& call = flat.call;
-    in_python([&] {
-      const nb::object out = call.out ? view_of(flat.out, call.out->bytes()) : nb::none();
-      const nb::object in = call.in ? view_of(flat.in, call.in->bytes()) : nb::none();
-      object_in(plan_for(call))(out, in);
-    });
-  }
-
-  bool works_in_place(Op) const override { return false; }
-  bool is_idle() override {
-    return with_gil(
-        [&] { return !adapter_ || nb::cast<bool>(object_in(adapter_).attr("is_idle")()); });
-  }
-  void stop_receiving() override {
-    in_python([&] { object_in(adapter_).attr("stop_receiving")(); });
-  }
-  void flush() override {
-    in_python([&] { object_in(adapter_).attr("flush")(); });
-  }
-  void stop() override {
-    with_gil([&] {
-      plans_.clear();
-      object_in(std::exchange(adapter_, {})).attr("stop")();
-    });
-  }
-
- private:
-  static constexpr size_t kMostPlans = 1024;
-
-  // A failure counts as seen by the program once it has been raised in Python, and `close` would
-  // then keep quiet about it. So the adapter raises a CommError of its own, in place of the
-  // group's.
-  template <class Body>
-  void in_python(const Body& body) {
     try {
-      with_gil(body);
-    } catch (const Failed&) {
-      group_->check();
+      call_library(*group_, id(), cancellable_, kDiagnosisTime, [&] {
+        const nb::object out = call.out ? view_of(flat.out, call.out->bytes()) : nb::none();
+        const nb::object in = call.in ? view_of(flat.in, call.in->bytes()) : nb::none();
+        object_in(steps_for(call))(out, in);
+      });
+    } catch (const Interrupt&) {
+      call_method("abort");
       throw;
     }
   }
 
-  // The adapter works out once how to make a kind of call. Counts are too various to keep.
-  std::shared_ptr<void> plan_for(const Call& call) {
+  std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
+    begin_on_host(transfers);
+    const auto kept = std::make_shared<std::vector<Transfer>>(std::move(transfers));
+    std::vector<std::shared_ptr<Request>> requests;
+    try {
+      call_library(*group_, id(), true, kGraceTime, [&] {
+        const nb::list operations(object_in(post_)(describe(*kept)));
+        if (operations.size() != kept->size()) {
+          throw std::runtime_error("post must return an operation for each message");
+        }
+        for (size_t index = 0; index < kept->size(); ++index) {
+          PolledRequests::Description description;
+          description.transfers.push_back(std::move((*kept)[index]));
+          // Those of an exchange are waited for one by one, but must all make progress.
+          requests.push_back(
+              requests_->add(operations[index], std::move(description), async || kept->size() > 1));
+        }
+      });
+    } catch (...) {
+      leak(kept);
+      throw;
+    }
+    return Request::all_of(group_, std::move(requests));
+  }
+
+  // For a stream-ordered library: watches the collective that is about to be launched.
+  std::shared_ptr<Request> watch_collective(nb::handle launch, std::string text, bool holds_host) {
+    return requests_->add(
+        launch, {std::move(text), {}, group_->history().last().number, !holds_host}, true);
+  }
+
+  // The same for sends and receives. Whoever sees them end must end their entries.
+  std::pair<std::shared_ptr<Request>, std::vector<CallRecorder::Entry>> watch_transfers(
+      nb::handle launch, std::string text, Messages sends, Messages receives) {
+    std::vector<Transfer> transfers = as_transfers(std::move(sends), std::move(receives));
+    begin(transfers);
+    std::vector<CallRecorder::Entry> entries;
+    for (Transfer& transfer : transfers) {
+      if (transfer.entry) entries.push_back(*std::exchange(transfer.entry, std::nullopt));
+    }
+    return {requests_->add(launch, {std::move(text), std::move(transfers), {}, true}, true),
+            entries};
+  }
+
+  bool works_in_place(Op) const override { return false; }
+  bool is_idle() override { return requests_->is_idle(); }
+  void stop_receiving() override { requests_->finish_matched_receives(); }
+  void flush() override {
+    requests_->flush();
+    call_method("flush");
+  }
+  void stop() override {
+    requests_->abandon_all();
+    call_method("close");
+    const HoldingGil gil;
+    steps_.clear();
+    library_ = plan_ = post_ = keep_alive(nb::none());
+  }
+
+ private:
+  static constexpr size_t kMostKept = 1024;
+
+  void call_method(const char* name) {
+    in_python(*group_, [&] { object_in(library_).attr(name)(); });
+  }
+
+  static nb::list describe(const std::vector<Transfer>& transfers) {
+    nb::list list;
+    for (const Transfer& transfer : transfers) {
+      const Buffer& buffer = transfer.buffer;
+      const auto peer = transfer.peer < 0 ? std::nullopt : std::optional(transfer.peer);
+      list.append(nb::make_tuple(transfer.sending, view_of(transfer.flat.data(), buffer.bytes()),
+                                 peer, transfer.tag, transfer.eager, buffer.dtype.name(),
+                                 buffer.count));
+    }
+    return list;
+  }
+
+  // Python works out once how to make a kind of call. Counts are too various to keep.
+  std::shared_ptr<void> steps_for(const Call& call) {
     Signature kind = call.signature;
     kind.number = 0;
     const std::string key(reinterpret_cast<const char*>(&kind), sizeof kind);
     const bool keep = call.counts.empty();
-    if (const auto found = plans_.find(key); keep && found != plans_.end()) return found->second;
-    auto plan = keep_alive(object_in(adapter_).attr("plan")(Call(call)));
-    if (plans_.size() >= kMostPlans) plans_.clear();
-    if (keep) plans_.emplace(key, plan);
-    return plan;
+    if (const auto found = steps_.find(key); keep && found != steps_.end()) return found->second;
+    auto steps = keep_alive(object_in(plan_)(Call(call)));
+    if (steps_.size() >= kMostKept) steps_.clear();
+    if (keep) steps_.emplace(key, steps);
+    return steps;
   }
 
-  const std::shared_ptr<Group> group_;
-  std::shared_ptr<void> adapter_;
-  std::unordered_map<std::string, std::shared_ptr<void>> plans_;
+  const bool cancellable_;
+  std::shared_ptr<void> library_, plan_, post_;
+  const std::shared_ptr<PolledRequests> requests_;
+  std::unordered_map<std::string, std::shared_ptr<void>> steps_;
 };
 
-// A buffer's bytes in one piece, for a send or a receive.
-struct Staged {
+// A buffer's bytes in one piece.
+struct Contiguous {
   Buffer buffer;
   Flat flat;
 };
@@ -115,24 +182,30 @@ void reduce_locally(nb::handle out, nb::handle x, int parts, const std::string& 
 }  // namespace
 
 void bind_libraries(nb::module_& module) {
-  module.def("adopt_library", [](Engine& engine, std::string_view name, nb::handle adapter) {
-    std::shared_ptr<Backend> backend = make_fork_safe<PythonBackend>(
-        parse<BackendId>(kBackendNames, name), engine.group(), adapter);
-    engine.adopt(backend);
-    return backend;
+  module.def("register_backend", [](std::string name, bool is_library, bool stream_ordered) {
+    return static_cast<int>(register_backend({std::move(name), is_library, stream_ordered}));
   });
+  nb::class_<LibraryBackend, Backend>(module, "LibraryBackend")
+      .def_static("start",
+                  [](Engine& engine, std::string_view name, nb::handle library, nb::handle plan,
+                     nb::handle post) {
+                    const auto backend = make_fork_safe<LibraryBackend>(
+                        backend_named(name), engine.group(), library, plan, post);
+                    engine.adopt(backend);
+                    return backend;
+                  })
+      .def("watch_collective", &LibraryBackend::watch_collective)
+      .def("watch_transfers", &LibraryBackend::watch_transfers);
   module.def("reduce_locally", reduce_locally);
 
-  nb::class_<Staged>(module, "Staged")
-      .def_static("to_send",
-                  [](const Buffer& buffer, bool copy) {
-                    return Staged{buffer, Flat::for_reading(buffer, copy)};
-                  })
-      .def_static("to_receive",
-                  [](const Buffer& buffer) { return Staged{buffer, Flat::for_writing(buffer)}; })
+  nb::class_<Contiguous>(module, "Contiguous")
+      .def("__init__",
+           [](Contiguous* self, const Buffer& buffer) {
+             new (self) Contiguous{buffer, Flat::for_reading(buffer)};
+           })
       .def("view",
-           [](const Staged& staged) { return view_of(staged.flat.data(), staged.buffer.bytes()); })
-      .def("write_back", [](const Staged& staged) { staged.flat.write_back(staged.buffer); });
+           [](const Contiguous& self) { return view_of(self.flat.data(), self.buffer.bytes()); })
+      .def("write_back", [](const Contiguous& self) { self.flat.write_back(self.buffer); });
 }
 
 }  // namespace mixcomm

@@ -31,22 +31,52 @@ void drop(void* object) {
   Py_AddPendingCall([](void*) { return release_dropped_objects(), 0; }, nullptr);
 }
 
-void run_signal_handlers() {
-  if (!PyGILState_GetThisThreadState() || gettid() != getpid()) return;
-  HoldingGil gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+// The traceback is about to lead to the request that keeps the exception: a cycle that Python
+// could not collect. So a copy is kept for the next time.
+void raise_kept(std::shared_ptr<void>& kept) {
+  const nb::object value = nb::borrow(object_in(kept));
+  try {
+    kept = keep_alive(nb::module_::import_("copy").attr("copy")(value));
+  } catch (const nb::python_error&) {
+    // Not every exception can be copied.
+  }
+  PyErr_SetObject(value.type().ptr(), value.ptr());
+}
+
+template <class Error>
+Error keep_error(nb::python_error& error) {
+  error.restore();
+  PyObject *type, *raw, *traceback;
+  PyErr_Fetch(&type, &raw, &traceback);
+  PyErr_NormalizeException(&type, &raw, &traceback);
+  if (traceback) PyException_SetTraceback(raw, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  const nb::object value = nb::steal(raw);
+  const nb::object text = nb::steal(PyObject_Str(raw));
+  const char* message = text.is_valid() ? PyUnicode_AsUTF8(text.ptr()) : nullptr;
+  PyErr_Clear();
+  Error kept;
+  kept.value = std::make_shared<std::shared_ptr<void>>(keep_alive(value));
+  kept.text = Py_TYPE(raw)->tp_name + (message && *message ? ": " + std::string(message) : "");
+  return kept;
 }
 
 void translate(const std::exception_ptr& exception, void*) {
   try {
     std::rethrow_exception(exception);
   } catch (const Failed& failed) {
-    failed.mark_seen();
+    if (!InternalCode::active) failed.mark_seen();
     const Failure& failure = failed.failure();
     const nb::object type = nb::module_::import_("mixcomm.errors").attr(failure.error_class());
     const nb::object message = nb::bytes(failure.message.data(), failure.message.size())
                                    .attr("decode")("utf-8", "replace");
     PyErr_SetObject(type.ptr(), type(message, failure.ranks).ptr());
+  } catch (const PythonError& error) {
+    raise_kept(*error.value);
+  } catch (const PythonInterrupt& error) {
+    const nb::handle value = object_in(*error.value);
+    PyErr_SetObject(value.type().ptr(), value.ptr());
   } catch (const std::system_error& error) {
     PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
   }
@@ -56,7 +86,10 @@ void translate(const std::exception_ptr& exception, void*) {
 
 std::shared_ptr<void> keep_alive(nb::handle object) { return {object.inc_ref().ptr(), drop}; }
 
-void rethrow_comm_error(const nb::python_error& error) {
+void rethrow_as_interrupt(nb::python_error& error) { throw keep_error<PythonInterrupt>(error); }
+
+void rethrow_from_python(nb::python_error& error) {
+  if (!error.matches(PyExc_Exception)) rethrow_as_interrupt(error);
   const nb::object errors = nb::module_::import_("mixcomm.errors");
   for (size_t kind = std::size(Failure::kErrorClasses); kind-- > 0;) {
     if (!error.matches(errors.attr(Failure::kErrorClasses[kind]))) continue;
@@ -64,6 +97,7 @@ void rethrow_comm_error(const nb::python_error& error) {
                   nb::cast<std::vector<int>>(error.value().attr("ranks")),
                   nb::str(error.value()).c_str()});
   }
+  throw keep_error<PythonError>(error);
 }
 
 PyObject* raise_in_python(const std::exception_ptr& exception) {
@@ -86,7 +120,6 @@ NB_MODULE(_core, module) {
   // A communicator in a global, or in a daemon thread's frame, is no leak worth a warning.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  check_signals = run_signal_handlers;
   pthread_atfork(nullptr, nullptr, [] { dropped = new Dropped; });  // its mutex may be held
 
   module.def("kernel_level", [] { return kernels().name; });
@@ -101,6 +134,7 @@ NB_MODULE(_core, module) {
         },
         reinterpret_cast<void*>(intptr_t{getpid()}));
   });
+  bind_signals(module);
   bind_tensors(module);
   bind_control(module);
   bind_calls(module);

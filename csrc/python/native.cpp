@@ -17,8 +17,6 @@ namespace {
 
 using namespace nb::literals;
 
-// Each is a buffer, a peer (None for any) and a tag.
-using Messages = std::vector<std::tuple<Buffer, std::optional<int>, int>>;
 // Each is an IP address, ours on the way to it, a port and a token.
 using Addresses = std::vector<std::tuple<std::string, std::string, int, nb::bytes>>;
 
@@ -36,22 +34,10 @@ std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::
     }
     connector = std::make_unique<TcpConnector>(*engine.group(), listeners, peers, streams);
   }
-  auto native =
-      make_fork_safe<Native>(parse<BackendId>(kBackendNames, name), engine.group(), Layout(hosts),
-                             memory_fd, oversubscribed, std::move(connector));
+  auto native = make_fork_safe<Native>(backend_named(name), engine.group(), Layout(hosts),
+                                       memory_fd, oversubscribed, std::move(connector));
   engine.adopt(native);
   return native;
-}
-
-std::shared_ptr<Work> post(Native& native, Messages sends, Messages receives, bool async) {
-  P2pProgress::Batch batch;
-  for (const Messages* messages : {&receives, &sends}) {
-    for (const auto& [buffer, peer, tag] : *messages) {
-      batch.push_back({messages == &sends, peer.value_or(Transfer::kAnyPeer), tag, buffer, {}});
-    }
-  }
-  WithoutGil released;
-  return native.post(std::move(batch), async);
 }
 
 std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
@@ -115,7 +101,6 @@ void bind_native(nb::module_& module) {
       .def_static("bytes_for", Native::bytes_for)
       .def_static("start", start, "engine"_a, "name"_a, "hosts"_a, "memory_fd"_a.none(),
                   "oversubscribed"_a, "listeners"_a, "addresses"_a, "streams"_a)
-      .def("post", post)
       .def("traffic", traffic);
   module.def("take_census", take_census);
 }

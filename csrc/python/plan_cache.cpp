@@ -1,6 +1,9 @@
 // Checking a call's arguments and choosing its backend, in Python, costs several times as much as
 // a small collective. Both depend only on a few properties of the arguments, so they are done
 // once: a call that looks the same again goes straight to the engine, with no Python frame.
+//
+// The wrapper that does this also sees to it that a collective which raises has taken its place
+// in the order, whatever has gone wrong on the way.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <structmember.h>
@@ -9,7 +12,6 @@
 #include <variant>
 
 #include "core/hash.h"
-#include "native/native.h"
 #include "python/tensors.h"
 #include "runtime/engine.h"
 
@@ -52,90 +54,86 @@ struct Key {
   }
 };
 
-// The call whose Python method is running on this thread, if it could be repeated.
-thread_local const Key* undecided = nullptr;
+// What the arguments of a blocking call turned out to mean. Its Python method returns this in
+// place of its result. The engine keeps the backends alive.
+struct Plan {
+  struct Collective {
+    Signature signature;
+    bool writes, reads;
+  };
+  struct Message {
+    bool sending;
+    int peer, tag;
+  };
+
+  Backend* backend;
+  std::variant<Collective, Message> what;
+  std::optional<int> result;
+};
 
 class PlanCache {
  public:
   explicit PlanCache(Engine& engine) : engine_(engine.shared_from_this()) {}
 
-  // The running method's arguments mean this collective.
-  void learn(const Call& call, Backend& backend) {
-    if (!call.counts.empty()) return;
-    remember(Collective{call.signature, call.out.has_value(), call.in.has_value(), &backend});
+  Engine& engine() const { return *engine_; }
+
+  void insert(const Key& key, const Plan& plan) {
+    if (plans_.size() >= kMostPlans) plans_.clear();
+    Entry entry{plan, {}};
+    for (PyObject* word : key.words) entry.words.push_back(nb::borrow(word));
+    plans_.emplace(key, std::move(entry));
   }
 
-  // The running method's arguments mean this send or receive.
-  void learn_transfer(bool sending, std::optional<int> peer, int tag, Native& native) {
-    remember(Message{sending, peer.value_or(Transfer::kAnyPeer), tag, &native});
-  }
-
-  void reject(Op op) { engine_->reject(op); }
-
-  // Returns the call's result, or null if no call like it has been learnt.
-  nb::object repeat(const Key& key, Call& call) {
+  // Returns the call's result, or null if it has no plan. `tensor` is its first argument.
+  nb::object run(const Key& key, Call& call, PyObject* const* tensor) {
     const auto found = plans_.find(key);
     if (found == plans_.end()) return {};
     // A copy, since another thread may change the table once the GIL is released.
-    const auto plan = found->second.what;
-    return std::visit([&](const auto& what) { return run(what, call); }, plan);
+    const Plan plan = found->second.plan;
+    if (const auto* collective = std::get_if<Plan::Collective>(&plan.what)) {
+      return run(*collective, *plan.backend, call);
+    }
+    // A library may go on using the memory of a transfer that has failed.
+    if (plan.backend->is_library()) call.in->owner = keep_alive(*tensor);
+    return run(std::get<Plan::Message>(plan.what), *plan.backend, call);
   }
 
  private:
-  // The engine keeps the backends alive.
-  struct Collective {
-    Signature signature;
-    bool writes, reads;
-    Backend* backend;
-  };
-  struct Message {
-    bool sending;
-    int peer, tag;
-    Native* native;
-  };
-  struct Plan {
-    std::variant<Collective, Message> what;
+  struct Entry {
+    Plan plan;
     std::vector<nb::object> words;  // keeps the key's alive
   };
   struct Hash {
     size_t operator()(const Key& key) const noexcept { return key.hash; }
   };
 
-  void remember(std::variant<Collective, Message> what) {
-    const Key* key = std::exchange(undecided, nullptr);
-    if (!key) return;
-    if (plans_.size() >= kMostPlans) plans_.clear();
-    Plan plan{what, {}};
-    for (PyObject* word : key->words) plan.words.push_back(nb::borrow(word));
-    plans_.emplace(*key, std::move(plan));
-  }
-
-  nb::object run(const Collective& plan, Call& call) {
+  nb::object run(const Plan::Collective& plan, Backend& backend, Call& call) {
     call.signature = plan.signature;
     if (!plan.writes) call.out.reset();
     if (!plan.reads) call.in.reset();
     {
       WithoutGil released;
-      engine_->run(call, *plan.backend);
+      engine_->run(call, backend);
     }
     return nb::none();
   }
 
-  nb::object run(const Message& plan, Call& call) {
+  nb::object run(const Plan::Message& plan, Backend& backend, Call& call) {
     std::optional<int> sender;
     {
       WithoutGil released;
-      P2pProgress::Batch batch;
-      batch.push_back({plan.sending, plan.peer, plan.tag, std::move(*call.in), {}});
-      const std::shared_ptr<Work> work = plan.native->post(std::move(batch), false);
-      work->wait(std::nullopt);
-      sender = work->sender();
+      std::vector<Transfer> transfers;
+      transfers.push_back({plan.sending, plan.peer, plan.tag, std::move(*call.in)});
+      const std::shared_ptr<Request> request = backend.post(std::move(transfers), false);
+      request->wait();
+      sender = request->source();
     }
+    if (backend.is_library()) release_dropped_objects();
     return nb::cast(sender);
   }
 
   std::shared_ptr<Engine> engine_;
-  std::unordered_map<Key, Plan, Hash> plans_;
+  std::unordered_map<Key, Entry, Hash> plans_;
 };
 
 // Fills `key`, and `call`'s buffers. False if the arguments are not all of the plainest kinds.
@@ -163,44 +161,59 @@ bool read_arguments(std::span<PyObject* const> arguments, PyObject* keywords, Ke
   return true;
 }
 
-PyObject* table_name = nullptr;
+PyObject* cache_name = nullptr;
 
-// An error with no traceback yet means that the arguments did not fit the method's parameters.
-// The method has then not run, and so has not kept the call's place in the order.
-void keep_place_if_unbound(PyObject* communicator, Op op) {
+// A collective has raised the current Python error without taking its place in the order.
+void keep_place(Engine& engine, Op op) {
   nb::python_error error;
-  PlanCache* shortcuts = nullptr;
-  if (!error.traceback().is_valid() &&
-      nb::try_cast(nb::getattr(communicator, table_name, nb::none()), shortcuts) && shortcuts) {
-    shortcuts->reject(op);
+  if (error.matches(PyExc_Exception)) {
+    engine.reject(op);
+  } else if (!engine.group()->inherited_by_fork()) {
+    engine.group()->abort("was interrupted as it began " + name_in(kOpNames, op));
   }
   error.restore();
 }
 
-PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
-                      PyObject* keywords) {
-  const auto* method = reinterpret_cast<Method*>(self);
+nb::object run_or_plan(const Method& method, PlanCache& cache, PyObject* const* arguments,
+                       size_t flags, PyObject* keywords) {
   const size_t positional = PyVectorcall_NARGS(flags);
   const size_t all = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   Key key;
-  key.method = method;
+  key.method = &method;
   Call call;
   const bool plain =
-      positional > method->tensors && read_arguments({arguments + 1, all - 1}, keywords, key, call);
-  try {
-    if (plain) {
-      const nb::object table = nb::getattr(arguments[0], table_name);
-      nb::object result = nb::cast<PlanCache&>(table, false).repeat(key, call);
-      if (result.is_valid()) return result.release().ptr();
-    }
-  } catch (...) {
-    return raise_in_python(std::current_exception());
+      positional > method.tensors && read_arguments({arguments + 1, all - 1}, keywords, key, call);
+  if (nb::object result = plain ? cache.run(key, call, arguments + 1) : nb::object()) return result;
+
+  nb::object result = nb::steal(PyObject_Vectorcall(method.function, arguments, flags, keywords));
+  if (!result || !nb::isinstance<Plan>(result)) return result;
+  const Plan& plan = nb::cast<const Plan&>(result);
+  if (plain) cache.insert(key, plan);
+  return nb::cast(plan.result);
+}
+
+PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
+                      PyObject* keywords) {
+  const Method& method = *reinterpret_cast<Method*>(self);
+  const nb::object attribute = PyVectorcall_NARGS(flags) > 0
+                                   ? nb::getattr(arguments[0], cache_name, nb::none())
+                                   : nb::none();
+  PlanCache* cache = nullptr;
+  if (!nb::try_cast(attribute, cache, false) || !cache) {
+    PyErr_SetString(PyExc_TypeError, "this method needs a Communicator as its first argument");
+    return nullptr;
   }
-  const Key* outer = std::exchange(undecided, plain ? &key : nullptr);
-  PyObject* result = PyObject_Vectorcall(method->function, arguments, flags, keywords);
-  undecided = outer;
-  if (!result && method->collective && positional > 0)
-    keep_place_if_unbound(arguments[0], *method->collective);
+  const Queue& queue = *cache->engine().queue();
+  const uint64_t issued = queue.issued();
+  PyObject* result;
+  try {
+    result = run_or_plan(method, *cache, arguments, flags, keywords).release().ptr();
+  } catch (...) {
+    result = raise_in_python(std::current_exception());
+  }
+  if (!result && method.collective && queue.issued() == issued) {
+    keep_place(cache->engine(), *method.collective);
+  }
   return result;
 }
 
@@ -234,12 +247,24 @@ PyTypeObject* make_method_type() {
 
 void bind_plan_cache(nb::module_& module) {
   using namespace nb::literals;
-  table_name = PyUnicode_InternFromString("_plan_cache");
-  nb::class_<PlanCache>(module, "PlanCache")
-      .def(nb::init<Engine&>())
-      .def("learn", &PlanCache::learn)
-      .def("learn_transfer", &PlanCache::learn_transfer, "sending"_a, "peer"_a.none(), "tag"_a,
-           "native"_a);
+  cache_name = PyUnicode_InternFromString("_plan_cache");
+  nb::class_<PlanCache>(module, "PlanCache").def(nb::init<Engine&>());
+  nb::class_<Plan>(module, "Plan")
+      .def_static("collective",
+                  [](const Call& call, Backend& backend) -> std::optional<Plan> {
+                    if (!call.counts.empty()) return std::nullopt;
+                    const Plan::Collective what{call.signature, call.out.has_value(),
+                                                call.in.has_value()};
+                    return Plan{&backend, what, std::nullopt};
+                  })
+      .def_static(
+          "message",
+          [](bool sending, std::optional<int> peer, int tag, Backend& backend,
+             std::optional<int> sender) {
+            const Plan::Message what{sending, peer.value_or(Transfer::kAnyPeer), tag};
+            return Plan{&backend, what, sender};
+          },
+          "sending"_a, "peer"_a.none(), "tag"_a, "backend"_a, "sender"_a.none());
 
   module.def(
       "with_plan_cache",

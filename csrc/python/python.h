@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "python/gil.h"
+#include "runtime/transfer.h"
 
 namespace nb = nanobind;
 
@@ -18,6 +19,7 @@ void bind_control(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_native(nb::module_& module);
 void bind_libraries(nb::module_& module);
+void bind_signals(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_plan_cache(nb::module_& module);
 void bind_codecs(nb::module_& module);
@@ -31,20 +33,55 @@ void release_dropped_objects();
 // For code that nanobind does not wrap: sets the Python error for `exception`, and returns null.
 PyObject* raise_in_python(const std::exception_ptr& exception);
 
-// Throws `error` as a Failed if it is a CommError.
-void rethrow_comm_error(const nb::python_error& error);
+// A Python exception that any thread may keep, and that can be raised more than once.
+template <class Base>
+struct Raised : Base {
+  const char* what() const noexcept override { return text.c_str(); }
+  std::shared_ptr<std::shared_ptr<void>> value;
+  std::string text;
+};
+using PythonError = Raised<std::exception>;
+using PythonInterrupt = Raised<Interrupt>;
 
-// Runs `body`, which calls into Python, from any thread.
+// Throws `error` as a Failed if it is a CommError, as a PythonError if it is another Exception,
+// and else as a PythonInterrupt.
+[[noreturn]] void rethrow_from_python(nb::python_error& error);
+[[noreturn]] void rethrow_as_interrupt(nb::python_error& error);
+
+// While one lives, Python code on this thread works for mixcomm: a failure that is raised there
+// has not been seen by the program.
+class InternalCode {
+ public:
+  explicit InternalCode(bool internal = true) : outer_(std::exchange(active, internal)) {}
+  InternalCode(const InternalCode&) = delete;
+  ~InternalCode() { active = outer_; }
+  static inline thread_local bool active = false;
+
+ private:
+  const bool outer_;
+};
+
+// Runs `body`, which calls into mixcomm's Python for `group`, from any thread.
 template <class Body>
-auto with_gil(const Body& body) {
-  HoldingGil gil;
+auto in_python(Group& group, const Body& body) {
+  const HoldingGil gil;
+  const InternalCode internal;
   try {
     return body();
-  } catch (const nb::python_error& error) {
-    rethrow_comm_error(error);
-    throw;
+  } catch (nb::python_error& error) {
+    try {
+      rethrow_from_python(error);
+    } catch (const Failed&) {
+      group.check();  // The group's own error knows whether the program has seen it.
+      throw;
+    }
   }
 }
+
+// Each is a buffer, a peer (None for any) and a tag.
+using Messages = std::vector<std::tuple<Buffer, std::optional<int>, int>>;
+// Receives come first.
+std::vector<Transfer> as_transfers(Messages sends, Messages receives);
 
 inline nb::handle object_in(const std::shared_ptr<void>& kept) {
   return static_cast<PyObject*>(kept.get());

@@ -1,8 +1,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
-#include "python/python.h"
+#include "python/polled.h"
 #include "runtime/engine.h"
 
 namespace mixcomm {
@@ -10,26 +13,63 @@ namespace {
 
 using namespace nb::literals;
 using ReleaseGil = nb::call_guard<WithoutGil>;
+using Kind = Queue::Kind;
 
 // Makes `body` callable from any thread.
-std::function<void()> as_task(nb::handle body) {
-  return [kept = keep_alive(body)] { with_gil([&] { object_in(kept)(); }); };
+std::function<void()> as_body(const std::shared_ptr<Group>& group, nb::handle body) {
+  return [group, kept = keep_alive(body)] { in_python(*group, [&] { object_in(kept)(); }); };
 }
 
-Call call_on(Call call, std::string_view backend) {
-  call.signature.backend = parse<BackendId>(kBackendNames, backend);
-  return call;
-}
-
-void then(Work& work, nb::callable callback) {
-  work.then([kept = keep_alive(callback)] {
-    HoldingGil gil;
+// The same for a function whose exception has nobody to go to. An interrupt goes on to the
+// thread's own wait.
+std::function<void()> as_callback(nb::handle callback) {
+  if (callback.is_none()) return nullptr;
+  return [kept = keep_alive(callback)] {
+    const HoldingGil gil;
+    const InternalCode program(false);
     try {
       object_in(kept)();
     } catch (nb::python_error& error) {
+      if (!error.matches(PyExc_Exception) && !in_background_thread()) rethrow_as_interrupt(error);
       error.discard_as_unraisable(object_in(kept));
     }
-  });
+  };
+}
+
+Call call_on(Call call, std::string_view backend) {
+  call.signature.backend = backend_named(backend);
+  return call;
+}
+
+// Runs `submit`, which within a task runs the call at once.
+template <class Submit>
+std::shared_ptr<Request> submit_to(Queue& queue, const Submit& submit) {
+  queue.group()->refuse_forked_child();
+  release_dropped_objects();
+  std::optional<WithoutGil> released;
+  if (queue.is_running_here()) released.emplace();
+  return submit();
+}
+
+// Has `run` run `body`, and returns what that returns.
+template <class Run>
+nb::object result_of(Group& group, nb::callable body, const Run& run) {
+  nb::object result;
+  {
+    WithoutGil released;
+    run([&] { in_python(group, [&] { result = body(); }); });
+  }
+  return result;
+}
+
+bool wait(Request& request, std::optional<double> seconds) {
+  bool completed;
+  {
+    WithoutGil released;
+    completed = request.wait(seconds ? std::optional(Seconds(*seconds)) : std::nullopt);
+  }
+  release_dropped_objects();
+  return completed;
 }
 
 nb::dict counters_by_op(const Backend& backend) {
@@ -42,70 +82,181 @@ nb::dict counters_by_op(const Backend& backend) {
   return result;
 }
 
-bool wait(Work& work, std::optional<double> seconds) {
-  bool completed;
-  {
-    WithoutGil released;
-    completed = work.wait(seconds ? std::optional(Seconds(*seconds)) : std::nullopt);
-  }
-  release_dropped_objects();
-  return completed;
+void bind_request(nb::module_& module) {
+  nb::class_<Request>(module, "Request")
+      .def_static(
+          "all_of",
+          [](Group& group, std::vector<Request*> parts, nb::handle finish) {
+            std::vector<std::shared_ptr<Request>> shared;
+            for (Request* part : parts) shared.push_back(part->shared_from_this());
+            const auto owner = group.shared_from_this();
+            return Request::all_of(owner, std::move(shared),
+                                   finish.is_none() ? nullptr : as_body(owner, finish));
+          },
+          "group"_a, "parts"_a, "finish"_a = nb::none())
+      .def_static("on_stream",
+                  [](Group& group, nb::handle operation) {
+                    return PolledRequests::on_stream(group.shared_from_this(), operation);
+                  })
+      .def("test", &Request::test, ReleaseGil())
+      .def("wait", wait, "timeout"_a = nb::none())
+      .def("cancel", &Request::cancel, ReleaseGil())
+      .def(
+          "on_done",
+          [](Request& request, nb::callable callback, nb::handle on_overtaken) {
+            Callback both{as_callback(callback), as_callback(on_overtaken)};
+            WithoutGil released;
+            return request.on_done(std::move(both));
+          },
+          "callback"_a, "on_overtaken"_a = nb::none())
+      .def("set_deadline",
+           [](Request& request, double limit) { request.set_deadline(Seconds(limit)); })
+      .def_prop_ro("is_stream_ordered", &Request::is_stream_ordered)
+      .def_prop_ro("source", &Request::source);
 }
 
-}  // namespace
+void bind_queue(nb::module_& module) {
+  nb::class_<Queue>(module, "Queue")
+      .def_static("create", [](Group& group) { return Queue::create(group.shared_from_this()); })
+      .def(
+          "run",
+          [](Queue& queue, nb::callable task, bool pinned) {
+            queue.group()->refuse_forked_child();
+            return result_of(*queue.group(), task, [&](const auto& body) {
+              queue.run(body, pinned ? Kind::Pinned : Kind::Task);
+            });
+          },
+          "task"_a, "pinned"_a = false)
+      .def("submit",
+           [](Queue& queue, nb::callable task) {
+             auto body = as_body(queue.group(), task);
+             return submit_to(queue, [&] { return queue.submit(std::move(body), Kind::Task); });
+           })
+      .def(
+          "drain",
+          [](Queue& queue, bool closing) {
+            if (queue.group()->inherited_by_fork()) return;
+            if (closing) queue.group()->deadlock_detector().enable();
+            queue.drain();
+          },
+          "closing"_a = false, ReleaseGil())
+      .def_prop_ro(
+          "is_idle",
+          [](Queue& queue) { return queue.group()->inherited_by_fork() || queue.is_idle(); })
+      .def_prop_ro("issued", &Queue::issued)
+      .def("set_delay", [](Queue& queue, double seconds) { queue.set_delay(Seconds(seconds)); })
+      .def("mark_rest_of_callback_late", &Queue::mark_rest_of_callback_late);
+}
 
-void bind_runtime(nb::module_& module) {
-  nb::class_<Work>(module, "Work")
-      .def("is_completed", &Work::is_completed, ReleaseGil())
-      .def("wait", wait, "timeout"_a = nb::none())
-      .def("then", then)
-      .def("sender", &Work::sender);
-
-  nb::class_<Backend>(module, "Backend")
-      .def("counters_by_op", counters_by_op)
-      .def("count", [](Backend& backend, std::string_view op, size_t bytes) {
-        backend.count(parse<Op>(kOpNames, op), bytes);
-      });
-
+void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def_static("create",
                   [](Group& group) { return make_fork_safe<Engine>(group.shared_from_this()); })
+      .def_prop_ro("queue", [](Engine& engine) { return engine.queue(); })
+      .def("refuse_if_unusable", &Engine::refuse_if_unusable)
       .def("run", nb::overload_cast<Call&, Backend&>(&Engine::run), ReleaseGil())
       .def("submit",
            [](Engine& engine, Call call, Backend& backend) {
-             release_dropped_objects();
-             // It runs at once within a callback.
-             std::optional<WithoutGil> released;
-             if (engine.is_running_here()) released.emplace();
-             return engine.submit(std::move(call), backend);
+             return submit_to(*engine.queue(),
+                              [&] { return engine.submit(std::move(call), backend); });
            })
-      .def("run_body",
-           [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
-             nb::object result;
-             const Call routed = call_on(call, backend);
-             {
-               WithoutGil released;
-               engine.run(routed, [&] { with_gil([&] { result = body(); }); });
-             }
-             return result;
-           })
+      .def(
+          "run_body",
+          [](Engine& engine, const Call& call, std::string_view backend, nb::callable body,
+             bool pinned) {
+            const Call routed = call_on(call, backend);
+            return result_of(*engine.group(), body, [&](const auto& run) {
+              engine.run(routed, run, pinned ? Kind::Pinned : Kind::Python);
+            });
+          },
+          "call"_a, "backend"_a, "body"_a, "pinned"_a = false)
       .def("submit_body",
            [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
-             return engine.submit(call_on(call, backend), as_task(body));
+             auto run = as_body(engine.group(), body);
+             return submit_to(*engine.queue(), [&] {
+               return engine.submit(call_on(call, backend), std::move(run));
+             });
            })
-      .def("submit_callback",
-           [](Engine& engine, nb::callable callback) {
-             release_dropped_objects();
-             return engine.submit_callback(as_task(callback));
-           })
-      .def("set_delay", [](Engine& engine, double seconds) { engine.set_delay(Seconds(seconds)); })
       .def("perform", &Engine::perform, ReleaseGil())
       .def("take_entry", &Engine::take_entry)
       .def("check_library_calls", &Engine::check_library_calls)
       .def("reject",
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })
+      .def_prop_ro("rejections", &Engine::rejections)
       .def("is_idle", &Engine::is_idle, ReleaseGil())
       .def("close", &Engine::close, ReleaseGil());
+}
+
+std::atomic<bool> polls_ended = false;
+
+// `poll` returns the seconds until its next call, or None.
+void add_poll(nb::callable poll) {
+  ProgressThread::with_gil().add([kept = keep_alive(poll)]() -> std::optional<Seconds> {
+    if (polls_ended) return std::nullopt;
+    const HoldingGil gil;
+    const InternalCode internal;
+    try {
+      const auto pause = nb::cast<std::optional<double>>(object_in(kept)());
+      return pause ? std::optional(Seconds(*pause)) : std::nullopt;
+    } catch (nb::python_error& error) {
+      if (!in_background_thread()) rethrow_from_python(error);
+      error.discard_as_unraisable(object_in(kept));
+      return std::nullopt;
+    }
+  });
+}
+
+// Python ends a thread that asks for the GIL during its shutdown by unwinding it, which our frames
+// would not survive. So they leave Python first, unless a callback of the program's is stuck.
+void leave_python() {
+  constexpr Seconds kLongestWait{1};
+  polls_ended = true;
+  const auto passed = std::make_shared<std::atomic<bool>>(false);
+  ProgressThread::with_gil().add([passed] { return *passed = true, std::nullopt; });
+  const Deadline deadline(kLongestWait);
+  while (!(*passed && WorkerPool::instance().is_idle()) && !deadline.passed()) {
+    std::this_thread::sleep_for(Seconds(100e-6));
+  }
+}
+
+void bind_threads(nb::module_& module) {
+  module.def("in_background_thread", in_background_thread);
+  module.def("run_on_worker",
+             [](nb::callable job) { WorkerPool::instance().post(as_callback(job)); });
+  module.def("leave_python", leave_python, ReleaseGil());
+  module.def("add_poll", add_poll);
+  module.def("poll_here", [] { ProgressThread::with_gil().poll_here(); }, ReleaseGil());
+}
+
+}  // namespace
+
+std::vector<Transfer> as_transfers(Messages sends, Messages receives) {
+  std::vector<Transfer> transfers;
+  for (Messages* messages : {&receives, &sends}) {
+    for (auto& [buffer, peer, tag] : *messages) {
+      transfers.push_back(
+          {messages == &sends, peer.value_or(Transfer::kAnyPeer), tag, std::move(buffer)});
+    }
+  }
+  return transfers;
+}
+
+void bind_runtime(nb::module_& module) {
+  bind_request(module);
+  bind_queue(module);
+  nb::class_<Backend>(module, "Backend")
+      .def("post",
+           [](Backend& backend, Messages sends, Messages receives, bool async) {
+             std::vector<Transfer> transfers = as_transfers(std::move(sends), std::move(receives));
+             WithoutGil released;
+             return backend.post(std::move(transfers), async);
+           })
+      .def("counters_by_op", counters_by_op)
+      .def("count", [](Backend& backend, std::string_view op, size_t bytes) {
+        backend.count(parse<Op>(kOpNames, op), bytes);
+      });
+  bind_engine(module);
+  bind_threads(module);
 }
 
 }  // namespace mixcomm

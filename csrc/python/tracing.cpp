@@ -32,7 +32,7 @@ nb::dict names_in_records() {
   }
   nb::dict names;
   names["op"] = listed(kOpNames);
-  names["backend"] = listed(kBackendNames);
+  names["backend"] = backend_names();
   names["dtype"] = dtypes;
   names["reduction"] = listed(kReductionNames);
   return names;
@@ -41,8 +41,8 @@ nb::dict names_in_records() {
 nb::list totals(CallRecorder& recorder) {
   nb::list rows;
   for (const auto& [key, total] : recorder.log().totals()) {
-    rows.append(nb::make_tuple(name_in(kOpNames, key.op), name_in(kBackendNames, key.backend),
-                               key.ranks, key.bytes, key.rounded, total.calls, total.bytes,
+    rows.append(nb::make_tuple(name_in(kOpNames, key.op), backend_info(key.backend).name, key.ranks,
+                               key.bytes, key.rounded, total.calls, total.bytes,
                                total.nanoseconds));
   }
   return rows;
@@ -53,13 +53,13 @@ std::string call_site_in_python(pthread_t thread) {
   HoldingGil gil;
   // Python code gives up the GIL, and may ask for it back while the interpreter shuts down. No
   // destructor may run then, so the references are plain.
-  const nb::object place = nb::steal(take_gil_or_sleep([thread] {
+  const nb::object site = nb::steal(take_gil_or_sleep([thread] {
     PyObject* module = PyImport_ImportModule("mixcomm._tracing.call_sites");
     PyObject* found = module ? PyObject_CallMethod(module, "call_site_of", "k", thread) : nullptr;
     Py_XDECREF(module);
     return found;
   }));
-  const char* text = place.is_valid() ? PyUnicode_AsUTF8(place.ptr()) : nullptr;
+  const char* text = site.is_valid() ? PyUnicode_AsUTF8(site.ptr()) : nullptr;
   PyErr_Clear();
   return text ? text : "";
 }
@@ -82,16 +82,7 @@ void bind_tracing(nb::module_& module) {
       });
 
   nb::class_<CallRecorder>(module, "CallRecorder")
-      .def_prop_ro("is_on", &CallRecorder::is_on)
       .def_prop_ro("is_logging", [](CallRecorder& recorder) { return recorder.log().on.load(); })
-      .def(
-          "begin_transfer",
-          [](CallRecorder& recorder, bool sending, std::string_view backend, const Buffer& buffer,
-             std::optional<int> peer, int tag) {
-            return recorder.begin_transfer(sending, parse<BackendId>(kBackendNames, backend),
-                                           buffer, peer.value_or(-1), tag);
-          },
-          "sending"_a, "backend"_a, "buffer"_a, "peer"_a.none(), "tag"_a)
       .def("totals", totals)
       .def("latest", [](CallRecorder& recorder, size_t most) {
         return as_bytes(recorder.log().latest(most));

@@ -1,5 +1,7 @@
 #include "runtime/engine.h"
 
+#include <cstdio>
+
 #include "control/agreement.h"
 #include "core/parts.h"
 
@@ -22,66 +24,11 @@ bool is_in_place(const Call& call, int rank, int size) {
   }
 }
 
+Queue::Kind kind_of(const Backend& backend) {
+  return backend.is_library() ? Queue::Kind::Python : Queue::Kind::Native;
+}
+
 }  // namespace
-
-class Engine::TaskWork final : public Work {
- public:
-  struct Outcome {
-    bool succeeded = false;
-    std::optional<Failed> refusal;
-  };
-
-  TaskWork(std::shared_ptr<Engine> engine, std::shared_ptr<Queue::Task> task,
-           std::shared_ptr<Outcome> outcome)
-      : engine_(std::move(engine)), task_(std::move(task)), outcome_(std::move(outcome)) {}
-
-  bool is_completed() override {
-    engine_->group_->refuse_forked_child();
-    return task_->done;
-  }
-
-  bool wait(std::optional<Seconds> limit) override {
-    Group& group = *engine_->group_;
-    group.refuse_forked_child();
-    group.note_caller();
-    const Deadline deadline(limit);
-    const auto over = [&] {
-      // A task that we start here could not be left running at the deadline.
-      if (!limit && !task_->done) engine_->queue_.help(*task_);
-      return task_->done || deadline.passed();
-    };
-    try {
-      // As if oversubscribed: the worker needs a core more than this thread does.
-      wait_until(over, engine_->queue_.bell(), true, [] {});
-    } catch (const std::exception& error) {
-      group.abort("broke off a wait: " + describe_error(error));
-      wait_for_the_end();
-      throw;
-    }
-    if (!task_->done) return false;
-    if (outcome_->refusal) throw *outcome_->refusal;
-    if (!outcome_->succeeded) group.raise();
-    return true;
-  }
-
-  void then(std::function<void()> callback) override {
-    engine_->queue_.then(*task_, std::move(callback));
-  }
-
- private:
-  // The group has failed, so this is brief. Afterwards the caller's memory is left alone.
-  void wait_for_the_end() {
-    Queue& sequencer = engine_->queue_;
-    while (!sequencer.bell().sleep_unless([&] { return task_->done.load(); }, kCheckInterval)) {
-      sequencer.help(*task_);
-      if (sequencer.is_running_here()) return;
-    }
-  }
-
-  std::shared_ptr<Engine> engine_;
-  std::shared_ptr<Queue::Task> task_;
-  std::shared_ptr<Outcome> outcome_;
-};
 
 void Engine::adopt(std::shared_ptr<Backend> backend) {
   std::lock_guard lock(backends_mutex_);
@@ -93,27 +40,11 @@ std::vector<std::shared_ptr<Backend>> Engine::backends() {
   return backends_;
 }
 
-std::shared_ptr<Engine::TaskWork> Engine::enqueue(std::function<void()> body, bool is_callback) {
-  auto outcome = std::make_shared<TaskWork::Outcome>();
-  auto noted = [outcome, body = std::move(body)] {
-    try {
-      body();
-      outcome->succeeded = true;
-    } catch (const Failed& failed) {
-      outcome->refusal = failed;
-    }
-  };
-  auto task = queue_.submit(std::move(noted), is_callback);
-  return std::make_shared<TaskWork>(shared_from_this(), std::move(task), std::move(outcome));
-}
-
-template <class Body>
-void Engine::in_turn(const Body& body) {
-  if (const Queue::Turn turn(queue_); turn) return body();
-  if (queue_.is_running_here()) {
-    throw std::runtime_error("a signal handler cannot wait for the communicator it interrupted");
+void Engine::refuse_if_unusable() {
+  // A task that was queued before `close` may still make its calls.
+  if (!group_->is_closed_to_calls() || group_->inherited_by_fork() || !queue_->is_in_task_here()) {
+    group_->refuse_if_unusable();
   }
-  enqueue(body)->wait(std::nullopt);
 }
 
 template <class Body>
@@ -121,17 +52,19 @@ void Engine::as_collective(Call& call, const Body& body) {
   group_->enter(call.signature);
   if (CallRecorder& recorder = group_->recorder(); recorder.is_on()) entry_ = recorder.begin(call);
   const auto end = [this](Record::Outcome outcome) {
-    group_->exit();
+    group_->waits().end_collective();
     if (entry_) take_entry()->end(outcome);
   };
   try {
-    if (checking_ && call.signature.backend > BackendId::Tcp) await_agreement(*group_, call);
+    if (checking_ && backend_info(call.signature.backend).is_library) {
+      await_agreement(*group_, call);
+    }
     body();
   } catch (const Failed&) {
     end(Record::Outcome::Failed);
     throw;
   } catch (const std::exception& error) {
-    group_->abort("broke off " + call.signature.describe() + ": " + describe_error(error));
+    group_->abort("broke off " + call.signature.describe() + ": " + error.what());
     end(Record::Outcome::Failed);
     throw;
   }
@@ -139,49 +72,53 @@ void Engine::as_collective(Call& call, const Body& body) {
 }
 
 void Engine::run(Call& call, Backend& backend) {
-  group_->refuse_if_unusable();
-  in_turn([&] { execute(call, backend); });
+  refuse_if_unusable();
+  queue_->run([&] { execute(call, backend); }, kind_of(backend));
 }
 
-std::shared_ptr<Work> Engine::submit(Call call, Backend& backend) {
-  group_->refuse_if_unusable();
-  return enqueue([this, &backend, call = std::move(call)]() mutable { execute(call, backend); });
+std::shared_ptr<Request> Engine::submit(Call call, Backend& backend) {
+  refuse_if_unusable();
+  return queue_->submit([self = shared_from_this(), &backend,
+                         call = std::move(call)]() mutable { self->execute(call, backend); },
+                        kind_of(backend));
 }
 
-void Engine::run(Call call, const std::function<void()>& body) {
-  group_->refuse_if_unusable();
-  in_turn([&] { as_collective(call, body); });
+void Engine::run(Call call, const std::function<void()>& body, Queue::Kind kind) {
+  refuse_if_unusable();
+  queue_->run([&] { as_collective(call, body); }, kind);
 }
 
-std::shared_ptr<Work> Engine::submit(Call call, std::function<void()> body) {
-  group_->refuse_if_unusable();
-  return enqueue([this, call = std::move(call), body = std::move(body)]() mutable {
-    as_collective(call, body);
-  });
-}
-
-std::shared_ptr<Work> Engine::submit_callback(std::function<void()> callback) {
-  group_->refuse_if_unusable();
-  return enqueue(std::move(callback), true);
+std::shared_ptr<Request> Engine::submit(Call call, std::function<void()> body) {
+  refuse_if_unusable();
+  return queue_->submit([self = shared_from_this(), call = std::move(call),
+                         body = std::move(body)]() mutable { self->as_collective(call, body); },
+                        Queue::Kind::Python);
 }
 
 void Engine::perform(Call& call, Backend& backend) {
-  if (!queue_.is_running_here()) throw std::logic_error("it is not this call's turn");
-  call.signature = group_->current_call();
+  if (!queue_->is_running_here()) throw std::logic_error("it is not this call's turn");
+  call.signature = group_->history().last();
   move_data(call, backend);
 }
 
 void Engine::reject(Op op) {
-  if (group_->inherited_by_fork()) return;
-  const auto hold_place = [this, op] {
-    if (group_->failed()) return;
+  if (group_->inherited_by_fork() || group_->failed()) return;
+  ++rejections_;
+  const auto hold_place = [group = group_, op] {
+    if (group->failed()) return;
     Call call;
     call.signature = {.dtype = {}, .op = op, .rejected = true};
-    group_->enter(call.signature);
-    if (auto entry = group_->recorder().begin(call)) entry->end(Record::Outcome::Rejected);
+    group->enter(call.signature);
+    if (auto entry = group->recorder().begin(call)) entry->end(Record::Outcome::Rejected);
   };
-  if (const Queue::Turn turn(queue_); turn) return hold_place();
-  enqueue(hold_place);
+  try {
+    if (!queue_->try_run(hold_place, Queue::Kind::Native)) {
+      queue_->submit(hold_place, Queue::Kind::Native);
+    }
+  } catch (const std::exception& error) {
+    group_->abort("could not keep the place of a refused " + name_in(kOpNames, op) + ": " +
+                  error.what());
+  }
 }
 
 void Engine::execute(Call& call, Backend& backend) {
@@ -223,34 +160,54 @@ void Engine::reduce_fused(const Call& call, Backend& backend) {
 
 bool Engine::is_idle() {
   if (group_->inherited_by_fork()) return true;
-  const Queue::Turn turn(queue_);
-  return turn && std::ranges::all_of(backends(), &Backend::is_idle);
+  bool idle = false;
+  // In a turn, since a backend's state is that of its last collective.
+  queue_->try_run([&] { idle = std::ranges::all_of(backends(), &Backend::is_idle); },
+                  Queue::Kind::Pinned, Queue::Counted::No);
+  return idle;
 }
 
 void Engine::close() {
   if (group_->inherited_by_fork()) return;
-  if (queue_.is_running_here()) return group_->abort("closed the communicator during a call");
-  if (!group_->begin_closing()) return;
+  if (queue_->is_running_here()) {
+    // From a callback, or a signal handler that has frozen the call: neither can wait for it.
+    return WorkerPool::instance().post([self = shared_from_this()] { self->close_quietly(); });
+  }
+  if (!group_->close_to_calls()) return;
+  // Then this is a signal handler, and the call that it interrupted will raise any failure.
+  const bool is_nested = group_->waits().is_blocked_here();
+  group_->deadlock_detector().enable();
   std::exception_ptr interruption;
   try {
-    in_turn([&] {
-      for (const auto& backend : backends()) backend->stop_receiving();
-      group_->announce_closing();
-      for (const auto& backend : backends()) backend->flush();
-    });
+    queue_->run([&] { finish_calls(); }, Queue::Kind::Pinned);
   } catch (const Failed&) {
     // The group holds it.
   } catch (const std::exception& error) {
-    group_->abort("broke off closing: " + describe_error(error));
+    group_->abort(std::string("broke off closing: ") + error.what());
     interruption = std::current_exception();
   }
-  const std::optional<Failed> failure = group_->unseen_failure();
+  const std::optional<Failed> failure = group_->failure().unseen();
   group_->leave();
-  queue_.stop();
+  queue_->drain_after_failure();
   for (const auto& backend : backends()) backend->stop();
   bucket_ = std::vector<std::byte>();
   if (interruption) std::rethrow_exception(interruption);
-  if (failure) throw *failure;
+  if (failure && !is_nested) throw *failure;
+}
+
+void Engine::close_quietly() noexcept {
+  try {
+    close();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "mixcomm: while closing: %s\n", error.what());
+  }
+}
+
+void Engine::finish_calls() {
+  for (const auto& backend : backends()) backend->stop_receiving();
+  group_->membership().announce_closing();
+  for (const auto& backend : backends()) backend->flush();
+  group_->flow().await_receipts();
 }
 
 }  // namespace mixcomm

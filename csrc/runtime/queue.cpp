@@ -4,138 +4,256 @@
 
 namespace mixcomm {
 
-Queue::Turn::Turn(Queue& queue) {
-  std::lock_guard lock(queue.mutex_);
-  within_callback_ = queue.in_callback_here();
-  if (!within_callback_ && (queue.is_running() || !queue.queue_.empty())) return;
-  queue.runner_ = std::this_thread::get_id();
-  queue.in_callback_ = false;
-  owner_ = &queue;
+class Queue::Entry final : public Operation {
+ public:
+  Entry(std::shared_ptr<Queue> queue, std::function<void()> body, Kind kind)
+      : body(std::move(body)), kind(kind), queue_(std::move(queue)) {}
+  static Entry& of(const Request& request) { return static_cast<Entry&>(request.operation()); }
+
+  void test(Request&) override { WorkerPool::instance().expedite(queue_->job_); }
+
+  void wait(Request& request, const Deadline& deadline) override {
+    std::optional<Waits::OnQueue> blocked;
+    if (!deadline.is_set()) {
+      queue_->refuse_to_wait_if_frozen();
+      blocked.emplace(request.group().waits());
+    }
+    const auto over = [&] {
+      // A call that is started here could not be left running at the deadline.
+      while (blocked && !request.is_done() && queue_->run_next(true)) {
+      }
+      return request.is_done() || deadline.passed();
+    };
+    if (!blocked) test(request);
+    // As if oversubscribed: the worker needs a core more than this thread does.
+    wait_until(over, queue_->bell_, true, [&] { test(request); });
+  }
+
+  void cancel(Request& request) override {
+    while (!queue_->is_running_here() && !request.is_done()) {
+      test(request);
+      queue_->bell_.sleep_unless([&] { return request.is_done(); }, kCheckInterval);
+    }
+  }
+
+  std::shared_ptr<Request> on_done(Request& request, Callback callback) override {
+    if (!queue_->is_in_task_here()) return queue_->submit_callback(std::move(callback));
+    // The task may wait for this callback, which therefore cannot queue behind it.
+    wait(request, Deadline(std::nullopt));
+    callback.run();
+    return nullptr;
+  }
+  void set_deadline(Request& request, Seconds limit) override {
+    Operation::set_deadline(request, limit);
+    test(request);
+  }
+
+  std::function<void()> body;
+  const Kind kind;
+
+ private:
+  const std::shared_ptr<Queue> queue_;
+};
+
+std::shared_ptr<Queue> Queue::create(std::shared_ptr<Group> group) {
+  auto queue = make_fork_safe<Queue>(std::move(group));
+  const auto serve = [weak = std::weak_ptr(queue)] {
+    const std::shared_ptr<Queue> self = weak.lock();
+    while (self && self->run_next(false)) {
+    }
+  };
+  const auto tell_peers = [weak = std::weak_ptr(queue)] {
+    const std::shared_ptr<Queue> self = weak.lock();
+    if (self && !self->is_idle()) self->group_->deferred_calls().add(self->job_);
+  };
+  queue->job_ = std::make_shared<Job>(serve, tell_peers);
+  return queue;
 }
 
-Queue::Turn::~Turn() {
-  if (!owner_) return;
-  std::lock_guard lock(owner_->mutex_);
-  owner_->in_callback_ = within_callback_;
-  if (within_callback_) return;
-  owner_->runner_ = {};
-  if (!owner_->queue_.empty()) owner_->changed_.notify_one();
-}
-
-std::shared_ptr<Queue::Task> Queue::submit(std::function<void()> body, bool is_callback) {
-  auto task = std::make_shared<Task>();
-  task->body = std::move(body);
-  task->is_callback = is_callback;
+std::shared_ptr<Request> Queue::submit(std::function<void()> body, Kind kind) {
+  const std::shared_ptr<Request> request = make_request(std::move(body), kind);
   std::unique_lock lock(mutex_);
-  if (in_callback_here()) {
-    run(*task, lock);
-    return task;
+  if (in_task_here()) {
+    lock.unlock();
+    run_entry(*request, *try_take_turn(kind, Counted::Yes));
+    return request;
   }
-  if (!worker_.joinable() && !stopping_) {
-    worker_ = start_background_thread("mixcomm-worker", [this] { serve(); });
+  if (!last_callbacks_.empty()) {
+    lock.unlock();
+    tell_overtaken_callbacks();
+    lock.lock();
   }
-  const auto due = delay_.count() ? Clock::now() + delay_ : kAtOnce;
-  const bool is_news = queue_.empty() || due < due_;
-  if (is_news) due_ = due;
-  queue_.push_back(task);
-  lock.unlock();
-  if (is_news) changed_.notify_one();
-  return task;
+  enqueue(request);
+  issued_.fetch_add(1, std::memory_order_relaxed);
+  return request;
 }
 
-void Queue::set_delay(Seconds delay) {
+void Queue::drain() {
+  if (is_idle() || is_in_task_here()) return;
+  const std::shared_ptr<Request> last = make_request([] {}, Kind::Native);
+  std::unique_lock lock(mutex_);
+  enqueue(last);
+  lock.unlock();
+  last->wait();
+}
+
+void Queue::drain_after_failure() {
+  while (!bell_.sleep_unless([&] { return is_idle(); }, kCheckInterval)) {
+    WorkerPool::instance().expedite(job_);
+  }
+}
+
+bool Queue::is_idle() const {
   std::lock_guard lock(mutex_);
-  delay_ = std::chrono::duration_cast<Clock::duration>(delay);
-}
-
-void Queue::then(Task& task, std::function<void()> callback) {
-  std::unique_lock lock(mutex_);
-  if (!task.done) return task.callbacks.push_back(std::move(callback));
-  lock.unlock();
-  callback();
-}
-
-void Queue::help(const Task& task) {
-  std::unique_lock lock(mutex_);
-  while (!task.done && !queue_.empty() && (!is_running() || in_callback_here())) run_next(lock);
+  return !turn_.taken && waiting_.empty();
 }
 
 bool Queue::is_running_here() const {
   std::lock_guard lock(mutex_);
-  return runner_ == std::this_thread::get_id();
+  return turn_.thread == std::this_thread::get_id();
 }
 
-void Queue::stop() {
+bool Queue::is_in_task_here() const {
+  std::lock_guard lock(mutex_);
+  return in_task_here();
+}
+
+void Queue::set_delay(Seconds delay) {
+  std::lock_guard lock(mutex_);
+  delay_ = delay;
+}
+
+void Queue::mark_rest_of_callback_late() {
+  std::lock_guard lock(mutex_);
+  if (in_task_here()) turn_.is_late = true;
+}
+
+bool Queue::may_run_here(Kind kind) {
+  return kind == Kind::Native || kind == Kind::Pinned ||
+         !signal_hooks.has_handlers(SignalHooks::Among::Usual);
+}
+
+std::optional<Queue::Turn> Queue::try_take_turn(Kind kind, Counted counted) {
+  const bool may_run = may_run_here(kind);
   std::unique_lock lock(mutex_);
-  stopping_ = true;
-  std::thread worker = std::move(worker_);
-  lock.unlock();
-  changed_.notify_one();
-  if (worker.joinable()) worker.join();
-}
-
-void Queue::run(Task& task, std::unique_lock<std::mutex>& lock) {
-  const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
-  const bool outer_callback = std::exchange(in_callback_, task.is_callback);
-  lock.unlock();
-  std::exception_ptr error;
-  try {
-    task.body();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  task.body = nullptr;  // lets go of the tensors
-
-  lock.lock();
-  task.done = true;
-  bell_.ring();
-  if (!task.callbacks.empty()) {
-    in_callback_ = true;
+  if (!in_task_here() && (!may_run || turn_.taken || !waiting_.empty())) return std::nullopt;
+  if (counted == Counted::No) return take_turn(kind);
+  if (turn_.is_late) {
     lock.unlock();
-    for (const auto& callback : std::exchange(task.callbacks, {})) callback();
-    lock.lock();
+    group_->abort(
+        "made a collective from a future's callback that was added after the group's next call, "
+        "so ranks could order the two differently: add the callback before that call");
+    group_->raise();
   }
-  runner_ = outer_runner;
-  in_callback_ = outer_callback;
-  if (queue_.empty() ? stopping_ : is_due()) changed_.notify_one();
-  if (error) std::rethrow_exception(error);
+  issued_.store(issued() + 1, std::memory_order_relaxed);
+  return take_turn(kind);
 }
 
-void Queue::run_next(std::unique_lock<std::mutex>& lock) {
-  const std::shared_ptr<Task> task = std::move(queue_.front());
-  queue_.pop_front();
-  run(*task, lock);
+Queue::Turn Queue::take_turn(Kind kind) {
+  const bool may_migrate = kind == Kind::Native && !turn_.taken;
+  const auto thread = may_migrate ? std::thread::id() : std::this_thread::get_id();
+  return std::exchange(turn_, {true, thread, kind == Kind::Task});
 }
 
-// False once there will be no more.
-bool Queue::await_work(std::unique_lock<std::mutex>& lock) {
-  while (!queue_.empty() || !stopping_) {
-    if (!queue_.empty() && !is_due()) {
-      changed_.wait_until(lock, Clock::time_point(due_));  // a copy, since `due_` may change
-    } else if (queue_.empty() || is_running()) {
-      changed_.wait(lock);
-      // Waking may have taken the core of a caller that was about to wait, and so to help. The
-      // callers have a core each, whereas the workers of two ranks often end up sharing one.
-      lock.unlock();
-      sched_yield();
-      lock.lock();
-    } else {
-      return true;
-    }
+void Queue::release_turn(const Turn& outer) {
+  std::lock_guard lock(mutex_);
+  turn_ = outer;
+  if (!outer.taken && !waiting_.empty()) post_job();
+}
+
+void Queue::refuse_to_wait_if_frozen() const {
+  if (is_running_here() && !is_in_task_here()) {
+    throw std::runtime_error(
+        "this thread is within a call on the communicator, and so cannot wait for another");
   }
-  return false;
 }
 
-void Queue::serve() {
-  for (;;) {
+std::shared_ptr<Request> Queue::make_request(std::function<void()> body, Kind kind) {
+  return make_fork_safe<Request>(
+      group_, std::make_unique<Entry>(shared_from_this(), std::move(body), kind));
+}
+
+// The mutex is held.
+void Queue::enqueue(const std::shared_ptr<Request>& request) {
+  const auto due = delay_ > Seconds() ? from_now(delay_) : Clock::time_point();
+  due_ = waiting_.empty() ? due : std::min(due_, due);
+  // First, so that nothing can fail once the call has its place.
+  if (!turn_.taken) post_job();
+  waiting_.push_back(request);
+}
+
+std::shared_ptr<Request> Queue::submit_callback(Callback callback) {
+  const std::shared_ptr<Request> request = make_request(std::move(callback.run), Kind::Task);
+  std::unique_lock lock(mutex_);
+  std::erase_if(last_callbacks_, [](const auto& earlier) { return earlier.first.expired(); });
+  if (callback.on_overtaken)
+    last_callbacks_.emplace_back(request, std::move(callback.on_overtaken));
+  enqueue(request);
+  lock.unlock();
+  // The program may wait for the callback by means that we do not see.
+  WorkerPool::instance().expedite(job_);
+  return request;
+}
+
+void Queue::tell_overtaken_callbacks() {
+  std::unique_lock lock(mutex_);
+  const auto callbacks = std::exchange(last_callbacks_, {});
+  lock.unlock();
+  for (const auto& [weak, on_overtaken] : callbacks) {
+    if (const auto request = weak.lock(); request && !request->is_done()) on_overtaken();
+  }
+}
+
+void Queue::run_entry(Request& request, const Turn& outer) {
+  Entry& entry = Entry::of(request);
+  // The request ends within the turn, so that it has ended for whatever runs next.
+  const auto run_body = [&] {
+    struct Ring {
+      Doorbell& bell;
+      ~Ring() { bell.ring(); }
+    } ring{bell_};
     try {
-      std::unique_lock lock(mutex_);
-      if (!await_work(lock)) return;
-      run_next(lock);
-    } catch (const std::exception&) {
-      // The task has noted its failure for whoever waits for it.
+      std::exchange(entry.body, nullptr)();  // This lets go of the tensors.
+      request.succeed();
+    } catch (const Interrupt&) {
+      group_->abort("was interrupted in a call");
+      request.abandon();
+      throw;
+    } catch (...) {
+      request.fail(std::current_exception());
+    }
+  };
+  run_in_turn(run_body, entry.kind, outer);
+}
+
+// `awaited`: on a thread that waits for an entry, and not on a worker. Returns whether to go on.
+bool Queue::run_next(bool awaited) {
+  std::unique_lock lock(mutex_);
+  if ((turn_.taken && !in_task_here()) || waiting_.empty()) return false;
+  const std::shared_ptr<Request> request = waiting_.front();
+  const Kind kind = Entry::of(*request).kind;
+  if (kind != Kind::Native && awaited && !turn_.taken) {
+    lock.unlock();
+    const bool may_run = may_run_here(kind);
+    lock.lock();
+    if (turn_.taken || waiting_.empty() || waiting_.front() != request) return !turn_.taken;
+    if (!may_run) {
+      due_ = {};
+      post_job();
+      return false;
     }
   }
+  if (!awaited && due_ > Clock::now()) return post_job(), false;
+  waiting_.pop_front();
+  const Turn outer = take_turn(kind);
+  lock.unlock();
+  run_entry(*request, outer);
+  return true;
+}
+
+void Queue::post_job() {
+  const bool at_once = due_ == Clock::time_point();
+  WorkerPool::instance().post(job_, at_once ? Seconds() : Seconds(due_ - Clock::now()));
 }
 
 }  // namespace mixcomm

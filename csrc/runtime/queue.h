@@ -1,7 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -9,76 +7,123 @@
 #include <thread>
 #include <vector>
 
-#include "core/wait.h"
+#include "core/worker_pool.h"
+#include "runtime/request.h"
 
 namespace mixcomm {
 
-// Runs tasks one at a time, first in, first out: on a caller's thread when it would otherwise
-// wait, which saves two hand-offs, and else on a worker.
+// Runs calls one at a time, first in, first out: inline on a thread that would otherwise wait,
+// which saves two hand-offs, and else on a worker.
 //
-// A task's callbacks run before the next task, and what they start runs at once, ahead of the
-// queue. So its place in the order does not depend on how full the queue was on this rank.
-class Queue {
+// A callback takes its turn behind all that was issued before it was added. The calls that it
+// makes run at once, so they come before the program's next call on every rank, whether or not the
+// callback had to wait there.
+class Queue : public std::enable_shared_from_this<Queue> {
  public:
-  struct Task {
-    std::function<void()> body;
-    bool is_callback = false;  // whether what `body` starts runs at once
-    std::atomic<bool> done = false;
-    std::vector<std::function<void()>> callbacks;
+  // What a body is, as far as that decides who may run it.
+  enum class Kind : uint8_t {
+    Native,  // It has no Python frames, so it is a MigratableCall.
+    Python,  // A signal handler would freeze it, so a thread that has one leaves it to a worker.
+    Task,    // The same, and the calls that it makes on this queue run at once.
+    Pinned,  // It runs on the calling thread in any case.
   };
+  enum class Counted : bool { No, Yes };
 
-  // The right to run on the calling thread. False if another task comes first.
-  class Turn {
-   public:
-    explicit Turn(Queue& queue);
-    Turn(const Turn&) = delete;
-    ~Turn();
-    explicit operator bool() const { return owner_ != nullptr; }
+  static std::shared_ptr<Queue> create(std::shared_ptr<Group> group);
+  explicit Queue(std::shared_ptr<Group> group) : group_(std::move(group)) {}
 
-   private:
-    Queue* owner_ = nullptr;
-    bool within_callback_ = false;
-  };
+  const std::shared_ptr<Group>& group() const { return group_; }
 
-  ~Queue() { stop(); }
+  // Returns when `body` has run, and throws what it throws.
+  template <class Body>
+  void run(const Body& body, Kind kind) {
+    const Waits::OnQueue blocked(group_->waits());
+    while (!try_run(body, kind)) {
+      refuse_to_wait_if_frozen();
+      if (kind != Kind::Pinned) return void(submit(std::cref(body), kind)->wait());
+      drain();
+    }
+  }
+  // The same, unless `body` would have to wait for its turn.
+  template <class Body>
+  bool try_run(const Body& body, Kind kind, Counted counted = Counted::Yes) {
+    const std::optional<Turn> outer = try_take_turn(kind, counted);
+    if (outer) run_in_turn(body, kind, *outer);
+    return outer.has_value();
+  }
+  // The request keeps what `body` throws.
+  std::shared_ptr<Request> submit(std::function<void()> body, Kind kind);
+  // Waits for all that has been issued.
+  void drain();
+  // The same, deaf to signals, for a group whose calls now end at once.
+  void drain_after_failure();
 
-  // What `body` throws goes to the thread that runs it; the worker drops it.
-  std::shared_ptr<Task> submit(std::function<void()> body, bool is_callback);
-  // The worker leaves tasks that are submitted from now on to `help` for this long, unless one
+  // Grows with each call that takes a place.
+  uint64_t issued() const { return issued_.load(std::memory_order_relaxed); }
+  bool is_idle() const;
+  // Whether this thread is within a body that is not `Native`.
+  bool is_running_here() const;
+  bool is_in_task_here() const;
+
+  // Workers leave the calls submitted from now on to a waiting thread for this long, unless one
   // behind them is due sooner.
   void set_delay(Seconds delay);
-  // Runs `callback`, which must not throw, once `task` is done: here and now if it already is.
-  void then(Task& task, std::function<void()> callback);
-  // Runs queued tasks here until `task` is done, or another thread has the turn.
-  void help(const Task& task);
-  // Rung after each task.
-  Doorbell& bell() { return bell_; }
-  // Whether this thread has the turn: it is in a callback, or in a signal handler within a task.
-  bool is_running_here() const;
-  // Finishes the queue. Later tasks run only if somebody helps.
-  void stop();
+  // For a callback that stands for several, as a torch future's does: those that it has yet to run
+  // were added after a later call was issued. Where the callback did not have to wait, they ran
+  // after that call. So a collective from them has no common place, and fails the group.
+  void mark_rest_of_callback_late();
 
  private:
-  void run(Task& task, std::unique_lock<std::mutex>& lock);
-  void run_next(std::unique_lock<std::mutex>& lock);
-  void serve();
-  bool await_work(std::unique_lock<std::mutex>& lock);
-  bool is_due() const { return stopping_ || due_ == kAtOnce || Clock::now() >= due_; }
-  bool is_running() const { return runner_ != std::thread::id(); }
-  bool in_callback_here() const { return in_callback_ && runner_ == std::this_thread::get_id(); }
+  class Entry;
 
-  static constexpr Clock::time_point kAtOnce{};
+  struct Turn {
+    bool taken = false;
+    std::thread::id thread = {};  // none for a `Native` body, which may change threads
+    bool is_task = false, is_late = false;
+  };
+
+  template <class Body>
+  void run_in_turn(const Body& body, Kind kind, const Turn& outer) {
+    struct Release {
+      Queue& queue;
+      const Turn& outer;
+      ~Release() { queue.release_turn(outer); }
+    };
+    const auto in_turn = [&] {
+      const Release release{*this, outer};
+      body();
+    };
+    kind == Kind::Native && !outer.taken ? MigratableCall::run(in_turn) : in_turn();
+  }
+
+  static bool may_run_here(Kind kind);
+  // These return the turn as it was.
+  std::optional<Turn> try_take_turn(Kind kind, Counted counted);
+  Turn take_turn(Kind kind);
+  void release_turn(const Turn& outer);
+  bool in_task_here() const { return turn_.is_task && turn_.thread == std::this_thread::get_id(); }
+  void refuse_to_wait_if_frozen() const;
+
+  std::shared_ptr<Request> make_request(std::function<void()> body, Kind kind);
+  void enqueue(const std::shared_ptr<Request>& request);
+  std::shared_ptr<Request> submit_callback(Callback callback);
+  void tell_overtaken_callbacks();
+  void run_entry(Request& request, const Turn& outer);
+  bool run_next(bool awaited);
+  void post_job();
+
+  const std::shared_ptr<Group> group_;
+  std::shared_ptr<Job> job_;
+  Doorbell bell_;  // rung after each entry
+  std::atomic<uint64_t> issued_ = 0;
 
   mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::shared_ptr<Task>> queue_;
-  Clock::duration delay_{};
-  Clock::time_point due_ = kAtOnce;  // when the worker takes up the queue
-  std::thread::id runner_;
-  bool in_callback_ = false;
-  bool stopping_ = false;
-  Doorbell bell_;
-  std::thread worker_;
+  Turn turn_;
+  std::deque<std::shared_ptr<Request>> waiting_;
+  Seconds delay_{};
+  Clock::time_point due_;  // when a worker takes up `waiting_`
+  // The callbacks that no call has come after, with their `on_overtaken`.
+  std::vector<std::pair<std::weak_ptr<Request>, std::function<void()>>> last_callbacks_;
 };
 
 }  // namespace mixcomm

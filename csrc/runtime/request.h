@@ -1,37 +1,98 @@
 #pragma once
 
+#include <atomic>
+#include <exception>
 #include <functional>
+#include <memory>
+#include <mutex>
 #include <optional>
-#include <stdexcept>
+#include <vector>
 
-#include "core/wait.h"
+#include "control/group.h"
 
 namespace mixcomm {
 
-// A call in flight.
-class Work {
- public:
-  virtual ~Work() = default;
+class Request;
 
-  // Whether it has ended, well or badly. Never blocks, and never throws the call's failure.
-  virtual bool is_completed() = 0;
-  // Throws the call's failure. Returns false if `limit` passes first.
-  virtual bool wait(std::optional<Seconds> limit) = 0;
-  // Runs `callback`, which must not throw, when a collective has ended. See Queue.
-  virtual void then(std::function<void()>) { throw std::logic_error("not a collective"); }
-  // For a completed receive, the rank that sent it.
-  virtual std::optional<int> sender() const { return std::nullopt; }
+// Neither function may throw.
+struct Callback {
+  std::function<void()> run;
+  // Called if the program issues a collective while `run` still waits for its turn. See Queue.
+  std::function<void()> on_overtaken = nullptr;
 };
 
-class Deadline {
+// What moves a request on: a queue, a transport or a library. It ends the request by calling
+// `succeed`, `fail` or `abandon`.
+class Operation {
  public:
-  explicit Deadline(std::optional<Seconds> limit)
-      : limit_(limit), start_(limit ? Clock::now() : Clock::time_point{}) {}
-  bool passed() const { return limit_ && Clock::now() - start_ >= *limit_; }
+  virtual ~Operation() = default;
+
+  // The program has asked. Makes what progress it can without blocking.
+  virtual void test(Request& request) = 0;
+  // Returns when the request is done or `deadline` has passed. It runs signal handlers.
+  virtual void wait(Request& request, const Deadline& deadline) = 0;
+  // The group has failed. Returns when the caller's memory is left alone.
+  virtual void cancel(Request& request) = 0;
+
+  // The default runs `callback` on a worker.
+  virtual std::shared_ptr<Request> on_done(Request& request, Callback callback);
+  virtual void set_deadline(Request& request, Seconds limit);
+  // For work on a GPU stream: a wait without a limit holds up the current stream, not the host.
+  virtual bool is_stream_ordered() const { return false; }
+  virtual void wait_on_stream() {}
+  virtual std::optional<int> source() const { return std::nullopt; }
+};
+
+// A call in flight, of any kind and on any backend. Thread-safe.
+class Request final : public std::enable_shared_from_this<Request> {
+ public:
+  Request(std::shared_ptr<Group> group, std::unique_ptr<Operation> operation)
+      : group_(std::move(group)), operation_(std::move(operation)) {}
+
+  // Ends when all `parts` have. If they succeed, `finish` runs first, on the thread that notices.
+  static std::shared_ptr<Request> all_of(std::shared_ptr<Group> group,
+                                         std::vector<std::shared_ptr<Request>> parts,
+                                         std::function<void()> finish = nullptr);
+
+  // Whether it has ended, well or badly. Never blocks, and never throws the call's failure.
+  bool test();
+  // Throws the call's failure. Returns false if `limit` passes first.
+  bool wait(std::optional<Seconds> limit = std::nullopt);
+  // One rank cannot withdraw a call alone, so this fails the group unless the request has ended.
+  void cancel(const std::string& reason);
+  // Runs `callback` when the request has ended: here and now if it already has. For a callback
+  // that takes a turn in a queue, it returns the request of that turn.
+  std::shared_ptr<Request> on_done(Callback callback);
+  // The watchdog fails the group unless the request ends within `limit`.
+  void set_deadline(Seconds limit) { operation_->set_deadline(*this, limit); }
+  bool is_stream_ordered() const { return operation_->is_stream_ordered(); }
+  // For a completed receive, the rank that sent it.
+  std::optional<int> source() const { return operation_->source(); }
+
+  // The rest is for operations.
+  Group& group() const { return *group_; }
+  Operation& operation() const { return *operation_; }
+  bool is_done() const { return done_.load(std::memory_order_acquire); }
+  void succeed() { end(State::Succeeded, nullptr); }
+  void fail(std::exception_ptr error) { end(State::Failed, std::move(error)); }
+  // Because the group has failed or closed.
+  void abandon() { end(State::Abandoned, nullptr); }
 
  private:
-  std::optional<Seconds> limit_;
-  Clock::time_point start_;
+  friend class Operation;
+  enum class State : uint8_t { Pending, Succeeded, Failed, Abandoned };
+
+  void end(State state, std::exception_ptr error);
+
+  const std::shared_ptr<Group> group_;
+  const std::unique_ptr<Operation> operation_;
+  std::atomic<bool> done_ = false;
+
+  std::mutex mutex_;  // guards what follows, until the request is done
+  State state_ = State::Pending;
+  std::exception_ptr error_;
+  std::shared_ptr<void> pending_;  // tells the watchdog that a deadline still holds
+  std::vector<std::function<void()>> callbacks_;
 };
 
 }  // namespace mixcomm

@@ -2,14 +2,25 @@
 
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from mixcomm import _core
 from mixcomm._core import Buffer
 
-Tensor = Any
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self) -> object: ...
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class SupportsBuffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+Tensor = SupportsDLPack | SupportsBuffer
 """A torch tensor, a NumPy array, or any DLPack or buffer object."""
 
 Message = tuple[Buffer, int | None, int]
@@ -20,7 +31,7 @@ _DLPACK_CPU = 1
 _core.read_arrays_quickly(np.ndarray)
 
 
-def readable(tensor: Tensor, name: str) -> Buffer:
+def readable(tensor: object, name: str) -> Buffer:
     """Describe `tensor`, which errors call `name`."""
     if isinstance(tensor, np.ndarray):
         return _of_array(tensor, name)
@@ -30,7 +41,7 @@ def readable(tensor: Tensor, name: str) -> Buffer:
     if hasattr(tensor, "__dlpack__"):
         return _of_dlpack(tensor, name)
     try:
-        view = memoryview(tensor)
+        view = memoryview(tensor)  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(
             f"{name} must be a tensor, an array, or a DLPack or buffer object, "
@@ -39,7 +50,7 @@ def readable(tensor: Tensor, name: str) -> Buffer:
     return _of_array(np.asarray(view), name)
 
 
-def writable(tensor: Tensor, name: str) -> Buffer:
+def writable(tensor: object, name: str) -> Buffer:
     """Describe a tensor that a call will write to."""
     buffer = readable(tensor, name)
     if isinstance(tensor, np.generic):

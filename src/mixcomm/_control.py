@@ -1,14 +1,14 @@
-"""Agreement among a group's ranks over the control channel, which needs no backend."""
+"""Agreement among a group's ranks over the control mesh, which needs no backend."""
 
 import errno
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from mixcomm import _core
-from mixcomm.errors import CommError, name_ranks
-from mixcomm.settings import DEFAULT_TCP_STREAMS
+from mixcomm.errors import CommError, MismatchError, list_by_rank
+from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class ControlPlane:
     """A number for each rank's host, equal for ranks that can share memory."""
     routes: tuple[tuple[str, str] | None, ...]
     """This rank's address and each rank's, on the link between them; None within a host."""
-    timeout: float
+    settings: Settings
     address: str | None = None
     """This rank's address on the network between the job's hosts, if there is one."""
     interface: str | None = None
@@ -34,12 +34,12 @@ class ControlPlane:
 
     def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which must fit in JSON."""
-        group, note = self.group, json.dumps(value).encode()
+        group, message = self.group, json.dumps(value).encode()
         for peer in range(group.size):
             if peer != group.rank:
-                group.send_note(peer, note)
+                group.send_message(peer, message)
         return [
-            json.loads(note if rank == group.rank else group.receive_note(rank)[0])
+            json.loads(message if rank == group.rank else group.receive_message(rank)[0])
             for rank in range(group.size)
         ]
 
@@ -54,20 +54,25 @@ class ControlPlane:
         self._agree(what, None)
         return result
 
-    def child(self, group_id: int, members: list[int]) -> "ControlPlane":
+    def child(
+        self, group_id: int, members: Sequence[int], settings: Settings | None = None
+    ) -> "ControlPlane":
         """The group of `members`. All must have made it before any of them uses it."""
-        world_ranks = self.group.world_ranks
+        settings, world_ranks = settings or self.settings, self.group.world_ranks
         group = self.group.make_child(
-            group_id, [world_ranks[rank] for rank in members], members.index(self.group.rank)
+            group_id,
+            [world_ranks[rank] for rank in members],
+            members.index(self.group.rank),
+            settings.timeout,
         )
         hosts = tuple(self.hosts[rank] for rank in members)
         routes = tuple(self.routes[rank] for rank in members)
-        return replace(self, group=group, hosts=hosts, routes=routes)
+        return replace(self, group=group, hosts=hosts, routes=routes, settings=settings)
 
     def _agree(self, what: str, my_problem: str | None) -> None:
-        details, culprits = blame(self.group.world_ranks, self.all_gather(my_problem))
-        if culprits:
-            raise CommError(f"{what} failed on {details}", culprits)
+        answers = zip(self.group.world_ranks, self.all_gather(my_problem), strict=True)
+        if problems := {rank: problem for rank, problem in answers if problem}:
+            raise CommError(f"{what} failed on {list_by_rank(problems)}", problems)
 
 
 def _explain(error: Exception) -> str:
@@ -77,11 +82,8 @@ def _explain(error: Exception) -> str:
     return str(error) if plain else f"{type(error).__name__}: {error}"
 
 
-def blame(ranks: Sequence[int], problems: Sequence[str | None]) -> tuple[str, list[int]]:
-    """Say who has which problem, and list those that have one."""
-    ranks_with: dict[str, list[int]] = {}
-    for rank, problem in zip(ranks, problems, strict=True):
-        if problem:
-            ranks_with.setdefault(problem, []).append(rank)
-    details = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_with.items())
-    return details, [rank for ranks in ranks_with.values() for rank in ranks]
+def require_same(statements: Mapping[int, str], subject: str, advice: str = "") -> None:
+    """Raise if the world ranks' `statements` on `subject` differ, and blame by majority."""
+    if len(set(statements.values())) > 1:
+        message = f"ranks disagree on {subject} ({list_by_rank(statements)}){advice}"
+        raise MismatchError(message, _core.outside_majority(dict(statements)))

@@ -9,13 +9,13 @@ from datetime import timedelta
 from typing import Any
 
 from mixcomm import _bootstrap, _core
-from mixcomm._control import ControlPlane, blame
+from mixcomm._control import ControlPlane, require_same
+from mixcomm._runtime.context import start
 from mixcomm._runtime.routing import Table
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tracing.trace import start_trace
 from mixcomm.backends.registry import check_name
-from mixcomm.communicator import Communicator, start
-from mixcomm.errors import MismatchError
+from mixcomm.communicator import Communicator
 from mixcomm.settings import Settings, gpu_index, load_settings
 
 
@@ -72,9 +72,7 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         -1 if peer == member.rank else member.links[peer].detach() for peer in range(member.size)
     ]
     group = _core.Group.world(sockets, member.rank, settings.timeout)
-    control = ControlPlane(
-        group, member.hosts, routes, settings.timeout, member.address, member.interface
-    )
+    control = ControlPlane(group, member.hosts, routes, settings, member.address, member.interface)
 
     table_problem = None
 
@@ -89,12 +87,13 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         start_trace(agreed, settings.trace)
         return agreed, table
 
-    comm = start(group, prepare, settings)
+    context = start(group, prepare)
+    comm = Communicator(context)
     if table_problem:  # Raised within the call, it would reach slower ranks as this one's failure.
         comm.close()
         raise ValueError(table_problem)
-    if (objection := comm._dispatcher.router.set_aside) and member.rank == 0:
-        warnings.warn(f"the tuning table {settings.tuning} is not used: {objection}", stacklevel=3)
+    if (reason := context.dispatcher.router.set_aside) and member.rank == 0:
+        warnings.warn(f"the tuning table {settings.tuning} is not used: {reason}", stacklevel=3)
     return comm
 
 
@@ -110,15 +109,9 @@ def _route(link: socket.socket | None) -> tuple[str, str] | None:
 def _agree_on_streams(control: ControlPlane, settings: Settings, table: Table | None) -> int:
     tuned = table.tcp_streams if table and table.layout == layout_of(control.hosts) else None
     counts: list[int] = control.all_gather(settings.tcp_streams or tuned or control.tcp_streams)
-    usual = max(counts, key=counts.count)
-    if odd := [rank for rank, count in enumerate(counts) if count != usual]:
-        details, everyone = blame(range(len(counts)), list(map(str, counts)))
-        raise MismatchError(
-            f"ranks disagree on the number of TCP streams ({details}): give all the same "
-            "tcp_streams or MIXCOMM_TCP_STREAMS",
-            odd if 2 * len(odd) < len(counts) else everyone,
-        )
-    return usual
+    advice = ": give all the same tcp_streams or MIXCOMM_TCP_STREAMS"
+    require_same(dict(enumerate(map(str, counts))), "the number of TCP streams", advice)
+    return counts[0]
 
 
 def _count_cores(control: ControlPlane) -> ControlPlane:

@@ -1,29 +1,25 @@
 """The Communicator: a group of ranks, and the calls among them."""
 
 import functools
-import secrets
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from mixcomm import _core
 from mixcomm._buffers import Message, Tensor
-from mixcomm._control import ControlPlane
 from mixcomm._runtime import lifetime
-from mixcomm._runtime.dispatch import Dispatcher
-from mixcomm._runtime.routing import Table
+from mixcomm._runtime.context import Context
 from mixcomm._runtime.validate import Counts, Validator, integer
 from mixcomm._tracing import summary
-from mixcomm.settings import Settings
-from mixcomm.work import Series, Work
+from mixcomm.work import Work
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _cached(tensors: int) -> Callable[[Method], Method]:
-    """Run the method once for each kind of call: C++ then repeats what it told `_plan_cache`.
+    """Run the method once for each kind of call. If it returns a `Plan`, C++ repeats that.
 
-    C++ also keeps the place of a collective whose arguments do not even fit its parameters.
+    C++ also keeps the place of a collective that raises before it is queued, for any reason.
     """
 
     def wrap(method: Method) -> Method:
@@ -42,56 +38,46 @@ class Communicator:
     after a `CommError` the call's outputs are undefined, and all later calls raise.
     """
 
-    def __init__(
-        self, control: ControlPlane, engine: _core.Engine, settings: Settings, table: Table | None
-    ) -> None:
-        group = control.group
-        self._control = control
-        self._engine = engine
-        self._settings = settings
-        self._check = Validator(group.rank, group.size)
-        self._table = table
-        self._dispatcher = Dispatcher(control, engine, settings, table)
-        self._plan_cache = self._dispatcher.plan_cache
-        if control.checking:
-            engine.check_library_calls()
-        self._companions: list[lifetime.Companion] = []
-        self._finalizer = lifetime.close_eventually(self, engine, group, self._companions)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._check = Validator(context.group.rank, context.group.size)
+        self._plan_cache = _core.PlanCache(context.engine)
+        lifetime.close_eventually(self, context)
 
     @property
     def rank(self) -> int:
-        return self._control.group.rank
+        return self._context.group.rank
 
     @property
     def size(self) -> int:
-        return self._control.group.size
+        return self._context.group.size
 
     @property
     def local_rank(self) -> int:
         """This rank's place among the group's ranks on its host."""
-        hosts = self._control.hosts
+        hosts = self._context.control.hosts
         return hosts[: self.rank].count(hosts[self.rank])
 
     @property
     def local_size(self) -> int:
-        hosts = self._control.hosts
+        hosts = self._context.control.hosts
         return hosts.count(hosts[self.rank])
 
     @property
     def host_index(self) -> int:
         """This host's place among the group's hosts, in order of their first ranks."""
-        hosts = self._control.hosts
+        hosts = self._context.control.hosts
         return list(dict.fromkeys(hosts)).index(hosts[self.rank])
 
     @property
     def world_ranks(self) -> tuple[int, ...]:
         """What each rank is called in the communicator that `init` returned."""
-        return tuple(self._control.group.world_ranks)
+        return tuple(self._context.group.world_ranks)
 
     @property
     def backends(self) -> tuple[str, ...]:
         """The backends that every rank can use."""
-        return self._dispatcher.backends.usable
+        return self._context.dispatcher.backends.usable
 
     @_cached(tensors=1)
     def all_reduce(
@@ -110,19 +96,17 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """`all_reduce` each of `tensors`, with the small ones fused into few calls."""
-        dispatcher = self._dispatcher
-        try:
-            bucket_bytes = functools.partial(dispatcher.bucket_bytes, backend)
-            calls = self._check.all_reduce_many(tensors, op, bucket_bytes)
-            routed = [(c, dispatcher.choose(backend, c.op, c.device, c.nbytes)) for c in calls]
-        except Exception:
-            self._engine.reject("all_reduce")
-            raise
-        if async_op:
-            handles = [dispatcher.submit(call, name) for call, name in routed]
-            return Work(Series(handles), self, returns_sender=False)
-        for call, name in routed:
-            dispatcher.run(call, name)
+        context, dispatcher = self._context, self._context.dispatcher
+        bucket_bytes = functools.partial(dispatcher.bucket_bytes, backend)
+        calls = self._check.all_reduce_many(tensors, op, bucket_bytes)
+        routed = [(c, dispatcher.choose(backend, c.op, c.device, c.nbytes)) for c in calls]
+        with context.keeping_place("all_reduce"):
+            if async_op:
+                requests = [dispatcher.submit(call, name) for call, name in routed]
+                request = _core.Request.all_of(context.group, requests)
+                return Work(request, self, returns_sender=False)
+            for call, name in routed:
+                dispatcher.run(call, name)
         return None
 
     @_cached(tensors=1)
@@ -249,7 +233,7 @@ class Communicator:
     ) -> Any:
         """Receive into `x` from `src`, or from any rank if it is None; return the sender's rank."""
         message = self._check.recv(x, src, tag)
-        return self._transfer([], [message], backend, async_op, returns_sender=True)
+        return self._transfer([], [message], backend, async_op)
 
     def exchange(
         self,
@@ -262,7 +246,7 @@ class Communicator:
         """Make all these sends and receives, each a (tensor, peer) with tag 0, at the same time."""
         outgoing = [self._check.send(x, dst, 0) for x, dst in _pairs(sends, "sends")]
         incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
-        return self._transfer(outgoing, incoming, backend, async_op)
+        return self._transfer(outgoing, incoming, backend, async_op, is_exchange=True)
 
     @_cached(tensors=0)
     def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":
@@ -270,41 +254,25 @@ class Communicator:
 
         A rank that passes None takes part in the call, and gets None.
         """
-        try:
-            color = None if color is None else integer(color, "color")
-            key = self.rank if key is None else integer(key, "key")
-        except TypeError:
-            self._engine.reject("split")
-            raise
-
-        def form_group() -> ControlPlane | None:
-            wishes = self._control.all_gather([color, key, secrets.randbits(63) + 1])
-            members = [rank for rank in range(self.size) if wishes[rank][0] == color]
-            members.sort(key=lambda rank: wishes[rank][1])
-            child = None if color is None else self._control.child(wishes[members[0]][2], members)
-            self._control.all_gather(None)
-            return child
-
-        child = self._engine.run_body(_core.Call("split"), "none", form_group)
-        if child is None:
-            return None
-        return start(child.group, lambda: (child, self._table), self._settings)
+        color = None if color is None else integer(color, "color")
+        child = self._context.split(color, self.rank if key is None else integer(key, "key"))
+        return None if child is None else Communicator(child)
 
     def stats(self) -> dict[str, Any]:
         """Calls and bytes by backend and op, and the routes of `auto`. The keys are provisional."""
-        return self._dispatcher.stats()
+        return self._context.dispatcher.stats()
 
     @property
     def logging(self) -> bool:
         """Whether calls are added to this communicator's log. It can be set at any time."""
-        return self._control.group.recorder.is_logging
+        return self._context.group.recorder.is_logging
 
     @logging.setter
     def logging(self, on: bool) -> None:
         if not isinstance(on, bool):
             raise TypeError(f"logging must be True or False, not {on!r}")
-        self._control.group.refuse_forked_child()
-        self._control.group.set_logging(on)
+        self._context.group.refuse_forked_child()
+        self._context.group.set_logging(on)
 
     @_cached(tensors=0)
     def log_summary(self, *, show_straggler: bool = False) -> list[dict[str, Any]]:
@@ -313,23 +281,25 @@ class Communicator:
         It covers the communicators split from this one. `show_straggler` tells waiting from
         transfer, and names the late rank.
         """
-        summarize = functools.partial(summary.summarize, self._control, bool(show_straggler))
-        rows = self._engine.run_body(_core.Call("log_summary"), "none", summarize)
+        summarize = functools.partial(
+            summary.summarize, self._context.control, bool(show_straggler)
+        )
+        rows = self._context.engine.run_body(_core.Call("log_summary"), "none", summarize)
         if self.rank == 0:
             print(summary.format_summary(rows), flush=True)
         return rows
 
     def abort(self) -> None:
         """Make every call on this communicator raise, on all ranks. Any thread may call it."""
-        lifetime.abort(self._control.group, self._companions, "aborted the communicator")
+        self._context.group.abort("aborted the communicator")
 
     def close(self) -> None:
         """Finish the calls in flight and leave the group. Receives not yet matched are given up.
 
         It raises if one of this rank's calls failed and nothing has said so yet.
         """
-        self._finalizer.detach()
-        lifetime.close(self._engine, self._companions)
+        lifetime.forget(self._context)
+        self._context.close()
 
     def __enter__(self) -> "Communicator":
         return self
@@ -340,11 +310,10 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
+        if lifetime.is_failure(error):
+            lifetime.close_and_report(self._context, error)
         else:
-            lifetime.abandon_calls(self._engine, self._control.group, self._companions, error)
-            self._finalizer()
+            self.close()
 
     def __repr__(self) -> str:
         return f"<mixcomm.Communicator: rank {self.rank} of {self.size}>"
@@ -352,15 +321,11 @@ class Communicator:
     def _collective(
         self, check: Callable[..., _core.Call], name: str | None, async_op: bool, *arguments: Any
     ) -> Any:
-        try:
-            call = check(*arguments)
-            name = self._dispatcher.choose(name, call.op, call.device, call.nbytes)
-        except Exception:
-            self._engine.reject(check.__name__)
-            raise
+        dispatcher, call = self._context.dispatcher, check(*arguments)
+        name = dispatcher.choose(name, call.op, call.device, call.nbytes)
         if async_op:
-            return Work(self._dispatcher.submit(call, name), self, returns_sender=False)
-        return self._dispatcher.run(call, name)
+            return Work(dispatcher.submit(call, name), self, returns_sender=False)
+        return dispatcher.run(call, name)
 
     def _transfer(
         self,
@@ -368,33 +333,29 @@ class Communicator:
         recvs: list[Message],
         name: str | None,
         async_op: bool,
-        returns_sender: bool = False,
-    ) -> Any:
+        is_exchange: bool = False,
+    ) -> Work | _core.Plan | int | None:
+        dispatcher = self._context.dispatcher
+        name, device = dispatcher.choose_for_transfers(name, sends, recvs)
         try:
-            posted = self._dispatcher.post(sends, recvs, name, bool(async_op))
-            work = Work(posted, self, returns_sender)
-            return work if async_op else work.wait()
+            request = dispatcher.post(sends, recvs, name, device, bool(async_op))
+            work = Work(request, self, returns_sender=not is_exchange and not sends)
+            if async_op:
+                return work
+            sender = work.wait()
         except (KeyboardInterrupt, SystemExit):
             # A receive that stayed posted would take the message of the next one.
-            self._control.group.abort("was interrupted in a send or receive")
+            self._context.group.abort("was interrupted in a send or receive")
             raise
+        if is_exchange or device >= 0:
+            return sender
+        ((_, peer, tag),) = *sends, *recvs
+        return _core.Plan.message(bool(sends), peer, tag, dispatcher.backends.running[name], sender)
 
 
-def start(
-    group: _core.Group, prepare: Callable[[], tuple[ControlPlane, Table | None]], settings: Settings
-) -> Communicator:
-    """Make the communicator of a new group, as that group's first collective."""
-    engine = _core.Engine.create(group)
-
-    def make() -> Communicator:
-        control, table = prepare()
-        return Communicator(control, engine, settings, table)
-
-    try:
-        return engine.run_body(_core.Call("init"), "none", make)
-    except BaseException:
-        engine.close()
-        raise
+def context_of(comm: Communicator) -> Context:
+    """For the fronts. Not public."""
+    return comm._context  # noqa: SLF001
 
 
 def _pairs(entries: Iterable[tuple[Tensor, int]], name: str) -> list[tuple[Tensor, int]]:

@@ -1,6 +1,6 @@
 """What a communicator raises when the job, rather than an argument, is at fault."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class CommError(RuntimeError):
@@ -27,3 +27,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """Spell ranks for a message: "rank 3" or "ranks 0, 2"."""
     listed = [str(rank) for rank in sorted(ranks)]
     return f"rank{'s' * (len(listed) > 1)} {', '.join(listed)}"
+
+
+def list_by_rank(statements: Mapping[int, str]) -> str:
+    """Spell what each rank says: "ranks 0, 2: this; rank 1: that"."""
+    ranks_with: dict[str, list[int]] = {}
+    for rank, statement in statements.items():
+        ranks_with.setdefault(statement, []).append(rank)
+    return "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_with.items())

@@ -1,54 +1,21 @@
 """The handle of a call that was made with `async_op=True`."""
 
-import time
-from collections.abc import Sequence
-from typing import Protocol
-
-
-class Handle(Protocol):
-    """What a backend gives for a call in flight."""
-
-    def is_completed(self) -> bool: ...
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether the call has ended in time. It raises the call's failure."""
-
-    def sender(self) -> int | None: ...
-
-
-class Series:
-    """Collectives that were issued one after another, as one."""
-
-    def __init__(self, handles: Sequence[Handle]) -> None:
-        self.handles = handles
-
-    def is_completed(self) -> bool:
-        return all(handle.is_completed() for handle in self.handles)
-
-    def wait(self, timeout: float | None = None) -> bool:
-        start = time.monotonic()
-        return all(
-            handle.wait(None if timeout is None else max(0, start + timeout - time.monotonic()))
-            for handle in self.handles
-        )
-
-    def sender(self) -> None:
-        return None
+from mixcomm import _core
 
 
 class Work:
     """A call in flight. Its tensors must be left alone until it completes."""
 
-    __slots__ = ("_communicator", "_returns_sender", "_work")
+    __slots__ = ("_communicator", "_request", "_returns_sender")
 
-    def __init__(self, work: Handle, communicator: object, returns_sender: bool) -> None:
-        self._work = work
+    def __init__(self, request: _core.Request, communicator: object, returns_sender: bool) -> None:
+        self._request = request
         self._communicator = communicator  # which would close if it were collected
         self._returns_sender = returns_sender
 
     def is_completed(self) -> bool:
         """Whether the call has ended, well or badly; `wait` tells which."""
-        return self._work.is_completed()
+        return self._request.test()
 
     def wait(self, timeout: float | None = None) -> int | None:
         """Return or raise what the blocking call would.
@@ -60,6 +27,11 @@ class Work:
                 raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
             if not timeout >= 0:
                 raise ValueError(f"timeout={timeout} must not be negative")
-        if not self._work.wait(timeout):
+        if not self._request.wait(timeout):
             raise TimeoutError(f"the call has not completed after {timeout} s; it is still running")
-        return self._work.sender() if self._returns_sender else None
+        return self._request.source if self._returns_sender else None
+
+
+def request_of(work: Work) -> _core.Request:
+    """For the fronts. Not public."""
+    return work._request  # noqa: SLF001

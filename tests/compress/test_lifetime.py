@@ -2,7 +2,6 @@
 
 import gc
 import os
-import threading
 from unittest import mock
 
 import numpy as np
@@ -27,13 +26,11 @@ def many_instances(comm):
         for count in range(300):
             CompressedAllReduce(group, "1bit")(noise(count, 0), async_op=True).wait()
         assert all(now <= then for now, then in zip(resources(), before, strict=True))
-    # A communicator that is dropped ends its thread too.
+    # Nor does a communicator that is dropped.
+    before = resources()
     CompressedAllReduce(comm.split(0), "1bit")(noise(9, 0), async_op=True).wait()
     gc.collect()
-    for thread in threading.enumerate():
-        if thread.name == "mixcomm-codec":
-            thread.join(10)
-            assert not thread.is_alive()
+    assert resources() == before
 
 
 def test_instances_cost_nothing_that_lasts(own_ranks):

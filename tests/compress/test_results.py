@@ -12,6 +12,7 @@ from mixcomm.compress import CompressedAllReduce
 from mixcomm.compress._codecs import CODECS
 from mixcomm.compress._coder import KernelCoder
 from mixcomm.compress._costs import wire_bytes
+from mixcomm.compress._executor import Executor
 from mixcomm.compress._torch_coder import TorchCoder
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool
@@ -200,7 +201,7 @@ def on_backends_and_subgroups(comm, backends):
             for backend in backends:
                 results.append(x := noise(3000, comm.rank))
                 CompressedAllReduce(group, "int8")(x, backend=backend)
-                assert group.size == 1 or backend in group._companions[0].everyone.stats()
+                assert group.size == 1 or backend in Executor.of(group).everyone.stats()
             group.all_reduce(truth := noise(3000, comm.rank))
             np.testing.assert_allclose(results[0], truth, atol=0.1 if group.size > 1 else 0)
             assert (results[0] == results).all()
@@ -216,7 +217,7 @@ def test_on_mpi():
 
 
 def exact_within_hosts(comm):
-    all_reduce, executor = CompressedAllReduce(comm, "1bit"), comm._companions[0]
+    all_reduce, executor = CompressedAllReduce(comm, "1bit"), Executor.of(comm)
 
     def sent():
         streams = executor.peers.stats()["native"]["streams"] if executor.peers else []

@@ -136,7 +136,7 @@ class StreamFuzzer {
     const DType dtype(Scalar::Int32);
     script.add({Eager, 4 * kCount, 0, 1, dtype, kCount});
     script.add({Rts, 0, 0, 0, dtype, kCount});
-    // A real sender awaits the answer, which the matching gives after a pass of eight packets.
+    // A real sender awaits the answer, which comes after a pass of eight packets.
     for (int i = 0; point_to_point && i < 8; ++i) script.add({Eager, 0, 0, 2, dtype, 0});
     script.add({Data, 4 * kCount});
     for (std::string& bytes : script.streams) {
@@ -160,7 +160,8 @@ class StreamFuzzer {
   static constexpr int kPasses = 64;
 
   bool receive_messages(TcpConnector& connector) {
-    MatchingEngine matching(memory_.data(), *victim_.group, Layout({0, 1}), &connector);
+    MatchingEngine matching(memory_.data(), *victim_.group, Layout({0, 1}), &connector,
+                            [](Transfer&, bool) {});
     std::vector<int32_t> tensors[2] = {std::vector<int32_t>(kCount), std::vector<int32_t>(kCount)};
     std::deque<Transfer> receives;
     for (int tag : {0, 1}) {
@@ -203,7 +204,7 @@ void fuzz_control_channel() {
   Victim victim;
   victim.group->set_logging(true);
   for (int frame = 0; frame < 20; ++frame) {
-    const uint32_t length = draw() % 2 ? draw() % 40 : sizeof(Position);
+    const uint32_t length = draw() % 2 ? draw() % 40 : sizeof(CloseMessage);
     const uint64_t group = draw() % 4 ? 0 : ClockSync::kGroup;
     const uint32_t type = draw() % (static_cast<int>(Frame::Type::Left) + 1);
     const std::string header = to_wire(group) + to_wire(length) + to_wire(type);

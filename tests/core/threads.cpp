@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "native/p2p_progress.h"
 #include "native/shm/collectives.h"
@@ -42,14 +43,18 @@ Tensor ramp(size_t count, int start, int step = 1) {
 }
 
 // `Native` on one host, but on memory that is not mapped once for each rank.
-struct SharedMemory final : Backend {
+struct SharedMemory final : Backend, std::enable_shared_from_this<SharedMemory> {
   SharedMemory(std::byte* memory, Group& group, const Layout& layout)
-      : Backend(BackendId::Native),
+      : Backend(backend_named("native"), group.shared_from_this(), Envelope::kEagerLimit),
         size(group.size()),
         shm(memory, group, layout, true),
         p2p(memory + ShmSegment::bytes_for(size), group, layout, nullptr, true) {}
 
   void run(const FlatCall& flat) override { shm.run(Stage::of(flat, size), flat.call.signature); }
+  std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
+    begin_on_host(transfers);
+    return p2p.post(shared_from_this(), std::move(transfers), async);
+  }
   void flush() override { p2p.flush(); }
   void stop() override { p2p.stop(); }
 
@@ -142,24 +147,32 @@ class Rank {
     if (own_() % 2) {
       engine_->run(call, *backend_);
     } else {
-      const std::shared_ptr<Work> work = engine_->submit(call, *backend_);
-      while (own_() % 64 && !work->is_completed()) std::this_thread::yield();
-      work->wait(std::nullopt);
+      finish(*engine_->submit(call, *backend_));
     }
     require(!call.out || result == expected, name_in(kOpNames, op).c_str());
   }
 
-  // The p2p's thread and a collective run at the same time.
+  // By polling, by a callback or by waiting.
+  void finish(Request& request) {
+    if (own_() % 4 == 0) {
+      const auto called = std::make_shared<std::atomic<bool>>(false);
+      request.on_done({[called] { *called = true; }});
+      while (!*called) std::this_thread::yield();
+    }
+    while (own_() % 64 && !request.test()) std::this_thread::yield();
+    request.wait();
+  }
+
+  // The progress thread and a collective run at the same time.
   void pass_round(size_t count, int salt) {
     const int next = (rank_ + 1) % size_, previous = (rank_ + size_ - 1) % size_;
     Tensor x = ramp(count, salt + rank_), out(count);
-    const auto batch = std::make_shared<P2pProgress::Batch>();
-    batch->push_back({false, own_() % 2 ? previous : Transfer::kAnyPeer, salt, buffer_of(out),
-                      Flat::for_writing(buffer_of(out))});
-    batch->push_back({true, next, salt, buffer_of(x), Flat::for_reading(buffer_of(x))});
-    backend_->p2p.post(batch, true);
+    std::vector<Transfer> transfers;
+    transfers.push_back({false, own_() % 2 ? previous : Transfer::kAnyPeer, salt, buffer_of(out)});
+    transfers.push_back({true, next, salt, buffer_of(x)});
+    const std::shared_ptr<Request> request = backend_->post(std::move(transfers), true);
     collective(Op::AllReduce, 5, 0, salt);
-    backend_->p2p.wait(*batch, std::nullopt);
+    finish(*request);
     require(out == ramp(count, salt + previous), "send and recv");
   }
 
@@ -199,6 +212,8 @@ void run_job(int size) {
 }  // namespace mixcomm
 
 int main() {
+  mixcomm::register_backend({"native"});
+  // They share one pool of workers, so with five ranks some calls are deferred.
   for (int size : {2, 3, 5}) {
     mixcomm::run_job(size);
     std::printf("%d ranks as threads: %d calls were right\n", size, mixcomm::kCalls);

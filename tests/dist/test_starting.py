@@ -9,6 +9,7 @@ import torch
 import torch.distributed
 
 import mixcomm.dist as dist
+from mixcomm.communicator import context_of
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import free_port
 from mixcomm.torch import communicator
@@ -43,7 +44,7 @@ def discovering(comm, backend):
         assert dist.get_rank() == dist.get_local_rank() == dist.get_global_rank(None, comm.rank)
         assert dist.get_world_group() is dist.group.WORLD
         assert dist.get_distributed_engine() is dist
-        assert communicator()._settings.timeout == 50
+        assert context_of(communicator()).settings.timeout == 50
         assert backends_used() == [backend]
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import mixcomm
 from mixcomm import MismatchError
+from mixcomm.communicator import context_of
 from tests.conformance.cases import COLLECTIVES, POINT_TO_POINT, WITH_COUNTS, Case, check_cases
 from tests.runtime.test_mismatch import DISAGREEMENTS, disagree
 from tests.support.failures import assert_blame, error_of
@@ -84,7 +85,7 @@ def test_a_message_of_another_dtype(pool):
 
 
 def differ_in_backend(comm):
-    odd = "tcp" if comm._settings.backend == "auto" else "native"
+    odd = "tcp" if context_of(comm).settings.backend == "auto" else "native"
     comm.all_reduce(np.ones(4), backend=odd if comm.rank == 0 else None)
 
 

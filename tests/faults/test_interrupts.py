@@ -54,7 +54,9 @@ def interrupt_a_transfer(world, backend, call, function):
         if comm.rank == 0:
             interrupt_after(function, call, comm)
         error = error_of(comm, receive)
-    assert "_wait_all" not in [frame.f_code.co_name for frame in sys._current_frames().values()]
+    assert "_wait_for_gloo" not in [
+        frame.f_code.co_name for frame in sys._current_frames().values()
+    ]
     return error
 
 
@@ -65,7 +67,7 @@ def interrupt_a_transfer(world, backend, call, function):
         ("tcp", exchange, "Dispatcher.post"),
         ("mpi", receive, "Mpi.post"),
         ("mpi", receive, "Dispatcher.post"),
-        ("gloo", receive, "start_new_thread"),
+        ("gloo", receive, "Gloo.post"),
         ("gloo", receive, "Dispatcher.post"),
     ],
 )

@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -48,7 +49,9 @@ def install(libnccl_path):
         stream=_using,
         current_stream=current_stream,
         device=lambda index: contextlib.nullcontext(),
-        set_device=lambda index: threads_with_a_gpu.add(threading.current_thread().name),
+        set_device=lambda index: threads_with_a_gpu.add(
+            Path("/proc/thread-self/comm").read_text().strip()
+        ),
         device_count=lambda: 2,
         is_available=lambda: True,
         is_current_stream_capturing=lambda: False,

@@ -191,13 +191,13 @@ def test_mpi_must_be_aware_on_every_rank(job):
 def leave_a_transfer_to_the_threads(comm):
     x, (dst, src) = upload([1.0]), ring(comm)
     work = comm.exchange([(x, dst)], [(x, src)], async_op=True)
-    while not {"mixcomm-mpi", "mixcomm-postman"} <= simulation.threads_with_a_gpu:
+    while "mixcomm-poll-py" not in simulation.threads_with_a_gpu:
         time.sleep(0.01)
     work.wait()
 
 
 @pytest.mark.backends("aware-mpi")
-def test_the_threads_that_poll_an_aware_mpi_have_a_gpu_context(job):
+def test_the_thread_that_polls_an_aware_mpi_has_a_gpu_context(job):
     job.run(leave_a_transfer_to_the_threads, timeout=20)
 
 

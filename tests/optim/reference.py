@@ -1,4 +1,4 @@
-"""The update rules of docs/optimizers.md, written plainly: a tensor at a time, in float64.
+"""The update rules of docs/compression.md, written plainly: a tensor at a time, in float64.
 
 A last bit can flip a sign, so a reference does not compress by itself. It is given `compress`,
 which checks that the optimizer sent the same values, and answers with what the optimizer got.

@@ -149,8 +149,8 @@ def shared_names(_):
     return files, tcp_inodes & set(re.findall(r"socket:\[(\d+)]", " ".join(links)))
 
 
-def test_a_single_host_job_uses_neither_dev_shm_nor_tcp(ranks):
-    assert ranks(3).run(shared_names) == [([], set())] * 3
+def test_a_single_host_job_uses_neither_dev_shm_nor_tcp(own_ranks):
+    assert own_ranks(3).run(shared_names) == [([], set())] * 3
 
 
 def share_of_a_core_while_waiting(comm, seconds):

@@ -41,4 +41,5 @@ BACKENDS = [
     Backend("native", hosts=(1, 2, 3)),
     Backend("mpi", sizes=(1, 3), launch=mpi_ranks),
     Backend("gloo", sizes=(1, 3), lacks=("self-send",)),
+    Backend("files", sizes=(3,), lacks=("any-source",)),
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import reprlib
 import signal
@@ -32,6 +33,8 @@ def serve(address, environment=None, host=None):
             # Woken on a busy core, Gloo's socket thread preempts the holder of a lock and then
             # spins on it for a time slice. Without preemption on wake-up it is 3 to 4x as fast.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if "files" in (settings.get("backend"), *settings.get("backends", ())):
+            importlib.import_module("tests.support.file_backend")
         try:
             comm = mixcomm.init(**settings)
         except Exception as error:

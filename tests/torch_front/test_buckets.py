@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from mixcomm._tracing.trace import read_trace
-from mixcomm.torch import _order, communicator
+from mixcomm.torch import _backward, communicator
 from tests.torch_front.models import STEPS, batch, network, train
 from tests.torch_front.worlds import join
 
@@ -32,7 +32,7 @@ def in_the_middle_of_backward(rank, cores, delay, action):
     model.module[0].register_forward_hook(pause)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda _: range(cores))
-        patch.setattr(_order, "_DELAY", delay)
+        patch.setattr(_backward, "_DELAY", delay)
         model(batch(rank, 0)).sum().backward()
     assert acted
     assert reductions() > before
@@ -66,7 +66,9 @@ def make_a_blocking_call(count):
     [
         pytest.param(2, FOREVER, see_none_reduced, id="with no spare core, backward's own thread"),
         pytest.param(10_000, FOREVER, await_the_worker, id="with one, the worker"),
-        pytest.param(2, _order._DELAY, await_the_worker, id="the worker, if backward takes long"),
+        pytest.param(
+            2, _backward._DELAY, await_the_worker, id="the worker, if backward takes long"
+        ),
         pytest.param(2, FOREVER, poll_a_later_call, id="the worker, ahead of an async call"),
         pytest.param(2, FOREVER, make_a_blocking_call, id="either, ahead of a blocking call"),
     ],

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import mixcomm
 from mixcomm._launcher.local import free_port
 from mixcomm._runtime.routing.table import Range, Table
+from mixcomm.communicator import context_of
 from mixcomm.torch import communicator
 from tests.support.pool import mpirun_ranks
 from tests.support.scripts import run_script
@@ -195,7 +196,7 @@ def timeouts(comm):
         patch.setenv("MIXCOMM_TIMEOUT", "77")
         join(comm, timeout=None)
         groups = None, dist.new_group(timeout=timedelta(seconds=55))
-        assert [communicator(group)._control.timeout for group in groups] == [77, 55]
+        assert [context_of(communicator(group)).settings.timeout for group in groups] == [77, 55]
 
 
 def test_the_timeout_variable_replaces_only_torchs_default(pools):

@@ -6,12 +6,17 @@ raise nothing, and show only in the sums.
 """
 
 import contextlib
+import functools
+import os
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import mixcomm
+from mixcomm.torch import communicator
 
 
 def start(x):
@@ -47,10 +52,11 @@ def test_chained_collectives_pair_up(world, future_after_next_call):
     world(2, chained, future_after_next_call)
 
 
-def added_late(rank, collective):
+def added_late(rank, collective, front):
     xs = [torch.tensor([10.0**power]) for power in range(3)]
+    direct = functools.partial(communicator().all_reduce, async_op=True)
     with ahead_of_rank_1(rank):
-        future, other = start(xs[0]).get_future(), start(xs[1])
+        future, other = start(xs[0]).get_future(), (start if front == "torch" else direct)(xs[1])
         if rank == 0:
             chain = future.then(lambda _: dist.all_reduce(xs[2]) if collective else xs[2].add_(1))
     if collective:
@@ -62,8 +68,56 @@ def added_late(rank, collective):
 
 
 @pytest.mark.parametrize("collective", [False, True])
-def test_a_callback_added_after_the_next_call_may_make_no_collective(world, collective):
-    world(2, added_late, collective)
+@pytest.mark.parametrize("front", ["torch", "communicator"])
+def test_a_callback_added_after_the_next_call_may_make_no_collective(world, collective, front):
+    world(2, added_late, collective, front)
+
+
+def through_the_communicator(rank):
+    xs = [torch.tensor([10.0**power]) for power in range(3)]
+    with ahead_of_rank_1(rank) as let_end:
+        let_end(first := start(xs[0]))
+        chain = first.get_future().then(lambda _: communicator().all_reduce(xs[1]))
+        other = communicator().all_reduce(xs[2], async_op=True)
+    chain.wait()
+    other.wait()
+    assert torch.cat(xs).tolist() == [2, 20, 200]
+
+
+def test_calls_through_the_communicator_share_that_order(world):
+    world(2, through_the_communicator)
+
+
+def run_out_of_memory_while_packing(rank):
+    outs, x = [torch.zeros(1), torch.zeros(1)], torch.ones(1)
+    if rank == 0:
+        with (
+            mock.patch.object(torch.Tensor, "new_empty", side_effect=MemoryError),
+            pytest.raises(MemoryError),
+        ):
+            dist.all_gather(outs, x)
+    with pytest.raises(mixcomm.MismatchError, match="rejected"):
+        dist.all_gather(outs, x)
+
+
+def test_a_call_that_fails_before_its_first_step_keeps_its_place(world):
+    world(2, run_out_of_memory_while_packing)
+
+
+def futures_and_timeouts(rank):
+    before, xs = set(os.listdir("/proc/self/task")), [torch.zeros(1) for _ in range(50)]
+    futures = [dist.irecv(x, 1 - rank, tag=tag).get_future() for tag, x in enumerate(xs, 1)]
+    with ahead_of_rank_1(rank):
+        works = [dist.barrier(async_op=True, timeout=timedelta(seconds=60)) for _ in xs]
+        assert set(os.listdir("/proc/self/task")) == before
+    for tag, work in enumerate(works, 1):
+        work.wait()
+        dist.send(torch.tensor([float(tag)]), 1 - rank, tag=tag)
+    assert [future.wait()[0].item() for future in futures] == list(range(1, 51))
+
+
+def test_futures_and_timeouts_start_no_thread(world):
+    world(2, futures_and_timeouts)
 
 
 def unwaited_at_the_end(rank):

@@ -17,6 +17,7 @@ from mixcomm import Communicator
 from mixcomm._runtime.routing import Table
 from mixcomm._runtime.routing.table import SIZED_OPS, UNSIZED_OPS
 from mixcomm._tools.cli import main
+from mixcomm.communicator import context_of
 from tests.bench.running import bench, environment
 from tests.support.pool import RankPool, own_hosts
 from tests.tuning.tables import route, sample_with
@@ -55,7 +56,7 @@ def tune(_world, fault, *flags, op="all_gather", **variables):
 
     def faulty(comm, out, *rest):
         method(comm, out, *rest)
-        fault(comm._settings, comm.rank, out)
+        fault(context_of(comm).settings, comm.rank, out)
 
     output = io.StringIO()
     with (

@@ -17,9 +17,9 @@ namespace mixcomm {
 struct Envelope {
   enum class Kind : uint32_t {
     Eager,  // a short message, with its data
-    Rts,    // announces a long one
-    Cts,    // the answer to offer `id`, once a receive matches it
-    Data,   // the next bytes of the oldest accepted message
+    Rts,    // ready to send: announces a message that stays with its sender
+    Cts,    // clear to send: a receive has matched message `id`
+    Data,   // the next bytes of the oldest cleared message
   };
   // Four packets of this size fit a RingBuffer, so that writer and reader work at the same time.
   static constexpr size_t kEagerLimit = (32 << 10) - kCacheLine;
@@ -48,7 +48,6 @@ class RingBuffer {
   struct Cursors {
     alignas(kApart) std::atomic<uint64_t> written;
     alignas(kApart) std::atomic<uint64_t> read;
-    std::atomic<uint64_t> messages_matched;
   };
 
   RingBuffer(Cursors& cursors, std::byte* ring) : cursors_(&cursors), ring_(ring) {}
@@ -82,8 +81,6 @@ class RingBuffer {
     position_ += packet_bytes(envelope);
     cursors_->read.store(position_, std::memory_order_release);
   }
-
-  std::atomic<uint64_t>& messages_matched() const { return cursors_->messages_matched; }
 
  private:
   static size_t packet_bytes(const Envelope& envelope) {

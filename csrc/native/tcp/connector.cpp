@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include <cstring>
+#include <thread>
 
 namespace mixcomm {
 namespace {
@@ -151,7 +152,7 @@ bool TcpConnector::read_hello(PendingConnection& connection) {
 void TcpConnector::diagnose_disconnect(int peer, int error) {
   for (const auto start = Clock::now(); Clock::now() - start < kExplanationTime;) {
     group_.check();
-    if (group_.presence(peer) != Group::Presence::Here) return;
+    if (group_.presence(peer) != Presence::Here) return;
     std::this_thread::sleep_for(Seconds(0.001));
   }
   // Either end may be at fault, and the other end may be the first to say so.

@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mixcomm import _core
 from mixcomm._bootstrap import wire
 from mixcomm._bootstrap.stores import Store
 from mixcomm._bootstrap.wire import JsonObject
@@ -221,8 +222,8 @@ def _first_error(entries: dict[int, JsonObject]) -> CommError | None:
             listing = "; ".join(
                 f"{label.format(v)} on {name_ranks(r)}" for v, r in ranks_by_value.items()
             )
-            majority = next((r for r in ranks_by_value.values() if 2 * len(r) > len(entries)), [])
-            return MismatchError(f"ranks {subject}: {listing}", entries.keys() - majority)
+            values = {rank: str(entry[field]) for rank, entry in entries.items()}
+            return MismatchError(f"ranks {subject}: {listing}", _core.outside_majority(values))
     reports = (entry["error"] for _, entry in sorted(entries.items()) if "error" in entry)
     return next(map(wire.error_from_json, reports), None)
 

@@ -1,62 +1,56 @@
 """The backends of one communicator: which all ranks have, and which have been started."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import replace
 
 from mixcomm import _core
-from mixcomm._buffers import Message
-from mixcomm._control import ControlPlane, blame
-from mixcomm._runtime import library as adapter
+from mixcomm._control import ControlPlane
+from mixcomm._runtime.library import Library
 from mixcomm.backends import native
-from mixcomm.backends.registry import BACKENDS, NAMES, probe
-from mixcomm.errors import CommError
-from mixcomm.work import Handle
+from mixcomm.backends.registry import BACKENDS, probe
+from mixcomm.errors import CommError, list_by_rank
 
-
-class Carrier(Protocol):
-    def post(
-        self, sends: Sequence[Message], receives: Sequence[Message], unattended: bool, /
-    ) -> Handle: ...
-
-
-class Running(NamedTuple):
-    backend: _core.Backend
-    """For collectives, which go through the engine."""
-    carrier: Carrier
-    """For sends and receives, which do not."""
+_UNKNOWN = "it was not registered when this communicator was made"
 
 
 class BackendSet:
     """It is made, and starts backends, within a collective's turn."""
 
-    def __init__(self, control: ControlPlane, engine: _core.Engine, named: Iterable[str]) -> None:
+    def __init__(self, control: ControlPlane, engine: _core.Engine) -> None:
         self._control = control
         self._engine = engine
-        self.running: dict[str, Running] = {}
-        missing = {item.name: item.detail for item in probe() if not item.available}
-        cards = control.all_gather([missing, list(named)])
-        self._missing: list[dict[str, str]] = [card[0] for card in cards]
-        self.named = {name for card in cards for name in card[1]}
-        """The backends that any rank named in `init`."""
-        self.usable = tuple(name for name in NAMES if not any(name in m for m in self._missing))
+        self.running: dict[str, _core.Backend] = {}
+        self.libraries: dict[str, Library] = {}
+        """Those of `running` that are written in Python."""
+        mine = {b.name: BACKENDS[b.name].number if b.available else b.detail for b in probe()}
+        self._offers: list[dict[str, int | str]] = control.all_gather(mine)
+        """Each rank's number for each backend, or why it lacks it."""
+        self.usable = tuple(name for name in BACKENDS if not self._problems(name))
 
     def require(self, name: str) -> None:
         """Raise, alike on all ranks, if any of them lacks the backend."""
         if name not in self.usable:
-            reasons = [missing.get(name) for missing in self._missing]
-            details, ranks = blame(self._control.group.world_ranks, reasons)
-            raise CommError(f"backend {name!r} is not available on {details}", ranks)
+            problems = self._problems(name)
+            message = f"backend {name!r} is not available on {list_by_rank(problems)}"
+            raise CommError(message, problems)
 
-    def start(self, name: str) -> Running:
+    def start(self, name: str, device: int | None = None) -> _core.Backend:
+        """A stream-ordered backend needs its `device`."""
         if name not in self.running:
             self.require(name)
-            self.running[name] = self._connect(name)
+            control = self._control
+            if BACKENDS[name].library is None:
+                self.running[name] = native.start(name, control, self._engine)
+            else:
+                control = replace(control, settings=replace(control.settings, device=device))
+                self.libraries[name] = library = Library(name, control, self._engine)
+                self.running[name] = library.core
         return self.running[name]
 
-    def _connect(self, name: str) -> Running:
-        kind = BACKENDS[name]
-        if kind.library is None:
-            backend = native.start(name, self._control, self._engine)
-            return Running(backend, backend)
-        started = adapter.start(name, kind.library_class, self._control, self._engine)
-        return Running(started.backend, started.postman)
+    def _problems(self, name: str) -> dict[int, str]:
+        world_ranks = self._control.group.world_ranks
+        offers = {r: o.get(name, _UNKNOWN) for r, o in zip(world_ranks, self._offers, strict=True)}
+        missing = {rank: offer for rank, offer in offers.items() if isinstance(offer, str)}
+        if missing or len(set(offers.values())) == 1:
+            return missing
+        odd = _core.outside_majority({rank: str(number) for rank, number in offers.items()})
+        return dict.fromkeys(odd, "the ranks have registered their backends in different orders")

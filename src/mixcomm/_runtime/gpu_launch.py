@@ -1,133 +1,87 @@
-"""Puts one communicator's calls on a GPU library, in the order of the caller's stream."""
+"""Puts one communicator's calls on a stream-ordered backend, behind the caller's stream."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from mixcomm import _core
 from mixcomm._buffers import Message
-from mixcomm._control import ControlPlane
-from mixcomm._gpu import streams, timing
+from mixcomm._gpu import streams
+from mixcomm._gpu.launch import Launch
 from mixcomm._gpu.packing import Packer
-from mixcomm._runtime.gpu_watchdog import Launch, Link, Overseer
-from mixcomm._runtime.plans import make_plan
-from mixcomm._runtime.transfers import begin_entries, report_failure
-from mixcomm.backends._common import nccl_sockets
-from mixcomm.backends._common.nccl_base import GpuLibrary
-from mixcomm.backends.registry import BACKENDS
-from mixcomm.settings import Settings
+from mixcomm._runtime.library import Library
+from mixcomm._runtime.steps import steps_for
+from mixcomm.backends.base import Backend, Transfer
 
 
-def connect(name: str, control: ControlPlane, settings: Settings, device: int) -> GpuLibrary:
-    """Connect all ranks, within a collective's turn. A refusal to load leaves the group usable."""
+class StreamLauncher:
+    """Each request is made before the library is called, which may hold up the host."""
 
-    def check() -> type[GpuLibrary]:
-        kind: type[GpuLibrary] = BACKENDS[name].library_class()
-        nccl_sockets.configure(settings, control.interface)
-        kind.check(control)
-        if device >= (count := streams.cuda.device_count()):
-            raise ValueError(f"device={device} was asked for, but torch sees {count} GPUs")
-        return kind
-
-    kind = control.run_on_all(f"starting {name}", check)
-    with _guarded(control.group, kind), streams.cuda.device(device):
-        return kind(control, device)
-
-
-class Launcher:
-    def __init__(self, library: GpuLibrary, engine: _core.Engine) -> None:
-        self.device = library.device
-        self._library = library
+    def __init__(self, library: Library, engine: _core.Engine, device: int) -> None:
+        self.device = device
+        self._name, self._core = library.name, library.core
+        self._backend: Backend[Tensor] = library.backend
         self._engine = engine
-        self._overseer = Overseer(library)
-        self.backend = _core.adopt_library(engine, library.name, self._overseer)
-        self._everyone = [("all", [rank for rank in range(library.size) if rank != library.rank])]
+        streams.share_context(device)
 
-    def launch(self, call: _core.Call, ready: streams.Event) -> Launch:
-        """Queue a collective, within its turn, behind `ready`."""
-        library, packer = self._library, Packer(self.device)
-        launch = Launch(library, f"{_describe(call)} on {library.name}", call)
-        launch.holds_host = call.op == "barrier"
-        out = x = None
-        entry = self._engine.take_entry()
-        with self._queued(launch, self._everyone, ready, [entry] if entry else []):
+    def launch(self, call: _core.Call, ready: streams.Event) -> tuple[_core.Request, streams.Event]:
+        """Queue a collective, within its turn, behind `ready`. The event marks its end."""
+        packer, entry = Packer(self.device), self._engine.take_entry()
+        launch = Launch(self._backend.group, self.device, self._backend, call)
+        request = self._core.watch_collective(launch, _describe(call), call.op == "barrier")
+
+        def queue() -> None:
+            out = x = None
             if call.nbytes != 0 or call.op == "barrier":
                 out, x = packer.collective(call)
-                make_plan(call, library)(out, x)
+                steps_for(call, self._backend)(out, x)
                 packer.write_back()
-        self.backend.count(call.op, max(0 if data is None else len(data) for data in (out, x)))
-        return launch
+            self._core.count(call.op, max(0 if data is None else len(data) for data in (out, x)))
 
-    def post(
-        self, sends: Sequence[Message], receives: Sequence[Message], _unattended: bool, /
-    ) -> Launch:
-        library, packer = self._library, Packer(self.device)
-        library.group.refuse_if_unusable()
-        targets, sources = self._peers(sends), self._peers(receives)
+        return request, self._queue(launch, queue, ready, [entry] if entry else [])
+
+    def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> _core.Request:
         self._check_own_messages(sends, receives)
-        links = [(f"{library.rank} to {peer}", [peer]) for peer in targets]
-        links += [(f"{peer} to {library.rank}", [peer]) for peer in sources]
-        description = f"{_describe_transfer(sends, receives)} on {library.name}"
-        launch = Launch(library, description, (sends, receives), sources[0] if sources else None)
-        entries = begin_entries(library, sends, receives)
-        with self._queued(launch, links, streams.mark(self.device), entries):
+        packer, ready = Packer(self.device), streams.mark(self.device)
+        launch = Launch(self._backend.group, self.device, self._backend)
+        text = _describe_transfers(sends, receives)
+        request, entries = self._core.watch_transfers(launch, text, sends, receives)
+
+        def queue() -> None:
             outgoing, incoming = packer.messages(sends, receives)
-            library.transfer(
-                list(zip(outgoing, targets, strict=True)), list(zip(incoming, sources, strict=True))
-            )
+            self._backend.post(_transfers(sends, outgoing), _transfers(receives, incoming))
             packer.write_back()
-        for op, messages in (("send", sends), ("recv", receives)):
-            for buffer, _, _ in messages:
-                self.backend.count(op, buffer.nbytes)
-        return launch
 
-    @contextlib.contextmanager
-    def _queued(
-        self, launch: Launch, links: list[Link], ready: streams.Event, entries: list[_core.Entry]
-    ) -> Iterator[None]:
-        library = self._library
-        with _guarded(library.group, type(library)), streams.launching(self.device, ready):
-            self._overseer.add(launch, links)
-            with timing.timed(entries, library.group, self.device):
-                yield
-            launch.done = streams.mark(self.device)
+        self._queue(launch, queue, ready, entries)
+        return request
 
-    def _peers(self, messages: Sequence[Message]) -> list[int]:
-        name, peers = self._library.name, []
-        for _, peer, tag in messages:
-            if peer is None:
-                raise ValueError(f"{name}: NCCL cannot receive from any source (src=None)")
-            if tag != 0:
-                raise ValueError(f"{name}: NCCL has no tags (tag={tag}); it matches in order")
-            peers.append(peer)
-        return peers
+    def _queue(
+        self,
+        launch: Launch,
+        work: Callable[[], None],
+        ready: streams.Event,
+        entries: Sequence[_core.Entry],
+    ) -> streams.Event:
+        def guarded() -> streams.Event:
+            with streams.launching(self.device, ready):
+                return launch.record(work, entries)
+
+        return self._backend.group.call_library(self._name, self._backend.cancellable, guarded)
 
     def _check_own_messages(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         sent, received = (
-            [(b.dtype, b.count) for b, peer, _ in messages if peer == self._library.rank]
+            [(b.dtype, b.count) for b, peer, _ in messages if peer == self._backend.rank]
             for messages in (sends, receives)
         )
         if sent != received:
             raise ValueError(
-                f"{self._library.name}: a rank can send to itself only in an exchange that also "
+                f"{self._name}: a rank can send to itself only in an exchange that also "
                 "receives the same dtype and count"
             )
 
 
-@contextlib.contextmanager
-def _guarded(group: _core.Group, kind: type[GpuLibrary]) -> Iterator[None]:
-    """Whatever breaks off a call into the library leaves the ranks out of step."""
-    try:
-        with contextlib.ExitStack() as stack:
-            if not kind.cancellable:
-                group.set_uncancellable(True)
-                stack.callback(group.set_uncancellable, False)
-            yield
-    except Exception as error:
-        report_failure(group, kind.name, error)
-        group.check()
-    except BaseException:
-        group.abort(f"was interrupted in a call on {kind.name}")
-        raise
+def _transfers(messages: Sequence[Message], contents: Sequence[Tensor]) -> list[Transfer[Tensor]]:
+    return [Transfer(data, m[1], m[2]) for data, m in zip(contents, messages, strict=True)]
 
 
 def _describe(call: _core.Call) -> str:
@@ -136,7 +90,7 @@ def _describe(call: _core.Call) -> str:
     return f"{call.op}({call.dtype}[{call.nbytes // call.itemsize}])"
 
 
-def _describe_transfer(sends: Sequence[Message], receives: Sequence[Message]) -> str:
+def _describe_transfers(sends: Sequence[Message], receives: Sequence[Message]) -> str:
     if len(sends) + len(receives) != 1:
         return "exchange"
     ((buffer, _, _),) = *sends, *receives

@@ -1,87 +1,88 @@
-"""Puts a library under a communicator's engine, and its failures under the group's diagnosis."""
+"""Puts a backend that is written in Python under a communicator's engine."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 from mixcomm import _core
+from mixcomm._buffers import Message
 from mixcomm._control import ControlPlane
-from mixcomm._runtime.plans import Plan, make_plan
-from mixcomm._runtime.transfers import Postman, report_failure
-from mixcomm.backends._common.memory import Bytes
-from mixcomm.backends.base import Library
-from mixcomm.errors import CommError
+from mixcomm._runtime import labels
+from mixcomm._runtime.steps import steps_for
+from mixcomm.backends.base import Backend, Operation, Transfer
+from mixcomm.backends.registry import BACKENDS
 
-# Seconds. A library's error in a collective often stems from a mismatch, and this rank need not be
-# the odd one. The watchdog takes up to this long to say who is, if it has to wait for latecomers.
-_DIAGNOSIS_TIME = 3.0
+Scope = Callable[[], AbstractContextManager[object]]
 
 
-def start(
-    name: str, find: Callable[[], type[Library]], control: ControlPlane, engine: _core.Engine
-) -> "Adapter":
-    """Connect all ranks, within a collective's turn. A refusal to load leaves the group usable."""
-    group = control.group
-    for step in (lambda: find().check(control), lambda: find().load(control)):
-        control.run_on_all(f"starting {name}", step)
-    kind = find()
-    if not kind.cancellable and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        _core.count_interrupts()
-    try:
-        group.set_uncancellable(True)  # Gloo too would wait out the timeout for a lost peer.
-        library = kind(control)
-    except Exception as error:
-        report_failure(group, kind.name, error)
-        group.check()
-        raise
-    finally:
-        group.set_uncancellable(False)
-    return Adapter(library, engine)
+class Library:
+    """Making it connects all ranks, within a collective's turn.
 
-
-class Adapter:
-    """The engine calls `plan`, `is_idle`, `stop_receiving`, `flush` and `stop`.
-
-    Where they raise a `CommError`, it raises the group's failure instead.
+    A refusal to load leaves the group usable.
     """
 
-    def __init__(self, library: Library, engine: _core.Engine) -> None:
-        self._library = library
-        self.backend = _core.adopt_library(engine, library.name, self)
-        self.postman = Postman(library, self.backend.count)
+    def __init__(self, name: str, control: ControlPlane, engine: _core.Engine) -> None:
+        self.name = name
+        self._control = control
+        spec = BACKENDS[name]
+        control.run_on_all(f"starting {name}", lambda: spec.load().check(control))
+        control.run_on_all(f"starting {name}", lambda: spec.load().load(control))
+        connect: Any = spec.load()
+        if (
+            not connect.cancellable
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            _core.count_interrupts()
+        # Gloo too would wait out the timeout for a lost peer while it connects.
+        cancellable = spec.stream_ordered and connect.cancellable
+        self.backend: Backend[Any] = control.group.call_library(
+            name, cancellable, partial(connect, control)
+        )
+        self.scope: Scope | None = None
+        """What a thread must enter before it polls a transfer."""
+        plan = partial(steps_for, backend=self.backend)
+        self.core = _core.LibraryBackend.start(engine, name, self.backend, plan, self._post)
 
-    def plan(self, call: _core.Call) -> Plan:
-        library, steps = self._library, make_plan(call, self._library)
-        group, uncancellable = library.group, not library.cancellable
-        set_uncancellable = group.set_uncancellable
+    def check_messages(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """Raise `ValueError` for a send or receive of a kind that the backend lacks."""
+        backend = self.backend
+        for _, peer, tag in (*sends, *receives):
+            if tag > backend.max_tag:
+                limit = f"tags up to {backend.max_tag}" if backend.max_tag else "no tags"
+                raise ValueError(f"{self.name} has {limit}, but tag={tag}")
+            if peer is None and not backend.any_source:
+                raise ValueError(f"{self.name} cannot receive from any source (src=None)")
+            if not backend.self_send and (peer == backend.rank or backend.size == 1):
+                raise ValueError(
+                    f"{self.name}: a rank cannot send to itself; use another backend for that"
+                )
 
-        def run(out: Bytes, x: Bytes) -> None:
-            try:
-                set_uncancellable(uncancellable)
-                steps(out, x)
-            except Exception as error:
-                set_uncancellable(False)
-                report_failure(group, library.name, error, _DIAGNOSIS_TIME)
-                raise CommError(f"{library.name} failed: {error}") from error
-            except BaseException:
-                library.break_off()
-                raise
-            finally:
-                set_uncancellable(False)
+    def _post(self, transfers: "Sequence[_core.TransferInfo]") -> Sequence[Operation]:
+        sends: list[Transfer[memoryview]] = []
+        receives: list[Transfer[memoryview]] = []
+        for sending, data, peer, tag, eager, _, _ in transfers:
+            (sends if sending else receives).append(Transfer(data, peer, tag, eager))
+        if self._control.checking:
+            contents = [f"{dtype}[{count}]" for *_, dtype, count in transfers]
+            operations = labels.post(self.name, self.backend, sends, receives, contents)
+        else:
+            operations = self.backend.post(sends, receives)
+        scope = self.scope
+        return operations if scope is None else [_Scoped(each, scope) for each in operations]
 
-        return run
 
-    def is_idle(self) -> bool:
-        return self.postman.is_idle()
+class _Scoped(Operation):
+    def __init__(self, operation: Operation, scope: Scope) -> None:
+        self._operation, self._scope = operation, scope
 
-    def stop_receiving(self) -> None:
-        self.postman.finish_matched_receives()
+    def wait(self, timeout: float) -> bool:
+        with self._scope():
+            done = self._operation.wait(timeout)
+        self.source = self._operation.source
+        return done
 
-    def flush(self) -> None:
-        delivered = self.postman.flush()
-        self._library.flush()
-        if not delivered:
-            raise CommError(f"{self._library.name} could not deliver a send")
-
-    def stop(self) -> None:
-        self.postman.stop()
-        self._library.close()
+    def cancel(self) -> None:
+        with self._scope():
+            self._operation.cancel()

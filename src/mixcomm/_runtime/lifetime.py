@@ -1,83 +1,106 @@
-"""Closes a communicator that the program left open, when it is collected or the process ends."""
+"""Closes a communicator that the program left open, when it is collected or the program ends."""
 
-import contextlib
+import atexit
+import functools
 import os
 import sys
+import threading
 import weakref
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable
 
 from mixcomm import _core
+from mixcomm._runtime.context import Context
 from mixcomm.errors import CommError
 
-
-class Companion(Protocol):
-    """Makes calls for a communicator on others of its own, and ends with it."""
-
-    @property
-    def groups(self) -> Sequence[_core.Group]:
-        """Those in which peers may be waiting for it."""
-
-    def is_idle(self) -> bool: ...
-
-    def abort(self, reason: str) -> None: ...
-
-    def close(self) -> None: ...
+_open: dict[Context, Callable[[], object]] = {}
+"""Each with what cancels its finalizer."""
 
 
-def close_eventually(
-    owner: object, engine: _core.Engine, group: _core.Group, companions: Sequence[Companion]
-) -> weakref.finalize:  # type: ignore[type-arg]
-    """Return a finalizer to detach if `owner` is closed by hand."""
-    finalizer = weakref.finalize(owner, _close, engine, group, companions)
-    # A child of `multiprocessing` may end with os._exit, which runs only these hooks.
-    hooks = sys.modules.get("multiprocessing.util")
-    if hooks is not None:
-        hooks.Finalize(owner, finalizer, exitpriority=0)
-    return finalizer
+def close_eventually(owner: object, context: Context) -> None:
+    _watch_exit(os.getpid())
+    finalizer = weakref.finalize(owner, _close_collected, context)
+    finalizer.atexit = False
+    _open[context] = finalizer.detach
 
 
-def close(engine: _core.Engine, companions: Sequence[Companion]) -> None:
+def forget(context: Context) -> None:
+    """Somebody else closes it."""
+    if detach := _open.pop(context, None):
+        detach()
+
+
+def close_and_report(context: Context, error: BaseException | None) -> bool:
+    """Close where nobody could catch a failure, and return whether there was none.
+
+    `error` is what the program is going down with, if anything.
+    """
+    forget(context)
+    if error is not None:
+        context.abandon_calls(error)
     try:
-        for companion in companions:
-            companion.close()
-    finally:
-        engine.close()
-
-
-def abort(group: _core.Group, companions: Sequence[Companion], reason: str) -> None:
-    group.abort(reason)
-    for companion in companions:
-        companion.abort(reason)
-
-
-def abandon_calls(
-    engine: _core.Engine, group: _core.Group, companions: Sequence[Companion], error: BaseException
-) -> None:
-    """For a rank that is going down with `error`: its unfinished calls must not hold it up."""
-    if isinstance(error, CommError) and error.ranks:
-        for each in group, *(own for companion in companions for own in companion.groups):
-            _pass_on(each, error)
-    if not (engine.is_idle() and all(companion.is_idle() for companion in companions)):
-        abort(group, companions, f"raised {type(error).__name__} with calls unfinished")
-
-
-def _pass_on(group: _core.Group, error: CommError) -> None:
-    """Peers that wait for this rank here should blame the cause, and not its first victim."""
-    with contextlib.suppress(CommError):
-        group.refuse_if_unusable()
-        me = group.world_ranks[group.rank]
-        message = f"rank {me} gave up after an error on another communicator: {error}"
-        group.fail(type(error).__name__, message, error.ranks)
-        group.check()  # The program knows of it, so closing need not raise it.
-
-
-def _close(engine: _core.Engine, group: _core.Group, companions: Sequence[Companion]) -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if uncaught is not None:
-        abandon_calls(engine, group, companions, uncaught)
-    try:
-        close(engine, companions)
-    except CommError as error:
-        os.write(2, f"mixcomm: {type(error).__name__} while closing: {error}\n".encode())
+        context.close()
+    except CommError as failure:
+        os.write(2, f"mixcomm: {type(failure).__name__} while closing: {failure}\n".encode())
         _core.fail_at_exit()
+        return False
+    return True
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def _close_collected(context: Context) -> None:
+    close = functools.partial(close_and_report, context, _uncaught())
+    if _core.in_background_thread():  # The calls in flight may need this very thread.
+        _core.run_on_worker(close)
+    else:
+        close()
+
+
+def _close_all(error: BaseException | None) -> bool:
+    closed = [close_and_report(context, error) for context in reversed(list(_open))]
+    _core.leave_python()
+    return all(closed)
+
+
+def _uncaught() -> BaseException | None:
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+@functools.cache
+def _watch_exit(_pid: int) -> None:
+    """Threads, executors and exit handlers may communicate to the last, so we close after them."""
+    atexit.register(_AfterExitHandlers())
+    multiprocessing = sys.modules.get("multiprocessing")
+    # A worker that was forked ends with os._exit, which runs no exit handlers but these.
+    if (
+        multiprocessing
+        and multiprocessing.parent_process()
+        and multiprocessing.get_start_method() != "spawn"
+    ):
+        multiprocessing.util.Finalize(None, _end_worker, exitpriority=-sys.maxsize)
+
+
+class _AfterExitHandlers:
+    """`atexit` runs its handlers in reverse, but lets go of them only when all have run."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._is_exiting = False
+
+    def __call__(self) -> None:
+        self._is_exiting = self._owner == os.getpid()
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            _close_all(_uncaught())
+
+
+def _end_worker() -> None:
+    error = sys.exc_info()[1]  # This runs in a `finally` around the worker's function.
+    # What the worker would do next: end the executors, and join the threads.
+    threading._shutdown()  # type: ignore[attr-defined]
+    if not _close_all(error if is_failure(error) else None) and not is_failure(error):
+        sys.stdout.flush()
+        os._exit(1)

@@ -14,9 +14,6 @@ from mixcomm._tracing.records import CALL, READING, Clock
 
 Row = dict[str, Any]
 
-LATE_SOURCES: list[Callable[[], None]] = []
-"""Each adds to the logs the calls that have ended, but that it has not yet read."""
-
 _KEY = ("op", "backend", "ranks", "bytes", "rounded")
 # Rank 0 compares this many calls of all ranks together, or 64 MiB.
 _MOST_COMPARED = 1 << 20
@@ -26,29 +23,29 @@ def summarize(control: ControlPlane, show_straggler: bool) -> list[Row]:
     """Within a collective's turn. Rank 0 does the work, and all ranks get its rows."""
     group = control.group
     show_straggler = any(control.all_gather(show_straggler))
-    for read in LATE_SOURCES:
-        read()
+    _core.poll_here()  # A call on a GPU is logged when it is seen to have ended.
     totals = _gather_at_root(group, json.dumps(group.recorder.totals()).encode())
     latest = _gather_at_root(group, _latest_calls(group)) if show_straggler else []
     if group.rank != 0:
-        return list(json.loads(group.receive_note(0)[0]))
+        return list(json.loads(group.receive_message(0)[0]))
 
     rows = _merge([json.loads(own) for own in totals])
     if show_straggler:
         calls = (np.frombuffer(own, CALL) for own in latest)
         calls_of = dict(zip(group.world_ranks, calls, strict=True))
-        arrivals = compare_arrivals(calls_of, _core.names_in_records()["op"])
-        rows = [row | _lateness(row, arrivals) for row in rows]
+        names = _core.names_in_records()
+        arrivals = compare_arrivals(calls_of, names["op"])
+        rows = [row | _lateness(row, arrivals, names) for row in rows]
     for peer in range(1, group.size):
-        group.send_note(peer, json.dumps(rows).encode())
+        group.send_message(peer, json.dumps(rows).encode())
     return rows
 
 
 def _gather_at_root(group: _core.Group, mine: bytes) -> list[bytes]:
     if group.rank != 0:
-        group.send_note(0, mine)
+        group.send_message(0, mine)
         return []
-    return [mine, *(group.receive_note(peer)[0] for peer in range(1, group.size))]
+    return [mine, *(group.receive_message(peer)[0] for peer in range(1, group.size))]
 
 
 def _latest_calls(group: _core.Group) -> bytes:
@@ -75,8 +72,8 @@ def _merge(totals_of_ranks: Sequence[list[Any]]) -> list[Row]:
     return rows
 
 
-def _lateness(row: Row, arrivals: Arrivals) -> Row:
-    names, calls = _core.names_in_records(), arrivals.calls
+def _lateness(row: Row, arrivals: Arrivals, names: dict[str, list[str]]) -> Row:
+    calls = arrivals.calls
     mine = arrivals.select(
         (calls["op"] == names["op"].index(row["op"]))
         & (calls["backend"] == names["backend"].index(row["backend"]))

@@ -1,4 +1,4 @@
-"""Trace files: starting one for this rank, and reading those of a run. See docs/tracing.md."""
+"""Trace files: starting one, and reading those of a run. See docs/troubleshooting.md."""
 
 import json
 import os

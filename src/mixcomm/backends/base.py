@@ -1,85 +1,137 @@
-"""What mixcomm asks of a communication library."""
+"""The backend protocol: what mixcomm asks of a communication library."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Generic
 
 from mixcomm._control import ControlPlane
-from mixcomm.backends._common.memory import HOST, Bytes, Memory
+from mixcomm.backends._common.memory import ITEMSIZES, Bytes, Memory, OtherBytes
 
 MAX_TAG = 2**31 - 1
-# Seconds. A waiter looks up this often, for failures and signals.
-CHECK_INTERVAL = 0.02
 
 Parts = Sequence[int]
 """Bytes for each rank."""
-Letter = tuple[Bytes, int | None, int]
-"""The data of a send or receive, its peer (None for any) and its tag."""
 
 
-class Request(Protocol):
-    """Sends and receives in flight together. One thread uses it at a time."""
+@dataclass(slots=True)
+class Transfer(Generic[Bytes]):
+    """One send or receive."""
 
-    sender: int | None
-    """Who filled the first receive, once all have ended."""
+    data: Bytes
+    peer: int | None
+    """None for a receive from any rank."""
+    tag: int = 0
+    eager: bool = True
+    """False if the receiver has no room: the send must then not end before it is matched."""
 
-    def wait(self, seconds: float) -> bool:
-        """Whether all have ended within `seconds`. It raises if one failed."""
 
+class Operation(ABC):
+    """A library's side of a send or receive in flight. One thread at a time polls it."""
+
+    source: int | None = None
+    """The rank that filled a receive from any rank, once it has ended."""
+
+    @abstractmethod
+    def wait(self, timeout: float) -> bool:
+        """Whether it has ended within `timeout` seconds, at most 0.02. It raises if it failed."""
+
+    def test(self) -> bool:
+        """The same for the progress thread, which may be told late."""
+        return self.wait(0)
+
+    @abstractmethod
     def cancel(self) -> None:
-        """Give up as much as the library can."""
+        """Give up as much as the library can. The memory stays valid."""
 
 
-class Collectives(ABC):
+class Backend(ABC, Generic[Bytes]):
     """One group's connection through a library. All ranks construct it together.
 
-    Strides, overlaps, `avg` and the reductions that it lacks are dealt with above. Only
-    `all_reduce`, `reduce` and `broadcast` work in place.
+    It sees only contiguous bytes. Order, strides, overlaps, `avg`, timeouts and lost peers are
+    dealt with above it, and so is an exception from any method. Every collective has a fallback
+    on `all_to_all`. Only `all_reduce`, `reduce` and `broadcast` work in place.
     """
 
-    name: ClassVar[str]
+    # What it can do. An instance may lower these.
     cancellable: ClassVar[bool] = True
-    """Whether a collective ends by itself when the group fails."""
-    memory: Memory = HOST
+    """Whether a collective ends by itself when `group.failed`. If not, the process is ended."""
+    max_tag = MAX_TAG
+    any_source = True
+    self_send = True
+    gpu_platforms: frozenset[str] = frozenset()
+    """Which of "cuda" and "rocm" it takes pointers of, alike on all ranks. Others are staged."""
 
-    def __init__(self, control: ControlPlane) -> None:
+    def __init__(self, control: ControlPlane, memory: Memory[Bytes]) -> None:
         self.group = control.group
         self.rank = control.group.rank
         self.size = control.group.size
-        self.checking = control.checking
+        self.memory: Memory[Bytes] = memory
 
     @classmethod
-    @abstractmethod
     def check(cls, control: ControlPlane) -> None:
         """Raise the reason why this rank cannot connect, without waiting for other ranks."""
 
-    def can_reduce(self, dtype: str, op: str) -> bool:
-        """Whether it gives the same answers as `native`.
-
-        Most libraries round 16-bit floats at every step, let NaN lose a `min` or `max`, and may
-        saturate narrow integers.
-        """
-        if dtype in ("float32", "float64"):
-            return op in ("sum", "prod")
-        return dtype in ("int32", "int64") or (dtype == "uint8" and op in ("band", "bor", "bxor"))
-
-    @abstractmethod
-    def barrier(self) -> None: ...
-
-    @abstractmethod
-    def broadcast(self, x: Bytes, root: int) -> None: ...
-
-    @abstractmethod
-    def all_reduce(self, x: Bytes, dtype: str, op: str) -> None: ...
-
-    @abstractmethod
-    def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
-        """`x` must change on the root alone."""
+    @classmethod
+    def load(cls, control: ControlPlane) -> None:
+        """Whatever else may fail before connecting. All ranks have passed `check`."""
 
     @abstractmethod
     def all_to_all(self, out: Bytes, x: Bytes, received: Parts, sent: Parts, even: bool) -> None:
         """`even` is the same on all ranks, and says that all parts on all ranks are equal."""
+
+    @abstractmethod
+    def post(
+        self, sends: Sequence[Transfer[Bytes]], receives: Sequence[Transfer[Bytes]]
+    ) -> Sequence[Operation]:
+        """Start them all, apart from the collectives. Return the receives' operations first.
+
+        A stream-ordered backend returns none.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of threads and connections, without waiting for other ranks."""
+
+    def flush(self) -> None:
+        """Stay for as long as peers may need this rank to finish a call that it has left."""
+
+    def abort(self) -> None:
+        """Break off the collective in flight and let go of its memory. The group has failed."""
+
+    def check_async_error(self) -> None:
+        """For a stream-ordered backend: raise what has gone wrong since a call returned."""
+
+    def can_reduce(self, dtype: str, op: str) -> bool:  # noqa: ARG002
+        """Whether its own reductions give the same answers as `native`."""
+        return False
+
+    def barrier(self) -> None:
+        ones = [1] * self.size
+        self.all_to_all(
+            self.memory.empty(self.size), self.memory.empty(self.size), ones, ones, True
+        )
+
+    def broadcast(self, x: Bytes, root: int) -> None:
+        parts = [len(x)] * self.size
+        copies = self.memory.empty(sum(parts)) if self.rank == root else None
+        for part in () if copies is None else split(copies, parts):
+            self.memory.copy(part, x)
+        self.scatter(x if copies is None else self.memory.empty(len(x)), copies, parts, root)
+
+    def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
+        reduce_by_parts(
+            self, x, x, even_parts(len(x), ITEMSIZES[dtype], self.size), None, dtype, op
+        )
+
+    def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
+        """`x` must change on the root alone."""
+        out = x if self.rank == root else None
+        reduce_by_parts(
+            self, out, x, even_parts(len(x), ITEMSIZES[dtype], self.size), root, dtype, op
+        )
 
     def reduce_scatter(self, out: Bytes, x: Bytes, parts: Parts, dtype: str, op: str) -> None:
         """This form takes every dtype and op, and reduces in rank order."""
@@ -104,32 +156,46 @@ class Collectives(ABC):
         received = self._only(root, len(out))
         self.all_to_all(out, out[:0] if x is None else x, received, sent, even=False)
 
+    def on_memory(self, memory: Memory[OtherBytes]) -> "Backend[OtherBytes]":
+        """The same connection, for pointers of one of its `gpu_platforms`."""
+        view: Backend[Any] = copy.copy(self)
+        view.memory = memory
+        return view
+
     def _only(self, rank: int, length: int) -> Parts:
         return [length if other == rank else 0 for other in range(self.size)]
 
 
-class Library(Collectives):
-    """A library that runs on the host: its collectives have ended when they return."""
+def reduce_by_parts(
+    backend: Backend[Bytes],
+    out: Bytes | None,
+    x: Bytes,
+    parts: Parts,
+    root: int | None,
+    dtype: str,
+    op: str,
+) -> None:
+    """The fallback reduction: the library only moves data, and each rank reduces one part."""
+    mine = backend.memory.empty(parts[backend.rank])
+    Backend.reduce_scatter(backend, mine, x, parts, dtype, op)
+    if root is not None:
+        backend.gather(out, mine, parts, root)
+    elif out is not None:
+        backend.all_gather(out, mine, parts)
 
-    @classmethod
-    def load(cls, control: ControlPlane) -> None:
-        """Whatever else may fail before connecting. All ranks have passed `check`."""
 
-    def check_letter(self, peer: int | None, tag: int) -> None:
-        """Raise `ValueError` for a send or receive of a kind that the library lacks."""
+def reduces_like_native(dtype: str, op: str) -> bool:
+    """For most libraries on the host. The rest of their reductions round 16-bit floats at every
+    step, let NaN lose a `min` or `max`, or may saturate narrow integers.
+    """
+    if dtype in ("float32", "float64"):
+        return op in ("sum", "prod")
+    return dtype in ("int32", "int64") or (dtype == "uint8" and op in ("band", "bor", "bxor"))
 
-    @abstractmethod
-    def post(self, sends: Sequence[Letter], receives: Sequence[Letter]) -> Request: ...
 
-    def break_off(self) -> None:
-        """Let go of a collective's memory, wherever in it a signal handler has raised."""
-
-    def flush(self) -> None:
-        """Stay for as long as peers may need this rank to finish a call that it has left."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Let go of threads and connections, without waiting for other ranks."""
+def even_parts(length: int, itemsize: int, size: int) -> Parts:
+    each, left_over = divmod(length // itemsize, size)
+    return [(each + (rank < left_over)) * itemsize for rank in range(size)]
 
 
 def is_even(parts: Parts) -> bool:

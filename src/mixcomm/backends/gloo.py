@@ -4,7 +4,6 @@ import _thread
 import contextlib
 import itertools
 import os
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,17 +11,22 @@ from typing import Any
 import torch
 import torch.distributed as c10d
 
+from mixcomm import _core
 from mixcomm._control import ControlPlane
-from mixcomm.backends._common.memory import Bytes
-from mixcomm.backends._common.process_group import NO_TIMEOUT, NoticeStore, ProcessGroupLibrary
-from mixcomm.backends.base import CHECK_INTERVAL, MAX_TAG, Letter
+from mixcomm.backends._common.memory import HOST
+from mixcomm.backends._common.polling import poll
+from mixcomm.backends._common.process_group import NO_TIMEOUT, ControlStore, ProcessGroupBackend
+from mixcomm.backends.base import MAX_TAG, Operation, Transfer, reduces_like_native
 
+# How often a collective looks for failures and signals.
+_CHECK_INTERVAL = timedelta(seconds=0.02)
 # Seconds that a closing rank stays, since its sockets may not have delivered all they hold.
 _LINGER = 1.0
 
 
-class Gloo(ProcessGroupLibrary):
-    name = "gloo"
+class Gloo(ProcessGroupBackend[memoryview]):
+    max_tag = MAX_TAG - 1  # `disconnect` needs the last.
+    self_send = False
 
     @classmethod
     def check(cls, control: ControlPlane) -> None:
@@ -31,19 +35,25 @@ class Gloo(ProcessGroupLibrary):
         _devices(control)
 
     def __init__(self, control: ControlPlane) -> None:
-        super().__init__(control)
+        super().__init__(control, HOST)
         kind: Any = c10d.ProcessGroupGloo
         options = kind._Options()
         options._devices = devices = _devices(control)
-        options._timeout = timedelta(seconds=min(control.timeout, NO_TIMEOUT.total_seconds()))
+        options._timeout = timedelta(
+            seconds=min(control.settings.timeout, NO_TIMEOUT.total_seconds())
+        )
         options._threads = 1
         self._device_count = len(devices)
-        self._in_flight: set[_Requests] = set()
-        self._store = NoticeStore(self.group, self.name)
+        self._awaited_sends: set[_Waiter] = set()
+        self._awaited_receives: set[_Waiter] = set()
+        self._store = ControlStore(self.group, "gloo")
         self.process_group = kind(self._store, self.rank, self.size, options)
         self.process_group._set_default_timeout(NO_TIMEOUT)
 
-    def tensor(self, x: Bytes, dtype: str = "uint8") -> torch.Tensor:
+    def can_reduce(self, dtype: str, op: str) -> bool:
+        return reduces_like_native(dtype, op)
+
+    def tensor(self, x: memoryview, dtype: str = "uint8") -> torch.Tensor:
         kind = getattr(torch, dtype)
         return (
             torch.frombuffer(x, dtype=kind) if len(x) else torch.empty(0, dtype=kind, device="cpu")
@@ -61,29 +71,28 @@ class Gloo(ProcessGroupLibrary):
             raise
         work.wait()
 
-    def break_off(self) -> None:
+    def abort(self) -> None:
         self.disconnect()
         with contextlib.suppress(RuntimeError):
             self.barrier()  # Gloo's one thread fails this after the call that it was given before.
 
-    def check_letter(self, peer: int | None, tag: int) -> None:
-        if peer == self.rank or self.size == 1:
-            raise ValueError("gloo: a rank cannot send to itself; use another backend for that")
-        if tag == MAX_TAG:
-            raise ValueError(f"gloo: tag={tag} is reserved")
-
-    def post(self, sends: Sequence[Letter], receives: Sequence[Letter]) -> "_Requests":
+    def post(
+        self, sends: Sequence[Transfer[memoryview]], receives: Sequence[Transfer[memoryview]]
+    ) -> list[Operation]:
+        """Gloo sends nothing eagerly."""
         group = self.process_group
-        incoming = [
-            group.recv_anysource([self.tensor(x)], tag)
-            if peer is None
-            else group.recv([self.tensor(x)], peer, tag)
-            for x, peer, tag in receives
-        ]
-        outgoing = [group.send([self.tensor(x)], peer, tag) for x, peer, tag in sends]
-        requests = _Requests(incoming, outgoing, self.disconnect)
-        requests.start(self._in_flight)
-        return requests
+        operations: list[Operation] = []
+        for each in receives:
+            tensors = [self.tensor(each.data)]
+            if each.peer is None:
+                work = group.recv_anysource(tensors, each.tag)
+            else:
+                work = group.recv(tensors, each.peer, each.tag)
+            operations.append(_Waiter(work, self._awaited_receives, self.disconnect, True))
+        for each in sends:
+            work = group.send([self.tensor(each.data)], each.peer, each.tag)
+            operations.append(_Waiter(work, self._awaited_sends, self.disconnect, False))
+        return operations
 
     def disconnect(self) -> None:
         """End all that is in flight. Gloo cannot abort, but a timeout closes its connections."""
@@ -95,40 +104,39 @@ class Gloo(ProcessGroupLibrary):
                     unmatched.wait(timedelta(milliseconds=1))
 
     def flush(self) -> None:
-        deadline = time.monotonic() + _LINGER
-        while not self.group.failed and time.monotonic() < deadline:
-            if all(map(self.group.is_closing, range(self.size))):
-                return
-            time.sleep(0.001)
+        group = self.group
+        poll(lambda: group.failed or all(map(group.is_closing, range(self.size))), _LINGER)
 
     def close(self) -> None:
-        # Ctrl-C may have orphaned a thread, which would abort the process if it woke during exit.
-        for requests in list(self._in_flight):
-            requests.cancel()
         self.process_group = None
 
 
-class _Requests:
-    """Gloo tells that a transfer has ended only to a thread that waits for it without a limit."""
+class _Waiter(Operation):
+    """Gloo tells that a transfer has ended only to a thread that waits for it without a limit.
+
+    It moves by itself, so a worker waits only if the program asks, or else for one at a time.
+    """
 
     def __init__(
-        self, incoming: list[Any], outgoing: list[Any], disconnect: Callable[[], None]
+        self, work: Any, awaited: "set[_Waiter]", disconnect: Callable[[], None], receives: bool
     ) -> None:
-        self.sender: int | None = None
-        self._disconnect = disconnect
+        self._work = work
+        self._awaited, self._disconnect, self._receives = awaited, disconnect, receives
         self._error: RuntimeError | None = None
-        self._incoming, self._outgoing = incoming, outgoing
-        self._ended = False
+        self._started = self._ended = False
+        # A plain lock, since Ctrl-C can leave those of `threading` in any state.
         self._running = _thread.allocate_lock()
         self._running.acquire()
 
-    def start(self, in_flight: "set[_Requests]") -> None:
-        in_flight.add(self)
-        # Freeing a `threading.Thread` runs a weakref callback, in which Python drops a Ctrl-C.
-        _thread.start_new_thread(self._serve, (in_flight,))
+    def test(self) -> bool:
+        return (self._started or not self._awaited) and self.wait(0)
 
-    def wait(self, seconds: float) -> bool:
-        if not self._ended and not self._running.acquire(timeout=seconds):
+    def wait(self, timeout: float) -> bool:
+        if not self._started:
+            self._started = True
+            self._awaited.add(self)
+            _core.run_on_worker(self._wait_for_gloo)
+        if not self._ended and not self._running.acquire(timeout=timeout):
             return False
         if self._error:
             raise self._error
@@ -136,30 +144,26 @@ class _Requests:
 
     def cancel(self) -> None:
         self._disconnect()
-        if not self._ended:
+        if self._started and not self._ended:
             self._running.acquire(timeout=_LINGER)
 
-    def _serve(self, in_flight: "set[_Requests]") -> None:
+    def _wait_for_gloo(self) -> None:
         try:
-            self._wait_all()
+            self._work.wait(NO_TIMEOUT)
+            if self._receives:
+                self.source = self._work._source_rank()
         except RuntimeError as error:
             self._error = error
         # torch's destructors must not run on this thread once the interpreter may be ending.
-        self._incoming = self._outgoing = []
-        in_flight.discard(self)
+        self._work = None
+        self._awaited.discard(self)
         self._ended = True
         self._running.release()
-
-    def _wait_all(self) -> None:
-        for work in self._incoming + self._outgoing:
-            work.wait(NO_TIMEOUT)
-        if self._incoming:
-            self.sender = self._incoming[0]._source_rank()
 
 
 def _ends_soon(work: Any) -> bool:
     try:
-        work.wait(timedelta(seconds=CHECK_INTERVAL))
+        work.wait(_CHECK_INTERVAL)
     except RuntimeError:  # Either the call's own error, or that it has not ended.
         return bool(work.is_completed())
     return True

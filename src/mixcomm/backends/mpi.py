@@ -1,41 +1,48 @@
 """The `mpi` backend: mpi4py, on whichever MPI the site has."""
 
-import importlib.util
-import os
+import functools
+import importlib
 import secrets
 import sys
-import time
+import threading
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from mixcomm import _core
 from mixcomm._bootstrap import mpi as launcher
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._control import ControlPlane
-from mixcomm.backends._common.memory import ITEMSIZES, Bytes
-from mixcomm.backends._common.mpi_progress import keep_moving
-from mixcomm.backends.base import Letter, Library, Parts, is_even, split
+from mixcomm.backends._common import cuda_mpi
+from mixcomm.backends._common.memory import HOST, ITEMSIZES
+from mixcomm.backends._common.polling import poll
+from mixcomm.backends._common.probes import why_no_mpi
+from mixcomm.backends.base import (
+    Backend,
+    Operation,
+    Parts,
+    Transfer,
+    is_even,
+    reduces_like_native,
+    split,
+)
 from mixcomm.errors import MismatchError, name_ranks
 
 # Before MPI 4, counts and displacements are 32-bit.
 _MOST_BYTES = 2**30
-# Seconds that a transfer is polled without a pause, and the pause after that.
-_SPIN_TIME, _PAUSE = 0.002, 0.0001
+# Seconds. MPI moves data only while somebody is in one of its calls, so pauses stay short.
+_LONGEST_PAUSE = 0.0001
+# Seconds between the calls that keep MPI moving while nothing of ours is in flight.
+_IDLE_INTERVAL = 0.01
 
 # Communicators of all ranks that the program cannot reach, by the tag that made them.
 _PRIVATE_WORLDS: dict[int, Any] = {}
 
 
-def why_missing() -> str | None:
-    if not importlib.util.find_spec("mpi4py"):
-        return "install mpi4py (pip install mpi4py), and Open MPI if the site has no MPI"
-    if launcher.placement() is None:
-        return "MPI did not start this job: start it with mpirun, or srun --mpi=pmix"
-    return None
+Transfers = Sequence[Transfer[memoryview]]
 
 
-class Mpi(Library):
-    name = "mpi"
+class Mpi(Backend[memoryview]):
     cancellable = False
 
     @classmethod
@@ -48,7 +55,7 @@ class Mpi(Library):
 
     @classmethod
     def load(cls, control: ControlPlane) -> None:
-        mpi = launcher.initialise(_placement(), control.timeout)
+        mpi = launcher.initialise(_placement(), control.settings.timeout)
         if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
             raise RuntimeError(
                 "MPI was initialised without MPI_THREAD_MULTIPLE, which asynchronous calls need: "
@@ -56,7 +63,7 @@ class Mpi(Library):
             )
 
     def __init__(self, control: ControlPlane) -> None:
-        super().__init__(control)
+        super().__init__(control, HOST)
         self._mpi = mpi = importlib.import_module("mpi4py.MPI")
         self._types = {
             "float32": mpi.FLOAT,
@@ -67,36 +74,42 @@ class Mpi(Library):
         }
         names = ("sum", "prod", "min", "max", "band", "bor", "bxor")
         self._ops = {name: getattr(mpi, name.upper()) for name in names}
-        self._last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
+        self.max_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._comm = self._create_communicator(control)
-        self._mail = self._comm.Dup()
-        keep_moving(mpi)
+        self._p2p_comm = self._comm.Dup()
+        self.gpu_platforms = cuda_mpi.agree_on_platforms(control)
+        _keep_moving(mpi)
+
+    def can_reduce(self, dtype: str, op: str) -> bool:
+        return reduces_like_native(dtype, op)
 
     def barrier(self) -> None:
         self._comm.Barrier()
 
-    def broadcast(self, x: Bytes, root: int) -> None:
+    def broadcast(self, x: memoryview, root: int) -> None:
         for piece in _pieces(x):
             self._comm.Bcast(piece, root)
 
-    def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
+    def all_reduce(self, x: memoryview, dtype: str, op: str) -> None:
         for piece in _pieces(x):
             self._comm.Allreduce(self._mpi.IN_PLACE, (piece, self._types[dtype]), self._ops[op])
 
-    def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
+    def reduce(self, x: memoryview, root: int, dtype: str, op: str) -> None:
         for piece in _pieces(x):
             typed = (piece, self._types[dtype])
             source, target = (self._mpi.IN_PLACE, typed) if self.rank == root else (typed, None)
             self._comm.Reduce(source, target, self._ops[op], root)
 
-    def reduce_scatter(self, out: Bytes, x: Bytes, parts: Parts, dtype: str, op: str) -> None:
+    def reduce_scatter(
+        self, out: memoryview, x: memoryview, parts: Parts, dtype: str, op: str
+    ) -> None:
         if len(x) > _MOST_BYTES:
             return super().reduce_scatter(out, x, parts, dtype, op)
         kind, counts = self._types[dtype], [part // ITEMSIZES[dtype] for part in parts]
         self._comm.Reduce_scatter((x, kind), (out, kind), counts, self._ops[op])
         return None
 
-    def all_gather(self, out: Bytes, x: Bytes, parts: Parts) -> None:
+    def all_gather(self, out: memoryview, x: memoryview, parts: Parts) -> None:
         if len(out) > _MOST_BYTES:
             super().all_gather(out, x, parts)
         elif is_even(parts):
@@ -104,46 +117,45 @@ class Mpi(Library):
         else:
             self._comm.Allgatherv(x, (out, parts, [0, *accumulate(parts[:-1])], self._mpi.BYTE))
 
-    def gather(self, out: Bytes | None, x: Bytes, parts: Parts, root: int) -> None:
+    def gather(self, out: memoryview | None, x: memoryview, parts: Parts, root: int) -> None:
         if is_even(parts) and len(x) * self.size <= _MOST_BYTES:
             self._comm.Gather(x, out, root)
         else:
             super().gather(out, x, parts, root)
 
-    def scatter(self, out: Bytes, x: Bytes | None, parts: Parts, root: int) -> None:
+    def scatter(self, out: memoryview, x: memoryview | None, parts: Parts, root: int) -> None:
         if is_even(parts) and len(out) * self.size <= _MOST_BYTES:
             self._comm.Scatter(x, out, root)
         else:
             super().scatter(out, x, parts, root)
 
-    def all_to_all(self, out: Bytes, x: Bytes, received: Parts, sent: Parts, even: bool) -> None:
+    def all_to_all(
+        self, out: memoryview, x: memoryview, received: Parts, sent: Parts, even: bool
+    ) -> None:
         if even and len(x) <= _MOST_BYTES:
             self._comm.Alltoall(x, out)
             return
         # No rank knows whether another's displacements would overflow MPI_Alltoallv's.
-        sends = [(part, peer, 0) for peer, part in enumerate(split(x, sent))]
-        receives = [(part, peer, 0) for peer, part in enumerate(split(out, received))]
-        _Requests(self, self._comm, sends, receives).wait_all()
+        sends = [Transfer(part, peer) for peer, part in enumerate(split(x, sent))]
+        receives = [Transfer(part, peer) for peer, part in enumerate(split(out, received))]
+        _Requests(self._mpi, self.group, self._comm, sends, receives).wait_all()
 
-    def check_letter(self, peer: int | None, tag: int) -> None:  # noqa: ARG002
-        if tag > self._last_tag:
-            raise ValueError(f"mpi: tag={tag} is above this MPI's highest, {self._last_tag}")
-
-    def post(self, sends: Sequence[Letter], receives: Sequence[Letter]) -> "_Requests":
-        return _Requests(self, self._mail, sends, receives)
+    def post(self, sends: Transfers, receives: Transfers) -> Sequence[Operation]:
+        start = functools.partial(_Requests, self._mpi, self.group, self._p2p_comm)
+        return [start([], [each]) for each in receives] + [start([each], []) for each in sends]
 
     def close(self) -> None:
         if not self._mpi.Is_finalized():
-            self._mail.Free()
+            self._p2p_comm.Free()
             self._comm.Free()
 
     def _create_communicator(self, control: ControlPlane) -> Any:
         """Open MPI sends on the parent to do this, where the program's receives could match."""
         world = self._mpi.COMM_WORLD
         # The tag keeps apart groups that other threads are making at the same time.
-        high_tag = self._last_tag // 2 + secrets.randbelow(self._last_tag // 4)
-        cards = control.all_gather([world.rank, high_tag, list(_PRIVATE_WORLDS)])
-        ranks, (tag, *_), private = zip(*cards, strict=True)
+        high_tag = self.max_tag // 2 + secrets.randbelow(self.max_tag // 4)
+        infos = control.all_gather([world.rank, high_tag, list(_PRIVATE_WORLDS)])
+        ranks, (tag, *_), private = zip(*infos, strict=True)
         common = set(private[0]).intersection(*private)
         parent = _PRIVATE_WORLDS[min(common)] if common else world
         everyone = world.Get_group()
@@ -156,31 +168,23 @@ class Mpi(Library):
         return comm
 
 
-class _Requests:
+class _Requests(Operation):
     def __init__(
-        self, library: Mpi, comm: Any, sends: Sequence[Letter], receives: Sequence[Letter]
+        self, mpi: Any, group: _core.Group, comm: Any, sends: Transfers, receives: Transfers
     ) -> None:
-        self.sender: int | None = None
-        self._mpi = mpi = library._mpi
-        self._group = library.group
-        self._expected = [len(data) for data, _, _ in receives]
+        self._mpi = mpi
+        self._group = group
+        self._expected = [len(receive.data) for receive in receives]
         self._statuses = [mpi.Status() for _ in range(len(receives) + len(sends))]
-        self._requests = [
-            self._begin(comm.Irecv, data, mpi.ANY_SOURCE if peer is None else peer, tag)
-            for data, peer, tag in receives
-        ] + [self._begin(comm.Isend, *letter) for letter in sends]
+        self._requests = [self._begin(comm.Irecv, receive) for receive in receives] + [
+            self._begin(comm.Isend if send.eager else comm.Issend, send) for send in sends
+        ]
 
-    def wait(self, seconds: float) -> bool:
-        start = time.monotonic()
-        while not self._conclude(self._mpi.Request.Testall):
-            waited = time.monotonic() - start
-            if waited >= seconds:
-                return False
-            if waited < _SPIN_TIME:
-                os.sched_yield()
-            else:
-                time.sleep(_PAUSE)
-        return True
+    def test(self) -> bool:
+        return self._conclude(self._mpi.Request.Testall)
+
+    def wait(self, timeout: float) -> bool:
+        return poll(self.test, timeout, _LONGEST_PAUSE)
 
     def wait_all(self) -> None:
         self._conclude(self._mpi.Request.Waitall)
@@ -191,7 +195,9 @@ class _Requests:
                 request.Cancel()
                 request.Test()
 
-    def _begin(self, start: Any, data: Bytes, peer: int | None, tag: int) -> Any:
+    def _begin(self, start: Any, transfer: Transfer[memoryview]) -> Any:
+        data, tag = transfer.data, transfer.tag
+        peer = self._mpi.ANY_SOURCE if transfer.peer is None else transfer.peer
         if len(data) <= _MOST_BYTES:
             return start(data, peer, tag)
         lengths = [len(piece) for piece in _pieces(data)]
@@ -215,7 +221,7 @@ class _Requests:
             if expected <= _MOST_BYTES and status.count != expected:
                 raise self._mismatch(status.source, status.count, expected)
         if self._expected:
-            self.sender = self._statuses[0].source
+            self.source = self._statuses[0].source
         return True
 
     def _mismatch(self, sender: int, sent: object, expected: int) -> MismatchError:
@@ -226,13 +232,40 @@ class _Requests:
         )
 
 
+@functools.cache
+def _keep_moving(mpi: Any) -> None:
+    """From now until MPI is finalised, since a peer may still wait after we have closed.
+
+    A call may complete on this rank while MPI still holds a packet that a peer waits for, such as
+    MPICH's acknowledgement of a long message. It goes out during the next MPI call, which never
+    comes if this rank now waits for that peer on another backend.
+    """
+    world, running, in_mpi = mpi.COMM_WORLD, True, threading.RLock()
+
+    def probe() -> float | None:
+        with in_mpi:
+            if not running:
+                return None
+            world.Iprobe(world.rank, launcher.STORE_TAG)  # It never matches, so MPI looks for work.
+        return _IDLE_INTERVAL
+
+    def stop(*_: object) -> None:
+        nonlocal running
+        with in_mpi:
+            running = False
+
+    _core.add_poll(probe)
+    # If the program calls MPI_Finalize itself, that begins by deleting these attributes.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=stop), None)
+
+
 def _placement() -> Placement:
     if (placement := launcher.placement()) is None:
-        raise RuntimeError(why_missing())
+        raise RuntimeError(why_no_mpi())
     return placement
 
 
-def _pieces(x: Bytes) -> Sequence[Bytes]:
+def _pieces(x: memoryview) -> Sequence[memoryview]:
     if len(x) <= _MOST_BYTES:
         return (x,)
     return [x[start : start + _MOST_BYTES] for start in range(0, len(x), _MOST_BYTES)]

@@ -80,9 +80,9 @@ def _share_memory(
     def hand_round(fd: int | None) -> int | None:
         if group.rank == first:
             for peer in others:
-                group.send_note(peer, b"", fd)
+                group.send_message(peer, b"", fd)
             return fd
-        if (fd := group.receive_note(first)[1]) is None:
+        if (fd := group.receive_message(first)[1]) is None:
             raise OSError(errno.EMFILE, "Too many open files: raise the limit (ulimit -n)")
         opened.callback(os.close, fd)
         return fd
@@ -103,7 +103,7 @@ def _memfd_create(name: str) -> int:
 def _listen(
     control: ControlPlane, opened: ExitStack
 ) -> tuple[list[int], list[tuple[str, str, int, bytes]]]:
-    """Streams take the routes that the control channel found. Nothing is dialled yet."""
+    """Streams take the routes that the control mesh found. Nothing is dialled yet."""
     routes = [route or _LOOPBACK for route in control.routes]
     rank = control.group.rank
     peers = [peer for peer in range(len(routes)) if peer != rank]
@@ -115,9 +115,9 @@ def _listen(
 
     listeners = control.run_on_all("listening for TCP streams", listen)
     ports = {ip: listener.getsockname()[1] for ip, listener in listeners.items()}
-    cards = control.all_gather([ports, secrets.token_hex(_TOKEN_BYTES)])
+    infos = control.all_gather([ports, secrets.token_hex(_TOKEN_BYTES)])
     addresses = []
-    for (ours, theirs), (ports, token) in zip(routes, cards, strict=True):
+    for (ours, theirs), (ports, token) in zip(routes, infos, strict=True):
         # Behind address translation, a peer does not know the address at which we reach it.
         port = ports.get(theirs) or next(iter(ports.values()))
         addresses.append((theirs, ours, port, bytes.fromhex(token)))

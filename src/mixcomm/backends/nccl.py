@@ -1,15 +1,16 @@
 """The `nccl` backend: NCCL itself, through the low-level bindings of NVIDIA's nccl4py."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from nccl.bindings import nccl
+from torch import Tensor
 
 from mixcomm._control import ControlPlane
-from mixcomm.backends._common.memory import ITEMSIZES, Bytes
-from mixcomm.backends._common.nccl_base import GpuLibrary, Parcel
+from mixcomm.backends._common.memory import ITEMSIZES
+from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
 from mixcomm.backends._common.polling import poll
 
 # 2.14 brought communicators that do not block, which are the only ones safe to abort.
@@ -17,58 +18,61 @@ _OLDEST_VERSION = 21400
 _BYTE = nccl.DataType.Uint8
 
 
-class Nccl(GpuLibrary):
-    name = "nccl"
-
+class Nccl(NcclBackend):
     @classmethod
     def check(cls, control: ControlPlane) -> None:
         super().check(control)
         if (version := nccl.get_version()) < _OLDEST_VERSION:
             raise RuntimeError(f"it needs NCCL 2.14 or newer, and found version code {version}")
 
-    def __init__(self, control: ControlPlane, device: int) -> None:
-        super().__init__(control, device)
+    def __init__(self, control: ControlPlane) -> None:
+        super().__init__(control)
         # NCCL must not be aborted while another thread is in it.
         self._lock = threading.RLock()
         mine = bytes(nccl.get_unique_id()).hex() if self.rank == 0 else None
         unique_id = bytearray.fromhex(control.all_gather(mine)[0])
         config = nccl.Config()
         config.blocking = 0
-        self._comm: Any = nccl.comm_init_rank_config(self.size, unique_id, self.rank, config.ptr)
+        with torch.cuda.device(self.device):
+            self._comm: Any = nccl.comm_init_rank_config(
+                self.size, unique_id, self.rank, config.ptr
+            )
         try:
             self._await_nccl()
         except BaseException:
             self.abort()
             raise
 
-    def broadcast(self, x: Bytes, root: int) -> None:
+    def broadcast(self, x: Tensor, root: int) -> None:
         self._call(nccl.broadcast, x.data_ptr(), x.data_ptr(), len(x), _BYTE, root)
 
-    def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
+    def all_reduce(self, x: Tensor, dtype: str, op: str) -> None:
         self._call(nccl.all_reduce, x.data_ptr(), x.data_ptr(), *_reduction(x, dtype, op))
 
-    def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
+    def reduce(self, x: Tensor, root: int, dtype: str, op: str) -> None:
         self._call(nccl.reduce, x.data_ptr(), x.data_ptr(), *_reduction(x, dtype, op), root)
 
-    def all_gather_evenly(self, out: Bytes, x: Bytes) -> None:
+    def all_gather_evenly(self, out: Tensor, x: Tensor) -> None:
         self._call(nccl.all_gather, x.data_ptr(), out.data_ptr(), len(x), _BYTE)
 
-    def reduce_scatter_evenly(self, out: Bytes, x: Bytes, dtype: str, op: str) -> None:
+    def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None:
         self._call(nccl.reduce_scatter, x.data_ptr(), out.data_ptr(), *_reduction(out, dtype, op))
 
-    def transfer_grouped(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+    def post_group(self, sends: Transfers, receives: Transfers) -> None:
         def as_one_group(comm: Any, stream: int) -> None:
             nccl.group_start()
             try:
-                for function, parcels in ((nccl.send, sends), (nccl.recv, receives)):
-                    for data, peer in parcels:
-                        function(data.data_ptr(), len(data), _BYTE, peer, comm, stream)
+                for function, transfers in ((nccl.send, sends), (nccl.recv, receives)):
+                    for each in transfers:
+                        function(
+                            each.data.data_ptr(), len(each.data), _BYTE, each.peer, comm, stream
+                        )
             finally:
                 nccl.group_end()
 
         self._call(as_one_group)
 
-    def raise_background_error(self) -> None:
+    def check_async_error(self) -> None:
         self._is_ready()
 
     def abort(self) -> None:
@@ -101,7 +105,7 @@ class Nccl(GpuLibrary):
             return bool(state == nccl.Result.Success)
 
 
-def _reduction(x: Bytes, dtype: str, op: str) -> tuple[int, int, int]:
+def _reduction(x: Tensor, dtype: str, op: str) -> tuple[int, int, int]:
     return (
         len(x) // ITEMSIZES[dtype],
         nccl.DataType[dtype.capitalize()],

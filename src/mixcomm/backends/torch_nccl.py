@@ -4,20 +4,20 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as c10d
+from torch import Tensor
 
 from mixcomm._control import ControlPlane
-from mixcomm.backends._common.memory import Bytes
-from mixcomm.backends._common.nccl_base import GpuLibrary, Parcel
+from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
 from mixcomm.backends._common.process_group import (
     NO_TIMEOUT,
     OPS,
-    NoticeStore,
-    ProcessGroupCollectives,
+    ControlStore,
+    ProcessGroupBackend,
 )
 
 # torch reads these as it makes a group. Left alone, its watchdog would end the process at an
@@ -30,8 +30,7 @@ _GROUP_VARIABLES = {
 _serial_numbers = itertools.count()
 
 
-class TorchNccl(GpuLibrary, ProcessGroupCollectives):
-    name = "torch-nccl"
+class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
     # torch's communicators block while they connect, and cannot always be aborted there.
     cancellable = False
     reduce_spares_inputs = True
@@ -48,22 +47,22 @@ class TorchNccl(GpuLibrary, ProcessGroupCollectives):
                     'or use backend="nccl"'
                 )
 
-    def __init__(self, control: ControlPlane, device: int) -> None:
-        super().__init__(control, device)
+    def __init__(self, control: ControlPlane) -> None:
+        super().__init__(control)
         kind: Any = c10d.ProcessGroupNCCL
         options = kind.Options()
         options._timeout = NO_TIMEOUT
         options.group_name = f"mixcomm-{next(_serial_numbers)}"
-        self._store = NoticeStore(self.group, self.name)
+        self._store = ControlStore(self.group, "torch-nccl")
         self._aborting = threading.RLock()
         self._aborted = False
-        with _variables(_GROUP_VARIABLES):
+        with torch.cuda.device(self.device), _variables(_GROUP_VARIABLES):
             self.process_group = kind(self._store, self.rank, self.size, options)
-        # Else the first send would have to connect all ranks.
-        self.process_group.eager_connect_single_device(torch.device("cuda", device))
+            # Else the first send would have to connect all ranks.
+            self.process_group.eager_connect_single_device(torch.device("cuda", self.device))
 
-    def tensor(self, x: Bytes, dtype: str = "uint8") -> torch.Tensor:
-        typed: torch.Tensor = x.view(getattr(torch, dtype))
+    def tensor(self, x: Tensor, dtype: str = "uint8") -> Tensor:
+        typed: Tensor = x.view(getattr(torch, dtype))
         return typed
 
     def finish(self, work: Any) -> None:
@@ -71,27 +70,27 @@ class TorchNccl(GpuLibrary, ProcessGroupCollectives):
         if work is not None:
             work.wait()
 
-    def all_gather_evenly(self, out: Bytes, x: Bytes) -> None:
+    def all_gather_evenly(self, out: Tensor, x: Tensor) -> None:
         self.finish(self.process_group._allgather_base(out, x))
 
-    def reduce_scatter_evenly(self, out: Bytes, x: Bytes, dtype: str, op: str) -> None:
+    def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None:
         options: Any = c10d.ReduceScatterOptions()
         options.reduceOp = OPS[op]
         tensors = self.tensor(out, dtype), self.tensor(x, dtype)
         self.finish(self.process_group._reduce_scatter_base(*tensors, options))
 
-    def transfer_grouped(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+    def post_group(self, sends: Transfers, receives: Transfers) -> None:
         group = self.process_group
         group._start_coalescing()
         try:
-            for function, parcels in ((group.send, sends), (group.recv, receives)):
-                for data, peer in parcels:
-                    function([data], peer, 0)
+            for function, transfers in ((group.send, sends), (group.recv, receives)):
+                for each in transfers:
+                    function([each.data], each.peer, 0)
         finally:
             work = group._end_coalescing()
         self.finish(work)
 
-    def raise_background_error(self) -> None:
+    def check_async_error(self) -> None:
         # Older versions of torch do not tell, which leaves it to the timeout.
         ask = getattr(self.process_group, "get_error", None)
         if ask and (error := ask().name) != "SUCCESS":

@@ -1,18 +1,17 @@
 """`CompressedAllReduce`: argument checks, and the errors that it keeps between calls."""
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mixcomm import _core
 from mixcomm._buffers import Tensor, writable
-from mixcomm._control import blame
-from mixcomm.communicator import Communicator
+from mixcomm._control import require_same
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.compress._codecs import CODECS, codec_named
 from mixcomm.compress._coder import (
     HOST_DTYPES,
@@ -29,8 +28,10 @@ from mixcomm.compress._coder import (
 from mixcomm.compress._exchange import Exchange
 from mixcomm.compress._executor import Executor
 from mixcomm.compress._state import check_format, stored
-from mixcomm.errors import MismatchError
-from mixcomm.work import Handle, Work
+from mixcomm.work import Work
+
+if TYPE_CHECKING:
+    from mixcomm._gpu.streams import Event
 
 FORMAT, VERSION = "mixcomm-compressed-all-reduce", 1
 _STAGES = ("worker_error", "server_error")
@@ -53,21 +54,20 @@ class CompressedAllReduce:
         self._comm = comm
         self._op = op
         self._executor = Executor.of(comm)
-        self._host_sizes = list(Counter(comm._control.hosts).values())
         self._count: int | None = None
         self._errors: AnyArray | None = None
-        self._on_gpu: Any = None
-        """The last call, if it was on a GPU."""
+        self._last_on_gpu: Event | None = None
+        """The end of the last call, if it was on a GPU."""
 
     def __call__(self, x: Tensor, *, backend: str | None = None, async_op: bool = False) -> Any:
         """Replace `x` on every rank with the same estimate of the reduction of all ranks' `x`.
 
         If the result holds an inf or a NaN, or the call fails, the errors stay as they were.
         """
-        handle = self._start(x, backend, async_op)
-        if handle is None:
+        request = self._executor.issue(partial(self._start, x, backend, async_op))
+        if request is None:
             return None
-        work = Work(handle, self, returns_sender=False)
+        work = Work(request, self, returns_sender=False)
         return work if async_op else work.wait()
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,22 +88,15 @@ class CompressedAllReduce:
     def __repr__(self) -> str:
         return f"<mixcomm.compress.CompressedAllReduce: {self._codec.name}, op={self._op}>"
 
-    def _start(self, x: Tensor, backend: str | None, async_op: bool) -> Handle | None:
-        self._executor.admit()
-        try:
-            buffer = self._check(x, backend)
-        except Exception:
-            self._executor.reject()
-            raise
+    def _start(self, x: Tensor, backend: str | None, async_op: bool) -> _core.Request | None:
+        buffer = self._check(x, backend)
         self._count = buffer.count
         if buffer.device >= 0:
-            self._executor.run(partial(self._launch, buffer, backend))
-            launched: Handle = self._on_gpu
-            return launched
-        body = partial(self._reduce_on_host, buffer, backend)
+            return self._launch(buffer, backend)
+        task = partial(self._reduce_on_host, buffer, backend)
         if async_op:
-            return self._executor.submit(body)
-        self._executor.run(body)
+            return self._executor.submit(task)
+        self._executor.run(task)
         return None
 
     def _check(self, x: Tensor, backend: str | None) -> _core.Buffer:
@@ -118,7 +111,7 @@ class CompressedAllReduce:
                 f"x has {buffer.count} elements, but this CompressedAllReduce serves a tensor of "
                 f"{self._count}: make one for each tensor"
             )
-        self._comm._dispatcher.choose(backend, "all_to_all", buffer.device, None)
+        context_of(self._comm).dispatcher.choose(backend, "all_to_all", buffer.device, None)
         return buffer
 
     def _reduce_on_host(self, buffer: _core.Buffer, backend: str | None) -> None:
@@ -128,15 +121,23 @@ class CompressedAllReduce:
         if buffer.count == 0:
             return
         self._await_gpu()
-        staged = _core.Staged.to_send(buffer, False)
-        flat = np.frombuffer(staged.view(), HOST_DTYPES[buffer.dtype])
+        contiguous = _core.Contiguous(buffer)
+        flat = np.frombuffer(contiguous.view(), HOST_DTYPES[buffer.dtype])
         self._reduce(KernelCoder(self._codec, self._executor.memory), flat, backend)
-        staged.write_back()
+        contiguous.write_back()
 
-    def _launch(self, buffer: _core.Buffer, backend: str | None) -> None:
-        from mixcomm.compress._torch_coder import Launched
+    def _launch(self, buffer: _core.Buffer, backend: str | None) -> _core.Request:
+        from mixcomm._gpu.launch import Launch
+        from mixcomm.compress._torch_coder import reduce_beside_caller
 
-        self._on_gpu = Launched(buffer.owner, self._codec, partial(self._reduce, backend=backend))
+        group = self._executor.context.group
+        launch, reduce = Launch(group, buffer.device), partial(self._reduce, backend=backend)
+
+        def task() -> None:
+            self._last_on_gpu = reduce_beside_caller(buffer.owner, self._codec, reduce, launch)
+
+        self._executor.run(task, pinned=True)
+        return _core.Request.on_stream(group, launch)
 
     def _reduce(self, coder: Coder[Array], flat: Array, backend: str | None) -> Flag:
         if self._comm.size == 1 or len(flat) == 0:
@@ -147,7 +148,7 @@ class CompressedAllReduce:
                 self._errors = new_errors(self._executor.layout.errors_needed(len(flat)))
             feedback = self._feedback(coder, coder.to_device(self._errors))
             self._errors = feedback.errors
-        exchange = Exchange(self._executor, coder, feedback, self._op, self._host_sizes, backend)
+        exchange = Exchange(self._executor, coder, feedback, self._op, backend)
         return exchange.run(flat)
 
     def _feedback(self, coder: Coder[Array], errors: Array) -> Feedback[Array]:
@@ -167,12 +168,8 @@ class CompressedAllReduce:
             f"{choices[0][codec]} of {choices[2][dtype]}[{count}], op={choices[1][op]}"
             for codec, op, dtype, count in calls
         ]
-        details, everyone = blame(self._comm.world_ranks, texts)
-        usual = max(texts, key=texts.count)
-        odd = [r for r, text in zip(self._comm.world_ranks, texts, strict=True) if text != usual]
-        raise MismatchError(
-            f"ranks disagree on a compressed all-reduce ({details})",
-            odd if 2 * len(odd) < len(texts) else everyone,
+        require_same(
+            dict(zip(self._comm.world_ranks, texts, strict=True)), "a compressed all-reduce"
         )
 
     def _residual(self) -> HostArray | None:
@@ -213,9 +210,9 @@ class CompressedAllReduce:
         self._await_gpu()
 
     def _await_gpu(self) -> None:
-        if self._on_gpu is not None:
-            self._on_gpu.ended.synchronize()
-            self._on_gpu = None
+        if self._last_on_gpu is not None:
+            self._last_on_gpu.synchronize()
+            self._last_on_gpu = None
 
 
 def _notice(saved: Mapping[str, int], here: Mapping[str, int]) -> str:

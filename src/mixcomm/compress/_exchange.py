@@ -1,6 +1,5 @@
 """One compressed all-reduce: encode, all-to-all, merge, all-gather, decode."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -35,8 +34,6 @@ class Exchange(Generic[Array]):
     feedback: Feedback[Array] | None
     """Of both stages, as `ShardLayout.stages` has them; None for a codec without error feedback."""
     op: str
-    host_sizes: Sequence[int]
-    """The number of ranks on each host."""
     backend: str | None
     _updated: list[Feedback[Array]] = field(default_factory=list)
 
@@ -92,7 +89,7 @@ class Exchange(Generic[Array]):
         peers, coder, layout = self.executor.peers, self.coder, self.executor.layout
         if peers is None or len(x) == 0:
             return True
-        weight = 1 / self.host_sizes[peers.rank] if as_means else 1
+        weight = 1 / self.executor.host_sizes[peers.rank] if as_means else 1
         divisor = peers.size if as_means else self.executor.everyone.size if self.op == "avg" else 1
         segments = self._segments(len(x))
         overlap = len(segments) > 1
@@ -113,7 +110,7 @@ class Exchange(Generic[Array]):
             owned, width = layout.owns(stop - start), len(outgoing) // peers.size
             feedback = self._feedback(padded(len(x)) + start // peers.size, owned)
             merged = outgoing[peers.rank * width :][:width]
-            if as_means and owned and len(set(self.host_sizes)) > 1:
+            if as_means and owned and len(set(self.executor.host_sizes)) > 1:
                 self._merge_weighted(segment.incoming, owned, merged)
             else:
                 coder.merge(segment.incoming, owned, divisor, feedback, merged)
@@ -145,7 +142,7 @@ class Exchange(Generic[Array]):
         coder, used = self.coder, blocks_in(count) * self.coder.codec.block_bytes
         total, term = (coder.scratch(purpose, count, "float32") for purpose in ("total", "term"))
         total[:] = 0
-        for host, size in enumerate(self.host_sizes):
+        for host, size in enumerate(self.executor.host_sizes):
             coder.decode(payloads[host * len(payload) :][:used], 1, term)
             term *= size / self.executor.everyone.size
             with np.errstate(invalid="ignore"):  # Infinities of both signs make a NaN.

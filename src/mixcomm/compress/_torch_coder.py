@@ -1,16 +1,14 @@
 """The same arithmetic in torch operations, for tensors on a GPU. Nothing here waits for it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mixcomm._gpu import streams
-from mixcomm.backends._common.polling import poll
+from mixcomm._gpu.launch import Launch
 from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
 from mixcomm.compress._coder import AnyArray, Feedback, Flag
 
@@ -97,45 +95,29 @@ class TorchCoder:
         return payloads.view(parts, -1, self.codec.block_bytes).transpose(0, 1)
 
 
-class Launched:
-    """A call that the GPU has been given. Waiting for it holds up a stream, not the host."""
+def reduce_beside_caller(
+    x: Tensor, codec: Codec, reduce: Callable[[TorchCoder, Tensor], Flag], launch: Launch
+) -> streams.Event:
+    """Queue `reduce` on a stream of its own, behind the caller's, and return its end."""
+    device = x.get_device()
+    stream, ready = _stream(device), streams.mark(device)
 
-    def __init__(
-        self, x: Tensor, codec: Codec, reduce: Callable[[TorchCoder, Tensor], Flag]
-    ) -> None:
-        self._device = x.get_device()
-        with _beside_the_caller(self._device) as stream:
-            flat = x.resolve_neg().contiguous().view(-1)
-            reduce(TorchCoder(codec, x.device), flat)
-            if flat.data_ptr() != x.data_ptr():
-                x.copy_(flat.view(x.shape))
-            x.record_stream(stream)
-            self.ended = stream.record_event()
+    def work() -> None:
+        streams.wait_for(ready, device)
+        flat = x.resolve_neg().contiguous().view(-1)
+        reduce(TorchCoder(codec, x.device), flat)
+        if flat.data_ptr() != x.data_ptr():
+            x.copy_(flat.view(x.shape))
+        x.record_stream(stream)
 
-    def is_completed(self) -> bool:
-        return bool(self.ended.query())
-
-    def wait(self, timeout: float | None = None) -> bool:
-        if timeout is not None and not poll(self.is_completed, timeout):
-            return False
-        streams.cuda.current_stream(self._device).wait_event(self.ended)
-        return True
-
-    def sender(self) -> None:
-        return None
-
-
-@contextlib.contextmanager
-def _beside_the_caller(device: int) -> Iterator[Any]:
-    stream = _stream(device)
-    stream.wait_event(streams.mark(device))
-    with streams.cuda.device(device), streams.cuda.stream(stream), torch.inference_mode():
-        yield stream
+    streams.share_context(device)
+    with streams.using(device, stream):
+        return launch.record(work)
 
 
 @cache
-def _stream(device: int) -> Any:
-    return streams.cuda.Stream(device)
+def _stream(device: int) -> "torch.cuda.Stream":
+    return streams.new_stream(device, priority=0)
 
 
 def _select(flag: Flag, if_true: Tensor, if_false: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from torch._C import _distributed_c10d
 from torch.distributed import ReduceOp
 
 from mixcomm.dist._groups import AnyGroup
-from mixcomm.dist._groups import directly
 from mixcomm.dist._groups import joined
 from mixcomm.dist._groups import keep_place
 from mixcomm.dist._groups import root_in
@@ -43,7 +42,7 @@ def all_reduce(
     if (group := joined(group)) is None:
         return None
     if not async_op and (name := _PLAIN_OPS.get(id(op))) and not getattr(tensor, "is_sparse", 0):
-        return directly(group).all_reduce(tensor, op=name, backend=backend)
+        return group.comm.all_reduce(tensor, op=name, backend=backend)
     opts = _reducing(_c10d.AllreduceOptions(), op, group, "all_reduce")
     return _run(routed(group, backend).allreduce, opts, async_op, [tensor])
 
@@ -80,7 +79,7 @@ def reduce(
         return None
     root = root_in(group, "reduce", "dst", dst, group_dst)
     if not async_op and (name := _PLAIN_OPS.get(id(op))):
-        return directly(group).reduce(tensor, root, op=name, backend=backend)
+        return group.comm.reduce(tensor, root, op=name, backend=backend)
     opts = _reducing(_rooted(_c10d.ReduceOptions(), root), op, group, "reduce")
     return _run(routed(group, backend).reduce, opts, async_op, [tensor])
 
@@ -99,7 +98,7 @@ def broadcast(
         return None
     root = root_in(group, "broadcast", "src", src, group_src)
     if not async_op:
-        return directly(group).broadcast(tensor, root, backend=backend)
+        return group.comm.broadcast(tensor, root, backend=backend)
     opts = _rooted(_c10d.BroadcastOptions(), root)
     return _run(routed(group, backend).broadcast, opts, async_op, [tensor])
 
@@ -131,7 +130,7 @@ def all_gather_into_tensor(
     if (group := joined(group)) is None:
         return None
     if not async_op:
-        return directly(group).all_gather(output_tensor, input_tensor, backend=backend)
+        return group.comm.all_gather(output_tensor, input_tensor, backend=backend)
     method = routed(group, backend).all_gather_single
     return _run(method, _c10d.AllgatherOptions(), async_op, output_tensor, input_tensor)
 
@@ -219,7 +218,7 @@ def reduce_scatter_tensor(
     if (group := joined(group)) is None:
         return None
     if not async_op and (name := _PLAIN_OPS.get(id(op))):
-        return directly(group).reduce_scatter(output, input, op=name, backend=backend)
+        return group.comm.reduce_scatter(output, input, op=name, backend=backend)
     opts = _reducing(_c10d.ReduceScatterOptions(), op, group, "reduce_scatter")
     return _run(routed(group, backend).reduce_scatter_single, opts, async_op, output, input)
 
@@ -253,7 +252,7 @@ def all_to_all_single(
     if (group := joined(group)) is None:
         return None
     if not async_op and output_split_sizes is None and input_split_sizes is None:
-        return directly(group).all_to_all(output, input, backend=backend)
+        return group.comm.all_to_all(output, input, backend=backend)
     splits = [() if rows is None else rows for rows in (output_split_sizes, input_split_sizes)]
     method = routed(group, backend).all_to_all_single
     return _run(method, _c10d.AllToAllOptions(), async_op, output, input, *splits)
@@ -277,7 +276,7 @@ def barrier(
         with torch.cuda.device(device_ids[0]):
             return barrier(group, async_op, timeout=timeout, backend=backend)
     if not async_op and timeout is None:
-        return directly(group).barrier(backend=backend)
+        return group.comm.barrier(backend=backend)
     opts = _c10d.BarrierOptions()
     if timeout is not None:
         opts.timeout = timeout

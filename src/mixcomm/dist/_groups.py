@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _world
 
-from mixcomm.communicator import Communicator
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch import communicator
 from mixcomm.torch._group import Group
 
@@ -36,21 +36,13 @@ def joined(group: AnyGroup) -> Group | None:
     return cast(Group, found)
 
 
-def directly(group: Group) -> Communicator:
-    """The Communicator, for one blocking collective."""
-    group._order.admit()
-    return group.comm
-
-
 def routed(group: Group, backend: str | None) -> Group:
     """`group`, or a twin that shares its order and gives every call `backend`."""
     if backend is None:
         return group
     twins = _twins.setdefault(group, {})
     if backend not in twins:
-        twin = Group(cast(Communicator, _OnBackend(group.comm, backend)), group.get_group_store())
-        twin._order = group._order
-        twins[backend] = twin
+        twins[backend] = Group(cast(Communicator, _OnBackend(group.comm, backend)), group.get_group_store())
     return twins[backend]
 
 
@@ -86,4 +78,4 @@ def root_in(
 
 def keep_place(group: Group, call: str) -> None:
     """Without this, the peers' call would be paired with the one after the refused one."""
-    directly(group)._engine.reject(call)
+    context_of(group.comm).engine.reject(call)

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _world
 
+from mixcomm.communicator import context_of
 from mixcomm.dist._collectives import Op
 from mixcomm.dist._collectives import reduce_scatter_tensor
 from mixcomm.dist._groups import AnyGroup
-from mixcomm.dist._groups import directly
 from mixcomm.dist._groups import joined
 from mixcomm.dist._starting import discover
 from mixcomm.dist._starting import init_process_group
@@ -51,8 +51,8 @@ def init_distributed(
     if dist.is_initialized():
         comm = communicator()
         unmet = {
-            "dist_backend": backend not in (None, "mixcomm", comm._settings.backend),
-            "timeout": timeout is not None and timeout.total_seconds() != comm._settings.timeout,
+            "dist_backend": backend not in (None, "mixcomm", context_of(comm).settings.backend),
+            "timeout": timeout is not None and timeout.total_seconds() != context_of(comm).settings.timeout,
             "init_method": init_method is not None,
             "distributed_port": distributed_port is not None,
             "rank": rank not in (-1, comm.rank),
@@ -185,7 +185,7 @@ def log_summary(show_straggler: bool = False, group: AnyGroup = None) -> list[di
     """Return the group's log, and print it on its first rank. All its ranks must call it."""
     if (group := joined(group)) is None:
         return []
-    return directly(group).log_summary(show_straggler=show_straggler)
+    return group.comm.log_summary(show_straggler=show_straggler)
 
 
 def _wants_logging(config: Mapping[str, Any] | None, named: dict[str, Any]) -> bool | None:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixcomm.communicator import context_of
 from mixcomm.backends.registry import BACKENDS
 from mixcomm.dist._collectives import root_with_list
 from mixcomm.dist._groups import AnyGroup
-from mixcomm.dist._groups import directly
 from mixcomm.dist._groups import joined
 from mixcomm.dist._groups import keep_place
 from mixcomm.dist._groups import root_in
@@ -35,7 +35,7 @@ def all_gather_object(
         raise ValueError(f"object_list has {len(object_list)} places for {group.size()} ranks")
     mine, lengths = _offer(group, obj, backend)
     whole = mine.new_empty(sum(lengths))
-    directly(group).all_gather(whole, mine, counts=lengths, backend=backend)
+    group.comm.all_gather(whole, mine, counts=lengths, backend=backend)
     object_list[:] = map(_unpickled, torch.split(whole, lengths))
 
 
@@ -54,7 +54,7 @@ def gather_object(
     root = root_with_list(group, "gather", "dst", dst, group_dst, object_gather_list)
     mine, lengths = _offer(group, obj, backend)
     whole = mine.new_empty(sum(lengths) if object_gather_list else 0)
-    directly(group).gather(whole, mine, root, counts=lengths, backend=backend)
+    group.comm.gather(whole, mine, root, counts=lengths, backend=backend)
     if object_gather_list:
         object_gather_list[:] = map(_unpickled, torch.split(whole, lengths))
 
@@ -76,9 +76,9 @@ def broadcast_object_list(
     is_root, device = group.rank() == root, device or _device(group, backend)
     (data,) = _pickled_for(group, "broadcast", [list(object_list) if is_root else None], device)
     length = torch.tensor([len(data)], device=device)
-    directly(group).broadcast(length, root, backend=backend)
+    group.comm.broadcast(length, root, backend=backend)
     data = data if is_root else data.new_empty(int(length))
-    directly(group).broadcast(data, root, backend=backend)
+    group.comm.broadcast(data, root, backend=backend)
     if not is_root:
         _fill(object_list, _unpickled(data))
 
@@ -105,10 +105,10 @@ def scatter_object_list(
     device = _device(group, backend)
     parts = _pickled_for(group, "scatter", inputs, device)
     sizes = torch.tensor([len(part) for part in parts], device=device)
-    directly(group).broadcast(sizes, root, backend=backend)
+    group.comm.broadcast(sizes, root, backend=backend)
     lengths = sizes.tolist()
     mine = parts[0].new_empty(lengths[group.rank()])
-    directly(group).scatter(mine, torch.cat(parts), root, counts=lengths, backend=backend)
+    group.comm.scatter(mine, torch.cat(parts), root, counts=lengths, backend=backend)
     scatter_object_output_list[0] = _unpickled(mine)
 
 
@@ -154,13 +154,13 @@ def _offer(group: Group, obj: Any, backend: str | None) -> tuple[Tensor, list[in
     (mine,) = _pickled_for(group, "all_gather", [obj], _device(group, backend))
     length = torch.tensor([len(mine)], device=mine.device)
     lengths = length.new_empty(group.size())
-    directly(group).all_gather(lengths, length, backend=backend)
+    group.comm.all_gather(lengths, length, backend=backend)
     return mine, lengths.tolist()
 
 
 def _device(group: Group, backend: str | None) -> Device:
-    kind = BACKENDS.get(backend or group.comm._settings.backend)
-    return "cuda" if kind and kind.gpu_only and torch.cuda.is_available() else "cpu"
+    kind = BACKENDS.get(backend or context_of(group.comm).settings.backend)
+    return "cuda" if kind and kind.stream_ordered and torch.cuda.is_available() else "cpu"
 
 
 def _pickled(obj: Any, device: Device) -> Tensor:

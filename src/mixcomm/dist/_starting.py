@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 
+from mixcomm.communicator import context_of
 from mixcomm.backends.registry import check_name
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._bootstrap.environment import detect
@@ -57,8 +58,8 @@ def discover(timeout: timedelta | None = None) -> dict[str, str]:
     if address is None or port is None:
         # The ranks meet as `mixcomm.init` does, which also finds a route to rank 0 that works.
         with init(backend="native", timeout=timeout) as comm:
-            mine = [address or comm._control.address or _LOOPBACK, port or free_port()]
-            (address, port), local_rank = comm._control.all_gather(mine)[0], comm.local_rank
+            mine = [address or context_of(comm).control.address or _LOOPBACK, port or free_port()]
+            (address, port), local_rank = context_of(comm).all_gather(mine)[0], comm.local_rank
     values = dict(zip(_VARIABLES, (place.rank, place.size, address, port), strict=True))
     values["LOCAL_RANK"] = local_rank
     if place.launcher == "srun" and place.started_by_mpi:

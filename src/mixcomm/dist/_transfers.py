@@ -9,18 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mixcomm.communicator import context_of
 from mixcomm.backends.base import MAX_TAG
 from mixcomm.communicator import Communicator
 from mixcomm.dist._groups import AnyGroup
-from mixcomm.dist._groups import directly
 from mixcomm.dist._groups import joined
 from mixcomm.dist._groups import peer_in
 from mixcomm.dist._groups import routed
-from mixcomm.errors import name_ranks
-from mixcomm.torch._work import Transfer
-from mixcomm.work import Work
+from mixcomm.errors import CommTimeoutError, name_ranks
+from mixcomm.torch._work import TorchWork
+from mixcomm.work import Work, request_of
 
-_ROLL_CALL_TAG = MAX_TAG
+_BARRIER_TAG = MAX_TAG
 
 
 def send(
@@ -133,7 +133,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp], *, backend: str | None = Non
     for op in p2p_op_list:
         pairs[_STARTERS[op.op]].append((op.tensor, dist.get_group_rank(group, op.peer)))
     work = group.comm.exchange(pairs[isend], pairs[irecv], backend=backend, async_op=True)
-    return [Transfer(work._work, [op.tensor for op in p2p_op_list], group._order)]
+    return [TorchWork(request_of(work), [op.tensor for op in p2p_op_list], group.comm)]
 
 
 def monitored_barrier(
@@ -146,12 +146,12 @@ def monitored_barrier(
     """A barrier that fails the group after `timeout`, naming the first absent rank, or all."""
     if (group := joined(group)) is None:
         return
-    comm = directly(group)
+    comm = group.comm
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    seconds = comm._settings.timeout if seconds is None else seconds
+    seconds = context_of(comm).settings.timeout if seconds is None else seconds
     if not seconds > 0:
         raise ValueError(f"timeout={timeout!r} must be positive")
-    options: dict[str, Any] = {"tag": _ROLL_CALL_TAG, "backend": backend, "async_op": True}
+    options: dict[str, Any] = {"tag": _BARRIER_TAG, "backend": backend, "async_op": True}
     if comm.rank == 0:
         deadline = time.monotonic() + seconds
         answers = {r: comm.recv(torch.empty(1), r, **options) for r in range(1, comm.size)}
@@ -178,5 +178,6 @@ def _ends_by(work: Work, deadline: float) -> bool:
 def _blame(comm: Communicator, absent: list[int], seconds: float) -> None:
     ranks = [comm.world_ranks[rank] for rank in absent]
     message = f"{name_ranks(ranks)} did not reach monitored_barrier within {seconds:g} s"
-    comm._control.group.fail("CommTimeoutError", message, ranks)
-    comm._control.group.check()
+    context = context_of(comm)
+    context.fail(CommTimeoutError(message, ranks))
+    context.group.check()

@@ -26,6 +26,7 @@ from mixcomm.settings import load_settings
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._group import Group
 from mixcomm.torch._work import _side_stream
+from mixcomm.work import request_of
 
 FORMAT, VERSION = "mixcomm-ddp-compression", 1
 
@@ -208,7 +209,7 @@ class CompressionHook:
             with torch.cuda.stream(_side_stream(buffer.device)):
                 complete()
         else:
-            self._executor.submit(complete)
+            request_of(work).on_done(complete)
 
     def _reduce_deferred(self) -> None:
         """A resumed DDP starts with its first grouping again: reduce by the saved one instead."""

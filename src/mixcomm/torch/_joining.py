@@ -16,10 +16,11 @@ from mixcomm import _core
 from mixcomm._bootstrap.store_gather import StoreAllGather
 from mixcomm._bootstrap.torch_store import TorchStore
 from mixcomm._control import ControlPlane
+from mixcomm._runtime.context import Context, pass_on, start
 from mixcomm._runtime.routing import Table
 from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
-from mixcomm.communicator import Communicator, start
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommError, PeerLostError
 from mixcomm.settings import Settings, gpu_index, load_settings
 from mixcomm.torch._group import Group
@@ -37,9 +38,10 @@ def create_group(request: Any, pg_options: Any) -> Group:
     world = dist.group.WORLD
     if not isinstance(world, Group):
         return Group(connect(settings, request.store), request.store)
-    inherited = {name: getattr(world.comm._settings, name) for name in _PG_OPTIONS}
+    parent = context_of(world.comm)
+    inherited = {name: getattr(parent.settings, name) for name in _PG_OPTIONS}
     settings = replace(settings, **(inherited | chosen))
-    comm = _subgroup(world.comm, request.global_ranks_in_group, settings, request.store)
+    comm = _subgroup(parent, request.global_ranks_in_group, settings, request.store)
     return Group(comm, request.store)
 
 
@@ -61,39 +63,36 @@ def _read_options(pg_options: Any) -> dict[str, Any]:
 
 
 def _subgroup(
-    world: Communicator, members: Sequence[int], settings: Settings, store: Store
+    world: Context, members: Sequence[int], settings: Settings, store: Store
 ) -> Communicator:
     """`split`, but agreed in the store, since the ranks that are left out take no part.
 
     So it shares the world's sockets and tuning table, and its errors name global ranks.
     """
-    rank, timeout = members.index(world.rank), settings.timeout
+    rank, timeout = members.index(world.group.rank), settings.timeout
     secret, deadline = os.fsencode(settings.secret or ""), time.monotonic() + timeout
-    gone = partial(_gone, world._control.group, members)
+    gone = partial(_gone, world.group, members)
     gather = StoreAllGather(TorchStore(store), rank, len(members), secret, timeout, deadline, gone)
+    control = None
     with contextlib.closing(gather):
         try:
             group_id = gather.gather(secrets.randbits(63) + 1)[0]
-            group = world._control.group.make_child(group_id, members, rank, timeout)
+            control = world.control.child(group_id, members, settings)
             gather.gather(None)  # All must have made it before any of them uses it.
         except CommError as error:
-            raise type(error)(
+            cause = type(error)(
                 f"new_group({members}) failed; counting within that list, {error}",
                 [members[index] for index in error.ranks],
-            ) from None
-        control = replace(
-            world._control,
-            group=group,
-            hosts=tuple(world._control.hosts[member] for member in members),
-            routes=tuple(world._control.routes[member] for member in members),
-            timeout=timeout,
-        )
+            )
+            if control:  # Peers that have got further wait for this rank there.
+                pass_on(control.group, cause)
+            raise cause from None
 
         def prepare() -> tuple[ControlPlane, Table | None]:
             control.all_gather(None)  # Closing empties the store, so all must have read it.
-            return control, world._table
+            return control, world.table
 
-        return start(group, prepare, settings)
+        return Communicator(start(control.group, prepare))
 
 
 def _gone(world: _core.Group, members: Sequence[int]) -> list[int]:

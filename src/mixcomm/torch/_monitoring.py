@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from mixcomm.communicator import Communicator
-from mixcomm.errors import name_ranks
+from mixcomm.communicator import Communicator, context_of
+from mixcomm.errors import CommTimeoutError, name_ranks
 
 
 def monitored_barrier(comm: Communicator, store: Store, timeout: timedelta, name_all: bool) -> None:
@@ -22,6 +22,6 @@ def monitored_barrier(comm: Communicator, store: Store, timeout: timedelta, name
         if absent and not barrier.is_completed():
             absent = absent if name_all else absent[:1]
             message = f"{name_ranks(absent)} did not reach monitored_barrier within {seconds:g} s"
-            comm._control.group.fail("CommTimeoutError", message, absent)
+            context_of(comm).fail(CommTimeoutError(message, absent))
         barrier.wait()
     store.delete_key(marks[comm.rank])

@@ -1,7 +1,6 @@
 """torch's collectives that are more than one Communicator call, as blocking functions."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -42,7 +41,7 @@ def reduce_scatter(
 
 def all_to_all(comm: Communicator, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
     if not xs:
-        _refuse(comm, "all_to_all", "the list of inputs is empty")
+        raise ValueError("all_to_all: the list of inputs is empty")
     sent, received = (_counts(comm, "all_to_all", tensors, xs[0]) for tensors in (xs, outs))
     whole = xs[0].new_empty(sum(received))
     comm.all_to_all(whole, _pack(xs), send_counts=sent, recv_counts=received)
@@ -53,7 +52,7 @@ def all_gather_each(
     comm: Communicator, outs_by_rank: Sequence[Sequence[Tensor]], xs: Sequence[Tensor]
 ) -> None:
     if any(len(outs) != len(xs) for outs in outs_by_rank):
-        _refuse(comm, "all_gather", f"each rank's list of outputs must have {len(xs)} tensors")
+        raise ValueError(f"all_gather: each rank's list of outputs must have {len(xs)} tensors")
     for index, x in enumerate(xs):
         all_gather(comm, [outs[index] for outs in outs_by_rank], x)
 
@@ -82,7 +81,9 @@ def premultiplied_reduce_scatter(
 def sparse_all_reduce(comm: Communicator, x: Tensor, op: str, factor: Factor) -> None:
     """Every rank gathers all entries and adds them up in the same order."""
     if op not in ("sum", "avg"):
-        _refuse(comm, "all_reduce", f"a sparse tensor can be summed or averaged, but not take {op}")
+        raise ValueError(
+            f"all_reduce: a sparse tensor can be summed or averaged, but not take {op}"
+        )
     mine = x.coalesce()
     indices, values = mine.indices().T, _scaled(mine.values(), factor)
     header = indices.new_tensor([len(indices), x.sparse_dim(), *x.shape])
@@ -107,27 +108,23 @@ def _scaled(x: Tensor, factor: Factor) -> Tensor:
     return x if factor is None else torch.mul(x, factor).reshape(x.shape).to(x.dtype)
 
 
-def _refuse(comm: Communicator, op: str, reason: str) -> NoReturn:
-    """Reject a call, keeping its place so that the peers' is not paired with our next."""
-    comm._engine.reject(op)
-    raise ValueError(f"{op}: {reason}")
-
-
 def _counts(
     comm: Communicator, op: str, parts: Sequence[Tensor], like: Tensor, even: bool = False
 ) -> list[int]:
     counts = [part.numel() for part in parts]
     if len(parts) != comm.size:
-        _refuse(comm, op, f"a list has {len(parts)} tensors for {comm.size} ranks")
+        raise ValueError(f"{op}: a list has {len(parts)} tensors for {comm.size} ranks")
     if any(part.dtype != like.dtype or part.device != like.device for part in parts):
-        _refuse(comm, op, f"all tensors must be {like.dtype} and on {like.device}")
+        raise ValueError(f"{op}: all tensors must be {like.dtype} and on {like.device}")
     if even and set(counts) != {like.numel()}:
-        _refuse(comm, op, f"each tensor must have {like.numel()} elements, but they have {counts}")
+        raise ValueError(
+            f"{op}: each tensor must have {like.numel()} elements, but they have {counts}"
+        )
     return counts
 
 
 def _unless_even(counts: list[int]) -> list[int] | None:
-    """A call without counts takes the Communicator's shortcut."""
+    """A call without counts can run from the plan cache."""
     return None if min(counts) == max(counts) else counts
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-import threading
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -11,34 +11,33 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mixcomm import _core
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommError, CommTimeoutError
-from mixcomm.torch._backward import after_backward, is_backward_itself
+from mixcomm.torch._backward import after_backward, awaited_after_backward, is_backward_itself
 from mixcomm.torch._dynamo import never_compiled
-from mixcomm.torch._order import Order
-from mixcomm.work import Handle
-
-# Seconds between a watching thread's checks that the program has not ended.
-_WATCH_INTERVAL = 0.05
 
 
 @never_compiled
-class Work(dist.Work):
-    """A collective in the queue of `order`, or one that has ended if there is no `handle`."""
+class TorchWork(dist.Work):
+    """A call on `comm`. One that has ended needs no `request`."""
 
     _future: Any = None
-    _completion: Handle | None = None
+    _completion: _core.Request | None = None
 
-    def __init__(self, handle: Handle | None, outputs: list[Tensor], order: Order) -> None:
+    def __init__(
+        self, request: _core.Request | None, outputs: list[Tensor], comm: Communicator
+    ) -> None:
         super().__init__()
-        self.handle = handle
+        self.request = request
         self.outputs = outputs
-        self._order = order
+        self._comm = comm
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raise the call's failure. A `timeout`, unless zero, raises and leaves it running."""
-        if self.handle is not None:
+        if self.request is not None:
             seconds = max(timeout.total_seconds(), 0) if timeout else None
-            if not self.handle.wait(seconds):
+            if not self.request.wait(seconds):
                 raise CommTimeoutError(f"the call has not ended after {seconds:g} s, and goes on")
         return True
 
@@ -46,7 +45,7 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return self.handle is None or self.handle.is_completed()
+        return self.request is None or self.request.test()
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -62,6 +61,15 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         self.wait()
         return self.outputs
+
+    def source_rank(self) -> int:
+        self.wait()
+        source = None if self.request is None else self.request.source
+        if source is None:
+            raise RuntimeError("only a receive has a source rank")
+        return source
+
+    _source_rank = source_rank
 
     def get_future(self) -> Any:
         if self._future is None:
@@ -79,13 +87,13 @@ class Work(dist.Work):
 
             if for_ddp := is_backward_itself(sys._getframe().f_back):
                 after_backward(self._wait_before_ddp)
-            if self.is_completed():
+            if self.request is None or self.request.is_stream_ordered:
                 complete()
             elif for_ddp and not gpus:
-                with self._order.awaited_after_backward():
-                    self._when_ended(complete)
+                with awaited_after_backward(self._comm):
+                    self._complete_in_turn(self.request, complete)
             else:
-                self._when_ended(complete)
+                self._complete_in_turn(self.request, complete)
         return self._future
 
     def _wait_before_ddp(self) -> None:
@@ -95,8 +103,14 @@ class Work(dist.Work):
             with contextlib.suppress(CommError):  # A later call's failure, which that call raises.
                 self._completion.wait()
 
-    def _when_ended(self, complete: Any) -> None:
-        self._completion = self._order.complete_in_turn(self._future, complete)
+    def _complete_in_turn(self, request: _core.Request, complete: Callable[[], None]) -> None:
+        future, queue = self._future, context_of(self._comm).queue
+
+        def on_overtaken() -> None:
+            # A future runs its callbacks in the order added, so this parts the early from the late.
+            future.add_done_callback(lambda _: queue.mark_rest_of_callback_late())
+
+        self._completion = request.on_done(complete, on_overtaken)
 
     def _report_to(self, future: Any) -> None:
         try:
@@ -105,42 +119,6 @@ class Work(dist.Work):
             future.set_exception(error)
         else:
             future.set_result(self.outputs)
-
-
-@never_compiled
-class Launched(Work):
-    """A call that a GPU library has been given. Waiting for it holds up a stream, not the host."""
-
-    def _when_ended(self, complete: Any) -> None:
-        complete()
-
-
-@never_compiled
-class Transfer(Work):
-    """Sends and receives, which end outside the queue."""
-
-    def source_rank(self) -> int:
-        self.wait()
-        sender = None if self.handle is None else self.handle.sender()
-        if sender is None:
-            raise RuntimeError("only a receive has a source rank")
-        return sender
-
-    _source_rank = source_rank
-
-    def _when_ended(self, complete: Any) -> None:
-        # Not a daemon: one that takes the GIL while Python shuts down aborts the process.
-        threading.Thread(target=self._watch, args=(complete,), name="mixcomm-future").start()
-
-    def _watch(self, complete: Any) -> None:
-        assert self.handle is not None
-        try:
-            while not self.handle.wait(_WATCH_INTERVAL):
-                if not threading.main_thread().is_alive():
-                    return
-        except (CommError, ValueError):
-            pass  # `complete` meets it again.
-        complete()
 
 
 @cache

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from mixcomm import _core
 from mixcomm._tools.bench.adapters.base import LibraryAdapter
 from mixcomm._tools.bench.buffer_pool import BufferSlot
 from mixcomm._tools.bench.devices import Device
 from mixcomm._tools.bench.dtypes import DTYPES
 from mixcomm._tools.bench.operations import OPERATIONS, Case
 from mixcomm._tools.bench.timing import BoundCall
-from mixcomm.communicator import Communicator
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommError
 
 
@@ -88,9 +87,7 @@ class ControlCoordinator(Coordinator):
 
 def all_gather_over_control(comm: Communicator, value: Any) -> list[Any]:
     """Every rank's `value`, which JSON must be able to hold. It needs no backend."""
-    return comm._engine.run_body(
-        _core.Call("barrier"), "none", lambda: comm._control.all_gather(value)
-    )
+    return context_of(comm).all_gather(value)
 
 
 class AdapterCoordinator(Coordinator):

@@ -109,7 +109,7 @@ def make_config(args: argparse.Namespace) -> "BenchConfig":
         raise ValueError("--format nccl-tests is always in GB/s; leave out --bw-unit Gbps")
     if args.debug and not args.check:
         raise ValueError("--debug prints the checked calls, and -c 0 makes none")
-    on_gpu = any(name in BACKENDS and BACKENDS[name].gpu_only for name in names(args.backend))
+    on_gpu = any(name in BACKENDS and BACKENDS[name].stream_ordered for name in names(args.backend))
     device = args.device or ("cuda" if on_gpu else "cpu")
     unit = args.bw_unit or ("Gbps" if args.format == "ds_bench" else "GBps")
     choices, operations = _choices(args, device), args.operations or OPERATIONS

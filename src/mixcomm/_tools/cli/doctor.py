@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from mixcomm.backends.registry import BACKENDS
 
     (choice,) = choose(["mixcomm"], [args.backend] if args.backend else [], "cpu")
-    on_gpu = choice.backend in BACKENDS and BACKENDS[choice.backend].gpu_only
+    on_gpu = choice.backend in BACKENDS and BACKENDS[choice.backend].stream_ordered
     if on_gpu and args.device == "cpu":
         raise ValueError(f"backend {choice.backend} takes only GPU tensors, not --device cpu")
     if placement := launched_as("doctor", args):

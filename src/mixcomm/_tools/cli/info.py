@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     usable = [item["name"] for item in facts["backends"] if item["available"]]
     damage = None
     try:
-        if settings.backend not in (known := ("auto", *registry.NAMES)):
+        if settings.backend not in (known := ("auto", *registry.BACKENDS)):
             raise ValueError(
                 f"MIXCOMM_BACKEND={settings.backend!r} is not one of {', '.join(known)}"
             )

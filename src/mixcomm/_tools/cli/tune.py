@@ -28,12 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mixcomm._tools.bench.dtypes import find_dtypes
     from mixcomm._tools.bench.tuner.session import TuneConfig, run_rank
-    from mixcomm.backends.registry import BACKENDS, NAMES
+    from mixcomm.backends.registry import BACKENDS
 
     backends = names(args.backend)
-    if unknown := [name for name in backends if name not in NAMES]:
-        raise ValueError(f"--backend {unknown[0]} is no candidate; choose from {', '.join(NAMES)}")
-    on_gpu = [name for name in backends if BACKENDS[name].gpu_only]
+    if unknown := [name for name in backends if name not in BACKENDS]:
+        raise ValueError(
+            f"--backend {unknown[0]} is no candidate; choose from {', '.join(BACKENDS)}"
+        )
+    on_gpu = [name for name in backends if BACKENDS[name].stream_ordered]
     if on_gpu and args.device == "cpu":
         raise ValueError(f"--backend {on_gpu[0]} takes only GPU tensors, not --device cpu")
     dtype, *others = find_dtypes([args.dtype])

@@ -206,7 +206,7 @@ class _JobProbes:
     def _other_backends(self) -> Iterator[str]:
         facts = self._facts
         for name in self._comm.backends:
-            unsuited = name == "tcp" or (BACKENDS[name].gpu_only and facts.device == "cpu")
+            unsuited = name == "tcp" or (BACKENDS[name].stream_ordered and facts.device == "cpu")
             if unsuited or facts.backends == [name]:
                 continue
             needs_torch = name == "gloo" and facts.device == "cpu"

@@ -13,10 +13,10 @@ _QUERIES = {
 }
 
 
-def agree_on_platforms(control: ControlPlane) -> set[str]:
+def agree_on_platforms(control: ControlPlane) -> frozenset[str]:
     """Which of "cuda" and "rocm" MPI is aware of on every rank. It has been initialised."""
     first, *others = control.all_gather(platforms())
-    return set(first).intersection(*others)
+    return frozenset(first).intersection(*others)
 
 
 def platforms() -> list[str]:

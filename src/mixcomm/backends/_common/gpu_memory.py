@@ -1,11 +1,10 @@
-"""The local steps of a collective on a GPU, where `Bytes` are flat uint8 torch tensors."""
+"""The local steps of a collective on a GPU, whose bytes are flat uint8 torch tensors."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-
-from mixcomm.backends._common.memory import Bytes
+from torch import Tensor
 
 _COMBINE: dict[str, Callable[..., Any]] = {
     "sum": torch.add,
@@ -27,13 +26,13 @@ class GpuMemory:
     def __init__(self, device: int) -> None:
         self.device = torch.device("cuda", device)
 
-    def empty(self, length: int) -> Bytes:
+    def empty(self, length: int) -> Tensor:
         return torch.empty(length, dtype=torch.uint8, device=self.device)
 
-    def copy(self, out: Bytes, x: Bytes) -> None:
+    def copy(self, out: Tensor, x: Tensor) -> None:
         out.copy_(x)
 
-    def reduce(self, out: Bytes, x: Bytes, parts: int, dtype: str, op: str) -> None:
+    def reduce(self, out: Tensor, x: Tensor, parts: int, dtype: str, op: str) -> None:
         if not len(out):
             return
         kind = getattr(torch, _SIGNED.get(dtype, dtype))
@@ -54,5 +53,5 @@ class GpuMemory:
         if narrow:
             result.copy_(total)
 
-    def divide(self, x: Bytes, dtype: str, divisor: int) -> None:
+    def divide(self, x: Tensor, dtype: str, divisor: int) -> None:
         x.view(getattr(torch, dtype)).div_(divisor)

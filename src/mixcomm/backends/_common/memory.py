@@ -1,13 +1,17 @@
 """The local steps of a collective, on the kind of memory that a library works on."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
 from mixcomm import _core
 
-Bytes = Any
-"""Contiguous bytes that have a length and can be sliced: on the host, a memoryview."""
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Bytes = TypeVar("Bytes", memoryview, "Tensor")
+"""Contiguous bytes: a memoryview on the host, and a flat uint8 tensor on a GPU."""
+OtherBytes = TypeVar("OtherBytes", memoryview, "Tensor")
 
 ITEMSIZES = {
     **dict.fromkeys(("bool", "int8", "uint8"), 1),
@@ -18,7 +22,7 @@ ITEMSIZES = {
 }
 
 
-class Memory(Protocol):
+class Memory(Protocol[Bytes]):
     def empty(self, length: int) -> Bytes: ...
 
     def copy(self, out: Bytes, x: Bytes) -> None: ...
@@ -30,16 +34,16 @@ class Memory(Protocol):
 
 
 class HostMemory:
-    def empty(self, length: int) -> Bytes:
+    def empty(self, length: int) -> memoryview:
         return np.empty(length, np.uint8).data
 
-    def copy(self, out: Bytes, x: Bytes) -> None:
+    def copy(self, out: memoryview, x: memoryview) -> None:
         out[:] = x
 
-    def reduce(self, out: Bytes, x: Bytes, parts: int, dtype: str, op: str) -> None:
+    def reduce(self, out: memoryview, x: memoryview, parts: int, dtype: str, op: str) -> None:
         _core.reduce_locally(out, x, parts, dtype, ITEMSIZES[dtype], op)
 
-    def divide(self, x: Bytes, dtype: str, divisor: int) -> None:
+    def divide(self, x: memoryview, dtype: str, divisor: int) -> None:
         values = np.frombuffer(x, dtype)
         with np.errstate(all="ignore"):
             values /= divisor

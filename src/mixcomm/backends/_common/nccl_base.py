@@ -2,49 +2,49 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from mixcomm._control import ControlPlane
+from mixcomm.backends._common import nccl_sockets
 from mixcomm.backends._common.gpu_memory import GpuMemory
-from mixcomm.backends._common.memory import Bytes
-from mixcomm.backends.base import Collectives, Parts, is_even, split
+from mixcomm.backends._common.polling import poll
+from mixcomm.backends.base import Backend, Operation, Parts, Transfer, is_even, split
 
-Parcel = tuple[Bytes, int]
-"""The data of a send or receive, and its peer."""
+# Seconds that a closing rank stays for slower ones: its last data may not have left the host.
+_LINGER = 5.0
+
+Transfers = Sequence[Transfer[Tensor]]
 
 
-class GpuLibrary(Collectives):
-    """A call only queues its work, on the current stream."""
+class NcclBackend(Backend[Tensor]):
+    """A call only queues its work, on the current stream. Any thread may `abort`, again too."""
 
-    def __init__(self, control: ControlPlane, device: int) -> None:
-        super().__init__(control)
-        self.device = device
-        self.memory = GpuMemory(device)
+    max_tag = 0
+    any_source = False
+
+    def __init__(self, control: ControlPlane) -> None:
+        self.device = control.settings.device or 0
+        super().__init__(control, GpuMemory(self.device))
 
     @classmethod
-    def check(cls, control: ControlPlane) -> None:  # noqa: ARG003
+    def check(cls, control: ControlPlane) -> None:
+        nccl_sockets.configure(control.settings, control.interface)
         if not torch.cuda.is_available():
             raise RuntimeError("torch sees no GPU: check the driver and CUDA_VISIBLE_DEVICES")
+        if (device := control.settings.device or 0) >= (count := torch.cuda.device_count()):
+            raise ValueError(f"device={device} was asked for, but torch sees {count} GPUs")
 
     @abstractmethod
-    def transfer_grouped(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
-        """There is at least one parcel, and none is empty or this rank's own."""
+    def post_group(self, sends: Transfers, receives: Transfers) -> None:
+        """There is at least one transfer, and none is empty or this rank's own."""
 
     @abstractmethod
-    def all_gather_evenly(self, out: Bytes, x: Bytes) -> None: ...
+    def all_gather_evenly(self, out: Tensor, x: Tensor) -> None: ...
 
     @abstractmethod
-    def reduce_scatter_evenly(self, out: Bytes, x: Bytes, dtype: str, op: str) -> None: ...
-
-    @abstractmethod
-    def raise_background_error(self) -> None:
-        """Raise what has gone wrong since a call returned, if anything has."""
-
-    @abstractmethod
-    def abort(self) -> None:
-        """End the kernels in flight and let go of everything. Any thread may call it, again too."""
+    def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None: ...
 
     def can_reduce(self, dtype: str, op: str) -> bool:
         """16-bit floats are left to NCCL although it rounds at each step: GPUs train on them."""
@@ -55,35 +55,47 @@ class GpuLibrary(Collectives):
     def barrier(self) -> None:
         self.all_reduce(self.memory.empty(4), "int32", "max")
 
-    def all_gather(self, out: Bytes, x: Bytes, parts: Parts) -> None:
+    def all_gather(self, out: Tensor, x: Tensor, parts: Parts) -> None:
         if is_even(parts):
             self.all_gather_evenly(out, x)
         else:
-            self.transfer([(x, peer) for peer in range(self.size)], _parcels(out, parts))
+            self.post([Transfer(x, peer) for peer in range(self.size)], _to_each(out, parts))
 
-    def reduce_scatter(self, out: Bytes, x: Bytes, parts: Parts, dtype: str, op: str) -> None:
+    def reduce_scatter(self, out: Tensor, x: Tensor, parts: Parts, dtype: str, op: str) -> None:
         if is_even(parts):
             self.reduce_scatter_evenly(out, x, dtype, op)
         else:
             super().reduce_scatter(out, x, parts, dtype, op)
 
-    def all_to_all(self, out: Bytes, x: Bytes, received: Parts, sent: Parts, even: bool) -> None:  # noqa: ARG002
-        self.transfer(_parcels(x, sent), _parcels(out, received))
+    def all_to_all(self, out: Tensor, x: Tensor, received: Parts, sent: Parts, even: bool) -> None:  # noqa: ARG002
+        self.post(_to_each(x, sent), _to_each(out, received))
 
-    def transfer(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
-        """Queue sends and receives that make progress together."""
+    def post(self, sends: Transfers, receives: Transfers) -> list[Operation]:
         for out, x in zip(self._own(receives), self._own(sends), strict=True):
             self.memory.copy(out, x)
         sends, receives = self._foreign(sends), self._foreign(receives)
         if sends or receives:
-            self.transfer_grouped(sends, receives)
+            self.post_group(sends, receives)
+        return []
 
-    def _own(self, parcels: Sequence[Parcel]) -> list[Any]:
-        return [data for data, peer in parcels if peer == self.rank]
+    def flush(self) -> None:
+        group, key = self.group, f"{type(self).__name__}/finished/"
+        group.set_value(f"{key}{self.rank}", b"")
 
-    def _foreign(self, parcels: Sequence[Parcel]) -> list[Parcel]:
-        return [(data, peer) for data, peer in parcels if peer != self.rank and len(data)]
+        def has_finished(rank: int) -> bool:
+            return group.has_left(rank) or group.get_value(f"{key}{rank}", False) is not None
+
+        poll(lambda: group.failed or all(map(has_finished, range(self.size))), _LINGER)
+
+    def close(self) -> None:
+        self.abort()
+
+    def _own(self, transfers: Transfers) -> list[Tensor]:
+        return [each.data for each in transfers if each.peer == self.rank]
+
+    def _foreign(self, transfers: Transfers) -> Transfers:
+        return [each for each in transfers if each.peer != self.rank and len(each.data)]
 
 
-def _parcels(whole: Bytes, parts: Parts) -> list[Parcel]:
-    return [(part, peer) for peer, part in enumerate(split(whole, parts))]
+def _to_each(whole: Tensor, parts: Parts) -> Transfers:
+    return [Transfer(part, peer) for peer, part in enumerate(split(whole, parts))]

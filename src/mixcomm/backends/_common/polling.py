@@ -9,7 +9,9 @@ from collections.abc import Callable
 _SPIN_TIME, _LONGEST_PAUSE = 0.001, 0.002
 
 
-def poll(ready: Callable[[], object], timeout: float | None = None) -> bool:
+def poll(
+    ready: Callable[[], object], timeout: float | None = None, longest_pause: float = _LONGEST_PAUSE
+) -> bool:
     """Whether `ready()` came true in time. Pauses add at most a tenth to the wait."""
     start = time.monotonic()
     while not ready():
@@ -19,5 +21,5 @@ def poll(ready: Callable[[], object], timeout: float | None = None) -> bool:
         if waited < _SPIN_TIME:
             os.sched_yield()
         else:
-            time.sleep(min(waited / 10, _LONGEST_PAUSE))
+            time.sleep(min(waited / 10, longest_pause))
     return True

@@ -1,11 +1,25 @@
-"""Whether this process could use NCCL, found out without loading torch, CUDA or NCCL."""
+"""Whether this process could use each library, found out without loading any."""
 
 import importlib.util
 import os
 from pathlib import Path
 
+from mixcomm._bootstrap import mpi
+
 # The drivers of NVIDIA, of AMD, and of Windows under WSL.
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def why_no_mpi() -> str | None:
+    if not importlib.util.find_spec("mpi4py"):
+        return "install mpi4py (pip install mpi4py), and Open MPI if the site has no MPI"
+    if mpi.placement() is None:
+        return "MPI did not start this job: start it with mpirun, or srun --mpi=pmix"
+    return None
+
+
+def why_no_torch() -> str | None:
+    return None if importlib.util.find_spec("torch") else "install torch (pip install torch)"
 
 
 def why_no_torch_nccl() -> str | None:

@@ -10,7 +10,7 @@ from torch._C import _distributed_c10d as bindings
 
 from mixcomm import _core
 from mixcomm.backends._common.memory import Bytes
-from mixcomm.backends.base import Collectives, Library, Parts, is_even
+from mixcomm.backends.base import Backend, Parts, is_even
 
 # The group's watchdog times every call, and knows whom to blame.
 NO_TIMEOUT = timedelta(days=20)
@@ -26,8 +26,8 @@ OPS = {
 }
 
 
-class NoticeStore(bindings.Store):
-    """Lets a process group meet over the control channel, where a wait ends if a rank dies."""
+class ControlStore(bindings.Store):
+    """Lets a process group meet over the control mesh, where a wait ends if a rank dies."""
 
     def __init__(self, group: _core.Group, prefix: str) -> None:
         super().__init__()
@@ -36,20 +36,20 @@ class NoticeStore(bindings.Store):
 
     def set(self, key: str, value: Any) -> None:
         data = value.encode() if isinstance(value, str) else bytes(value)
-        self._group.post_notice(self._prefix + key, data)
+        self._group.set_value(self._prefix + key, data)
 
     def get(self, key: str) -> bytes:
-        return self._group.read_notice(self._prefix + key, True) or b""
+        return self._group.get_value(self._prefix + key, True) or b""
 
     def wait(self, keys: Sequence[str], *_timeout: Any) -> None:
         for key in keys:
             self.get(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return all(self._group.read_notice(self._prefix + key, False) is not None for key in keys)
+        return all(self._group.get_value(self._prefix + key, False) is not None for key in keys)
 
 
-class ProcessGroupCollectives(Collectives):
+class ProcessGroupBackend(Backend[Bytes]):
     """A subclass makes `process_group`, and says how to wait for it."""
 
     process_group: Any
@@ -86,7 +86,7 @@ class ProcessGroupCollectives(Collectives):
 
     def all_gather(self, out: Bytes, x: Bytes, parts: Parts) -> None:
         if not is_even(parts):
-            super().all_gather(out, x, parts)
+            Backend.all_gather(self, out, x, parts)
         elif len(x):
             self.finish(self.process_group._allgather_base(self.tensor(out), self.tensor(x)))
 
@@ -95,7 +95,3 @@ class ProcessGroupCollectives(Collectives):
         options = bindings.AllToAllOptions()
         tensors = self.tensor(out), self.tensor(x)
         self.finish(self.process_group.alltoall_base(*tensors, *splits, options))
-
-
-class ProcessGroupLibrary(ProcessGroupCollectives, Library):
-    """A process group that runs on the host."""

@@ -58,7 +58,9 @@ def with_streams(
         if choice.dist != "mixcomm" or choice.backend in ("mpi", "gloo"):
             expanded.append(choice)
             continue
-        on_nccl = device != "cpu" if choice.backend == "auto" else BACKENDS[choice.backend].gpu_only
+        on_nccl = (
+            device != "cpu" if choice.backend == "auto" else BACKENDS[choice.backend].stream_ordered
+        )
         if on_nccl and len(counts) > 1:
             raise ValueError("NCCL reads its stream count once: give --tcp-streams one count a run")
         expanded += [choice._replace(tcp_streams=count) for count in counts]
@@ -87,9 +89,9 @@ def with_codecs(choices: Sequence[AdapterSpec], codecs: Sequence[str]) -> list[A
 
 def _backends_of(dist: str) -> Sequence[str]:
     if dist == "mixcomm":
-        from mixcomm.backends.registry import NAMES
+        from mixcomm.backends.registry import BACKENDS
 
-        return ("auto", *NAMES)
+        return ("auto", *BACKENDS)
     if dist not in _PEER_BACKENDS:
         raise ValueError(
             f"unknown --dist {dist!r}; choose from mixcomm, {', '.join(_PEER_BACKENDS)}"

@@ -31,7 +31,7 @@ from mixcomm._tools.bench.tuner import streams
 from mixcomm._tools.bench.tuner.report import show_routes, show_stream_times, show_times
 from mixcomm._tools.bench.tuner.search import SCREENING, BackendSearch
 from mixcomm._tools.bench.tuner.selection import TuningPoint
-from mixcomm.backends.registry import BACKENDS, NAMES
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.errors import CommError
 from mixcomm.settings import load_settings
 
@@ -141,7 +141,7 @@ def _preferred(earlier: Table, device: str) -> Callable[[str, int], list[str]]:
 
     Next comes `native`, which alone checks that the ranks' calls match, or a GPU's usual library.
     """
-    routers = [Router(table, earlier.layout, NAMES) for table in (earlier, None)]
+    routers = [Router(table, earlier.layout, BACKENDS) for table in (earlier, None)]
     kept = earlier.routes.get(device, {})
 
     def preferred(op: str, nbytes: int) -> list[str]:
@@ -157,12 +157,14 @@ def _candidates(
 ) -> tuple[list[str], list[str]]:
     """The backends to measure, and notes."""
     if config.backends:
-        return [name for name in NAMES if name in config.backends], []
+        return [name for name in BACKENDS if name in config.backends], []
     # Between hosts `tcp` is `native`, and within one it is slower: only noise could make it win.
     redundant = "native" if any(coordinator.all_gather_object(_without_shared_memory())) else "tcp"
     on_host = config.device == "cpu"
     suited = [
-        name for name in NAMES if name != redundant and not (on_host and BACKENDS[name].gpu_only)
+        name
+        for name in BACKENDS
+        if name != redundant and not (on_host and BACKENDS[name].stream_ordered)
     ]
     missing = [name for name in suited if name not in usable]
     notes = [f"this job lacks {', '.join(missing)}: see `mixcomm info`"] if missing else []

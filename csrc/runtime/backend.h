@@ -5,6 +5,8 @@
 #include <iterator>
 
 #include "core/call.h"
+#include "runtime/request.h"
+#include "runtime/transfer.h"
 
 namespace mixcomm {
 
@@ -16,17 +18,22 @@ struct FlatCall {
   const std::byte* in;
 };
 
-// Something that moves data. Its collectives are called one at a time, in the group's order.
+// A backend as the engine sees it: `Native`, or a `LibraryBackend` around one written in Python.
 class Backend {
  public:
   struct Counters {
     std::atomic<uint64_t> calls = 0, bytes = 0;
   };
 
-  explicit Backend(BackendId id) : id_(id) {}
+  // Messages longer than `eager_limit` stay with their sender until they are matched.
+  Backend(BackendId id, std::shared_ptr<Group> group, size_t eager_limit)
+      : group_(std::move(group)), id_(id), eager_limit_(eager_limit) {}
   virtual ~Backend() = default;
 
+  // Called one at a time, in the group's order.
   virtual void run(const FlatCall& flat) = 0;
+  // Starts sends and receives, from any thread. `async`: the caller will not wait at once.
+  virtual std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) = 0;
   // Whether every call that has returned is also finished.
   virtual bool is_idle() { return true; }
   // False if `out` and `in` must not overlap at all, except in a reduction of one tensor.
@@ -35,10 +42,11 @@ class Backend {
   virtual void stop_receiving() {}
   // Before the group is left: finishes whatever calls that have returned left undone.
   virtual void flush() {}
-  // After it is left: no thread of the backend runs on.
+  // After it is left: no transfer is pending, and nothing is polled.
   virtual void stop() {}
 
   BackendId id() const { return id_; }
+  bool is_library() const { return is_library_; }
   const Counters& counters(Op op) const { return counters_[static_cast<size_t>(op)]; }
   void count(Op op, size_t bytes) {
     Counters& counters = counters_[static_cast<size_t>(op)];
@@ -46,8 +54,19 @@ class Backend {
     counters.bytes.fetch_add(bytes, std::memory_order_relaxed);
   }
 
+ protected:
+  // Counts and records transfers that are about to start, and decides whether sends are eager.
+  // It raises if the group is unusable, or a receiver has closed.
+  void begin(std::vector<Transfer>& transfers);
+  // The same, and sets their `flat`.
+  void begin_on_host(std::vector<Transfer>& transfers);
+
+  const std::shared_ptr<Group> group_;
+
  private:
   const BackendId id_;
+  const bool is_library_ = backend_info(id_).is_library;
+  const size_t eager_limit_;
   std::array<Counters, std::size(kOpNames)> counters_;
 };
 

@@ -1,0 +1,89 @@
+#include "control/failure_state.h"
+
+#include "control/wire.h"
+
+namespace mixcomm {
+namespace {
+
+// One for all groups, so that linked ones cannot fail for different causes.
+struct Guard {
+  std::mutex mutex;
+};
+std::mutex& failure_mutex() { return per_process<Guard>().mutex; }
+
+std::string encode(const Failure& failure) {
+  std::string bytes = to_wire(failure.kind) + to_wire(static_cast<uint32_t>(failure.ranks.size()));
+  for (int rank : failure.ranks) bytes += to_wire(rank);
+  return bytes + failure.message;
+}
+
+Failure decode(std::string_view bytes) {
+  Failure failure;
+  failure.kind = take<Failure::Kind>(bytes).value_or(Failure::Kind::Other);
+  for (uint32_t left = take<uint32_t>(bytes).value_or(0); left > 0; --left) {
+    const std::optional<int> rank = take<int>(bytes);
+    if (!rank) break;
+    failure.ranks.push_back(*rank);
+  }
+  failure.message = bytes;
+  return failure;
+}
+
+}  // namespace
+
+void FailureState::raise() {
+  mark_affected();
+  throw *error_;
+}
+
+void FailureState::on_frame(std::string_view payload) { set(decode(payload), false); }
+
+void FailureState::tell_peers() {
+  if (failed()) channel_.send_to_peers(Frame::Type::Failure, encode(cause()));
+}
+
+void FailureState::close() {
+  const int me = channel_.world_ranks()[channel_.rank()];
+  std::lock_guard lock(failure_mutex());
+  if (const auto linked = std::move(linked_)) std::erase(*linked, this);
+  adopt(Failed({Failure::Kind::Other, {me}, "the communicator is closed"}), false);
+}
+
+void FailureState::link_to(FailureState& other) {
+  std::lock_guard lock(failure_mutex());
+  if (other.failed()) return adopt(*other.error_, true);
+  if (!other.linked_) other.linked_ = std::make_shared<std::vector<FailureState*>>(1, &other);
+  linked_ = other.linked_;
+  linked_->push_back(this);
+  if (!failed()) return;
+  for (FailureState* state : *linked_) state->adopt(*error_, true);
+}
+
+std::optional<Failed> FailureState::unseen() const {
+  if (!failed() || error_->seen()) return std::nullopt;
+  // A rank that only sent cannot tell whether a mismatch concerned its message.
+  return affected_ || cause().kind == Failure::Kind::Mismatch ? error_ : std::nullopt;
+}
+
+void FailureState::set(Failure failure, bool tell) {
+  std::lock_guard lock(failure_mutex());
+  if (failed()) return;
+  const Failed error(std::move(failure));
+  // The others first: the program may close them as soon as it sees this one fail.
+  for (FailureState* state : linked_ ? *linked_ : std::vector<FailureState*>()) {
+    if (state != this) state->adopt(error, true);
+  }
+  adopt(error, tell);
+}
+
+void FailureState::adopt(const Failed& error, bool tell) {
+  if (failed()) return;
+  error_ = error;
+  recorder_.note("failure", cause().error_class() + (": " + cause().message));
+  // The peers are told first, so that they hear the cause before they see this rank go.
+  if (tell) channel_.send_to_peers(Frame::Type::Failure, encode(cause()));
+  failed_.store(true, std::memory_order_release);
+  notify();
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,112 @@
+#include "control/flow_control.h"
+
+#include "control/group.h"
+#include "control/wire.h"
+
+namespace mixcomm {
+namespace {
+
+// Asking this often keeps a sender from ever waiting for a receiver that keeps up.
+constexpr uint64_t kQueryEvery = FlowControl::kCredit / 4;
+// A peer that had no room is taken to have none for this long, which spares a round trip a send.
+constexpr Seconds kRefusalTime{0.01};
+// The longest wait for a receipt. Eager messages outlive a sender that stops waiting.
+constexpr Seconds kReceiptTime{1};
+constexpr Seconds kAskAgainAfter{0.005};
+
+uint64_t subject_of(BackendId backend, int tag) {
+  return static_cast<uint64_t>(backend) << 32 | static_cast<uint32_t>(tag);
+}
+
+}  // namespace
+
+FlowControl::FlowControl(Group& group) : group_(group), peers_(group.size()) {}
+
+bool FlowControl::count_send(int rank, uint64_t cost) {
+  Peer& peer = peers_[rank];
+  ++peer.sent;
+  const uint64_t before = peer.sent_cost.fetch_add(cost);
+  if (peer.has_credit()) {
+    if (before / kQueryEvery != (before + cost) / kQueryEvery) query(rank);
+    return true;
+  }
+  if (Clock::now() - peer.refused_at.load() < kRefusalTime) return false;
+  // A peer that let the last query time out is stopped, or gone.
+  const bool is_silent = peer.owes_receipt() && peer.refused_at.load() != Clock::time_point();
+  if (!is_silent) {
+    query(rank);
+    await_receipt(rank);
+  }
+  const bool granted = peer.has_credit();
+  peer.refused_at = granted ? Clock::time_point() : Clock::now();
+  return granted;
+}
+
+void FlowControl::count_receive(int rank, uint64_t cost) {
+  peers_[rank].received_cost += cost;
+  ++peers_[rank].received;
+}
+
+void FlowControl::await_receipts() {
+  const Deadline deadline(kReceiptTime);
+  const auto is_settled = [&](int rank) {
+    return peers_[rank].matched == peers_[rank].sent || group_.presence(rank) != Presence::Here;
+  };
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    while (!is_settled(rank) && !group_.failed() && !deadline.passed()) {
+      if (!peers_[rank].owes_receipt()) query(rank);
+      group_.failure().await([&] { return is_settled(rank); }, kAskAgainAfter);
+      check_signals();
+    }
+  }
+  for (int rank = 0; rank < group_.size() && !group_.failed(); ++rank) {
+    const Dependency sends{Dependency::Kind::Send, rank};
+    if (group_.membership().fail_if_peer_lost(sends, [] { return "a send"; })) group_.raise();
+  }
+}
+
+void FlowControl::set_sending(int peer, BackendId backend, int tag, bool sending) {
+  const std::pair key(peer, subject_of(backend, tag));
+  std::lock_guard lock(mutex_);
+  sending ? sending_.insert(key) : sending_.erase(sending_.find(key));
+}
+
+bool FlowControl::is_sending_to_us(int peer, BackendId backend, int tag) {
+  query(peer, subject_of(backend, tag));
+  await_receipt(peer);
+  return !peers_[peer].owes_receipt() && peers_[peer].is_sending;
+}
+
+void FlowControl::on_frame(int from, const Frame& frame) {
+  Peer& peer = peers_[from];
+  std::string_view payload = frame.payload;
+  if (frame.type == Frame::Type::CountQuery) {
+    const Query query = take<Query>(payload).value_or(Query{});
+    std::unique_lock lock(mutex_);
+    const Receipt receipt{query.number, peer.received, peer.received_cost,
+                          sending_.contains({from, query.subject})};
+    lock.unlock();
+    Frame answer{Frame::Type::Receipt, to_wire(receipt)};
+    from == group_.rank() ? on_frame(from, answer) : group_.channel().send(from, std::move(answer));
+  } else if (const auto receipt = take<Receipt>(payload)) {
+    peer.matched = receipt->messages;
+    peer.matched_cost = receipt->cost;
+    peer.is_sending = receipt->is_sending;
+    // Two threads' queries may overtake each other.
+    peer.answered = std::max(peer.answered.load(), receipt->query);
+    group_.failure().notify();
+  }
+}
+
+void FlowControl::query(int rank, uint64_t subject) {
+  Frame frame{Frame::Type::CountQuery, to_wire(Query{++peers_[rank].queries, subject})};
+  rank == group_.rank() ? on_frame(rank, frame) : group_.channel().send(rank, std::move(frame));
+}
+
+void FlowControl::await_receipt(int rank) {
+  group_.failure().await(
+      [&] { return !peers_[rank].owes_receipt() || group_.presence(rank) == Presence::Left; },
+      kReceiptTime);
+}
+
+}  // namespace mixcomm

@@ -1,0 +1,92 @@
+#include "control/membership.h"
+
+#include "control/group.h"
+#include "control/wire.h"
+
+namespace mixcomm {
+
+Membership::Membership(Group& group) : group_(group), peers_(group.size()) {}
+
+void Membership::announce_closing() {
+  if (presence(group_.rank()) != Presence::Here) return;
+  group_.failure().tell_peers();
+  const Position position = group_.history().position_at(group_.history().next() - 1);
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const CloseMessage message{position, group_.flow().sent(rank), group_.flow().received(rank)};
+    Frame frame{Frame::Type::Closing, to_wire(message)};
+    rank == group_.rank() ? on_frame(rank, frame) : group_.channel().send(rank, std::move(frame));
+  }
+}
+
+void Membership::announce_left() {
+  announce_closing();
+  group_.channel().send_to_peers(Frame::Type::Left);
+}
+
+void Membership::on_frame(int from, const Frame& frame) {
+  Peer& peer = peers_[from];
+  std::string_view payload = frame.payload;
+  if (frame.type == Frame::Type::Left) {
+    peer.presence = Presence::Left;
+  } else if (const auto message = take<CloseMessage>(payload);
+             message && peer.presence == Presence::Here) {
+    peer.close_message = *message;
+    peer.presence = Presence::Closing;
+    anyone_closing_ = true;
+  }
+  group_.failure().notify();
+}
+
+void Membership::on_disconnect(int rank) {
+  if (presence(rank) == Presence::Left) return;
+  const std::vector<int> dead = {group_.world_ranks()[rank]};
+  group_.fail(
+      {Failure::Kind::PeerLost, dead,
+       name_ranks(dead) + " died: it was killed, crashed or lost its connection, without closing"});
+}
+
+std::vector<int> Membership::candidates(const Dependency& dependency) const {
+  if (dependency.peer != Dependency::kAnyPeer) return {dependency.peer};
+  std::vector<int> ranks;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != group_.rank() || group_.size() == 1) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+bool Membership::fail_if_peer_lost(const Dependency& dependency,
+                                   const std::function<std::string()>& describe) {
+  if (!anyone_closing_) return false;
+  const std::vector<int> needed = candidates(dependency);
+  std::vector<int> lost;
+  for (int rank : needed) {
+    if (is_lost(dependency, rank)) lost.push_back(group_.world_ranks()[rank]);
+  }
+  const bool needs_all = dependency.kind == Dependency::Kind::Collective;
+  if (lost.empty() || (!needs_all && lost.size() < needed.size())) return false;
+  const std::string call =
+      needs_all ? "making call " + std::to_string(dependency.number) + ", " + describe()
+                : "matching " + describe() + " of " + name_ranks({group_.world_rank()});
+  group_.fail({Failure::Kind::PeerLost, lost,
+               name_ranks(lost) + " exited or closed the communicator without " + call});
+  return true;
+}
+
+bool Membership::is_lost(const Dependency& dependency, int rank) const {
+  const Presence state = presence(rank);
+  if (state == Presence::Here) return false;
+  const CloseMessage& last = close_message(rank);
+  switch (dependency.kind) {
+    case Dependency::Kind::Collective:
+      return !last.position.has_entered(dependency.number);
+    case Dependency::Kind::Send:
+      return last.received < group_.flow().sent(rank);
+    case Dependency::Kind::Receive:
+      if (last.sent < group_.flow().received(rank) + !dependency.counted) return true;
+      // It has sent more, but perhaps with other tags.
+      return !dependency.counted && state == Presence::Left && dependency.is_drained(rank);
+  }
+  return false;
+}
+
+}  // namespace mixcomm

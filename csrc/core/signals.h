@@ -1,0 +1,56 @@
+// Python runs its signal handlers on the main thread, so a waiting call must make room for them.
+#pragma once
+
+#include <exception>
+#include <memory>
+
+namespace mixcomm {
+
+// What a signal handler has thrown. It goes to the waiting thread, whichever call was running.
+class Interrupt : public std::exception {};
+
+// The bindings set these. On any but the main thread they do nothing.
+struct SignalHooks {
+  enum class Among { Usual, All };  // looking at all takes microseconds
+
+  void (*run_handlers)() = [] {};
+  // Whether the program has a handler of its own, which might make calls.
+  bool (*has_handlers)(Among) = [](Among) { return false; };
+};
+extern SignalHooks signal_hooks;
+
+// Runs the pending handlers. No lock may be held: see MigratableCall.
+void check_signals();
+
+// A call that goes on while a signal handler interrupts it, so that the handler can wait for it.
+//
+// A handler would normally run on top of the call's stack frames, and freeze them. Here it gets a
+// stack of its own. If it takes long, a worker continues the call on the call's stack, and gives
+// it back when either has ended. The call must therefore have no Python frames, and keep no
+// address of a thread-local variable across `check_signals`.
+class MigratableCall {
+ public:
+  template <class Body>
+  static void run(const Body& body) {
+    MigratableCall call;
+    std::exception_ptr error;
+    try {
+      body();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    call.end();
+    if (error) std::rethrow_exception(error);
+  }
+
+ private:
+  friend void check_signals();
+  class Migration;
+
+  MigratableCall();
+  void end();
+
+  std::shared_ptr<Migration> migration_;  // made when handlers first have to run
+};
+
+}  // namespace mixcomm

@@ -1,0 +1,103 @@
+// MPI's two queues of things that are not matched yet. They are indexed by source and tag, so
+// that the order in which tags are taken costs nothing.
+#pragma once
+
+#include <list>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "native/shm/ring_buffer.h"
+#include "runtime/transfer.h"
+
+namespace mixcomm {
+
+inline uint64_t match_key(int peer, int tag) {
+  return uint64_t{static_cast<uint32_t>(peer)} << 32 | static_cast<uint32_t>(tag);
+}
+
+// Receives that wait for their message.
+class PostedReceives {
+ public:
+  explicit PostedReceives(int ranks) : counts_(ranks + 1) {}
+
+  void add(Transfer& receive) {
+    by_key_[match_key(receive.peer, receive.tag)].push_back({next_++, &receive});
+    ++count(receive.peer);
+  }
+
+  // The oldest that takes this message, or null.
+  Transfer* take(int peer, int tag) {
+    auto found = by_key_.find(match_key(peer, tag));
+    if (count(Transfer::kAnyPeer) > 0) {
+      const auto any = by_key_.find(match_key(Transfer::kAnyPeer, tag));
+      const auto none = by_key_.end();
+      if (any != none && (found == none || any->second.front() < found->second.front()))
+        found = any;
+    }
+    if (found == by_key_.end()) return nullptr;
+    Transfer* receive = found->second.front().second;
+    found->second.pop_front();
+    if (found->second.empty()) by_key_.erase(found);
+    --count(receive->peer);
+    return receive;
+  }
+
+  std::vector<Transfer*> take_all() {
+    std::vector<Transfer*> all;
+    for (const auto& [key, receives] : by_key_) {
+      for (const auto& [order, receive] : receives) --count(all.emplace_back(receive)->peer);
+    }
+    by_key_.clear();
+    return all;
+  }
+
+  bool has_any_for(int peer) const { return counts_[peer + 1] + counts_[0] > 0; }
+
+ private:
+  size_t& count(int peer) { return counts_[peer - Transfer::kAnyPeer]; }
+
+  std::unordered_map<uint64_t, std::list<std::pair<uint64_t, Transfer*>>> by_key_;
+  std::vector<size_t> counts_;
+  uint64_t next_ = 0;
+};
+
+// A message that came before its receive.
+struct Unexpected {
+  int peer;
+  Envelope envelope;
+  std::vector<std::byte> payload;
+};
+
+class UnexpectedMessages {
+ public:
+  void add(Unexpected message) {
+    const int peer = message.peer, tag = message.envelope.tag;
+    Messages& messages = by_tag_[tag];
+    by_key_[match_key(peer, tag)].push_back(messages.insert(messages.end(), std::move(message)));
+  }
+
+  // The oldest that a receive from `peer`, which may be any, takes.
+  std::optional<Unexpected> take(int peer, int tag) {
+    const auto tagged = by_tag_.find(tag);
+    if (tagged == by_tag_.end()) return std::nullopt;
+    Messages& messages = tagged->second;
+    const auto keyed =
+        by_key_.find(match_key(peer == Transfer::kAnyPeer ? messages.front().peer : peer, tag));
+    if (keyed == by_key_.end()) return std::nullopt;
+    Unexpected message = std::move(*keyed->second.front());
+    messages.erase(keyed->second.front());
+    keyed->second.pop_front();
+    if (keyed->second.empty()) by_key_.erase(keyed);
+    if (messages.empty()) by_tag_.erase(tagged);
+    return message;
+  }
+
+ private:
+  using Messages = std::list<Unexpected>;
+
+  std::unordered_map<int, Messages> by_tag_;
+  std::unordered_map<uint64_t, std::list<Messages::iterator>> by_key_;
+};
+
+}  // namespace mixcomm

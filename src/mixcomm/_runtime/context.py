@@ -1,0 +1,134 @@
+"""What lies behind a Communicator. The fronts reach the runtime through this alone."""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mixcomm import _core
+from mixcomm._control import ControlPlane
+from mixcomm._runtime.dispatch import Dispatcher
+from mixcomm._runtime.routing import Table
+from mixcomm.errors import CommError
+
+
+class Context:
+    """One group's engine, control plane and backends. `start` makes it."""
+
+    def __init__(self, control: ControlPlane, engine: _core.Engine, table: Table | None) -> None:
+        self.control = control
+        self.engine = engine
+        self.table = table
+        self.group = control.group
+        self.settings = control.settings
+        self.queue = engine.queue
+        self.dispatcher = Dispatcher(control, engine, table)
+        if control.checking:
+            engine.check_library_calls()
+        self._side_queues: list[_core.Queue] = []
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(engine.close)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """A collective that needs no backend: every rank's `value`, which must fit in JSON."""
+        call = _core.Call("barrier")
+        return self.engine.run_body(call, "none", lambda: self.control.all_gather(value))
+
+    def split(self, color: int | None, key: int) -> "Context | None":
+        child: ControlPlane | None = None
+
+        def form_group() -> None:
+            nonlocal child
+            wishes = self.control.all_gather([color, key, secrets.randbits(63) + 1])
+            members = [rank for rank, wish in enumerate(wishes) if wish[0] == color]
+            members.sort(key=lambda rank: wishes[rank][1])
+            if color is not None:
+                child = self.control.child(wishes[members[0]][2], members)
+            self.control.all_gather(None)
+
+        try:
+            self.engine.run_body(_core.Call("split"), "none", form_group)
+        except BaseException as error:
+            if child:  # Peers that have got further wait for this rank there.
+                pass_on(child.group, error)
+            raise
+        return (
+            None
+            if (control := child) is None
+            else start(control.group, lambda: (control, self.table))
+        )
+
+    def adopt(self, child: "Context") -> None:
+        """Make a communicator from `split` part of this one: they fail and close together."""
+        child.group.link_to(self.group)
+        self.on_close(child.close)
+
+    def add_queue(self, child: "Context") -> _core.Queue:
+        """A second order, for tasks that make calls on adopted communicators, `child` first."""
+        self._side_queues.append(queue := _core.Queue.create(child.group))
+        return queue
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """It runs once no task is in flight."""
+        self._closing.callback(callback)
+
+    @contextlib.contextmanager
+    def keeping_place(self, op: str) -> Iterator[None]:
+        """For several steps that stand for one collective.
+
+        If one raises, the peers' next step must not be paired with this rank's next call.
+        """
+        rejections = self.engine.rejections
+        try:
+            yield
+        except CommError:
+            raise
+        except Exception:
+            if self.engine.rejections == rejections:
+                self.engine.reject(op)
+            raise
+        except BaseException:
+            self.group.abort(f"was interrupted in {op}")
+            raise
+
+    def fail(self, error: CommError) -> None:
+        """Make `error` the group's failure on all ranks, unless it has one."""
+        self.group.fail(type(error).__name__, str(error), error.ranks)
+
+    def abandon_calls(self, error: BaseException) -> None:
+        """For a rank that is going down with `error`: its unfinished calls must not hold it up."""
+        if isinstance(error, CommError) and error.ranks:
+            pass_on(self.group, error)
+        elif not (self.engine.is_idle() and all(queue.is_idle for queue in self._side_queues)):
+            self.group.abort(f"raised {type(error).__name__} with calls unfinished")
+
+    def close(self) -> None:
+        """Finish the calls in flight. It raises if one failed and nothing has said so yet."""
+        with self._closing.pop_all():
+            for queue in self._side_queues:
+                queue.drain(closing=True)
+
+
+def start(group: _core.Group, prepare: Callable[[], tuple[ControlPlane, Table | None]]) -> Context:
+    """Make the context of a new group, as that group's first collective."""
+    engine = _core.Engine.create(group)
+
+    def make() -> Context:
+        control, table = prepare()
+        return Context(control, engine, table)
+
+    try:
+        return engine.run_body(_core.Call("init"), "none", make, pinned=True)
+    except BaseException:
+        engine.close()
+        raise
+
+
+def pass_on(group: _core.Group, error: BaseException) -> None:
+    """Peers that wait for this rank in `group` should blame the cause, and not its first victim."""
+    if isinstance(error, CommError) and error.ranks:
+        me = group.world_ranks[group.rank]
+        message = f"rank {me} gave up after an error on another communicator: {error}"
+        group.fail(type(error).__name__, message, error.ranks, seen=True)
+    else:
+        group.abort(f"raised {type(error).__name__}")
