@@ -36,18 +36,22 @@ class Waits {
     uint64_t id_;
   };
 
-  // Says that the calling thread is blocked until the group's queue has got further.
+  // Says that a thread of the program's is blocked until a queue of the group has got further.
   class OnQueue {
    public:
-    explicit OnQueue(Waits& waits) : slot_(waits.blocked_on_queue_), outer_(slot_.load(kRelaxed)) {
-      slot_.store(pthread_self(), kRelaxed);
+    explicit OnQueue(Waits& waits) {
+      std::atomic<pthread_t>& slot = waits.blocked_on_queue_;
+      if (in_background_thread() || slot.load(kRelaxed) != 0) return;
+      slot.store(pthread_self(), kRelaxed);
+      slot_ = &slot;
     }
     OnQueue(const OnQueue&) = delete;
-    ~OnQueue() { slot_.store(outer_, kRelaxed); }
+    ~OnQueue() {
+      if (slot_) slot_->store(0, kRelaxed);
+    }
 
    private:
-    std::atomic<pthread_t>& slot_;
-    const pthread_t outer_;
+    std::atomic<pthread_t>* slot_ = nullptr;
   };
 
   Waits(const CallHistory& history, pthread_t caller) : history_(history), caller_(caller) {}

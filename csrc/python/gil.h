@@ -3,6 +3,8 @@
 #include <Python.h>
 #include <unistd.h>
 
+#include "core/wait.h"
+
 namespace mixcomm {
 
 // While the interpreter shuts down, Python before 3.14 ends a daemon thread that asks for the GIL,
@@ -30,11 +32,25 @@ class WithoutGil {
 
 class HoldingGil {
  public:
-  HoldingGil() : state_(take_gil_or_sleep(PyGILState_Ensure)) {}
+  HoldingGil() : state_(take_gil_or_sleep(PyGILState_Ensure)) {
+    if (state_ == PyGILState_UNLOCKED && in_background_thread())
+      thread_local const ThreadState kept;
+  }
   HoldingGil(const HoldingGil&) = delete;
   ~HoldingGil() { PyGILState_Release(state_); }
 
  private:
+  // Python would make and free a thread state each time, which costs more than a small call.
+  struct ThreadState {
+    ThreadState() { PyGILState_Ensure(); }
+    ~ThreadState() {
+      if (!Py_IsInitialized()) return;
+      const PyGILState_STATE state = take_gil_or_sleep(PyGILState_Ensure);
+      PyGILState_Release(PyGILState_LOCKED);
+      PyGILState_Release(state);
+    }
+  };
+
   PyGILState_STATE state_;
 };
 
