@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/signature.h"
+#include "core/wait.h"
 
 namespace mixcomm {
 
@@ -63,7 +64,7 @@ class CallHistory {
  private:
   static constexpr uint32_t kLength = 256;
 
-  mutable std::mutex mutex_;
+  mutable SpinLock mutex_;
   uint32_t next_ = 0;
   std::array<Signature, kLength> ring_;
 };

@@ -41,8 +41,9 @@ class Waits {
    public:
     explicit OnQueue(Waits& waits) {
       std::atomic<pthread_t>& slot = waits.blocked_on_queue_;
-      if (in_background_thread() || slot.load(kRelaxed) != 0) return;
-      slot.store(pthread_self(), kRelaxed);
+      const pthread_t self = pthread_self();
+      if (!waits.note_caller(self) || slot.load(kRelaxed) != 0) return;
+      slot.store(self, kRelaxed);
       slot_ = &slot;
     }
     OnQueue(const OnQueue&) = delete;
@@ -58,8 +59,10 @@ class Waits {
 
   // The program's thread that last issued or awaited a call.
   pthread_t caller() const { return caller_.load(kRelaxed); }
-  void note_caller() {
-    if (!in_background_thread()) caller_.store(pthread_self(), kRelaxed);
+  // Returns whether this thread is one of the program's.
+  bool note_caller(pthread_t self = pthread_self()) {
+    if (caller() != self && !in_background_thread()) caller_.store(self, kRelaxed);
+    return caller() == self;
   }
 
   // For the last call in the history. One thread at a time.

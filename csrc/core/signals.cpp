@@ -112,12 +112,12 @@ class MigratableCall::Migration : public std::enable_shared_from_this<Migration>
   Doorbell given_back_;
 };
 
-MigratableCall::MigratableCall() { running = this; }
+MigratableCall::MigratableCall() : slot_(&running) { *slot_ = this; }
 
-void MigratableCall::end() {
-  if (migration_) migration_->end();
-  exchange_running(nullptr);
-  if (migration_) migration_->rethrow_if_on_main();
+void MigratableCall::end_migrated() {
+  migration_->end();
+  *slot_ = nullptr;
+  migration_->rethrow_if_on_main();
 }
 
 void check_signals() {

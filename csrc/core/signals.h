@@ -39,7 +39,7 @@ class MigratableCall {
     } catch (...) {
       error = std::current_exception();
     }
-    call.end();
+    call.migration_ ? call.end_migrated() : void(*call.slot_ = nullptr);
     if (error) std::rethrow_exception(error);
   }
 
@@ -48,8 +48,9 @@ class MigratableCall {
   class Migration;
 
   MigratableCall();
-  void end();
+  void end_migrated();
 
+  MigratableCall** const slot_;           // where the thread that began it looks for it
   std::shared_ptr<Migration> migration_;  // made when handlers first have to run
 };
 

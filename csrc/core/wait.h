@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -91,6 +92,22 @@ inline void relax_cpu() {
   asm volatile("yield");
 #endif
 }
+
+// For the short sections that every call passes through: it takes one atomic operation where a
+// mutex takes two and a library call, which was a tenth of a small all-reduce.
+class SpinLock {
+ public:
+  void lock() {
+    for (int tries = 0; locked_.exchange(true, std::memory_order_acquire); ++tries) {
+      // The holder may need this core, and may have a lower priority.
+      tries < 50 ? relax_cpu() : tries < 100 ? void(sched_yield()) : void(usleep(50));
+    }
+  }
+  void unlock() { locked_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> locked_ = false;
+};
 
 // Spins, yields, then sleeps on `bell` until `ready()`. `before_sleep()` throws to give up.
 template <class Ready, class Bell, class BeforeSleep>

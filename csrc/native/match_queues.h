@@ -22,31 +22,29 @@ class PostedReceives {
   explicit PostedReceives(int ranks) : counts_(ranks + 1) {}
 
   void add(Transfer& receive) {
-    by_key_[match_key(receive.peer, receive.tag)].push_back({next_++, &receive});
+    // Entries stay when they are empty, so that a tag that comes again needs no allocation.
+    if (by_key_.size() > 2 * total_ + kMostUnused) {
+      std::erase_if(by_key_, [](const auto& entry) { return !entry.second.first; });
+    }
+    Chain& chain = by_key_[match_key(receive.peer, receive.tag)];
+    (chain.first ? chain.last->next : chain.first) = &receive;
+    chain.last = &receive;
+    receive.order = next_order_++;
     ++count(receive.peer);
+    ++total_;
   }
 
   // The oldest that takes this message, or null.
   Transfer* take(int peer, int tag) {
-    auto found = by_key_.find(match_key(peer, tag));
-    if (count(Transfer::kAnyPeer) > 0) {
-      const auto any = by_key_.find(match_key(Transfer::kAnyPeer, tag));
-      const auto none = by_key_.end();
-      if (any != none && (found == none || any->second.front() < found->second.front()))
-        found = any;
-    }
-    if (found == by_key_.end()) return nullptr;
-    Transfer* receive = found->second.front().second;
-    found->second.pop_front();
-    if (found->second.empty()) by_key_.erase(found);
-    --count(receive->peer);
-    return receive;
+    Chain *exact = find(peer, tag), *any = find(Transfer::kAnyPeer, tag);
+    Chain* chain = any && (!exact || any->first->order < exact->first->order) ? any : exact;
+    return chain ? pop(*chain) : nullptr;
   }
 
   std::vector<Transfer*> take_all() {
     std::vector<Transfer*> all;
-    for (const auto& [key, receives] : by_key_) {
-      for (const auto& [order, receive] : receives) --count(all.emplace_back(receive)->peer);
+    for (auto& [key, chain] : by_key_) {
+      while (chain.first) all.push_back(pop(chain));
     }
     by_key_.clear();
     return all;
@@ -55,11 +53,28 @@ class PostedReceives {
   bool has_any_for(int peer) const { return counts_[peer + 1] + counts_[0] > 0; }
 
  private:
-  size_t& count(int peer) { return counts_[peer - Transfer::kAnyPeer]; }
+  static constexpr size_t kMostUnused = 64;
 
-  std::unordered_map<uint64_t, std::list<std::pair<uint64_t, Transfer*>>> by_key_;
+  // Linked by `Transfer::next`.
+  struct Chain {
+    Transfer *first = nullptr, *last = nullptr;
+  };
+
+  size_t& count(int peer) { return counts_[peer - Transfer::kAnyPeer]; }
+  Chain* find(int peer, int tag) {
+    const auto found = count(peer) > 0 ? by_key_.find(match_key(peer, tag)) : by_key_.end();
+    return found != by_key_.end() && found->second.first ? &found->second : nullptr;
+  }
+  Transfer* pop(Chain& chain) {
+    --count(chain.first->peer);
+    --total_;
+    return std::exchange(chain.first, chain.first->next);
+  }
+
+  std::unordered_map<uint64_t, Chain> by_key_;
   std::vector<size_t> counts_;
-  uint64_t next_ = 0;
+  size_t total_ = 0;
+  uint64_t next_order_ = 0;
 };
 
 // A message that came before its receive.

@@ -42,6 +42,8 @@ class MatchingEngine {
   bool is_delivered() const;
   // For a peer that has left: whether `progress` can already see all that it sent.
   bool has_all_from(int peer) { return routes_[peer].channel->has_delivered_all(); }
+  // For one that `post` has thrown on.
+  void abandon(Transfer& transfer) { finish(transfer, false); }
   void abandon_unmatched_receives();
   void abandon_all();
   // After `abandon_all`.

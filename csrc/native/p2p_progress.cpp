@@ -19,6 +19,8 @@ class P2pProgress::Batch final : public Operation {
       : transfers(std::move(all)), pending(transfers.size()), progress_(std::move(progress)) {}
   static Batch& of(const Request& request) { return static_cast<Batch&>(request.operation()); }
 
+  const std::shared_ptr<P2pProgress>& progress() const { return progress_; }
+
   void test(Request&) override {
     std::lock_guard lock(progress_->mutex_);
     if (!progress_->advance()) progress_->fail_if_peer_lost(*this);
@@ -38,7 +40,7 @@ class P2pProgress::Batch final : public Operation {
   std::vector<Transfer> transfers;
   size_t pending;
   bool succeeded = true;
-  std::list<std::shared_ptr<Request>>::iterator place;  // in `in_flight_`
+  std::optional<std::list<std::shared_ptr<Request>>::iterator> place;  // in `in_flight_`
 
  private:
   const std::shared_ptr<P2pProgress> progress_;
@@ -54,27 +56,30 @@ P2pProgress::P2pProgress(std::byte* memory, Group& group, const Layout& layout,
 
 std::shared_ptr<Request> P2pProgress::post(std::shared_ptr<void> owner,
                                            std::vector<Transfer> transfers, bool async) {
-  const auto request = make_fork_safe<Request>(
+  const auto request = std::make_shared<Request>(
       group_.shared_from_this(),
-      std::make_unique<Batch>(std::shared_ptr<P2pProgress>(owner, this), std::move(transfers)));
+      std::make_unique<Batch>(std::shared_ptr<P2pProgress>(std::move(owner), this),
+                              std::move(transfers)));
   Batch& batch = Batch::of(*request);
   if (batch.transfers.empty()) return request->succeed(), request;
   std::lock_guard lock(mutex_);
   group_.check();
-  if (owner_.expired()) owner_ = owner;
-  batch.place = in_flight_.insert(in_flight_.end(), request);
+  if (self_.expired()) self_ = batch.progress();
   for (Transfer& transfer : batch.transfers) transfer.request = request.get();
   for (Transfer& transfer : batch.transfers) {
     try {
       matching_.post(transfer);
-    } catch (const Failed&) {
-      // A mismatch. The rest are posted too, to be abandoned with all others.
+    } catch (const std::exception& error) {
+      blame_this_rank(error);
+      if (!transfer.ended) matching_.abandon(transfer);
     }
   }
   if (group_.failed()) matching_.abandon_all();
   advance();
   // A thread that sleeps on the bell must now watch sockets too.
   if (!matching_.sockets().empty()) matching_.bell().ring();
+  if (request->is_done()) return request;
+  batch.place = in_flight_.insert(in_flight_.end(), request);
   if (async) wake_progress_thread();
   return request;
 }
@@ -122,14 +127,18 @@ bool P2pProgress::advance() {
     // What has arrived is still delivered; only a wait is cut short by a failure.
     if (!moved && group_.failed()) matching_.abandon_all();
   } catch (const std::exception& error) {
-    group_.fail({Failure::Kind::Other,
-                 {group_.world_rank()},
-                 name_ranks({group_.world_rank()}) + " failed: " + error.what()});
+    blame_this_rank(error);
     matching_.abandon_all();
   }
   moved |= matching_.pending() != pending;
   if (moved && waiters_ > 0) matching_.bell().ring();
   return moved;
+}
+
+// Unless the group has failed already, as after a mismatch.
+void P2pProgress::blame_this_rank(const std::exception& error) {
+  const std::vector<int> me = {group_.world_rank()};
+  group_.fail({Failure::Kind::Other, me, name_ranks(me) + " failed: " + error.what()});
 }
 
 void P2pProgress::on_end(Transfer& transfer, bool succeeded) {
@@ -138,7 +147,7 @@ void P2pProgress::on_end(Transfer& transfer, bool succeeded) {
   batch.succeeded &= succeeded;
   if (--batch.pending > 0) return;
   batch.succeeded ? request.succeed() : request.abandon();
-  in_flight_.erase(batch.place);
+  if (batch.place) in_flight_.erase(*batch.place);
 }
 
 void P2pProgress::fail_if_peer_lost(const Batch& batch) {
@@ -161,9 +170,9 @@ void P2pProgress::fail_if_peer_lost(const Batch& batch) {
 void P2pProgress::wake_progress_thread() {
   if (matching_.idle()) return;
   if (!source_) {
-    source_ = std::make_shared<ProgressThread::Source>([this, weak = owner_] {
-      const auto owner = weak.lock();
-      return owner ? poll() : std::nullopt;
+    source_ = std::make_shared<ProgressThread::Source>([weak = self_] {
+      const auto self = weak.lock();
+      return self ? self->poll() : std::nullopt;
     });
   }
   backoff_.reset();

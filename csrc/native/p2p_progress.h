@@ -35,6 +35,7 @@ class P2pProgress {
 
   // The mutex is held in these.
   bool advance();
+  void blame_this_rank(const std::exception& error);
   void on_end(Transfer& transfer, bool succeeded);
   void fail_if_peer_lost(const Batch& batch);
   void wake_progress_thread();
@@ -44,7 +45,7 @@ class P2pProgress {
 
   Group& group_;
   const bool oversubscribed_;
-  std::weak_ptr<void> owner_;
+  std::weak_ptr<P2pProgress> self_;
   std::mutex mutex_;
   MatchingEngine matching_;
   std::list<std::shared_ptr<Request>> in_flight_;

@@ -245,7 +245,7 @@ std::shared_ptr<Request> PolledRequests::add(nb::handle operation, Description d
   if (on_stream_) poll();  // So that the tensors of earlier calls go as early as they can.
   std::lock_guard lock(mutex_);
   const uint64_t id = next_id_++;
-  const auto request = in_flight_[id] = make_fork_safe<Request>(
+  const auto request = in_flight_[id] = std::make_shared<Request>(
       group_, std::make_unique<Polled>(shared_from_this(), id, operation, std::move(description)));
   if (async) wake_progress_thread();
   return request;

@@ -128,11 +128,6 @@ void Queue::mark_rest_of_callback_late() {
   if (in_task_here()) turn_.is_late = true;
 }
 
-bool Queue::may_run_here(Kind kind) {
-  return kind == Kind::Native || kind == Kind::Pinned ||
-         !signal_hooks.has_handlers(SignalHooks::Among::Usual);
-}
-
 std::optional<Queue::Turn> Queue::try_take_turn(Kind kind, Counted counted) {
   const bool may_run = may_run_here(kind);
   std::unique_lock lock(mutex_);
@@ -140,10 +135,7 @@ std::optional<Queue::Turn> Queue::try_take_turn(Kind kind, Counted counted) {
   if (counted == Counted::No) return take_turn(kind);
   if (turn_.is_late) {
     lock.unlock();
-    group_->abort(
-        "made a collective from a future's callback that was added after the group's next call, "
-        "so ranks could order the two differently: add the callback before that call");
-    group_->raise();
+    refuse_late_call();
   }
   issued_.store(issued() + 1, std::memory_order_relaxed);
   return take_turn(kind);
@@ -153,6 +145,13 @@ Queue::Turn Queue::take_turn(Kind kind) {
   const bool may_migrate = kind == Kind::Native && !turn_.taken;
   const auto thread = may_migrate ? std::thread::id() : std::this_thread::get_id();
   return std::exchange(turn_, {true, thread, kind == Kind::Task});
+}
+
+void Queue::refuse_late_call() {
+  group_->abort(
+      "made a collective from a future's callback that was added after the group's next call, "
+      "so ranks could order the two differently: add the callback before that call");
+  group_->raise();
 }
 
 void Queue::release_turn(const Turn& outer) {
@@ -169,7 +168,7 @@ void Queue::refuse_to_wait_if_frozen() const {
 }
 
 std::shared_ptr<Request> Queue::make_request(std::function<void()> body, Kind kind) {
-  return make_fork_safe<Request>(
+  return std::make_shared<Request>(
       group_, std::make_unique<Entry>(shared_from_this(), std::move(body), kind));
 }
 

@@ -96,10 +96,14 @@ class Queue : public std::enable_shared_from_this<Queue> {
     kind == Kind::Native && !outer.taken ? MigratableCall::run(in_turn) : in_turn();
   }
 
-  static bool may_run_here(Kind kind);
+  static bool may_run_here(Kind kind) {
+    return kind == Kind::Native || kind == Kind::Pinned ||
+           !signal_hooks.has_handlers(SignalHooks::Among::Usual);
+  }
   // These return the turn as it was.
   std::optional<Turn> try_take_turn(Kind kind, Counted counted);
   Turn take_turn(Kind kind);
+  [[noreturn]] void refuse_late_call();
   void release_turn(const Turn& outer);
   bool in_task_here() const { return turn_.is_task && turn_.thread == std::this_thread::get_id(); }
   void refuse_to_wait_if_frozen() const;
@@ -117,7 +121,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Doorbell bell_;  // rung after each entry
   std::atomic<uint64_t> issued_ = 0;
 
-  mutable std::mutex mutex_;
+  mutable SpinLock mutex_;
   Turn turn_;
   std::deque<std::shared_ptr<Request>> waiting_;
   Seconds delay_{};

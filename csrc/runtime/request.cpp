@@ -110,8 +110,8 @@ void Operation::set_deadline(Request& request, Seconds limit) {
 std::shared_ptr<Request> Request::all_of(std::shared_ptr<Group> group, Requests parts,
                                          std::function<void()> finish) {
   if (parts.size() == 1 && !finish) return parts.front();
-  return make_fork_safe<Request>(std::move(group),
-                                 std::make_unique<AllOf>(std::move(parts), std::move(finish)));
+  return std::make_shared<Request>(std::move(group),
+                                   std::make_unique<AllOf>(std::move(parts), std::move(finish)));
 }
 
 bool Request::test() {
@@ -163,10 +163,10 @@ void Request::end(State state, std::exception_ptr error) {
   state_ = state;
   error_ = std::move(error);
   pending_.reset();
+  const auto callbacks = std::move(callbacks_);
   done_.store(true, std::memory_order_release);
-  for (auto& callback : std::exchange(callbacks_, {})) {
-    WorkerPool::instance().post(std::move(callback));
-  }
+  lock.unlock();
+  for (const auto& callback : callbacks) WorkerPool::instance().post(callback);
 }
 
 }  // namespace mixcomm

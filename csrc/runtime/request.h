@@ -88,7 +88,7 @@ class Request final : public std::enable_shared_from_this<Request> {
   const std::unique_ptr<Operation> operation_;
   std::atomic<bool> done_ = false;
 
-  std::mutex mutex_;  // guards what follows, until the request is done
+  SpinLock mutex_;  // guards what follows, until the request is done
   State state_ = State::Pending;
   std::exception_ptr error_;
   std::shared_ptr<void> pending_;  // tells the watchdog that a deadline still holds

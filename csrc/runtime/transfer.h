@@ -27,6 +27,8 @@ struct Transfer {
   // For the MatchingEngine.
   size_t moved = 0;
   uint32_t id = 0;
+  uint64_t order = 0;
+  Transfer* next = nullptr;
   Request* request = nullptr;
 
   // Such as "recv(float32[4], tag=0)".
