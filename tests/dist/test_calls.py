@@ -45,7 +45,7 @@ def all_reduce(d):
     ops = {"SUM": torch.sum, "AVG": torch.mean, "PRODUCT": torch.prod, "MAX": torch.amax}
     for name, reference in ops.items():
         op = getattr(dist.ReduceOp, name)
-        for form in (op, op, dist.ReduceOp(op)):  # The second takes the shortcut.
+        for form in (op, op, dist.ReduceOp(op)):  # The second takes the fast path.
             x = values(d.rank, 2, 3)
             d.all_reduce(x, form)
             same(x, reference(stacked, 0))

@@ -184,8 +184,8 @@ def test_a_data_loader_forks_with_a_call_in_flight(own_ranks):
     assert own_ranks(2).run(load_data_with_a_call_in_flight) == [({2}, 2)] * 2
 
 
-@pytest.mark.parametrize("farewell", ["pass", "comm.close()", "del comm"])
-def test_a_forked_child_that_exits_normally_harms_nobody(farewell):
+@pytest.mark.parametrize("ending", ["pass", "comm.close()", "del comm"])
+def test_a_forked_child_that_exits_normally_harms_nobody(ending):
     script = f"""
         import os, sys, warnings
         import mixcomm
@@ -196,7 +196,7 @@ def test_a_forked_child_that_exits_normally_harms_nobody(farewell):
         x = np.ones(300_000)
         work = comm.all_reduce(x, async_op=True)
         if os.fork() == 0:
-            {farewell}
+            {ending}
             sys.exit()
         _, status = os.wait()
         work.wait()

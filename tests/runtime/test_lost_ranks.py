@@ -118,7 +118,7 @@ def test_a_stopped_rank_times_out(own_ranks):
 def test_ranks_that_skip_a_call_time_out(own_ranks, call, blamed):
     pool = own_ranks(4, timeout=TIMEOUT)
     assert_blame(pool.run(error_of, wait_for, 3, call, on=[0, 2]), CommTimeoutError, blamed)
-    # The latecomers find the communicator poisoned.
+    # The latecomers find the communicator failed.
     assert_blame(pool.run(error_of, wait_for, 0, on=[1, 3]), CommTimeoutError, blamed)
 
 

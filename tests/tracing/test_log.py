@@ -28,7 +28,7 @@ def logged(comm, program, show_straggler=False):
 
 def one_of_each(comm):
     x, whole = torch.ones(256), torch.ones(256 * comm.size)
-    for _ in range(5):  # Repeats take the shortcut.
+    for _ in range(5):  # Repeats hit the plan cache.
         comm.all_reduce(x)
     comm.all_reduce(x, async_op=True).wait()
     comm.all_reduce_many([torch.ones(8), torch.ones(8)])

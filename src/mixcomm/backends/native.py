@@ -103,7 +103,7 @@ def _memfd_create(name: str) -> int:
 def _listen(
     control: ControlPlane, opened: ExitStack
 ) -> tuple[list[int], list[tuple[str, str, int, bytes]]]:
-    """Streams take the routes that the control mesh found. Nothing is dialled yet."""
+    """Streams take the routes that the control mesh found. Nothing is connected yet."""
     routes = [route or _LOOPBACK for route in control.routes]
     rank = control.group.rank
     peers = [peer for peer in range(len(routes)) if peer != rank]

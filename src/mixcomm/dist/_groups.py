@@ -13,8 +13,8 @@ from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch import communicator
 from mixcomm.torch._group import Group
 
-AnyGroup = Any
-"""A ProcessGroup, None for the world, or what `new_group` gave a rank that it left out."""
+AnyGroup = dist.ProcessGroup | None
+"""None is the world. As in torch, it may also be what `new_group` gave a rank that it left out."""
 
 _CALLS = [
     name

@@ -74,7 +74,7 @@ class Coordinator(ABC):
 
 
 class ControlCoordinator(Coordinator):
-    """Uses the control channel, so that no backend need be right. Its barrier is loose."""
+    """Uses the control mesh, so that no backend need be right. Its barrier is loose."""
 
     def __init__(self, comm: Communicator, device: Device) -> None:
         self._comm = comm
