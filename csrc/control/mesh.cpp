@@ -205,7 +205,7 @@ void ControlMesh::flush(Peer& remote) {
     }
     const ssize_t sent = sendmsg(remote.socket.get(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0) {
-      // The reading side judges a broken socket, once it has read the peer's last words.
+      // The reading side reports a broken socket, once it has read any close message.
       if (!would_block()) remote.outbox.clear();
       return;
     }

@@ -23,10 +23,8 @@ class StackSampler {
     if (sample_) return;
     sample_ = std::make_shared<Sample>();
     ProgressThread::with_gil().add([sample = sample_, thread] {
-      if (!sample->started.exchange(true)) {
-        sample->call_site = call_site_of(thread);
-        sample->done = true;
-      }
+      sample->call_site = call_site_of(thread);
+      sample->done = true;
       return std::nullopt;
     });
   }
@@ -40,7 +38,7 @@ class StackSampler {
  private:
   struct Sample {
     std::string call_site;
-    std::atomic<bool> started = false, done = false;
+    std::atomic<bool> done = false;
   };
   std::shared_ptr<Sample> sample_;
 };

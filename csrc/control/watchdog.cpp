@@ -19,9 +19,9 @@ constexpr Seconds kAnswerTime{1};
 constexpr Seconds kLatecomerTime{2};
 constexpr Seconds kLatestWarning{60};
 // A rank that waits for ranks that are waiting too lets them time out first: they know the cause.
-constexpr Seconds kDeference{1.5};
+constexpr Seconds kBystanderGrace{1.5};
 // How long an uncancellable call gets to end by itself after the group has failed.
-constexpr Seconds kLastChance{0.5};
+constexpr Seconds kUncancellableGrace{0.5};
 
 }  // namespace
 
@@ -86,7 +86,7 @@ std::optional<Seconds> Watchdog::take_missed_deadline() {
 
 void Watchdog::end_process_if_stuck(Seconds elapsed) {
   if (!group_.waits().is_uncancellable()) return;
-  if (stuck_for_ < kLastChance) return void(stuck_for_ += elapsed);
+  if (stuck_for_ < kUncancellableGrace) return void(stuck_for_ += elapsed);
   const Failure& failure = group_.failure().cause();
   // Else the peers would blame this rank for dying.
   group_.failure().tell_peers();
@@ -145,7 +145,7 @@ void Watchdog::watch(Seconds elapsed, const std::optional<Wait>& wait,
   if (wait->id != std::exchange(wait_id_, wait->id)) {
     waited_ = since_mismatch_ = {};
     next_report_ = std::min(timeout_ / 2, kLatestWarning);
-    asked_everyone_ = deferred_ = false;
+    asked_everyone_ = in_grace_ = false;
     return;
   }
   waited_ += elapsed;
@@ -216,8 +216,8 @@ void Watchdog::warn_or_time_out(const Wait& wait) {
       wait.transfer ? explain_stalled_transfer(peers_, me, *wait.transfer, waited_)
                     : explain_stalled_call(peers_, me, wait.call, waited_);
   if (waited_ >= timeout_) {
-    if (is_second_hand && !std::exchange(deferred_, true)) {
-      next_report_ = waited_ + kDeference;
+    if (is_second_hand && !std::exchange(in_grace_, true)) {
+      next_report_ = waited_ + kBystanderGrace;
       return;
     }
     failure.message = "timed out: " + failure.message;

@@ -69,7 +69,7 @@ class Watchdog {
   Seconds waited_{};
   Seconds next_report_{};  // a warning, and then the timeout
   bool asked_everyone_ = false;
-  bool deferred_ = false;
+  bool in_grace_ = false;
 };
 
 }  // namespace mixcomm

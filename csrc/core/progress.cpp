@@ -39,7 +39,9 @@ void ProgressThread::poll_here() {
   std::unique_lock lock(mutex_);
   const auto sources = sources_;
   lock.unlock();
-  for (const auto& source : sources) source->poll_();
+  for (const auto& source : sources) {
+    if (source->on_any_thread_) source->poll_();
+  }
 }
 
 void ProgressThread::serve() {

@@ -19,11 +19,13 @@ class ProgressThread {
 
   class Source {
    public:
-    explicit Source(Poll poll) : poll_(std::move(poll)) {}
+    explicit Source(Poll poll, bool on_any_thread = false)
+        : poll_(std::move(poll)), on_any_thread_(on_any_thread) {}
 
    private:
     friend class ProgressThread;
     const Poll poll_;
+    const bool on_any_thread_;
     Clock::time_point due_ = Clock::time_point::max();
     bool listed_ = false;
   };
@@ -37,7 +39,7 @@ class ProgressThread {
   // Has `source` polled within `delay`.
   void wake(const std::shared_ptr<Source>& source, Seconds delay = {});
   void add(Poll poll) { wake(std::make_shared<Source>(std::move(poll))); }
-  // Polls every source that is waiting for its time, on the calling thread.
+  // Polls the sources that may run on any thread, here and now.
   void poll_here();
 
  private:

@@ -1,21 +1,20 @@
 #include "core/signals.h"
 
-#include <sys/mman.h>
+#include <alloca.h>
 #include <ucontext.h>
 
 #include <csignal>
 #include <utility>
 
-#include "core/fork.h"
 #include "core/wait.h"
 #include "core/worker_pool.h"
 
 namespace mixcomm {
 namespace {
 
-// As much as a main thread usually has. Pages cost nothing until they are touched.
-constexpr size_t kStackBytes = 8 << 20;
-constexpr size_t kGuardBytes = 64 << 10;
+// The stack that an interrupted call may still use. Native calls keep no data there.
+constexpr size_t kGapBytes = 256 << 10;
+constexpr size_t kEntryBytes = 4 << 10;
 // Most checks find no signal, and are over long before this.
 constexpr Seconds kMigrateAfter{0.005};
 
@@ -26,19 +25,22 @@ thread_local MigratableCall* running = nullptr;
   return std::exchange(running, call);
 }
 
+// Where handlers begin: on this thread's own stack, as Python requires from 3.14 on. They go on
+// downwards from there, as any code would.
+[[gnu::noinline]] stack_t stack_beyond_gap() {
+  auto* bottom = static_cast<volatile char*>(alloca(kGapBytes + kEntryBytes));
+  *bottom = 0;  // Before Linux 4.20, a stack grows only on an access near its pointer.
+  volatile uintptr_t address = reinterpret_cast<uintptr_t>(bottom);
+  return {reinterpret_cast<void*>(address), 0, kEntryBytes};
+}
+
 }  // namespace
 
 SignalHooks signal_hooks;
 
 class MigratableCall::Migration : public std::enable_shared_from_this<Migration> {
  public:
-  explicit Migration(MigratableCall& call) : call_(call) {
-    stack_ = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK | MAP_NORESERVE, -1, 0);
-    if (stack_ == MAP_FAILED) throw_errno("making a stack for signal handlers");
-    mprotect(stack_, kGuardBytes, PROT_NONE);
-  }
-  ~Migration() { munmap(stack_, kStackBytes); }
+  explicit Migration(MigratableCall& call) : call_(call) {}
 
   // These two are called on the call's stack, by whichever thread has it.
   void check() {
@@ -61,14 +63,14 @@ class MigratableCall::Migration : public std::enable_shared_from_this<Migration>
 
   void switch_to_handlers() {
     getcontext(&handler_context_);
-    handler_context_.uc_stack = {stack_, 0, kStackBytes};
+    handler_context_.uc_stack = stack_beyond_gap();
     handler_context_.uc_link = &call_context_;
     makecontext(
         &handler_context_, [] { exchange_running(nullptr)->migration_->run_handlers(); }, 0);
     swapcontext(&call_context_, &handler_context_);
   }
 
-  // On the main thread and the handlers' stack.
+  // On the main thread, beyond the gap.
   void run_handlers() noexcept {
     handlers_ended_ = false;
     state_ = State::Suspended;
@@ -104,7 +106,6 @@ class MigratableCall::Migration : public std::enable_shared_from_this<Migration>
   }
 
   MigratableCall& call_;
-  void* stack_;
   ucontext_t call_context_, handler_context_, worker_context_;
   std::atomic<State> state_ = State::OnMain;
   std::atomic<bool> handlers_ended_ = false;

@@ -24,9 +24,9 @@ void check_signals();
 
 // A call that goes on while a signal handler interrupts it, so that the handler can wait for it.
 //
-// A handler would normally run on top of the call's stack frames, and freeze them. Here it gets a
-// stack of its own. If it takes long, a worker continues the call on the call's stack, and gives
-// it back when either has ended. The call must therefore have no Python frames, and keep no
+// A handler would normally run right on top of the call's stack frames. Here it runs beyond a gap.
+// If it takes long, a worker continues the call within that gap, and gives it back when either
+// has ended. The call must therefore have no Python frames, and keep no
 // address of a thread-local variable across `check_signals`.
 class MigratableCall {
  public:

@@ -21,16 +21,19 @@ using Seconds = std::chrono::duration<double>;
 class Deadline {
  public:
   explicit Deadline(std::optional<Seconds> limit)
-      : limit_(limit), start_(limit ? Clock::now() : Clock::time_point{}) {}
+      : is_set_(limit.has_value()),
+        limit_(limit.value_or(Seconds())),
+        start_(limit ? Clock::now() : Clock::time_point{}) {}
 
-  bool is_set() const { return limit_.has_value(); }
-  bool passed() const { return limit_ && Clock::now() - start_ >= *limit_; }
+  bool is_set() const { return is_set_; }
+  bool passed() const { return is_set_ && Clock::now() - start_ >= limit_; }
   Seconds left(Seconds at_most) const {
-    return limit_ ? std::clamp<Seconds>(*limit_ - (Clock::now() - start_), {}, at_most) : at_most;
+    return is_set_ ? std::clamp<Seconds>(limit_ - (Clock::now() - start_), {}, at_most) : at_most;
   }
 
  private:
-  std::optional<Seconds> limit_;
+  bool is_set_;
+  Seconds limit_;
   Clock::time_point start_;
 };
 

@@ -39,6 +39,14 @@ void WorkerPool::post(const std::shared_ptr<Job>& job, Seconds delay) {
   changed_.notify_one();
 }
 
+void WorkerPool::post_essential(std::function<void()> body) {
+  ++essential_jobs_;
+  post([this, body = std::move(body)] {
+    body();
+    --essential_jobs_;
+  });
+}
+
 void WorkerPool::expedite(const std::shared_ptr<Job>& job) {
   std::lock_guard lock(mutex_);
   if (!job->listed_ || may_start(*job)) return void(job->may_defer_ = false);

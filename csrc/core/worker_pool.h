@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -40,6 +41,9 @@ class WorkerPool {
   // Has `job` run once, after `delay` or at an earlier time that it has been posted for.
   void post(const std::shared_ptr<Job>& job, Seconds delay = {});
   void post(std::function<void()> body) { post(std::make_shared<Job>(std::move(body))); }
+  // The same for a job that the process must not exit without.
+  void post_essential(std::function<void()> body);
+  bool has_essential_jobs() const { return essential_jobs_ > 0; }
   // If `job` is waiting, it is deferred no longer.
   void expedite(const std::shared_ptr<Job>& job);
   void withdraw(const std::shared_ptr<Job>& job);
@@ -58,6 +62,7 @@ class WorkerPool {
   std::condition_variable changed_;
   Jobs waiting_;
   int workers_ = 0, running_ = 0, deferrable_running_ = 0;
+  std::atomic<int> essential_jobs_ = 0;
   Clock::time_point last_start_;
   const std::shared_ptr<ProgressThread::Source> watcher_ =
       std::make_shared<ProgressThread::Source>([this] { return watch(); });

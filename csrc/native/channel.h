@@ -114,7 +114,7 @@ class TcpChannel final : public PacketChannel {
   const int peer_;
   StripedConnection out_, in_;
   std::optional<Envelope> next_;
-  std::vector<std::byte> held_;  // a Eager packet's payload
+  std::vector<std::byte> held_;  // an Eager packet's payload
 };
 
 }  // namespace mixcomm

@@ -37,7 +37,7 @@ MatchingEngine::MatchingEngine(std::byte* memory, Group& group, const Layout& la
   const size_t ranks = layout.neighbours(group.rank()).size(), me = layout.local_rank(group.rank());
   auto* bells = reinterpret_cast<Bell*>(memory);
   auto* cursors = reinterpret_cast<RingBuffer::Cursors*>(bells + ranks);
-  const auto pipe = [&](size_t from, size_t to) {
+  const auto ring = [&](size_t from, size_t to) {
     const size_t index = to * ranks + from;
     return RingBuffer(cursors[index], memory + rings_offset(ranks) + index * RingBuffer::kBytes);
   };
@@ -46,7 +46,7 @@ MatchingEngine::MatchingEngine(std::byte* memory, Group& group, const Layout& la
     if (layout.host_of(peer) == layout.host_of(group.rank())) {
       const size_t other = layout.local_rank(peer);
       route.channel =
-          std::make_unique<ShmChannel>(pipe(me, other), pipe(other, me), bells[other].bell);
+          std::make_unique<ShmChannel>(ring(me, other), ring(other, me), bells[other].bell);
     } else {
       route.channel.reset(route.sockets = new TcpChannel(*connector, peer));
     }

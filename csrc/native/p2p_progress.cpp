@@ -103,9 +103,12 @@ void P2pProgress::flush() {
   lock.unlock();
   for (const auto& request : requests) wait(*request, Deadline(std::nullopt));
   const Deadline deadline(kDeliveryTime);
-  while (!matching_.is_delivered() && !deadline.passed()) {
+  const auto is_delivered = [&] {
+    const std::lock_guard held(mutex_);
+    return matching_.is_delivered();
+  };
+  while (!is_delivered() && !deadline.passed() && !group_.failed()) {
     group_.failure().await([] { return false; }, kLongestPause);
-    if (group_.failed()) return;
   }
 }
 

@@ -35,13 +35,13 @@ constexpr size_t kEagerLimit = 256 << 10;
 // Puts a `Backend` that is written in Python under an engine.
 class LibraryBackend final : public Backend {
  public:
-  // `plan` and `post` are callables: see mixcomm/_runtime/library.py.
-  LibraryBackend(BackendId id, std::shared_ptr<Group> group, nb::handle library, nb::handle plan,
-                 nb::handle post)
+  // `make_steps` and `post` are callables: see mixcomm/_runtime/library.py.
+  LibraryBackend(BackendId id, std::shared_ptr<Group> group, nb::handle library,
+                 nb::handle make_steps, nb::handle post)
       : Backend(id, std::move(group), backend_info(id).stream_ordered ? 0 : kEagerLimit),
         cancellable_(nb::cast<bool>(library.attr("cancellable"))),
         library_(keep_alive(library)),
-        plan_(keep_alive(plan)),
+        make_steps_(keep_alive(make_steps)),
         post_(keep_alive(post)),
         requests_(make_fork_safe<PolledRequests>(group_, id, backend_info(id).stream_ordered)) {}
 
@@ -115,7 +115,7 @@ class LibraryBackend final : public Backend {
     call_method("close");
     const HoldingGil gil;
     steps_.clear();
-    library_ = plan_ = post_ = keep_alive(nb::none());
+    library_ = make_steps_ = post_ = keep_alive(nb::none());
   }
 
  private:
@@ -144,14 +144,14 @@ class LibraryBackend final : public Backend {
     const std::string key(reinterpret_cast<const char*>(&kind), sizeof kind);
     const bool keep = call.counts.empty();
     if (const auto found = steps_.find(key); keep && found != steps_.end()) return found->second;
-    auto steps = keep_alive(object_in(plan_)(Call(call)));
+    auto steps = keep_alive(object_in(make_steps_)(Call(call)));
     if (steps_.size() >= kMostKept) steps_.clear();
     if (keep) steps_.emplace(key, steps);
     return steps;
   }
 
   const bool cancellable_;
-  std::shared_ptr<void> library_, plan_, post_;
+  std::shared_ptr<void> library_, make_steps_, post_;
   const std::shared_ptr<PolledRequests> requests_;
   std::unordered_map<std::string, std::shared_ptr<void>> steps_;
 };
@@ -164,12 +164,14 @@ struct Contiguous {
 
 void reduce_locally(nb::handle out, nb::handle x, int parts, const std::string& dtype,
                     uint32_t itemsize, std::string_view op) {
+  if (!PyMemoryView_Check(out.ptr()) || !PyMemoryView_Check(x.ptr())) {
+    throw nb::type_error("only memoryviews can be reduced");
+  }
   const Py_buffer *to = PyMemoryView_GET_BUFFER(out.ptr()),
                   *from = PyMemoryView_GET_BUFFER(x.ptr());
   const Reducer reducer = kernels().find_reducer(DType(dtype, itemsize).scalar(),
                                                  parse<Reduction>(kReductionNames, op));
-  if (!PyMemoryView_Check(out.ptr()) || !PyMemoryView_Check(x.ptr()) || !reducer ||
-      from->len != to->len * parts) {
+  if (!reducer || from->len != to->len * parts) {
     throw nb::value_error("these memoryviews cannot be reduced");
   }
   std::vector<const std::byte*> sources;
@@ -187,10 +189,10 @@ void bind_libraries(nb::module_& module) {
   });
   nb::class_<LibraryBackend, Backend>(module, "LibraryBackend")
       .def_static("start",
-                  [](Engine& engine, std::string_view name, nb::handle library, nb::handle plan,
-                     nb::handle post) {
+                  [](Engine& engine, std::string_view name, nb::handle library,
+                     nb::handle make_steps, nb::handle post) {
                     const auto backend = make_fork_safe<LibraryBackend>(
-                        backend_named(name), engine.group(), library, plan, post);
+                        backend_named(name), engine.group(), library, make_steps, post);
                     engine.adopt(backend);
                     return backend;
                   })

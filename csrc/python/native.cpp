@@ -50,7 +50,7 @@ std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
 }
 
 // Goes through a schedule, and only counts.
-struct Census final : Steps {
+struct TrafficCounter final : Steps {
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) override {
     ++steps;
     for (const Send& send : sends) sent[send.peer] += send.bytes;
@@ -71,7 +71,7 @@ struct Census final : Steps {
   std::unique_ptr<std::byte[]> memory;
 };
 
-nb::list take_census(const std::vector<int>& hosts, std::string_view op, size_t bytes, int root) {
+nb::list count_traffic(const std::vector<int>& hosts, std::string_view op, size_t bytes, int root) {
   const Layout layout(hosts);
   const std::unique_ptr<std::byte[]> tensor(new std::byte[bytes]);
   const Parts parts({}, Signature{.count = bytes, .dtype = DType(Scalar::UInt8)}, layout.ranks());
@@ -86,10 +86,10 @@ nb::list take_census(const std::vector<int>& hosts, std::string_view op, size_t 
                    parts};
   nb::list ranks;
   for (int rank = 0; rank < layout.ranks(); ++rank) {
-    Census census;
-    Schedule(layout, rank, census).run(call);
-    ranks.append(nb::make_tuple(census.steps, census.steps_within_host, census.scratch_bytes,
-                                census.sent, census.received));
+    TrafficCounter traffic;
+    Schedule(layout, rank, traffic).run(call);
+    ranks.append(nb::make_tuple(traffic.steps, traffic.steps_within_host, traffic.scratch_bytes,
+                                traffic.sent, traffic.received));
   }
   return ranks;
 }
@@ -102,7 +102,7 @@ void bind_native(nb::module_& module) {
       .def_static("start", start, "engine"_a, "name"_a, "hosts"_a, "memory_fd"_a.none(),
                   "oversubscribed"_a, "listeners"_a, "addresses"_a, "streams"_a)
       .def("traffic", traffic);
-  module.def("take_census", take_census);
+  module.def("count_traffic", count_traffic);
 }
 
 }  // namespace mixcomm

@@ -203,15 +203,14 @@ PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
     PyErr_SetString(PyExc_TypeError, "this method needs a Communicator as its first argument");
     return nullptr;
   }
-  const Queue& queue = *cache->engine().queue();
-  const uint64_t issued = queue.issued();
+  const Queue::Attempt attempt(*cache->engine().queue());
   PyObject* result;
   try {
     result = run_or_plan(method, *cache, arguments, flags, keywords).release().ptr();
   } catch (...) {
     result = raise_in_python(std::current_exception());
   }
-  if (!result && method.collective && queue.issued() == issued) {
+  if (!result && method.collective && !attempt.has_place()) {
     keep_place(cache->engine(), *method.collective);
   }
   return result;

@@ -25,6 +25,7 @@ class PolledRequests::Polled final : public Operation {
         operation_(keep_alive(operation)),
         is_stream_ordered_(description.is_stream_ordered),
         is_receive_(!owner_->on_stream_ && !description.transfers[0].sending),
+        is_collective_(description.collective.has_value()),
         description_(std::move(description)) {
     set_sending(true);
     // A receive on a stream cannot be withdrawn, so it counts as matched.
@@ -48,7 +49,14 @@ class PolledRequests::Polled final : public Operation {
     });
   }
 
-  // Nobody can wait for a GPU on the host's behalf, so the progress thread does.
+  // A collective's callback may make collectives, which would have no place on a worker.
+  std::shared_ptr<Request> on_done(Request& request, Callback callback) override {
+    if (is_collective_) wait(request, Deadline(std::nullopt));
+    return Operation::on_done(request, std::move(callback));
+  }
+
+  // For the progress thread. It also has the watchdog time a launch, which no host thread waits
+  // for.
   void poll(Request& request) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return;
@@ -97,12 +105,12 @@ class PolledRequests::Polled final : public Operation {
   }
 
  private:
-  // The mutex is held in what follows. A peer's leaving is no failure unless `judge`.
-  void advance(Request& request, std::optional<Seconds> limit, bool judge) {
+  // The mutex is held in what follows. A peer's leaving is no failure unless `check_peers`.
+  void advance(Request& request, std::optional<Seconds> limit, bool check_peers) {
     if (request.is_done()) return;
     if (!error_ && ask_library(limit)) return succeed(request);
     if (request.is_done()) return;  // A signal handler has closed the communicator.
-    if (judge) fail_if_hopeless();
+    if (check_peers) fail_if_unfinishable();
     if (group_.failed()) return abandon(request);
     if (error_ && limit > Seconds()) group_.failure().await([] { return false; }, limit);
   }
@@ -126,7 +134,7 @@ class PolledRequests::Polled final : public Operation {
     return false;
   }
 
-  void fail_if_hopeless() {
+  void fail_if_unfinishable() {
     const auto has_lasted = [](std::optional<Deadline>& grace) {
       return (grace ? *grace : grace.emplace(kGraceTime)).passed();
     };
@@ -217,7 +225,7 @@ class PolledRequests::Polled final : public Operation {
   Group& group_;
   const uint64_t id_;
   std::shared_ptr<void> operation_;
-  const bool is_stream_ordered_, is_receive_;
+  const bool is_stream_ordered_, is_receive_, is_collective_;
 
   std::recursive_mutex mutex_;  // A signal handler may come back here from within the library.
   Description description_;
@@ -323,7 +331,7 @@ void PolledRequests::wake_progress_thread() {
     if (any_ended) self->backoff_.reset();
     return self->backoff_.pause();
   };
-  if (!source_) source_ = std::make_shared<ProgressThread::Source>(poll_once);
+  if (!source_) source_ = std::make_shared<ProgressThread::Source>(poll_once, on_stream_);
   backoff_.reset();
   ProgressThread::with_gil().wake(source_, backoff_.pause());
 }

@@ -35,7 +35,7 @@ class PolledRequests : public std::enable_shared_from_this<PolledRequests> {
   // These must not have the GIL.
   bool is_idle();
   void finish_matched_receives();
-  // Waits for all but the receives, which only a GPU cannot give up.
+  // Waits for all but the receives on the host, which can be given up.
   void flush();
   void abandon_all();
 

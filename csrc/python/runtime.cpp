@@ -100,7 +100,6 @@ void bind_request(nb::module_& module) {
                   })
       .def("test", &Request::test, ReleaseGil())
       .def("wait", wait, "timeout"_a = nb::none())
-      .def("cancel", &Request::cancel, ReleaseGil())
       .def(
           "on_done",
           [](Request& request, nb::callable callback, nb::handle on_overtaken) {
@@ -120,13 +119,13 @@ void bind_queue(nb::module_& module) {
       .def_static("create", [](Group& group) { return Queue::create(group.shared_from_this()); })
       .def(
           "run",
-          [](Queue& queue, nb::callable task, bool pinned) {
+          [](Queue& queue, nb::callable task, bool is_inline) {
             queue.group()->refuse_forked_child();
             return result_of(*queue.group(), task, [&](const auto& body) {
-              queue.run(body, pinned ? Kind::Pinned : Kind::Task);
+              queue.run(body, is_inline ? Kind::Inline : Kind::Task);
             });
           },
-          "task"_a, "pinned"_a = false)
+          "task"_a, "inline"_a = false)
       .def("submit",
            [](Queue& queue, nb::callable task) {
              auto body = as_body(queue.group(), task);
@@ -143,7 +142,20 @@ void bind_queue(nb::module_& module) {
       .def_prop_ro(
           "is_idle",
           [](Queue& queue) { return queue.group()->inherited_by_fork() || queue.is_idle(); })
-      .def_prop_ro("issued", &Queue::issued)
+      .def_prop_ro("is_running_here",
+                   [](Queue& queue) {
+                     return !queue.group()->inherited_by_fork() && queue.is_running_here();
+                   })
+      .def("attempt",
+           [](Queue& queue, nb::callable issue, nb::callable keep_place) {
+             const Queue::Attempt attempt(queue);
+             try {
+               return issue();
+             } catch (nb::python_error& error) {
+               if (!attempt.has_place()) keep_place(error.value());
+               throw;
+             }
+           })
       .def("set_delay", [](Queue& queue, double seconds) { queue.set_delay(Seconds(seconds)); })
       .def("mark_rest_of_callback_late", &Queue::mark_rest_of_callback_late);
 }
@@ -163,13 +175,13 @@ void bind_engine(nb::module_& module) {
       .def(
           "run_body",
           [](Engine& engine, const Call& call, std::string_view backend, nb::callable body,
-             bool pinned) {
+             bool is_inline) {
             const Call routed = call_on(call, backend);
             return result_of(*engine.group(), body, [&](const auto& run) {
-              engine.run(routed, run, pinned ? Kind::Pinned : Kind::Python);
+              engine.run(routed, run, is_inline ? Kind::Inline : Kind::Python);
             });
           },
-          "call"_a, "backend"_a, "body"_a, "pinned"_a = false)
+          "call"_a, "backend"_a, "body"_a, "inline"_a = false)
       .def("submit_body",
            [](Engine& engine, const Call& call, std::string_view backend, nb::callable body) {
              auto run = as_body(engine.group(), body);
@@ -182,7 +194,7 @@ void bind_engine(nb::module_& module) {
       .def("check_library_calls", &Engine::check_library_calls)
       .def("reject",
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })
-      .def_prop_ro("rejections", &Engine::rejections)
+      .def_static("rejections_here", &Engine::rejections_here)
       .def("is_idle", &Engine::is_idle, ReleaseGil())
       .def("close", &Engine::close, ReleaseGil());
 }
@@ -209,13 +221,17 @@ void add_poll(nb::callable poll) {
 // Python ends a thread that asks for the GIL during its shutdown by unwinding it, which our frames
 // would not survive. So they leave Python first, unless a callback of the program's is stuck.
 void leave_python() {
-  constexpr Seconds kLongestWait{1};
+  constexpr Seconds kLongestWait{1}, kPause{100e-6};
+  while (WorkerPool::instance().has_essential_jobs()) {
+    std::this_thread::sleep_for(kPause);
+    check_signals();
+  }
   polls_ended = true;
   const auto passed = std::make_shared<std::atomic<bool>>(false);
   ProgressThread::with_gil().add([passed] { return *passed = true, std::nullopt; });
   const Deadline deadline(kLongestWait);
   while (!(*passed && WorkerPool::instance().is_idle()) && !deadline.passed()) {
-    std::this_thread::sleep_for(Seconds(100e-6));
+    std::this_thread::sleep_for(kPause);
   }
 }
 
@@ -223,6 +239,8 @@ void bind_threads(nb::module_& module) {
   module.def("in_background_thread", in_background_thread);
   module.def("run_on_worker",
              [](nb::callable job) { WorkerPool::instance().post(as_callback(job)); });
+  module.def("run_before_exit",
+             [](nb::callable job) { WorkerPool::instance().post_essential(as_callback(job)); });
   module.def("leave_python", leave_python, ReleaseGil());
   module.def("add_poll", add_poll);
   module.def("poll_here", [] { ProgressThread::with_gil().poll_here(); }, ReleaseGil());

@@ -1,7 +1,5 @@
 #include "runtime/engine.h"
 
-#include <cstdio>
-
 #include "control/agreement.h"
 #include "core/parts.h"
 
@@ -163,23 +161,20 @@ bool Engine::is_idle() {
   bool idle = false;
   // In a turn, since a backend's state is that of its last collective.
   queue_->try_run([&] { idle = std::ranges::all_of(backends(), &Backend::is_idle); },
-                  Queue::Kind::Pinned, Queue::Counted::No);
+                  Queue::Kind::Inline, Queue::Counted::No);
   return idle;
 }
 
 void Engine::close() {
   if (group_->inherited_by_fork()) return;
-  if (queue_->is_running_here()) {
-    // From a callback, or a signal handler that has frozen the call: neither can wait for it.
-    return WorkerPool::instance().post([self = shared_from_this()] { self->close_quietly(); });
-  }
+  if (queue_->is_running_here()) throw std::logic_error("a call cannot wait for its own end");
   if (!group_->close_to_calls()) return;
   // Then this is a signal handler, and the call that it interrupted will raise any failure.
   const bool is_nested = group_->waits().is_blocked_here();
   group_->deadlock_detector().enable();
   std::exception_ptr interruption;
   try {
-    queue_->run([&] { finish_calls(); }, Queue::Kind::Pinned);
+    queue_->run([&] { finish_calls(); }, Queue::Kind::Inline);
   } catch (const Failed&) {
     // The group holds it.
   } catch (const std::exception& error) {
@@ -193,14 +188,6 @@ void Engine::close() {
   bucket_ = std::vector<std::byte>();
   if (interruption) std::rethrow_exception(interruption);
   if (failure && !is_nested) throw *failure;
-}
-
-void Engine::close_quietly() noexcept {
-  try {
-    close();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "mixcomm: while closing: %s\n", error.what());
-  }
 }
 
 void Engine::finish_calls() {

@@ -41,11 +41,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Uses up a place in the order, so that the peers' call is not paired with our next. If even
   // that is impossible, it fails the group.
   void reject(Op op);
-  uint64_t rejections() const { return rejections_; }
+  // How often this thread has done so.
+  static uint64_t rejections_here() { return rejections_; }
 
   // Whether `close` would have nothing to wait for.
   bool is_idle();
   // Finishes what was issued, and leaves. Throws a failure that the program has not seen.
+  // A thread that is within one of the queue's calls must leave this to another.
   void close();
 
  private:
@@ -55,7 +57,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void move_data(const Call& call, Backend& backend);
   void reduce_fused(const Call& call, Backend& backend);
   void finish_calls();
-  void close_quietly() noexcept;
   std::vector<std::shared_ptr<Backend>> backends();
 
   const std::shared_ptr<Group> group_;
@@ -64,7 +65,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<std::shared_ptr<Backend>> backends_;
   std::vector<std::byte> bucket_;
   std::optional<CallRecorder::Entry> entry_;  // of the collective in progress
-  std::atomic<uint64_t> rejections_ = 0;
+  static inline thread_local uint64_t rejections_ = 0;
   bool checking_ = false;
 };
 

@@ -10,12 +10,12 @@ class Queue::Entry final : public Operation {
       : body(std::move(body)), kind(kind), queue_(std::move(queue)) {}
   static Entry& of(const Request& request) { return static_cast<Entry&>(request.operation()); }
 
-  void test(Request&) override { WorkerPool::instance().expedite(queue_->job_); }
+  void test(Request&) override { queue_->expedite(); }
 
   void wait(Request& request, const Deadline& deadline) override {
     std::optional<Waits::OnQueue> blocked;
     if (!deadline.is_set()) {
-      queue_->refuse_to_wait_if_frozen();
+      queue_->refuse_reentrant_wait();
       blocked.emplace(request.group().waits());
     }
     const auto over = [&] {
@@ -84,7 +84,7 @@ std::shared_ptr<Request> Queue::submit(std::function<void()> body, Kind kind) {
     lock.lock();
   }
   enqueue(request);
-  issued_.fetch_add(1, std::memory_order_relaxed);
+  note_place();
   return request;
 }
 
@@ -98,9 +98,7 @@ void Queue::drain() {
 }
 
 void Queue::drain_after_failure() {
-  while (!bell_.sleep_unless([&] { return is_idle(); }, kCheckInterval)) {
-    WorkerPool::instance().expedite(job_);
-  }
+  while (!bell_.sleep_unless([&] { return is_idle(); }, kCheckInterval)) expedite();
 }
 
 bool Queue::is_idle() const {
@@ -137,7 +135,7 @@ std::optional<Queue::Turn> Queue::try_take_turn(Kind kind, Counted counted) {
     lock.unlock();
     refuse_late_call();
   }
-  issued_.store(issued() + 1, std::memory_order_relaxed);
+  note_place();
   return take_turn(kind);
 }
 
@@ -160,7 +158,7 @@ void Queue::release_turn(const Turn& outer) {
   if (!outer.taken && !waiting_.empty()) post_job();
 }
 
-void Queue::refuse_to_wait_if_frozen() const {
+void Queue::refuse_reentrant_wait() const {
   if (is_running_here() && !is_in_task_here()) {
     throw std::runtime_error(
         "this thread is within a call on the communicator, and so cannot wait for another");
@@ -182,15 +180,14 @@ void Queue::enqueue(const std::shared_ptr<Request>& request) {
 }
 
 std::shared_ptr<Request> Queue::submit_callback(Callback callback) {
-  const std::shared_ptr<Request> request = make_request(std::move(callback.run), Kind::Task);
+  const auto kept = std::make_shared<Callback>(std::move(callback));
+  const std::shared_ptr<Request> request = make_request([kept] { kept->run(); }, Kind::Task);
   std::unique_lock lock(mutex_);
-  std::erase_if(last_callbacks_, [](const auto& earlier) { return earlier.first.expired(); });
-  if (callback.on_overtaken)
-    last_callbacks_.emplace_back(request, std::move(callback.on_overtaken));
+  std::erase_if(last_callbacks_, [](const auto& earlier) { return earlier.expired(); });
+  if (kept->on_overtaken) last_callbacks_.push_back(kept);
   enqueue(request);
   lock.unlock();
-  // The program may wait for the callback by means that we do not see.
-  WorkerPool::instance().expedite(job_);
+  expedite();  // The program may wait for the callback by means that we do not see.
   return request;
 }
 
@@ -198,8 +195,8 @@ void Queue::tell_overtaken_callbacks() {
   std::unique_lock lock(mutex_);
   const auto callbacks = std::exchange(last_callbacks_, {});
   lock.unlock();
-  for (const auto& [weak, on_overtaken] : callbacks) {
-    if (const auto request = weak.lock(); request && !request->is_done()) on_overtaken();
+  for (const auto& weak : callbacks) {
+    if (const auto callback = weak.lock()) callback->on_overtaken();
   }
 }
 
@@ -244,6 +241,7 @@ bool Queue::run_next(bool awaited) {
   }
   if (!awaited && due_ > Clock::now()) return post_job(), false;
   waiting_.pop_front();
+  if (waiting_.empty()) is_urgent_ = false;
   const Turn outer = take_turn(kind);
   lock.unlock();
   run_entry(*request, outer);
@@ -253,6 +251,15 @@ bool Queue::run_next(bool awaited) {
 void Queue::post_job() {
   const bool at_once = due_ == Clock::time_point();
   WorkerPool::instance().post(job_, at_once ? Seconds() : Seconds(due_ - Clock::now()));
+  if (is_urgent_) WorkerPool::instance().expedite(job_);
+}
+
+void Queue::expedite() {
+  std::unique_lock lock(mutex_);
+  if (waiting_.empty()) return;
+  is_urgent_ = true;
+  lock.unlock();
+  WorkerPool::instance().expedite(job_);
 }
 
 }  // namespace mixcomm

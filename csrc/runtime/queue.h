@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/worker_pool.h"
@@ -23,11 +24,23 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // What a body is, as far as that decides who may run it.
   enum class Kind : uint8_t {
     Native,  // It has no Python frames, so it is a MigratableCall.
-    Python,  // A signal handler would freeze it, so a thread that has one leaves it to a worker.
+    Python,  // A signal handler could not wait for it, so a thread with one uses a worker.
     Task,    // The same, and the calls that it makes on this queue run at once.
-    Pinned,  // It runs on the calling thread in any case.
+    Inline,  // It runs on the calling thread in any case.
   };
   enum class Counted : bool { No, Yes };
+
+  // Tells whether a call took its place before it failed. Calls that other threads issue meanwhile
+  // do not count, nor do those of an inner attempt, as from a signal handler.
+  class Attempt {
+   public:
+    explicit Attempt(const Queue& queue) : outer_(std::exchange(attempted_, &queue)) {}
+    ~Attempt() { attempted_ = outer_; }
+    bool has_place() const { return !attempted_; }
+
+   private:
+    const Queue* const outer_;
+  };
 
   static std::shared_ptr<Queue> create(std::shared_ptr<Group> group);
   explicit Queue(std::shared_ptr<Group> group) : group_(std::move(group)) {}
@@ -39,8 +52,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void run(const Body& body, Kind kind) {
     const Waits::OnQueue blocked(group_->waits());
     while (!try_run(body, kind)) {
-      refuse_to_wait_if_frozen();
-      if (kind != Kind::Pinned) return void(submit(std::cref(body), kind)->wait());
+      refuse_reentrant_wait();
+      if (kind != Kind::Inline) return void(submit(std::cref(body), kind)->wait());
       drain();
     }
   }
@@ -55,11 +68,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::shared_ptr<Request> submit(std::function<void()> body, Kind kind);
   // Waits for all that has been issued.
   void drain();
-  // The same, deaf to signals, for a group whose calls now end at once.
+  // The same, but not interruptible, for a group whose calls now end at once.
   void drain_after_failure();
 
-  // Grows with each call that takes a place.
-  uint64_t issued() const { return issued_.load(std::memory_order_relaxed); }
   bool is_idle() const;
   // Whether this thread is within a body that is not `Native`.
   bool is_running_here() const;
@@ -97,7 +108,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   }
 
   static bool may_run_here(Kind kind) {
-    return kind == Kind::Native || kind == Kind::Pinned ||
+    return kind == Kind::Native || kind == Kind::Inline ||
            !signal_hooks.has_handlers(SignalHooks::Among::Usual);
   }
   // These return the turn as it was.
@@ -106,7 +117,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   [[noreturn]] void refuse_late_call();
   void release_turn(const Turn& outer);
   bool in_task_here() const { return turn_.is_task && turn_.thread == std::this_thread::get_id(); }
-  void refuse_to_wait_if_frozen() const;
+  void refuse_reentrant_wait() const;
 
   std::shared_ptr<Request> make_request(std::function<void()> body, Kind kind);
   void enqueue(const std::shared_ptr<Request>& request);
@@ -115,19 +126,23 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void run_entry(Request& request, const Turn& outer);
   bool run_next(bool awaited);
   void post_job();
+  void expedite();
+  void note_place() const {
+    if (attempted_ == this) attempted_ = nullptr;
+  }
 
   const std::shared_ptr<Group> group_;
   std::shared_ptr<Job> job_;
   Doorbell bell_;  // rung after each entry
-  std::atomic<uint64_t> issued_ = 0;
+  static inline thread_local const Queue* attempted_ = nullptr;
 
   mutable SpinLock mutex_;
   Turn turn_;
   std::deque<std::shared_ptr<Request>> waiting_;
   Seconds delay_{};
-  Clock::time_point due_;  // when a worker takes up `waiting_`
-  // The callbacks that no call has come after, with their `on_overtaken`.
-  std::vector<std::pair<std::weak_ptr<Request>, std::function<void()>>> last_callbacks_;
+  Clock::time_point due_;   // when a worker takes up `waiting_`
+  bool is_urgent_ = false;  // The program waits for some of `waiting_`, so it is not deferred.
+  std::vector<std::weak_ptr<Callback>> last_callbacks_;  // those that no call has come after
 };
 
 }  // namespace mixcomm

@@ -36,7 +36,12 @@ void Backend::begin(std::vector<Transfer>& transfers) {
     const size_t bytes = transfer.buffer.bytes();
     if (eager_limit_) transfer.cost = FlowControl::kOverhead + (bytes <= eager_limit_ ? bytes : 0);
     if (!transfer.sending) continue;
-    transfer.eager = group_->flow().count_send(transfer.peer, transfer.cost);
+    try {
+      transfer.eager = group_->flow().count_send(transfer.peer, transfer.cost);
+    } catch (const Interrupt&) {
+      group_->abort("was interrupted as it began " + transfer.describe());
+      throw;
+    }
     // An eager send would otherwise end at once, and be lost.
     if (group_->presence(transfer.peer) != Presence::Here &&
         group_->membership().fail_if_peer_lost(transfer.dependency(nullptr),

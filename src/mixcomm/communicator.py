@@ -298,8 +298,7 @@ class Communicator:
 
         It raises if one of this rank's calls failed and nothing has said so yet.
         """
-        lifetime.forget(self._context)
-        self._context.close()
+        lifetime.close(self._context)
 
     def __enter__(self) -> "Communicator":
         return self

@@ -32,6 +32,25 @@ def test_a_call_after_the_script_has_ended(way):
     ] * 2
 
 
+def test_a_close_from_a_callback_is_finished_before_the_exit():
+    script = """
+        import time, mixcomm, numpy as np
+        from mixcomm.work import request_of
+
+        comm, x = mixcomm.init(), np.zeros(1 << 20)
+        if comm.rank == 0:
+            comm.send(x + 1, 1, async_op=True)
+            request_of(comm.barrier(async_op=True)).on_done(comm.close).wait()
+        else:
+            time.sleep(0.2)
+            comm.barrier()
+            time.sleep(1.5)
+            comm.recv(x, 0)
+            assert x.all()
+    """
+    assert [(r.returncode, r.stderr) for r in run_script(script, 2)] == [(0, "")] * 2
+
+
 def run_workers(folder, method, body):
     (folder / "job.py").write_text(f"""{LATE_CALL}
 import mixcomm, numpy as np

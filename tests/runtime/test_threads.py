@@ -47,6 +47,27 @@ def test_threads_do_not_grow_with_communicators(own_ranks, how):
     own_ranks(2).run(keep_many_in_flight, how)
 
 
+def keep_gloo_receives_in_flight(world):
+    with contextlib.ExitStack() as stack:
+        comms = [stack.enter_context(world.split(0)) for _ in range(10)]
+        for comm in comms:
+            comm.barrier(backend="gloo")
+        if world.rank == 0:
+            works = [comm.recv(np.zeros(1), 1, backend="gloo", async_op=True) for comm in comms]
+            time.sleep(0.3)
+            assert threads()["mixcomm-worker"] == THREADS["mixcomm-worker"]
+            world.barrier()
+            assert [work.wait() for work in works] == [1] * len(comms)
+        else:
+            world.barrier()
+            for comm in comms:
+                comm.send(np.zeros(1), 0, backend="gloo")
+
+
+def test_gloo_receives_add_no_workers(own_ranks):
+    own_ranks(2).run(keep_gloo_receives_in_flight)
+
+
 def in_opposite_orders(world, finish):
     """Rank 0's workers are all taken by calls that rank 1 makes last."""
     with contextlib.ExitStack() as stack:

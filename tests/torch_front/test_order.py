@@ -7,7 +7,11 @@ raise nothing, and show only in the sums.
 
 import contextlib
 import functools
+import gc
 import os
+import threading
+import time
+import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -102,6 +106,90 @@ def run_out_of_memory_while_packing(rank):
 
 def test_a_call_that_fails_before_its_first_step_keeps_its_place(world):
     world(2, run_out_of_memory_while_packing)
+
+
+def refused_while_a_callback_calls(rank):
+    called = threading.Event()
+
+    def callback(_):
+        dist.all_reduce(torch.ones(1))
+        called.set()
+
+    def tensors():
+        dist.send(torch.zeros(1), 1)
+        assert called.wait(30)
+        yield "no tensor"
+
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    chain = start(torch.ones(1)).get_future().then(callback)
+    if rank == 0:
+        with pytest.raises(TypeError):
+            communicator().all_reduce_many(tensors())
+    chain.wait()
+    with pytest.raises(mixcomm.MismatchError, match="rejected"):
+        dist.all_reduce(torch.ones(1))
+
+
+def test_a_callbacks_call_does_not_stand_in_for_a_refused_one(world):
+    world(2, refused_while_a_callback_calls)
+
+
+def future_beside_blocked_workers(rank):
+    groups = [dist.new_group() for _ in range(6)]
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+        time.sleep(0.2)
+        dist.barrier(groups[0])
+        dist.recv(torch.zeros(1), 0)
+    others = [dist.barrier(group, async_op=True) for group in groups[1:]]
+    if rank == 0:
+        time.sleep(0.1)
+        dist.send(torch.zeros(1), 1)
+        work = dist.barrier(groups[0], async_op=True)
+        future = work.get_future()
+        work.wait()
+        future.wait()
+        dist.send(torch.zeros(1), 1)
+    assert all(work.wait() for work in others)
+
+
+def test_a_future_completes_while_other_groups_block_all_workers(world):
+    world(2, future_beside_blocked_workers)
+
+
+def last_future(rank):
+    reference = weakref.ref(x := torch.ones(1))
+    with ahead_of_rank_1(rank):
+        future = start(x).get_future()
+    future.wait()
+    del x, future
+    for _ in range(2):  # The second begins when the callback's turn has ended.
+        dist.barrier()
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_groups_last_future_is_let_go(world):
+    world(2, last_future)
+
+
+def send_from_a_callback_while_closing(rank):
+    x = torch.tensor([float(rank)])
+    if rank == 1:
+        time.sleep(0.3)
+        dist.barrier()
+        dist.recv(x, 0)
+    else:
+        comm = communicator()
+        chain = dist.barrier(async_op=True).get_future().then(lambda _: comm.send(x, 1))
+        dist.group.WORLD.shutdown()
+        chain.wait()
+    assert x == 0
+
+
+def test_a_callback_may_send_while_its_group_shuts_down(world):
+    world(2, send_from_a_callback_while_closing)
 
 
 def futures_and_timeouts(rank):

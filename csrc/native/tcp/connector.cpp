@@ -14,7 +14,7 @@ namespace {
 // Callers that have proved nothing yet. Beyond this many, the oldest is dropped.
 constexpr size_t kMostPending = 64;
 constexpr Seconds kLookEvery{50e-6};
-// How long the control channel gets to say that a peer has died or is closing.
+// How long the control mesh gets to say that a peer has died or is closing.
 constexpr Seconds kExplanationTime{0.5};
 // A stream is given more data only when less than this waits in it, so a slow one gets little.
 constexpr int kUnsentBytes = 32 << 10;

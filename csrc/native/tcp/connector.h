@@ -21,7 +21,7 @@ class TcpConnector {
   using Token = std::array<uint8_t, 16>;
   enum class Purpose : uint16_t { Collectives, Messages };
 
-  // How to reach a peer. Tokens travel over the control channel, whose ends have proved the key.
+  // How to reach a peer. Tokens travel over the control mesh, whose ends have proved the key.
   struct Address {
     std::string ip, source_ip;
     int port = 0;
@@ -54,7 +54,7 @@ class TcpConnector {
   Descriptor accept_from(int peer, Purpose purpose, int stream, bool urgent = false);
   void close();
 
-  // Waits a little for the control channel to explain a broken connection. Returns if the reason
+  // Waits a little for the control mesh to explain a broken connection. Returns if the reason
   // is that `peer` is closing, and else throws the group's failure.
   void diagnose_disconnect(int peer, int error);
   // Throws, since what this rank needs of `peer` will not happen.

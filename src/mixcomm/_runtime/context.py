@@ -39,11 +39,11 @@ class Context:
 
         def form_group() -> None:
             nonlocal child
-            wishes = self.control.all_gather([color, key, secrets.randbits(63) + 1])
-            members = [rank for rank, wish in enumerate(wishes) if wish[0] == color]
-            members.sort(key=lambda rank: wishes[rank][1])
+            entries = self.control.all_gather([color, key, secrets.randbits(63) + 1])
+            members = [rank for rank, entry in enumerate(entries) if entry[0] == color]
+            members.sort(key=lambda rank: entries[rank][1])
             if color is not None:
-                child = self.control.child(wishes[members[0]][2], members)
+                child = self.control.child(entries[members[0]][2], members)
             self.control.all_gather(None)
 
         try:
@@ -78,13 +78,13 @@ class Context:
 
         If one raises, the peers' next step must not be paired with this rank's next call.
         """
-        rejections = self.engine.rejections
+        rejections = self.engine.rejections_here()
         try:
             yield
         except CommError:
             raise
         except Exception:
-            if self.engine.rejections == rejections:
+            if self.engine.rejections_here() == rejections:
                 self.engine.reject(op)
             raise
         except BaseException:
@@ -102,10 +102,15 @@ class Context:
         elif not (self.engine.is_idle() and all(queue.is_idle for queue in self._side_queues)):
             self.group.abort(f"raised {type(error).__name__} with calls unfinished")
 
+    def is_running_here(self) -> bool:
+        """Whether this thread is within one of the calls, as a callback or a signal handler is."""
+        return any(queue.is_running_here for queue in (self.queue, *self._side_queues))
+
     def close(self) -> None:
         """Finish the calls in flight. It raises if one failed and nothing has said so yet."""
         with self._closing.pop_all():
-            for queue in self._side_queues:
+            # Callbacks may still make calls of any kind.
+            for queue in (self.queue, *self._side_queues):
                 queue.drain(closing=True)
 
 
@@ -118,7 +123,7 @@ def start(group: _core.Group, prepare: Callable[[], tuple[ControlPlane, Table | 
         return Context(control, engine, table)
 
     try:
-        return engine.run_body(_core.Call("init"), "none", make, pinned=True)
+        return engine.run_body(_core.Call("init"), "none", make, inline=True)
     except BaseException:
         engine.close()
         raise

@@ -89,7 +89,7 @@ class GpuDispatcher:
             request, self._last_launch = launcher.launch(call, ready or streams.mark(device))
             return request
 
-        return self._engine.run_body(call, name, launch, pinned=True)
+        return self._engine.run_body(call, name, launch, inline=True)
 
     def _on_host(self, call: _core.Call, name: str) -> Callable[[], None]:
         self._engine.refuse_if_unusable()

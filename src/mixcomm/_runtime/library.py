@@ -42,8 +42,8 @@ class Library:
         )
         self.scope: Scope | None = None
         """What a thread must enter before it polls a transfer."""
-        plan = partial(steps_for, backend=self.backend)
-        self.core = _core.LibraryBackend.start(engine, name, self.backend, plan, self._post)
+        make_steps = partial(steps_for, backend=self.backend)
+        self.core = _core.LibraryBackend.start(engine, name, self.backend, make_steps, self._post)
 
     def check_messages(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """Raise `ValueError` for a send or receive of a kind that the backend lacks."""

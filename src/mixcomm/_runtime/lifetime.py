@@ -29,16 +29,23 @@ def forget(context: Context) -> None:
         detach()
 
 
+def close(context: Context) -> None:
+    forget(context)
+    if context.is_running_here():  # It cannot wait for the call that it is in.
+        _core.run_before_exit(functools.partial(close_and_report, context, None))
+    else:
+        context.close()
+
+
 def close_and_report(context: Context, error: BaseException | None) -> bool:
     """Close where nobody could catch a failure, and return whether there was none.
 
     `error` is what the program is going down with, if anything.
     """
-    forget(context)
     if error is not None:
         context.abandon_calls(error)
     try:
-        context.close()
+        close(context)
     except CommError as failure:
         os.write(2, f"mixcomm: {type(failure).__name__} while closing: {failure}\n".encode())
         _core.fail_at_exit()
@@ -51,11 +58,11 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def _close_collected(context: Context) -> None:
-    close = functools.partial(close_and_report, context, _uncaught())
+    forget(context)
     if _core.in_background_thread():  # The calls in flight may need this very thread.
-        _core.run_on_worker(close)
+        _core.run_before_exit(functools.partial(close_and_report, context, _uncaught()))
     else:
-        close()
+        close_and_report(context, _uncaught())
 
 
 def _close_all(error: BaseException | None) -> bool:

@@ -29,9 +29,9 @@ _NAMED_FIELDS = ("op", "backend", "dtype", "reduction")
 def start_trace(control: ControlPlane, directory: str | None) -> None:
     """Within `init`. If any rank names a directory, all trace: to their own, or else to that."""
     proposal = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-    wishes = control.all_gather([directory, proposal, time.time()])
-    if directory := directory or next(filter(None, (wish[0] for wish in wishes)), None):
-        _, run, started = wishes[0]
+    entries = control.all_gather([directory, proposal, time.time()])
+    if directory := directory or next(filter(None, (entry[0] for entry in entries)), None):
+        _, run, started = entries[0]
         control.run_on_all("starting the trace", lambda: _create(control, directory, run, started))
         control.group.clock_readings()  # So that even the shortest run has one.
 

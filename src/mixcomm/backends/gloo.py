@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -44,8 +45,6 @@ class Gloo(ProcessGroupBackend[memoryview]):
         )
         options._threads = 1
         self._device_count = len(devices)
-        self._awaited_sends: set[_Waiter] = set()
-        self._awaited_receives: set[_Waiter] = set()
         self._store = ControlStore(self.group, "gloo")
         self.process_group = kind(self._store, self.rank, self.size, options)
         self.process_group._set_default_timeout(NO_TIMEOUT)
@@ -88,10 +87,10 @@ class Gloo(ProcessGroupBackend[memoryview]):
                 work = group.recv_anysource(tensors, each.tag)
             else:
                 work = group.recv(tensors, each.peer, each.tag)
-            operations.append(_Waiter(work, self._awaited_receives, self.disconnect, True))
+            operations.append(_Waiter(work, self.disconnect, receives=True))
         for each in sends:
             work = group.send([self.tensor(each.data)], each.peer, each.tag)
-            operations.append(_Waiter(work, self._awaited_sends, self.disconnect, False))
+            operations.append(_Waiter(work, self.disconnect, receives=False))
         return operations
 
     def disconnect(self) -> None:
@@ -114,14 +113,13 @@ class Gloo(ProcessGroupBackend[memoryview]):
 class _Waiter(Operation):
     """Gloo tells that a transfer has ended only to a thread that waits for it without a limit.
 
-    It moves by itself, so a worker waits only if the program asks, or else for one at a time.
+    It moves by itself, so a worker waits only if the program asks, or else for one send and one
+    receive of the process at a time.
     """
 
-    def __init__(
-        self, work: Any, awaited: "set[_Waiter]", disconnect: Callable[[], None], receives: bool
-    ) -> None:
-        self._work = work
-        self._awaited, self._disconnect, self._receives = awaited, disconnect, receives
+    def __init__(self, work: Any, disconnect: Callable[[], None], receives: bool) -> None:
+        self._work, self._disconnect, self._receives = work, disconnect, receives
+        self._awaited = _awaited(os.getpid(), receives)
         self._error: RuntimeError | None = None
         self._started = self._ended = False
         # A plain lock, since Ctrl-C can leave those of `threading` in any state.
@@ -159,6 +157,11 @@ class _Waiter(Operation):
         self._awaited.discard(self)
         self._ended = True
         self._running.release()
+
+
+@cache
+def _awaited(_pid: int, _receives: bool) -> set[_Waiter]:
+    return set()
 
 
 def _ends_soon(work: Any) -> bool:

@@ -136,8 +136,8 @@ class CompressedAllReduce:
         def task() -> None:
             self._last_on_gpu = reduce_beside_caller(buffer.owner, self._codec, reduce, launch)
 
-        self._executor.run(task, pinned=True)
-        return _core.Request.on_stream(group, launch)
+        self._executor.run(task, inline=True)
+        return self._executor.watch(launch)
 
     def _reduce(self, coder: Coder[Array], flat: Array, backend: str | None) -> Flag:
         if self._comm.size == 1 or len(flat) == 0:

@@ -2,12 +2,13 @@
 
 import contextlib
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 
 from mixcomm import _core
 from mixcomm._runtime import lifetime
+from mixcomm.backends.base import Operation
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.compress._coder import ScratchPool
 from mixcomm.compress._layout import ShardLayout
@@ -42,6 +43,8 @@ class Executor:
             self.intra_host = self._split(parent, parent.host_index, share)
             self.peers = self._split(parent, share if share < shares else None, parent.host_index)
             self.layout = ShardLayout(share, shares, parent.host_index, len(self.host_sizes))
+        self._launches: deque[_core.Request] = deque()
+        self._parent.on_close(self._finish_launches)
 
     @staticmethod
     def of(comm: Communicator) -> "Executor":
@@ -53,22 +56,29 @@ class Executor:
     def issue(self, prepare: Callable[[], _core.Request | None]) -> _core.Request | None:
         """Call `prepare`, which ends in `run` or `submit`, and keep its place if it raises."""
         self._parent.group.refuse_if_unusable()
-        issued = self._queue.issued
-        try:
-            return prepare()
-        except BaseException as error:
-            if self._queue.issued == issued:
-                self._keep_place(error)
-            raise
+        return self._queue.attempt(prepare, self._keep_place)
 
-    def run(self, task: Task, pinned: bool = False) -> None:
-        self._queue.run(partial(self._perform, task), pinned)
+    def run(self, task: Task, inline: bool = False) -> None:
+        self._queue.run(partial(self._perform, task), inline)
 
     def submit(self, task: Task) -> _core.Request:
         return self._queue.submit(partial(self._perform, task))
 
+    def watch(self, launch: Operation) -> _core.Request:
+        """The request for a task's work on a GPU stream, which closing waits for."""
+        while self._launches and self._launches[0].test():
+            self._launches.popleft()
+        self._launches.append(request := _core.Request.on_stream(self.context.group, launch))
+        return request
+
     def drain(self) -> None:
         self._queue.drain()
+
+    def _finish_launches(self) -> None:
+        with contextlib.suppress(CommError):  # The communicator's own close reports it.
+            while self._launches:
+                # A wait without a limit would hold up only the stream.
+                self._launches.popleft().wait(self.context.settings.timeout)
 
     def _split(self, parent: Communicator, color: int | None, key: int) -> Communicator | None:
         child = parent.split(color, key=key)
