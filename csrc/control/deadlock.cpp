@@ -4,6 +4,7 @@
 
 #include "control/group.h"
 #include "control/wire.h"
+#include "core/progress.h"
 
 namespace mixcomm {
 namespace {
@@ -12,6 +13,15 @@ constexpr Seconds kProbeEvery{0.5};
 // Ranks are looked at one after another, and data may be on its way, so one cycle proves nothing.
 constexpr int kCyclesInARow = 4;
 constexpr size_t kMostRemembered = 256;
+// Set in a token once the wait has lasted for half the timeout.
+constexpr uint64_t kOverdue = 1;
+
+// As of the previous call, since the control thread cannot wait for the answer.
+bool had_threads() {
+  static std::atomic<bool> latest = true;
+  ProgressThread::with_gil().add([] { return latest = program_has_threads(), std::nullopt; });
+  return latest;
+}
 
 }  // namespace
 
@@ -19,15 +29,17 @@ void DeadlockDetector::tick(Seconds elapsed) {
   const std::optional<Wait> wait = enabled_ ? group_.waits().blocking(std::nullopt) : std::nullopt;
   if (!wait) return;
   if (wait->id != std::exchange(wait_id_, wait->id)) {
-    since_probe_ = {};
+    waited_ = since_probe_ = {};
     cycles_ = 0;
     return token_.reset();
   }
+  waited_ += elapsed;
   if ((since_probe_ += elapsed) < kProbeEvery) return;
   since_probe_ = {};
   if (token_) cycles_ = 0;
   std::random_device random;
-  token_ = uint64_t{random()} << 32 | random();
+  token_ = (uint64_t{random()} << 32 | random()) & ~kOverdue;
+  if (waited_ > group_.watchdog().timeout() / 2) *token_ |= kOverdue;
   send(*wait, *token_);
 }
 
@@ -38,7 +50,8 @@ void DeadlockDetector::on_frame(const Frame& frame) {
   const bool may_come = probe->is_transfer ? group_.flow().pending_transfers > 0
                                            : precedes(probe->number, group_.history().next()) ||
                                                  group_.waits().collective();
-  if (!may_come) ControlMesh::relay_probe(group_.waits().caller(), probe->token);
+  if (may_come || (!(probe->token & kOverdue) && had_threads())) return;
+  ControlMesh::relay_probe(group_.waits().caller(), probe->token);
 }
 
 void DeadlockDetector::relay(pthread_t blocked, uint64_t token) {

@@ -48,7 +48,11 @@ void FlowControl::count_receive(int rank, uint64_t cost) {
 }
 
 void FlowControl::await_receipts() {
-  const Deadline deadline(kReceiptTime);
+  // Groups that are closed one after another share one wait.
+  static std::atomic<Clock::time_point> gave_up_at;
+  const Clock::time_point last = gave_up_at;
+  const bool has_waited = created_ < last && Clock::now() - last < kReceiptTime;
+  const Deadline deadline(has_waited ? Seconds() : kReceiptTime);
   const auto is_settled = [&](int rank) {
     return peers_[rank].matched == peers_[rank].sent || group_.presence(rank) != Presence::Here;
   };
@@ -59,6 +63,7 @@ void FlowControl::await_receipts() {
       check_signals();
     }
   }
+  if (!has_waited && deadline.passed()) gave_up_at = Clock::now();
   for (int rank = 0; rank < group_.size() && !group_.failed(); ++rank) {
     const Dependency sends{Dependency::Kind::Send, rank};
     if (group_.membership().fail_if_peer_lost(sends, [] { return "a send"; })) group_.raise();

@@ -66,6 +66,7 @@ class FlowControl {
   void await_receipt(int peer);
 
   Group& group_;
+  const Clock::time_point created_ = Clock::now();
   std::vector<Peer> peers_;
   std::mutex mutex_;
   std::multiset<std::pair<int, uint64_t>> sending_;

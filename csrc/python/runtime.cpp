@@ -200,6 +200,7 @@ void bind_engine(nb::module_& module) {
 }
 
 std::atomic<bool> polls_ended = false;
+PyObject* count_threads;  // those that Python has started, which leaves out the main one and ours
 
 // `poll` returns the seconds until its next call, or None.
 void add_poll(nb::callable poll) {
@@ -235,7 +236,15 @@ void leave_python() {
   }
 }
 
+bool python_has_threads() {
+  if (polls_ended) return true;
+  const HoldingGil gil;
+  return nb::cast<int>(nb::handle(count_threads)()) > 0;
+}
+
 void bind_threads(nb::module_& module) {
+  count_threads = nb::object(nb::module_::import_("_thread").attr("_count")).release().ptr();
+  program_has_threads = python_has_threads;
   module.def("in_background_thread", in_background_thread);
   module.def("run_on_worker",
              [](nb::callable job) { WorkerPool::instance().post(as_callback(job)); });

@@ -101,6 +101,8 @@ void Engine::perform(Call& call, Backend& backend) {
 
 void Engine::reject(Op op) {
   if (group_->inherited_by_fork() || group_->failed()) return;
+  // Then no later call could be paired with the peers'.
+  if (group_->is_closed_to_calls() && !queue_->is_in_task_here()) return;
   ++rejections_;
   const auto hold_place = [group = group_, op] {
     if (group->failed()) return;

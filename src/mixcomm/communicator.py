@@ -100,14 +100,20 @@ class Communicator:
         bucket_bytes = functools.partial(dispatcher.bucket_bytes, backend)
         calls = self._check.all_reduce_many(tensors, op, bucket_bytes)
         routed = [(c, dispatcher.choose(backend, c.op, c.device, c.nbytes)) for c in calls]
-        with context.keeping_place("all_reduce"):
-            if async_op:
+        if async_op:
+            with context.keeping_place("all_reduce"):
                 requests = [dispatcher.submit(call, name) for call, name in routed]
-                request = _core.Request.all_of(context.group, requests)
-                return Work(request, self, returns_sender=False)
-            for call, name in routed:
-                dispatcher.run(call, name)
-        return None
+            return Work(_core.Request.all_of(context.group, requests), self, returns_sender=False)
+
+        def run() -> None:
+            with context.keeping_place("all_reduce"):
+                for call, name in routed:
+                    dispatcher.run(call, name)
+
+        # Calls on a GPU belong on the caller's stream, and so on its thread.
+        if len(routed) > 1 and all(call.device < 0 for call, _ in routed):
+            return context.run_together(run)
+        return run()
 
     @_cached(tensors=1)
     def reduce(

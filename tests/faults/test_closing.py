@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -67,6 +68,42 @@ def close_behind_a_slow_rank(world):
 
 def test_a_peer_that_waits_for_a_third_rank_is_no_deadlock(own_ranks):
     assert own_ranks(3).run(close_behind_a_slow_rank) == [2, 2, 1]
+
+
+def close_while_a_thread_is_late(world, makes_the_call):
+    other = mixcomm.init(timeout=60 if makes_the_call else 6)
+    if world.rank == 1:
+        other.barrier(async_op=True)
+        if not makes_the_call:
+            assert "deadlock" in str(error_of(other, mixcomm.Communicator.close))
+        other.close()
+        return world.barrier()
+    thread = threading.Timer(4 if makes_the_call else 60, other.barrier)
+    thread.start()
+    world.barrier()
+    thread.cancel()
+    return thread.join()
+
+
+@pytest.mark.parametrize("makes_the_call", [False, True])
+def test_another_thread_gets_half_the_timeout_to_make_the_call(own_ranks, makes_the_call):
+    own_ranks(2).run(close_while_a_thread_is_late, makes_the_call)
+
+
+def close_many_before_the_receives(_world):
+    with mixcomm.init(timeout=8) as comm:
+        comms, x = [comm.split(0) for _ in range(20)], np.zeros(1)
+        for each in comms * (comm.rank == 0):
+            each.send(x + 1, 1)
+            each.close()
+        comm.barrier()
+        for each in comms * (comm.rank == 1):
+            each.recv(x, 0)
+        return x[0]
+
+
+def test_waits_for_receipts_do_not_add_up(own_ranks):
+    assert own_ranks(2).run(close_many_before_the_receives) == [0, 1]
 
 
 def split_while_rank_2_fails(world, how, late):

@@ -81,6 +81,14 @@ def test_a_call_after_a_workers_function_has_returned(tmp_path, method, way):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_that_raises_does_not_finish_its_calls(tmp_path, method):
+    body = "comm.recv(np.ones(1), 0) if rank else (comm.barrier(async_op=True), 1 / 0)"
+    done = run_workers(tmp_path, method, body)
+    assert done.stdout == "[1, 1]\n"
+    assert "rank 0 raised ZeroDivisionError with calls unfinished" in done.stderr
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_call_that_is_lost_at_a_workers_exit_fails_that_worker(tmp_path, method):
     done = run_workers(tmp_path, method, "rank or comm.all_reduce(np.ones(1), async_op=True)")
     assert done.stdout == "[1, 0]\n"

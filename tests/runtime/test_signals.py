@@ -42,6 +42,18 @@ def exchanging(comm):
     return lambda x: comm.exchange([(2 * x, 1 - comm.rank)], [(x, 1 - comm.rank)])
 
 
+def fusing(comm):
+    return lambda x: comm.all_reduce_many(np.split(x, 3))
+
+
+def splitting(comm):
+    def call(x):
+        with comm.split(0) as child:
+            x *= child.size
+
+    return call
+
+
 @contextlib.contextmanager
 def handling(handler):
     before = signal.signal(signal.SIGUSR1, lambda *_: handler())
@@ -99,13 +111,18 @@ def handle_with(world, backend, prepare, action):
 
 
 @pytest.mark.parametrize("action", ["call", "call elsewhere", "call in a thread", "close"])
-@pytest.mark.parametrize("prepare", [reducing, awaiting, compressing, exchanging])
+@pytest.mark.parametrize("prepare", [reducing, awaiting, compressing, exchanging, fusing])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_handler_may_use_the_communicator(pair, backend, prepare, action):
     if (prepare, action) == (exchanging, "close"):
         pair.run(close_during_a_receive, backend)
     else:
         pair.run(handle_with, backend, prepare, action)
+
+
+@pytest.mark.parametrize("action", ["call", "close"])
+def test_a_handler_may_interrupt_a_split(pair, action):
+    pair.run(handle_with, "native", splitting, action)
 
 
 def close_during_a_receive(world, backend):

@@ -59,16 +59,18 @@ def test_chained_collectives_pair_up(world, future_after_next_call):
 def added_late(rank, collective, front):
     xs = [torch.tensor([10.0**power]) for power in range(3)]
     direct = functools.partial(communicator().all_reduce, async_op=True)
-    with ahead_of_rank_1(rank):
-        future, other = start(xs[0]).get_future(), (start if front == "torch" else direct)(xs[1])
-        if rank == 0:
-            chain = future.then(lambda _: dist.all_reduce(xs[2]) if collective else xs[2].add_(1))
-    if collective:
-        with pytest.raises(mixcomm.CommError, match="add the callback before that call"):
-            other.wait()
-    else:
+    refusal = pytest.raises(mixcomm.CommError, match="add the callback before that call")
+    # Rank 1 may learn of the refusal as it makes its second call, or as it waits for that.
+    with refusal if collective else contextlib.nullcontext():
+        with ahead_of_rank_1(rank):
+            future = start(xs[0]).get_future()
+            other = (start if front == "torch" else direct)(xs[1])
+            if rank == 0:
+                chain = future.then(
+                    lambda _: dist.all_reduce(xs[2]) if collective else xs[2].add_(1)
+                )
         other.wait()
-        assert rank == 1 or chain.wait().item() == 101
+    assert collective or rank == 1 or chain.wait().item() == 101
 
 
 @pytest.mark.parametrize("collective", [False, True])

@@ -3,13 +3,15 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from mixcomm import _core
 from mixcomm._control import ControlPlane
 from mixcomm._runtime.dispatch import Dispatcher
 from mixcomm._runtime.routing import Table
 from mixcomm.errors import CommError
+
+_T = TypeVar("_T")
 
 
 class Context:
@@ -34,7 +36,15 @@ class Context:
         call = _core.Call("barrier")
         return self.engine.run_body(call, "none", lambda: self.control.all_gather(value))
 
+    def run_together(self, steps: Callable[[], _T]) -> _T:
+        """Make the blocking calls of `steps` with nothing between them, not even a handler's."""
+        self.engine.refuse_if_unusable()
+        return self.queue.run(steps)
+
     def split(self, color: int | None, key: int) -> "Context | None":
+        return self.run_together(lambda: self._split(color, key))
+
+    def _split(self, color: int | None, key: int) -> "Context | None":
         child: ControlPlane | None = None
 
         def form_group() -> None:

@@ -14,6 +14,7 @@ from mixcomm.errors import CommError
 
 _open: dict[Context, Callable[[], object]] = {}
 """Each with what cancels its finalizer."""
+_workers_error: BaseException | None = None
 
 
 def close_eventually(owner: object, context: Context) -> None:
@@ -80,13 +81,11 @@ def _watch_exit(_pid: int) -> None:
     """Threads, executors and exit handlers may communicate to the last, so we close after them."""
     atexit.register(_AfterExitHandlers())
     multiprocessing = sys.modules.get("multiprocessing")
-    # A worker that was forked ends with os._exit, which runs no exit handlers but these.
-    if (
-        multiprocessing
-        and multiprocessing.parent_process()
-        and multiprocessing.get_start_method() != "spawn"
-    ):
-        multiprocessing.util.Finalize(None, _end_worker, exitpriority=-sys.maxsize)
+    if multiprocessing and multiprocessing.parent_process():
+        # A worker that was forked ends with os._exit, which runs no exit handlers but these.
+        is_forked = multiprocessing.get_start_method() != "spawn"
+        end = _end_forked_worker if is_forked else _note_workers_error
+        multiprocessing.util.Finalize(None, end, exitpriority=-sys.maxsize)
 
 
 class _AfterExitHandlers:
@@ -101,13 +100,20 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         if self._is_exiting:
-            _close_all(_uncaught())
+            _close_all(_workers_error or _uncaught())
 
 
-def _end_worker() -> None:
-    error = sys.exc_info()[1]  # This runs in a `finally` around the worker's function.
+def _note_workers_error() -> None:
+    """This runs in a `finally` around the worker's function, whose error is then swallowed."""
+    global _workers_error
+    error = sys.exc_info()[1]
+    _workers_error = error if is_failure(error) else None
+
+
+def _end_forked_worker() -> None:
+    _note_workers_error()
     # What the worker would do next: end the executors, and join the threads.
     threading._shutdown()  # type: ignore[attr-defined]
-    if not _close_all(error if is_failure(error) else None) and not is_failure(error):
+    if not _close_all(_workers_error) and _workers_error is None:
         sys.stdout.flush()
         os._exit(1)

@@ -281,8 +281,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
                 function(self.comm, *args)
 
         # On a GPU the steps belong on the caller's stream, and a GPU library blocks only that.
-        if may_block(opts) or on_gpu or any(x.is_cuda for x in outputs):
-            run()
+        on_gpu = on_gpu or any(x.is_cuda for x in outputs)
+        if on_gpu or may_block(opts):
+            run() if on_gpu else context.run_together(run)
             return self._batched(TorchWork(None, outputs, self.comm))
         context.engine.refuse_if_unusable()
         with context.keeping_place(op):
