@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 import torch
 
 import mixcomm
+from mixcomm.backends.base import Operation
 from mixcomm.compress import CompressedAllReduce
 from mixcomm.compress._coder import KernelCoder
+from mixcomm.compress._executor import Executor
 from tests.compress.test_results import errors_of, noise, short_segments
 from tests.support.scripts import run_script
 
@@ -72,6 +75,32 @@ def close_at_once(comm):
 
 def test_closing_finishes_the_calls_in_flight(layout):
     layout(2).run(close_at_once)
+
+
+class SlowLaunch(Operation):
+    """Stands for kernels on a GPU stream, which run on after the call has returned."""
+
+    def __init__(self, seconds):
+        self.end, self.cancelled = time.monotonic() + seconds, False
+
+    def wait(self, timeout):
+        time.sleep(timeout)
+        return time.monotonic() >= self.end
+
+    def cancel(self):
+        self.cancelled = True
+
+
+def close_beside_a_launch(comm):
+    with comm.split(0) as group:
+        request = Executor.of(group).watch(launch := SlowLaunch(0.3))
+    assert launch.wait(0)
+    assert not launch.cancelled
+    assert request.test()
+
+
+def test_closing_waits_for_what_runs_on_a_stream(layout):
+    layout(2).run(close_beside_a_launch)
 
 
 def abort_while_waiting(comm):
