@@ -127,7 +127,8 @@ def _ranges(device: str, op: str, entries: Any) -> list[Range]:
     _expect(are_objects and entries, f"{op} has no list of ranges")
     ranges = [Range(entry.get("up_to_bytes"), entry.get("backend")) for entry in entries]
     for entry in ranges:
-        _expect(entry.backend in BACKENDS, f"{op} has the unknown backend {entry.backend!r}")
+        known = isinstance(entry.backend, str) and entry.backend in BACKENDS
+        _expect(known, f"{op} has the unknown backend {entry.backend!r}")
         suits = device != "cpu" or not BACKENDS[entry.backend].stream_ordered
         _expect(suits, f"{op} gives host tensors to {entry.backend}")
     ends: list[Any] = [entry.up_to_bytes for entry in ranges]
