@@ -12,6 +12,9 @@ import mixcomm.torch  # noqa: F401
 from tests.support.hosts import INTERFACE
 
 TIMEOUT = timedelta(seconds=60)
+# torch aborts if one of Gloo's threads drops the last reference to its group, as it can when it
+# frees a DDP hook's callback. So the groups of a world on Gloo stay until the next one has run.
+_last_gloo_groups = []
 
 
 def join(comm, backend="mixcomm", **arguments):
@@ -34,6 +37,8 @@ def in_new_world(comm, function, *args, backend="mixcomm"):
     torch.manual_seed(0)
     result = function(comm.rank, *args)
     comm.barrier()
+    if backend == "gloo":
+        _last_gloo_groups[:] = dist.distributed_c10d._world.pg_map
     dist.destroy_process_group()
     return result
 
