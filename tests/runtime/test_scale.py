@@ -1,12 +1,14 @@
 """The largest tensors and the most ranks."""
 
 import re
+import resource
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from mixcomm.backends.base import _PIECE_BYTES
 from tests.conformance.cases import COLLECTIVES, POINT_TO_POINT, WITH_COUNTS, Case, check_cases
 from tests.support.backends import BACKENDS
 
@@ -47,6 +49,9 @@ def move_huge_tensors(comm):
         comm.recv(x, 0)
         assert_blocks(blocks, BLOCK)
 
+    # None of these calls may make a copy of the whole tensor.
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < 2 * x.size
+
     # Rank 1's part starts beyond 2**31.
     counts = [x.size - BLOCK.size, BLOCK.size]
     part = [blocks[:-1], blocks[-1:]][comm.rank]
@@ -64,10 +69,16 @@ def move_huge_tensors(comm):
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 def test_more_than_two_to_the_31_elements(backend):
-    if available_memory() < 6 * GIB:
-        pytest.skip("needs 6 GiB of free memory")
+    if available_memory() < 8 * GIB:
+        pytest.skip("needs 8 GiB of free memory")
     with backend.pool(2) as pool:
         pool.run(move_huge_tensors, timeout=110)
+
+
+def test_fallbacks_that_take_a_tensor_in_pieces(own_ranks):
+    count = _PIECE_BYTES // 4 + 1001
+    cases = [Case(op, count, "int32", root=2) for op in ("all_reduce", "reduce", "broadcast")]
+    own_ranks(3, backend="files").run(check_cases, cases)
 
 
 def test_64_ranks(own_ranks):

@@ -52,7 +52,8 @@ class Files(Backend):
 
         def take():
             if arrived := path.exists():
-                data[:] = path.read_bytes()
+                with path.open("rb") as file:
+                    assert file.readinto(data) == path.stat().st_size == len(data)
                 path.unlink()
             return arrived
 

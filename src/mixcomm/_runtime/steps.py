@@ -73,4 +73,4 @@ def _fallback_reduction(call: Call, parts: Parts, backend: Backend[Bytes]) -> St
     dtype, op, root = call.dtype, call.reduction, None if call.root < 0 else call.root
     if call.op == "reduce_scatter":
         return lambda out, x: Backend.reduce_scatter(backend, out, x, parts, dtype, op)
-    return lambda out, x: reduce_by_parts(backend, out, x, parts, root, dtype, op)
+    return lambda out, x: reduce_by_parts(backend, out, x, root, dtype, op)

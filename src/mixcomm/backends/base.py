@@ -11,6 +11,8 @@ from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import ITEMSIZES, Bytes, Memory, OtherBytes
 
 MAX_TAG = 2**31 - 1
+# The fallbacks of the in-place collectives take this much at a time, to bound their buffers.
+_PIECE_BYTES = 64 << 20
 
 Parts = Sequence[int]
 """Bytes for each rank."""
@@ -115,23 +117,20 @@ class Backend(ABC, Generic[Bytes]):
         )
 
     def broadcast(self, x: Bytes, root: int) -> None:
-        parts = [len(x)] * self.size
-        copies = self.memory.empty(sum(parts)) if self.rank == root else None
-        for part in () if copies is None else split(copies, parts):
-            self.memory.copy(part, x)
-        self.scatter(x if copies is None else self.memory.empty(len(x)), copies, parts, root)
+        for piece in pieces(x, _PIECE_BYTES):
+            parts = [len(piece)] * self.size
+            copies = self.memory.empty(sum(parts)) if self.rank == root else None
+            for part in () if copies is None else split(copies, parts):
+                self.memory.copy(part, piece)
+            out = piece if copies is None else self.memory.empty(len(piece))
+            self.scatter(out, copies, parts, root)
 
     def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
-        reduce_by_parts(
-            self, x, x, even_parts(len(x), ITEMSIZES[dtype], self.size), None, dtype, op
-        )
+        reduce_by_parts(self, x, x, None, dtype, op)
 
     def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
         """`x` must change on the root alone."""
-        out = x if self.rank == root else None
-        reduce_by_parts(
-            self, out, x, even_parts(len(x), ITEMSIZES[dtype], self.size), root, dtype, op
-        )
+        reduce_by_parts(self, x if self.rank == root else None, x, root, dtype, op)
 
     def reduce_scatter(self, out: Bytes, x: Bytes, parts: Parts, dtype: str, op: str) -> None:
         """This form takes every dtype and op, and reduces in rank order."""
@@ -167,21 +166,18 @@ class Backend(ABC, Generic[Bytes]):
 
 
 def reduce_by_parts(
-    backend: Backend[Bytes],
-    out: Bytes | None,
-    x: Bytes,
-    parts: Parts,
-    root: int | None,
-    dtype: str,
-    op: str,
+    backend: Backend[Bytes], out: Bytes | None, x: Bytes, root: int | None, dtype: str, op: str
 ) -> None:
     """The fallback reduction: the library only moves data, and each rank reduces one part."""
-    mine = backend.memory.empty(parts[backend.rank])
-    Backend.reduce_scatter(backend, mine, x, parts, dtype, op)
-    if root is not None:
-        backend.gather(out, mine, parts, root)
-    elif out is not None:
-        backend.all_gather(out, mine, parts)
+    for index, piece in enumerate(pieces(x, _PIECE_BYTES)):
+        result = None if out is None else out[index * _PIECE_BYTES :][: len(piece)]
+        parts = even_parts(len(piece), ITEMSIZES[dtype], backend.size)
+        mine = backend.memory.empty(parts[backend.rank])
+        Backend.reduce_scatter(backend, mine, piece, parts, dtype, op)
+        if root is not None:
+            backend.gather(result, mine, parts, root)
+        elif result is not None:
+            backend.all_gather(result, mine, parts)
 
 
 def reduces_like_native(dtype: str, op: str) -> bool:
@@ -200,6 +196,12 @@ def even_parts(length: int, itemsize: int, size: int) -> Parts:
 
 def is_even(parts: Parts) -> bool:
     return parts.count(parts[0]) == len(parts)
+
+
+def pieces(x: Bytes, most_bytes: int) -> Sequence[Bytes]:
+    if len(x) <= most_bytes:
+        return (x,)
+    return [x[start : start + most_bytes] for start in range(0, len(x), most_bytes)]
 
 
 def split(whole: Bytes, parts: Parts) -> Iterator[Bytes]:

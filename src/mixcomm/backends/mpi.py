@@ -23,6 +23,7 @@ from mixcomm.backends.base import (
     Parts,
     Transfer,
     is_even,
+    pieces,
     reduces_like_native,
     split,
 )
@@ -87,15 +88,15 @@ class Mpi(Backend[memoryview]):
         self._comm.Barrier()
 
     def broadcast(self, x: memoryview, root: int) -> None:
-        for piece in _pieces(x):
+        for piece in pieces(x, _MOST_BYTES):
             self._comm.Bcast(piece, root)
 
     def all_reduce(self, x: memoryview, dtype: str, op: str) -> None:
-        for piece in _pieces(x):
+        for piece in pieces(x, _MOST_BYTES):
             self._comm.Allreduce(self._mpi.IN_PLACE, (piece, self._types[dtype]), self._ops[op])
 
     def reduce(self, x: memoryview, root: int, dtype: str, op: str) -> None:
-        for piece in _pieces(x):
+        for piece in pieces(x, _MOST_BYTES):
             typed = (piece, self._types[dtype])
             source, target = (self._mpi.IN_PLACE, typed) if self.rank == root else (typed, None)
             self._comm.Reduce(source, target, self._ops[op], root)
@@ -200,7 +201,7 @@ class _Requests(Operation):
         peer = self._mpi.ANY_SOURCE if transfer.peer is None else transfer.peer
         if len(data) <= _MOST_BYTES:
             return start(data, peer, tag)
-        lengths = [len(piece) for piece in _pieces(data)]
+        lengths = [len(piece) for piece in pieces(data, _MOST_BYTES)]
         whole = self._mpi.BYTE.Create_hindexed(lengths, range(0, len(data), _MOST_BYTES)).Commit()
         try:
             return start((data, 1, whole), peer, tag)
@@ -263,9 +264,3 @@ def _placement() -> Placement:
     if (placement := launcher.placement()) is None:
         raise RuntimeError(why_no_mpi())
     return placement
-
-
-def _pieces(x: memoryview) -> Sequence[memoryview]:
-    if len(x) <= _MOST_BYTES:
-        return (x,)
-    return [x[start : start + _MOST_BYTES] for start in range(0, len(x), _MOST_BYTES)]
