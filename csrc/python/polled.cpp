@@ -288,9 +288,11 @@ void PolledRequests::finish_matched_receives() {
   const auto is_matched = [](const auto& request) {
     return Polled::of(*request).is_being_sent_to(*request);
   };
-  // One more round follows the last send, whose data may still be on its way.
-  for (bool again = true; again && !receives.empty();) {
-    again = std::ranges::any_of(receives, is_matched);
+  // Only a round with no send at either end is the last. One that has ended may still have data on
+  // its way, and one may begin during the round.
+  for (bool was_matched = true; !receives.empty();) {
+    const bool matched = std::ranges::any_of(receives, is_matched);
+    if (!std::exchange(was_matched, matched) && !matched) break;
     for (const Deadline round(kGraceTime); !receives.empty() && !round.passed();) {
       for (const auto& request : receives) Polled::of(*request).try_to_finish(*request);
       std::erase_if(receives, [](const auto& request) { return request->is_done(); });

@@ -87,9 +87,11 @@ def test_close_raises_a_failure_that_nobody_waited_for(mixed):
     assert_blame(mixed.run(close_with_a_failed_call)[::2], mixcomm.PeerLostError, [1])
 
 
-def close_during_a_slow_message(comm):
+def close_during_a_slow_message(comm, delay):
     x = np.full(5 * LARGE, comm.rank)
+    comm.barrier()
     if comm.rank == 0:
+        time.sleep(delay)
         comm.send(x, 1)
     else:
         comm.recv(x, 0, async_op=True)
@@ -97,11 +99,12 @@ def close_during_a_slow_message(comm):
     assert not x.any()
 
 
-def test_close_finishes_a_matched_receive_however_long_it_takes():
+@pytest.mark.parametrize("delay", [0, 0.05], ids=["at-once", "during-close"])
+def test_close_finishes_a_matched_receive_however_long_it_takes(delay):
     if reason := hosts.unavailable():
         pytest.skip(reason)
     with (
         hosts.Cluster(2, rate="300mbit") as cluster,  # Over a second for the message.
         RankPool(2, launch=ranks_on(cluster, [1, 1]), backend="gloo") as pool,
     ):
-        pool.run(close_during_a_slow_message)
+        pool.run(close_during_a_slow_message, delay)
