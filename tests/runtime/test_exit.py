@@ -1,5 +1,7 @@
 """A communicator stays open for as long as any part of the program can still use it."""
 
+import inspect
+import multiprocessing
 import subprocess
 import sys
 
@@ -85,7 +87,11 @@ def test_a_worker_that_raises_does_not_finish_its_calls(tmp_path, method):
     body = "comm.recv(np.ones(1), 0) if rank else (comm.barrier(async_op=True), 1 / 0)"
     done = run_workers(tmp_path, method, body)
     assert done.stdout == "[1, 1]\n"
-    assert "rank 0 raised ZeroDivisionError with calls unfinished" in done.stderr
+    # Newer Pythons run a worker's finalizers only once they have swallowed its error.
+    if "_exit_function" in inspect.getsource(multiprocessing.Process._bootstrap):
+        assert "rank 0 raised ZeroDivisionError with calls unfinished" in done.stderr
+    else:
+        assert "deadlock: rank 0 is closing the communicator with barrier()" in done.stderr
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -115,7 +115,7 @@ def test_leaving_a_with_block_by_an_exception_keeps_it_and_frees_the_peers(ranks
 
 def init_as_on_condas_python(comm):
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(os, "memfd_create")
+        patch.delattr(os, "memfd_create", raising=False)
         with mixcomm.init() as new:
             return count_ranks(new)
 

@@ -104,7 +104,7 @@ class _AfterExitHandlers:
 
 
 def _note_workers_error() -> None:
-    """This runs in a `finally` around the worker's function, whose error is then swallowed."""
+    """Older Pythons run this in a `finally` around the worker's function, which shows its error."""
     global _workers_error
     error = sys.exc_info()[1]
     _workers_error = error if is_failure(error) else None
