@@ -288,16 +288,17 @@ void PolledRequests::finish_matched_receives() {
   const auto is_matched = [](const auto& request) {
     return Polled::of(*request).is_being_sent_to(*request);
   };
-  // Only a round with no send at either end is the last. One that has ended may still have data on
-  // its way, and one may begin during the round.
-  for (bool was_matched = true; !receives.empty();) {
-    const bool matched = std::ranges::any_of(receives, is_matched);
-    if (!std::exchange(was_matched, matched) && !matched) break;
+  // A send may begin during a round, and one that has ended may still have data on its way. So the
+  // last round is one with no send in flight either before or after it.
+  for (bool before = std::ranges::any_of(receives, is_matched); !receives.empty();) {
     for (const Deadline round(kGraceTime); !receives.empty() && !round.passed();) {
       for (const auto& request : receives) Polled::of(*request).try_to_finish(*request);
       std::erase_if(receives, [](const auto& request) { return request->is_done(); });
       if (!receives.empty()) group_->failure().await([] { return false; }, kShortestPause);
     }
+    const bool after = std::ranges::any_of(receives, is_matched);
+    if (!before && !after) break;
+    before = after;
   }
 }
 

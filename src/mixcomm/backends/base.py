@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, ClassVar, Generic
 
 from mixcomm._control import ControlPlane
@@ -169,8 +169,8 @@ def reduce_by_parts(
     backend: Backend[Bytes], out: Bytes | None, x: Bytes, root: int | None, dtype: str, op: str
 ) -> None:
     """The fallback reduction: the library only moves data, and each rank reduces one part."""
-    for index, piece in enumerate(pieces(x, _PIECE_BYTES)):
-        result = None if out is None else out[index * _PIECE_BYTES :][: len(piece)]
+    results = () if out is None else pieces(out, _PIECE_BYTES)
+    for piece, result in zip_longest(pieces(x, _PIECE_BYTES), results):
         parts = even_parts(len(piece), ITEMSIZES[dtype], backend.size)
         mine = backend.memory.empty(parts[backend.rank])
         Backend.reduce_scatter(backend, mine, piece, parts, dtype, op)

@@ -86,6 +86,10 @@ def probe() -> list[Availability]:
     ]
 
 
+def is_registered(name: object) -> bool:
+    return isinstance(name, str) and name in BACKENDS
+
+
 def check_name(name: object) -> None:
-    if name != "auto" and not (isinstance(name, str) and name in BACKENDS):
+    if name != "auto" and not is_registered(name):
         raise ValueError(f"backend={name!r} is not one of auto, {', '.join(BACKENDS)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mixcomm._files import replace_file
-from mixcomm.backends.registry import BACKENDS
+from mixcomm.backends.registry import BACKENDS, is_registered
 from mixcomm.settings import MOST_TCP_STREAMS
 
 FORMAT, VERSION = "mixcomm-tuning", 1
@@ -127,8 +127,7 @@ def _ranges(device: str, op: str, entries: Any) -> list[Range]:
     _expect(are_objects and entries, f"{op} has no list of ranges")
     ranges = [Range(entry.get("up_to_bytes"), entry.get("backend")) for entry in entries]
     for entry in ranges:
-        known = isinstance(entry.backend, str) and entry.backend in BACKENDS
-        _expect(known, f"{op} has the unknown backend {entry.backend!r}")
+        _expect(is_registered(entry.backend), f"{op} has the unknown backend {entry.backend!r}")
         suits = device != "cpu" or not BACKENDS[entry.backend].stream_ordered
         _expect(suits, f"{op} gives host tensors to {entry.backend}")
     ends: list[Any] = [entry.up_to_bytes for entry in ranges]
