@@ -58,6 +58,8 @@ void Watchdog::tick(Seconds elapsed) {
   std::unique_lock lock(mutex_);
   const std::optional<uint32_t> disputed = disputed_;
   const std::optional<Seconds> missed = take_missed_deadline();
+  limit_ = timeout_;
+  for (const CallDeadline& call : deadlines_) limit_ = std::max(limit_, call.limit);
   lock.unlock();
   if (missed) {
     char seconds[32];
@@ -144,11 +146,12 @@ void Watchdog::watch(Seconds elapsed, const std::optional<Wait>& wait,
   if (!wait) return;
   if (wait->id != std::exchange(wait_id_, wait->id)) {
     waited_ = since_mismatch_ = {};
-    next_report_ = std::min(timeout_ / 2, kLatestWarning);
+    next_report_ = std::min(limit_ / 2, kLatestWarning);
     asked_everyone_ = in_grace_ = false;
     return;
   }
   waited_ += elapsed;
+  if (!in_grace_) next_report_ = std::min(next_report_, limit_);
   // A stalled transfer, too, may stem from a collective that this rank left early.
   if (waited_ >= std::min(kAskEvery, next_report_) &&
       look_for_mismatch(wait->call.number, false, elapsed)) {
@@ -215,7 +218,7 @@ void Watchdog::warn_or_time_out(const Wait& wait) {
   auto [failure, is_second_hand] =
       wait.transfer ? explain_stalled_transfer(peers_, me, *wait.transfer, waited_)
                     : explain_stalled_call(peers_, me, wait.call, waited_);
-  if (waited_ >= timeout_) {
+  if (waited_ >= limit_) {
     if (is_second_hand && !std::exchange(in_grace_, true)) {
       next_report_ = waited_ + kBystanderGrace;
       return;
@@ -224,9 +227,9 @@ void Watchdog::warn_or_time_out(const Wait& wait) {
     group_.fail(std::move(failure));
     return;
   }
-  next_report_ = timeout_;
+  next_report_ = limit_;
   std::fprintf(stderr, "mixcomm warning on rank %d (the timeout is %g s): %s\n",
-               group_.world_rank(), timeout_.count(), failure.message.c_str());
+               group_.world_rank(), limit_.count(), failure.message.c_str());
 }
 
 }  // namespace mixcomm

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -19,9 +20,11 @@ class Watchdog {
   Watchdog(Group& group, Seconds timeout);
 
   Seconds timeout() const { return timeout_; }
+  // It also holds for a wait that has begun.
+  void set_timeout(Seconds timeout) { timeout_ = timeout; }
   // A backend has seen the ranks disagree on this call.
   void dispute(uint32_t number);
-  // Fails the group unless `pending` expires within `limit`.
+  // Fails the group unless `pending` expires within `limit`. Until then no wait times out sooner.
   void add_deadline(Seconds limit, std::weak_ptr<void> pending);
 
   // The rest is for the control thread.
@@ -50,7 +53,7 @@ class Watchdog {
   void warn_or_time_out(const Wait& wait);
 
   Group& group_;
-  const Seconds timeout_;
+  std::atomic<Seconds> timeout_;
 
   std::mutex mutex_;
   std::optional<uint32_t> disputed_;
@@ -66,6 +69,7 @@ class Watchdog {
   Seconds since_mismatch_{};
 
   uint64_t wait_id_ = 0;
+  Seconds limit_{};  // the timeout, or a call's own if that is longer
   Seconds waited_{};
   Seconds next_report_{};  // a warning, and then the timeout
   bool asked_everyone_ = false;

@@ -73,6 +73,9 @@ void bind_control(nb::module_& module) {
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("world_ranks", &Group::world_ranks)
+      .def_prop_rw(
+          "timeout", [](Group& group) { return group.watchdog().timeout().count(); },
+          [](Group& group, double seconds) { group.watchdog().set_timeout(Seconds(seconds)); })
       .def_prop_ro("failed", &Group::failed)
       .def("check", &Group::check)
       .def("fail", fail, "error_class"_a, "message"_a, "world_ranks"_a, "seen"_a = false)

@@ -99,6 +99,7 @@ void bind_request(nb::module_& module) {
                     return PolledRequests::on_stream(group.shared_from_this(), operation);
                   })
       .def("test", &Request::test, ReleaseGil())
+      .def("finish_if_brief", &Request::finish_if_brief, ReleaseGil())
       .def("wait", wait, "timeout"_a = nb::none())
       .def(
           "on_done",

@@ -76,9 +76,11 @@ void Engine::run(Call& call, Backend& backend) {
 
 std::shared_ptr<Request> Engine::submit(Call call, Backend& backend) {
   refuse_if_unusable();
+  std::function<bool()> peers_are_ready;
+  if (backend.is_brief(call)) peers_are_ready = [&backend] { return backend.peers_are_ready(); };
   return queue_->submit([self = shared_from_this(), &backend,
                          call = std::move(call)]() mutable { self->execute(call, backend); },
-                        kind_of(backend));
+                        kind_of(backend), std::move(peers_are_ready));
 }
 
 void Engine::run(Call call, const std::function<void()>& body, Queue::Kind kind) {

@@ -29,6 +29,10 @@ class Queue::Entry final : public Operation {
     wait_until(over, queue_->bell_, true, [&] { test(request); });
   }
 
+  void finish_if_brief(Request& request) override {
+    if (peers_are_ready) queue_->run_if_peers_are_ready(request);
+  }
+
   void cancel(Request& request) override {
     while (!queue_->is_running_here() && !request.is_done()) {
       test(request);
@@ -49,6 +53,7 @@ class Queue::Entry final : public Operation {
   }
 
   std::function<void()> body;
+  std::function<bool()> peers_are_ready;
   const Kind kind;
 
  private:
@@ -70,8 +75,10 @@ std::shared_ptr<Queue> Queue::create(std::shared_ptr<Group> group) {
   return queue;
 }
 
-std::shared_ptr<Request> Queue::submit(std::function<void()> body, Kind kind) {
+std::shared_ptr<Request> Queue::submit(std::function<void()> body, Kind kind,
+                                       std::function<bool()> peers_are_ready) {
   const std::shared_ptr<Request> request = make_request(std::move(body), kind);
+  Entry::of(*request).peers_are_ready = std::move(peers_are_ready);
   std::unique_lock lock(mutex_);
   if (in_task_here()) {
     lock.unlock();
@@ -240,12 +247,31 @@ bool Queue::run_next(bool awaited) {
     }
   }
   if (!awaited && due_ > Clock::now()) return post_job(), false;
-  waiting_.pop_front();
-  if (waiting_.empty()) is_urgent_ = false;
+  pop_next();
   const Turn outer = take_turn(kind);
   lock.unlock();
   run_entry(*request, outer);
   return true;
+}
+
+void Queue::run_if_peers_are_ready(Request& request) {
+  Entry& entry = Entry::of(request);
+  std::unique_lock lock(mutex_);
+  if (turn_.taken || waiting_.empty() || waiting_.front().get() != &request) return;
+  due_ = {};
+  const Turn outer = take_turn(entry.kind);
+  lock.unlock();
+  if (!entry.peers_are_ready()) return release_turn(outer);
+  lock.lock();
+  pop_next();
+  lock.unlock();
+  run_entry(request, outer);
+}
+
+// The mutex is held.
+void Queue::pop_next() {
+  waiting_.pop_front();
+  if (waiting_.empty()) is_urgent_ = false;
 }
 
 void Queue::post_job() {

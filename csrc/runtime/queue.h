@@ -64,8 +64,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
     if (outer) run_in_turn(body, kind, *outer);
     return outer.has_value();
   }
-  // The request keeps what `body` throws.
-  std::shared_ptr<Request> submit(std::function<void()> body, Kind kind);
+  // The request keeps what `body` throws. `peers_are_ready` is for a brief body, and is asked in
+  // its turn: see `Request::finish_if_brief`.
+  std::shared_ptr<Request> submit(std::function<void()> body, Kind kind,
+                                  std::function<bool()> peers_are_ready = nullptr);
   // Waits for all that has been issued.
   void drain();
   // The same, but not interruptible, for a group whose calls now end at once.
@@ -125,6 +127,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void tell_overtaken_callbacks();
   void run_entry(Request& request, const Turn& outer);
   bool run_next(bool awaited);
+  void run_if_peers_are_ready(Request& request);
+  void pop_next();
   void post_job();
   void expedite();
   void note_place() const {

@@ -120,6 +120,12 @@ bool Request::test() {
   return is_done();
 }
 
+bool Request::finish_if_brief() {
+  group_->refuse_forked_child();
+  if (!is_done()) operation_->finish_if_brief(*this);
+  return test();
+}
+
 bool Request::wait(std::optional<Seconds> limit) {
   group_->refuse_forked_child();
   group_->waits().note_caller();

@@ -34,6 +34,7 @@ class Operation {
   // The group has failed. Returns when the caller's memory is left alone.
   virtual void cancel(Request& request) = 0;
 
+  virtual void finish_if_brief(Request&) {}
   // The default runs `callback` on a worker.
   virtual std::shared_ptr<Request> on_done(Request& request, Callback callback);
   virtual void set_deadline(Request& request, Seconds limit);
@@ -58,6 +59,10 @@ class Request final : public std::enable_shared_from_this<Request> {
   bool test();
   // Throws the call's failure. Returns false if `limit` passes first.
   bool wait(std::optional<Seconds> limit = std::nullopt);
+  // `test`, for a caller that needs the result but must not wait for a peer's program. It runs a
+  // small collective here, which saves two hand-offs, if all ranks turn out to be ready for it.
+  // Otherwise a worker takes it up at once, as those peers may now be waiting.
+  bool finish_if_brief();
   // One rank cannot withdraw a call alone, so this fails the group unless the request has ended.
   void cancel(const std::string& reason);
   // Runs `callback` when the request has ended: here and now if it already has. For a callback

@@ -58,7 +58,8 @@ class ControlPlane:
         self, group_id: int, members: Sequence[int], settings: Settings | None = None
     ) -> "ControlPlane":
         """The group of `members`. All must have made it before any of them uses it."""
-        settings, world_ranks = settings or self.settings, self.group.world_ranks
+        settings = settings or replace(self.settings, timeout=self.group.timeout)
+        world_ranks = self.group.world_ranks
         group = self.group.make_child(
             group_id,
             [world_ranks[rank] for rank in members],

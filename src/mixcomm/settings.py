@@ -15,6 +15,7 @@ _PREFIX = "MIXCOMM_"
 # As fast as one on a link that one fills, and enough for a link that caps each flow at an eighth.
 DEFAULT_TCP_STREAMS = 8
 MOST_TCP_STREAMS = 64
+REPLACEABLE = ("gloo", "nccl", "mpi")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Settings:
     check: bool = False
     store: str | None = None
     secret: str | None = field(default=None, repr=False)
+    replace: tuple[str, ...] = ()
+    """torch's backends whose groups are mixcomm's. It takes effect when torch is imported."""
     # These have no variable: the launcher, or the program, knows them.
     rank: int | None = None
     size: int | None = None
@@ -62,6 +65,13 @@ def stream_count(value: Any) -> int:
     return int(value)
 
 
+def replaced_backends(value: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(re.findall(r"[^\s,;]+", value.lower())))
+    if not names or not set(names) <= set(REPLACEABLE):
+        raise ValueError(f"expected one or more of {', '.join(REPLACEABLE)}")
+    return names
+
+
 def _switch(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -86,6 +96,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "check": _switch,
     "store": os.fspath,
     "secret": _text,
+    "replace": replaced_backends,
 }
 VARIABLES = tuple(_PREFIX + name.upper() for name in _PARSERS)
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed
 
 import mixcomm.dist as dist
-from mixcomm.communicator import context_of
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import free_port
+from mixcomm.communicator import context_of
 from mixcomm.torch import communicator
 from tests.support.pool import RankPool, mpirun_ranks
 from tests.torch_front.worlds import join

@@ -19,6 +19,7 @@ class ShmCollectives {
 
   // `signature` is that of the call which `stage` is, or is a part of.
   void run(const Stage& stage, const Signature& signature);
+  bool peers_are_ready() { return shm_.peers_are_ready(); }
   // A rank that only sent has not yet seen that the others made the same call.
   bool last_call_confirmed() const { return shm_.all_verified(); }
   void confirm_last_call() { shm_.await(shm_.step()); }

@@ -26,6 +26,22 @@ ShmSegment::ShmSegment(std::byte* memory, Group& group, const Layout& layout, bo
       slots_(memory + round_up(size_ * sizeof(RankHeader), kPage)),
       pair_buffers_(slots_ + size_ * kSlots * kSlotBytes) {}
 
+bool ShmSegment::peers_are_ready() {
+  // About what the hand-off to a worker and back would cost.
+  constexpr Seconds kLongestSpin{30e-6};
+  const uint64_t next = step_ + 1;
+  ranks_[rank_].announced_step.store(next, std::memory_order_relaxed);
+  const Deadline deadline(oversubscribed_ ? Seconds() : kLongestSpin);
+  for (int peer = 0; peer < size_; ++peer) {
+    while (ranks_[peer].announced_step.load(std::memory_order_relaxed) != next &&
+           header(peer, next).step.load(std::memory_order_relaxed) != next) {
+      if (deadline.passed()) return false;
+      relax_cpu();
+    }
+  }
+  return true;
+}
+
 void ShmSegment::verify(uint64_t step) {
   const Signature& mine = signatures_[step % kHeaders];
   for (int peer = 0; peer < size_; ++peer) {

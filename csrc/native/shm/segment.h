@@ -64,6 +64,10 @@ class ShmSegment {
     while (verified_ < step) verify(verified_ + 1);
   }
 
+  // Announces that this rank is about to take the next step. Returns whether, within a moment, all
+  // others have announced or published it too.
+  bool peers_are_ready();
+
   uint64_t step() const { return step_; }
   bool all_verified() const { return verified_ == step_; }
 
@@ -84,6 +88,7 @@ class ShmSegment {
   struct RankHeader {
     StepHeader headers[kHeaders];
     alignas(kApart) Doorbell bell;
+    alignas(kApart) std::atomic<uint64_t> announced_step;
   };
 
   static size_t pair_bytes_for(int ranks);

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mixcomm import _torch_private as private
 from mixcomm._buffers import Message
 from mixcomm._core import Buffer, Call
 from mixcomm.backends._common.gpu_memory import GpuMemory
@@ -103,4 +104,4 @@ def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]], packing: bool) -> None:
         target.copy_(source)
     if together:
         targets, sources = zip(*together, strict=True)
-        torch._foreach_copy_(targets, sources)
+        private.foreach_copy(targets, sources)

@@ -17,10 +17,11 @@ from mixcomm._bootstrap.environment import RUN_MARKER, without_launchers
 from mixcomm._launcher import supervisor
 
 
-def run_ranks(command: list[str], count: int) -> int:
+def run_ranks(command: list[str], count: int, variables: dict[str, str] | None = None) -> int:
     """Run `count` ranks of `command`. Return 0, or the status of the first rank to fail."""
     directory = _unused_directory()
     environ = _job_environment(count) | {
+        **(variables or {}),
         RUN_MARKER: directory,
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),

@@ -27,6 +27,7 @@ class Context:
         self.dispatcher = Dispatcher(control, engine, table)
         if control.checking:
             engine.check_library_calls()
+        self._adopted: list[Context] = []
         self._side_queues: list[_core.Queue] = []
         self._closing = contextlib.ExitStack()
         self._closing.callback(engine.close)
@@ -71,7 +72,13 @@ class Context:
     def adopt(self, child: "Context") -> None:
         """Make a communicator from `split` part of this one: they fail and close together."""
         child.group.link_to(self.group)
+        self._adopted.append(child)
         self.on_close(child.close)
+
+    def set_timeout(self, seconds: float) -> None:
+        """For this rank, and also for the calls in flight."""
+        for context in (self, *self._adopted):
+            context.group.timeout = seconds
 
     def add_queue(self, child: "Context") -> _core.Queue:
         """A second order, for tasks that make calls on adopted communicators, `child` first."""

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as c10d
 
 from mixcomm import _core
+from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import HOST
 from mixcomm.backends._common.polling import poll
@@ -38,16 +39,13 @@ class Gloo(ProcessGroupBackend[memoryview]):
     def __init__(self, control: ControlPlane) -> None:
         super().__init__(control, HOST)
         kind: Any = c10d.ProcessGroupGloo
-        options = kind._Options()
-        options._devices = devices = _devices(control)
-        options._timeout = timedelta(
-            seconds=min(control.settings.timeout, NO_TIMEOUT.total_seconds())
-        )
-        options._threads = 1
+        options, devices = private.get(kind, "Options")(), _devices(control)
+        timeout = timedelta(seconds=min(control.group.timeout, NO_TIMEOUT.total_seconds()))
+        private.put(options, devices=devices, timeout=timeout, threads=1)
         self._device_count = len(devices)
         self._store = ControlStore(self.group, "gloo")
         self.process_group = kind(self._store, self.rank, self.size, options)
-        self.process_group._set_default_timeout(NO_TIMEOUT)
+        private.get(self.process_group, "set_default_timeout")(NO_TIMEOUT)
 
     def can_reduce(self, dtype: str, op: str) -> bool:
         return reduces_like_native(dtype, op)
@@ -149,7 +147,7 @@ class _Waiter(Operation):
         try:
             self._work.wait(NO_TIMEOUT)
             if self._receives:
-                self.source = self._work._source_rank()
+                self.source = private.get(self._work, "source_rank")()
         except RuntimeError as error:
             self._error = error
         # torch's destructors must not run on this thread once the interpreter may be ending.

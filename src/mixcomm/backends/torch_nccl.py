@@ -11,6 +11,7 @@ import torch
 import torch.distributed as c10d
 from torch import Tensor
 
+from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
 from mixcomm.backends._common.process_group import (
@@ -40,7 +41,11 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         super().check(control)
         if not c10d.is_nccl_available():
             raise RuntimeError("this torch was built without NCCL: pip install torch")
-        for method in ("abort", "eager_connect_single_device", "_start_coalescing"):
+        for method in (
+            "abort",
+            "eager_connect_single_device",
+            private.spelling("start_coalescing"),
+        ):
             if not hasattr(c10d.ProcessGroupNCCL, method):
                 raise RuntimeError(
                     f"torch {torch.__version__} has no ProcessGroupNCCL.{method}: upgrade torch, "
@@ -51,7 +56,7 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         super().__init__(control)
         kind: Any = c10d.ProcessGroupNCCL
         options = kind.Options()
-        options._timeout = NO_TIMEOUT
+        private.put(options, timeout=NO_TIMEOUT)
         options.group_name = f"mixcomm-{next(_serial_numbers)}"
         self._store = ControlStore(self.group, "torch-nccl")
         self._aborting = threading.RLock()
@@ -71,23 +76,23 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
             work.wait()
 
     def all_gather_evenly(self, out: Tensor, x: Tensor) -> None:
-        self.finish(self.process_group._allgather_base(out, x))
+        self.finish(private.get(self.process_group, "all_gather")(out, x))
 
     def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None:
         options: Any = c10d.ReduceScatterOptions()
         options.reduceOp = OPS[op]
         tensors = self.tensor(out, dtype), self.tensor(x, dtype)
-        self.finish(self.process_group._reduce_scatter_base(*tensors, options))
+        self.finish(private.get(self.process_group, "reduce_scatter")(*tensors, options))
 
     def post_group(self, sends: Transfers, receives: Transfers) -> None:
         group = self.process_group
-        group._start_coalescing()
+        private.get(group, "start_coalescing")()
         try:
             for function, transfers in ((group.send, sends), (group.recv, receives)):
                 for each in transfers:
                     function([each.data], each.peer, 0)
         finally:
-            work = group._end_coalescing()
+            work = private.get(group, "end_coalescing")()
         self.finish(work)
 
     def check_async_error(self) -> None:

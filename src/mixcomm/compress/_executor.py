@@ -78,7 +78,7 @@ class Executor:
         with contextlib.suppress(CommError):  # The communicator's own close reports it.
             while self._launches:
                 # A wait without a limit would hold up only the stream.
-                self._launches.popleft().wait(self.context.settings.timeout)
+                self._launches.popleft().wait(self.context.group.timeout)
 
     def _split(self, parent: Communicator, color: int | None, key: int) -> Communicator | None:
         child = parent.split(color, key=key)

@@ -3,11 +3,15 @@
 Ranks, groups, ops and handles are torch's own, so the two modules can be mixed.
 """
 
-from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store, TCPStore
 from torch.distributed import (
+    FileStore,
     GroupMember,
+    HashStore,
+    PrefixStore,
     ProcessGroup,
     ReduceOp,
+    Store,
+    TCPStore,
     Work,
     destroy_process_group,
     get_backend,
@@ -33,6 +37,7 @@ from mixcomm.dist._collectives import (
     barrier,
     broadcast,
     gather,
+    monitored_barrier,
     reduce,
     reduce_scatter,
     reduce_scatter_tensor,
@@ -74,7 +79,6 @@ from mixcomm.dist._transfers import (
     batch_isend_irecv,
     irecv,
     isend,
-    monitored_barrier,
     recv,
     send,
 )

@@ -11,17 +11,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
-from torch.distributed.distributed_c10d import _world
 
 from mixcomm.communicator import context_of
-from mixcomm.dist._collectives import Op
-from mixcomm.dist._collectives import reduce_scatter_tensor
-from mixcomm.dist._groups import AnyGroup
-from mixcomm.dist._groups import joined
-from mixcomm.dist._starting import discover
-from mixcomm.dist._starting import init_process_group
+from mixcomm.dist._collectives import Op, reduce_scatter_tensor
+from mixcomm.dist._groups import AnyGroup, joined
+from mixcomm.dist._starting import discover, init_process_group
 from mixcomm.torch import communicator
-from mixcomm.torch._group import Group
+from mixcomm.torch._collectives import alive
 
 # mixcomm's log takes every call, and prints only in `log_summary`.
 _FIXED_LOG_SETTINGS = {"prof_all": True, "prof_ops": [], "verbose": False, "debug": False}
@@ -50,9 +46,10 @@ def init_distributed(
     backend = "torch-nccl" if dist_backend == "nccl" and not use_mcr_dl else dist_backend
     if dist.is_initialized():
         comm = communicator()
+        context = context_of(comm)
         unmet = {
-            "dist_backend": backend not in (None, "mixcomm", context_of(comm).settings.backend),
-            "timeout": timeout is not None and timeout.total_seconds() != context_of(comm).settings.timeout,
+            "dist_backend": backend not in (None, "mixcomm", context.settings.backend),
+            "timeout": timeout is not None and timeout.total_seconds() != context.group.timeout,
             "init_method": init_method is not None,
             "distributed_port": distributed_port is not None,
             "rank": rank not in (-1, comm.rank),
@@ -176,16 +173,15 @@ def configure(
     named = {"prof_all": prof_all, "prof_ops": prof_ops, "verbose": verbose, "debug": debug}
     if (logging := _wants_logging(mcr_dl_config, named | {"enabled": enabled})) is not None:
         get_world_group()
-        for group in _world.pg_map:
-            if isinstance(group, Group):
-                group.comm.logging = logging
+        for calls in alive:
+            calls.comm.logging = logging
 
 
 def log_summary(show_straggler: bool = False, group: AnyGroup = None) -> list[dict[str, Any]]:
     """Return the group's log, and print it on its first rank. All its ranks must call it."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return []
-    return group.comm.log_summary(show_straggler=show_straggler)
+    return calls.comm.log_summary(show_straggler=show_straggler)
 
 
 def _wants_logging(config: Mapping[str, Any] | None, named: dict[str, Any]) -> bool | None:

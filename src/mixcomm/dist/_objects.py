@@ -10,16 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixcomm.communicator import context_of
 from mixcomm.backends.registry import BACKENDS
+from mixcomm.communicator import context_of
 from mixcomm.dist._collectives import root_with_list
-from mixcomm.dist._groups import AnyGroup
-from mixcomm.dist._groups import joined
-from mixcomm.dist._groups import keep_place
-from mixcomm.dist._groups import root_in
-from mixcomm.dist._transfers import recv
-from mixcomm.dist._transfers import send
-from mixcomm.torch._group import Group
+from mixcomm.dist._groups import AnyGroup, joined, root_in
+from mixcomm.dist._transfers import recv, send
+from mixcomm.torch._collectives import Collectives
 
 Device = torch.device | str | None
 
@@ -28,14 +24,14 @@ def all_gather_object(
     object_list: list[Any], obj: Any, group: AnyGroup = None, *, backend: str | None = None
 ) -> None:
     """Fill `object_list` with every rank's `obj`."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return
-    if len(object_list) != group.size():
-        keep_place(group, "all_gather")
-        raise ValueError(f"object_list has {len(object_list)} places for {group.size()} ranks")
-    mine, lengths = _offer(group, obj, backend)
+    if len(object_list) != calls.comm.size:
+        calls.keep_place("all_gather")
+        raise ValueError(f"object_list has {len(object_list)} places for {calls.comm.size} ranks")
+    mine, lengths = _offer(calls, obj, backend)
     whole = mine.new_empty(sum(lengths))
-    group.comm.all_gather(whole, mine, counts=lengths, backend=backend)
+    calls.comm.all_gather(whole, mine, counts=lengths, backend=backend)
     object_list[:] = map(_unpickled, torch.split(whole, lengths))
 
 
@@ -49,12 +45,12 @@ def gather_object(
     backend: str | None = None,
 ) -> None:
     """Fill `object_gather_list` on `dst`, by default rank 0, with every rank's `obj`."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return
     root = root_with_list(group, "gather", "dst", dst, group_dst, object_gather_list)
-    mine, lengths = _offer(group, obj, backend)
+    mine, lengths = _offer(calls, obj, backend)
     whole = mine.new_empty(sum(lengths) if object_gather_list else 0)
-    group.comm.gather(whole, mine, root, counts=lengths, backend=backend)
+    calls.comm.gather(whole, mine, root, counts=lengths, backend=backend)
     if object_gather_list:
         object_gather_list[:] = map(_unpickled, torch.split(whole, lengths))
 
@@ -69,16 +65,16 @@ def broadcast_object_list(
     backend: str | None = None,
 ) -> None:
     """Copy the `object_list` of `src`, by default rank 0, into the others'."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return
     src = 0 if src is None and group_src is None else src
     root = root_in(group, "broadcast", "src", src, group_src)
-    is_root, device = group.rank() == root, device or _device(group, backend)
-    (data,) = _pickled_for(group, "broadcast", [list(object_list) if is_root else None], device)
+    is_root, device = calls.comm.rank == root, device or _device(calls, backend)
+    (data,) = _pickled_for(calls, "broadcast", [list(object_list) if is_root else None], device)
     length = torch.tensor([len(data)], device=device)
-    group.comm.broadcast(length, root, backend=backend)
+    calls.comm.broadcast(length, root, backend=backend)
     data = data if is_root else data.new_empty(int(length))
-    group.comm.broadcast(data, root, backend=backend)
+    calls.comm.broadcast(data, root, backend=backend)
     if not is_root:
         _fill(object_list, _unpickled(data))
 
@@ -93,22 +89,26 @@ def scatter_object_list(
     backend: str | None = None,
 ) -> None:
     """Put input r of `src`, by default rank 0, first in rank r's output list."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return
     src = 0 if src is None and group_src is None else src
     root = root_in(group, "scatter", "src", src, group_src)
     # torch lets every rank pass the inputs, and reads the root's.
-    inputs = (scatter_object_input_list or ()) if group.rank() == root else [None] * group.size()
-    if len(inputs) != group.size() or not scatter_object_output_list:
-        keep_place(group, "scatter")
-        raise ValueError(f"src needs {group.size()} inputs, and each rank a place for its output")
-    device = _device(group, backend)
-    parts = _pickled_for(group, "scatter", inputs, device)
+    inputs = (
+        (scatter_object_input_list or ()) if calls.comm.rank == root else [None] * calls.comm.size
+    )
+    if len(inputs) != calls.comm.size or not scatter_object_output_list:
+        calls.keep_place("scatter")
+        raise ValueError(
+            f"src needs {calls.comm.size} inputs, and each rank a place for its output"
+        )
+    device = _device(calls, backend)
+    parts = _pickled_for(calls, "scatter", inputs, device)
     sizes = torch.tensor([len(part) for part in parts], device=device)
-    group.comm.broadcast(sizes, root, backend=backend)
+    calls.comm.broadcast(sizes, root, backend=backend)
     lengths = sizes.tolist()
-    mine = parts[0].new_empty(lengths[group.rank()])
-    group.comm.scatter(mine, torch.cat(parts), root, counts=lengths, backend=backend)
+    mine = parts[0].new_empty(lengths[calls.comm.rank])
+    calls.comm.scatter(mine, torch.cat(parts), root, counts=lengths, backend=backend)
     scatter_object_output_list[0] = _unpickled(mine)
 
 
@@ -122,9 +122,9 @@ def send_object_list(
     backend: str | None = None,
 ) -> None:
     """Send `object_list` to `dst`, as two messages with tag 0."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return
-    data = _pickled(list(object_list), device or _device(group, backend))
+    data = _pickled(list(object_list), device or _device(calls, backend))
     for message in (torch.tensor([len(data)], device=data.device), data):
         send(message, dst, group, group_dst=group_dst, backend=backend)
 
@@ -139,9 +139,9 @@ def recv_object_list(
     backend: str | None = None,
 ) -> int:
     """Fill `object_list` from `src`, by default any rank, and return the sender's global rank."""
-    if (group := joined(group)) is None:
+    if (calls := joined(group)) is None:
         return -1
-    length = torch.tensor([0], device=device or _device(group, backend))
+    length = torch.tensor([0], device=device or _device(calls, backend))
     sender = recv(length, src, group, group_src=group_src, backend=backend)
     data = length.new_empty(int(length), dtype=torch.uint8)
     recv(data, sender, group, backend=backend)
@@ -149,17 +149,17 @@ def recv_object_list(
     return sender
 
 
-def _offer(group: Group, obj: Any, backend: str | None) -> tuple[Tensor, list[int]]:
+def _offer(calls: Collectives, obj: Any, backend: str | None) -> tuple[Tensor, list[int]]:
     """The pickle of `obj`, and the length of every rank's."""
-    (mine,) = _pickled_for(group, "all_gather", [obj], _device(group, backend))
+    (mine,) = _pickled_for(calls, "all_gather", [obj], _device(calls, backend))
     length = torch.tensor([len(mine)], device=mine.device)
-    lengths = length.new_empty(group.size())
-    group.comm.all_gather(lengths, length, backend=backend)
+    lengths = length.new_empty(calls.comm.size)
+    calls.comm.all_gather(lengths, length, backend=backend)
     return mine, lengths.tolist()
 
 
-def _device(group: Group, backend: str | None) -> Device:
-    kind = BACKENDS.get(backend or context_of(group.comm).settings.backend)
+def _device(calls: Collectives, backend: str | None) -> Device:
+    kind = BACKENDS.get(backend or context_of(calls.comm).settings.backend)
     return "cuda" if kind and kind.stream_ordered and torch.cuda.is_available() else "cpu"
 
 
@@ -167,11 +167,13 @@ def _pickled(obj: Any, device: Device) -> Tensor:
     return torch.frombuffer(bytearray(pickle.dumps(obj)), dtype=torch.uint8).to(device)
 
 
-def _pickled_for(group: Group, call: str, objects: Sequence[Any], device: Device) -> list[Tensor]:
+def _pickled_for(
+    calls: Collectives, call: str, objects: Sequence[Any], device: Device
+) -> list[Tensor]:
     try:
         return [_pickled(obj, device) for obj in objects]
     except Exception:
-        keep_place(group, call)
+        calls.keep_place(call)
         raise
 
 

@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store
+from torch.distributed import HashStore, Store
 
-from mixcomm.communicator import context_of
-from mixcomm.backends.registry import check_name
-from mixcomm._bootstrap.environment import Placement
-from mixcomm._bootstrap.environment import detect
-from mixcomm._bootstrap.environment import with_master
+from mixcomm._bootstrap.environment import Placement, detect, with_master
 from mixcomm._launcher.local import free_port
 from mixcomm._startup import init
-from mixcomm.torch._group import NAME
+from mixcomm.backends.registry import check_name
+from mixcomm.communicator import context_of
+from mixcomm.torch._collectives import NAME
 
 Options = Mapping[str, Any] | None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mixcomm import _torch_private as private
 from mixcomm.communicator import Communicator
 
 
@@ -28,14 +29,14 @@ def caller(class_name: str) -> Any:
 def report_overflow(optimizer: torch.optim.Optimizer) -> None:
     """Have the scaler back off, although the overflow may have been another rank's."""
     if scaler := caller("GradScaler"):
-        for found in scaler._found_inf_per_device(optimizer).values():
+        for found in private.get(scaler, "found_inf")(optimizer).values():
             found.fill_(1)
 
 
 def align_scalers(comm: Communicator, device: torch.device) -> None:
     """Give all ranks the lowest scale, and the longest wait before it grows."""
     scaler = caller("GradScaler")
-    held = [scaler._scale, scaler._growth_tracker] if scaler else []
+    held = [private.get(scaler, "scale"), private.get(scaler, "growth_tracker")] if scaler else []
     lowest = torch.tensor([float(value) for value in held] or [math.inf] * 2, device=device)
     comm.all_reduce(lowest, op="min")
     for value, agreed in zip(held, lowest.tolist(), strict=False):

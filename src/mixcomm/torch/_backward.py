@@ -1,54 +1,68 @@
-"""Recognises the calls that DDP's C++ makes during backward, and runs Python when that ends."""
+"""DDP's buckets, which its C++ issues during backward and waits for where we cannot see it."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from traceback import walk_stack
-from types import FrameType
+from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
+from mixcomm import _torch_private as private
 from mixcomm.communicator import Communicator, context_of
 
 # Seconds that a call waits for the end of backward, before a worker takes it after all.
 _DELAY = 0.1
 
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 
+class Buckets:
+    """Those of one group. `local_ranks` counts the whole job's ranks on this host."""
 
-def is_backward_itself(caller: FrameType | None) -> bool:
-    """Whether `caller` is the outermost backward pass, so that the call came from its C++.
+    def __init__(self, comm: Communicator, local_ranks: int) -> None:
+        self.models: list[weakref.ref[Any]] = []
+        self._queue = context_of(comm).queue
+        self._is_on_one_host = comm.local_size == comm.size
+        self._local_ranks = local_ranks
 
-    An inner pass, as in reentrant checkpointing, ends early: a wait there would lose the overlap.
-    """
-    if caller is None or caller.f_code is not _ENGINE:
-        return False
-    return sum(frame.f_code is _ENGINE for frame, _ in walk_stack(caller)) == 1
+    def watch(self, ddp: Any) -> None:
+        if private.has("graph_task_id", "autograd_node", "autograd_engine"):
+            self.models = [model for model in self.models if model()] + [weakref.ref(ddp)]
 
+    def is_being_issued(self) -> bool:
+        """Whether a DDP on this group may be reducing a bucket by itself, without a hook."""
+        if private.graph_task_id() < 0:
+            return False
+        node = private.autograd_node()
+        if node is not None and not node.name().endswith("AccumulateGrad"):
+            return False
+        hooks = private.spelling("comm_hooks")
+        return any((ddp := model()) and not getattr(ddp, hooks, None) for model in self.models)
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """It runs before DDP's own final step, which is queued only after the last bucket."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    @contextmanager
+    def held_back(self, bucket: Tensor) -> Iterator[None]:
+        """Leave what is issued here to the thread that waits, if overlap would only slow it."""
+        if self._has_overlap_to_gain(bucket):
+            yield
+            return
+        self._queue.set_delay(_DELAY)
+        try:
+            yield
+        finally:
+            self._queue.set_delay(0)
 
+    def wait_after_backward(self, bucket: Tensor, wait: Callable[[], None]) -> None:
+        """`wait` runs before DDP's own final step, which is queued only after the last bucket."""
 
-@contextmanager
-def awaited_after_backward(comm: Communicator) -> Iterator[None]:
-    """Leave what is issued here to the thread that waits, if overlap would only slow it."""
-    if _has_overlap_to_gain(comm):
-        yield
-        return
-    queue = context_of(comm).queue
-    queue.set_delay(_DELAY)
-    try:
-        yield
-    finally:
-        queue.set_delay(0)
+        def at_end_of_pass() -> None:
+            # An inner pass, as in reentrant checkpointing, ends within a node of the outer one.
+            if private.autograd_node() is None or not self._has_overlap_to_gain(bucket):
+                wait()
 
+        private.autograd_engine.queue_callback(at_end_of_pass)
 
-def _has_overlap_to_gain(comm: Communicator) -> bool:
-    """Within a host a call is all work for the CPU, so it needs a core that backward leaves."""
-    if comm.local_size < comm.size:
-        return True
-    local_ranks = getattr(dist.group.WORLD, "comm", comm).local_size
-    return len(os.sched_getaffinity(0)) > local_ranks * torch.get_num_threads()
+    def _has_overlap_to_gain(self, bucket: Tensor) -> bool:
+        """Within a host a call is all work for the CPU, so it needs a core that backward leaves."""
+        if not (bucket.is_cpu and self._is_on_one_host):
+            return True
+        return len(os.sched_getaffinity(0)) > self._local_ranks * torch.get_num_threads()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket, PrefixStore
+from torch.distributed import GradBucket, PrefixStore
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,8 +24,8 @@ from mixcomm.compress._executor import Executor
 from mixcomm.compress._state import check_format
 from mixcomm.settings import load_settings
 from mixcomm.torch._dynamo import never_compiled
-from mixcomm.torch._group import Group
-from mixcomm.torch._work import _side_stream
+from mixcomm.torch._lookup import find
+from mixcomm.torch._work import side_stream
 from mixcomm.work import request_of
 
 FORMAT, VERSION = "mixcomm-ddp-compression", 1
@@ -206,7 +206,7 @@ class CompressionHook:
 
         if buffer.is_cuda:
             # The future notes this stream's position, and the backward pass is not held up.
-            with torch.cuda.stream(_side_stream(buffer.device)):
+            with torch.cuda.stream(side_stream(buffer.device)):
                 complete()
         else:
             request_of(work).on_done(complete)
@@ -262,8 +262,8 @@ class CompressionHook:
 
 def _communicator_of(group: dist.ProcessGroup) -> Communicator:
     """The group's own, or for a group of Gloo or NCCL a new one with the same ranks."""
-    if isinstance(group, Group):
-        return group.comm
+    if collectives := find(group):
+        return collectives.comm
     if group not in _communicators:
         store = PrefixStore("compression", group.get_group_store())
         _communicators[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)

@@ -1,25 +1,31 @@
 """Keeps `torch.compile` out of the methods that torch's C++ calls in the middle of a step."""
 
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 
-Class = TypeVar("Class", bound=type)
+from mixcomm import _torch_private as private
 
-_frames: Any = torch._C._dynamo.eval_frame
+Class = TypeVar("Class", bound=type)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CAN_SKIP_FRAMES = private.has("FrameAction", "FrameStrategy", "set_frame_strategy")
 
 
 def never_compiled(cls: Class) -> Class:
     for name, method in list(vars(cls).items()):
         if isinstance(method, FunctionType):
-            setattr(cls, name, _disable(method))
+            setattr(cls, name, uncompiled(method))
     return cls
 
 
-def _disable(method: Any) -> Any:
+def uncompiled(function: Function) -> Function:
     """`torch.compiler.disable`, without its wrapper or the second that importing Dynamo takes."""
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(method.__code__, _frames._FrameExecStrategy(skip, skip))
-    method._torchdynamo_disable = True
-    return method
+    if not _CAN_SKIP_FRAMES:
+        return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+    skip = private.FrameAction.SKIP
+    private.set_frame_strategy(function.__code__, private.FrameStrategy(skip, skip))
+    setattr(function, private.spelling("dynamo_disable"), True)
+    return function

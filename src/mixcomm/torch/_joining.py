@@ -1,53 +1,64 @@
-"""From what torch hands to a backend to the Communicator of a new process group."""
+"""Registers the backend, and makes one of what torch hands over for a new process group."""
 
-import contextlib
 import os
-import secrets
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
-from mixcomm import _core
-from mixcomm._bootstrap.store_gather import StoreAllGather
-from mixcomm._bootstrap.torch_store import TorchStore
-from mixcomm._control import ControlPlane
-from mixcomm._runtime.context import Context, pass_on, start
-from mixcomm._runtime.routing import Table
+from mixcomm import _old_torch
+from mixcomm import _torch_private as private
 from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator, context_of
-from mixcomm.errors import CommError, PeerLostError
-from mixcomm.settings import Settings, gpu_index, load_settings
-from mixcomm.torch._group import Group
+from mixcomm.settings import gpu_index, load_settings
+from mixcomm.torch._backward import Buckets
+from mixcomm.torch._collectives import NAME
+from mixcomm.torch._lookup import find
+from mixcomm.torch._old_group import OldBackend, OldGroup
+from mixcomm.torch._subgroup import subgroup
 
 _PG_OPTIONS = ("backend", "backends", "device")
 
 
-def create_group(request: Any, pg_options: Any) -> Group:
+@cache
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    register_module_module_registration_hook(_notice_ddp)
+    _old_torch.adapt()
+
+
+def _create(request: Any, pg_options: Any) -> Any:
     """torch calls this on the members of a new group alone."""
-    chosen = _read_options(pg_options)
-    # torch fills in its default, so that is all there is to tell that no timeout was given.
-    if request.timeout != dist.default_pg_timeout or not os.environ.get("MIXCOMM_TIMEOUT"):
-        chosen["timeout"] = request.timeout.total_seconds()
+    world = find(dist.group.WORLD)
+    comm = _join(request, _read_options(request, pg_options), world.comm if world else None)
+    local_ranks = max(comm.local_size, world.comm.local_size if world else 0)
+    if _old_torch.is_in_use() or not private.has("Backend"):
+        return OldGroup(OldBackend(comm, Buckets(comm, local_ranks)), request.store)
+    from mixcomm.torch import _backend, _patches
+
+    _patches.apply()
+    return _backend.Backend(comm, local_ranks)
+
+
+def _join(request: Any, chosen: dict[str, Any], world: Communicator | None) -> Communicator:
     settings = load_settings(rank=request.group_rank, size=request.group_size, **chosen)
-    world = dist.group.WORLD
-    if not isinstance(world, Group):
-        return Group(connect(settings, request.store), request.store)
-    parent = context_of(world.comm)
+    # A group that lists no members is a world, also if it is a second one beside the default.
+    if world is None or not request.global_ranks_in_group:
+        return connect(settings, request.store)
+    parent = context_of(world)
     inherited = {name: getattr(parent.settings, name) for name in _PG_OPTIONS}
     settings = replace(settings, **(inherited | chosen))
-    comm = _subgroup(parent, request.global_ranks_in_group, settings, request.store)
-    return Group(comm, request.store)
+    return subgroup(parent, request.global_ranks_in_group, settings, request.store)
 
 
-def _read_options(pg_options: Any) -> dict[str, Any]:
-    if pg_options is None:
-        return {}
+def _read_options(request: Any, pg_options: Any) -> dict[str, Any]:
+    pg_options = {} if pg_options is None else pg_options
     if not isinstance(pg_options, Mapping) or not set(pg_options) <= set(_PG_OPTIONS):
         raise TypeError(
             f"pg_options={pg_options!r}: expected a dict with any of {', '.join(_PG_OPTIONS)}"
@@ -59,47 +70,14 @@ def _read_options(pg_options: Any) -> dict[str, Any]:
         chosen["device"] = gpu_index(chosen["device"])
     for name in (chosen.get("backend", "auto"), *chosen.get("backends", ())):
         check_name(name)
+    # torch fills in its default, so that is all there is to tell that no timeout was given.
+    if request.timeout != dist.default_pg_timeout or not os.environ.get("MIXCOMM_TIMEOUT"):
+        chosen["timeout"] = request.timeout.total_seconds()
     return chosen
 
 
-def _subgroup(
-    world: Context, members: Sequence[int], settings: Settings, store: Store
-) -> Communicator:
-    """`split`, but agreed in the store, since the ranks that are left out take no part.
-
-    So it shares the world's sockets and tuning table, and its errors name global ranks.
-    """
-    rank, timeout = members.index(world.group.rank), settings.timeout
-    secret, deadline = os.fsencode(settings.secret or ""), time.monotonic() + timeout
-    gone = partial(_gone, world.group, members)
-    gather = StoreAllGather(TorchStore(store), rank, len(members), secret, timeout, deadline, gone)
-    control = None
-    with contextlib.closing(gather):
-        try:
-            group_id = gather.gather(secrets.randbits(63) + 1)[0]
-            control = world.control.child(group_id, members, settings)
-            gather.gather(None)  # All must have made it before any of them uses it.
-        except CommError as error:
-            cause = type(error)(
-                f"new_group({members}) failed; counting within that list, {error}",
-                [members[index] for index in error.ranks],
-            )
-            if control:  # Peers that have got further wait for this rank there.
-                pass_on(control.group, cause)
-            raise cause from None
-
-        def prepare() -> tuple[ControlPlane, Table | None]:
-            control.all_gather(None)  # Closing empties the store, so all must have read it.
-            return control, world.table
-
-        return Communicator(start(control.group, prepare))
-
-
-def _gone(world: _core.Group, members: Sequence[int]) -> list[int]:
-    """The places in `members` of the ranks that have died or left the world."""
-    dead = []
-    try:
-        world.check()
-    except CommError as error:
-        dead = error.ranks if isinstance(error, PeerLostError) else []
-    return [place for place, rank in enumerate(members) if rank in dead or world.has_left(rank)]
+def _notice_ddp(parent: Module, name: str, _child: Module) -> None:
+    """DDP has chosen its group by the time that it takes the model as a submodule."""
+    is_ddp = name == "module" and isinstance(parent, DistributedDataParallel)
+    if is_ddp and (collectives := find(getattr(parent, "process_group", None))):
+        collectives.buckets.watch(parent)

@@ -1,8 +1,8 @@
 """torch's `Work`, and its future."""
 
 import contextlib
-import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -10,35 +10,50 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 from mixcomm import _core
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommError, CommTimeoutError
-from mixcomm.torch._backward import after_backward, awaited_after_backward, is_backward_itself
+from mixcomm.torch._backward import Buckets
 from mixcomm.torch._dynamo import never_compiled
+
+_init_work = dist.Work.__init__
+
+
+class _Probe(threading.local):
+    found: "list[TorchWork] | None" = None
+
+
+_probe = _Probe()
 
 
 @never_compiled
 class TorchWork(dist.Work):
     """A call on `comm`. One that has ended needs no `request`."""
 
+    buckets: Buckets | None = None
+    """Set if the call is one of them."""
     _future: Any = None
     _completion: _core.Request | None = None
 
     def __init__(
-        self, request: _core.Request | None, outputs: list[Tensor], comm: Communicator
+        self, request: _core.Request | None, outputs: Sequence[Tensor], comm: Communicator
     ) -> None:
-        super().__init__()
+        _init_work(self)
         self.request = request
         self.outputs = outputs
         self._comm = comm
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Raise the call's failure. A `timeout`, unless zero, raises and leaves it running."""
-        if self.request is not None:
-            seconds = max(timeout.total_seconds(), 0) if timeout else None
-            if not self.request.wait(seconds):
-                raise CommTimeoutError(f"the call has not ended after {seconds:g} s, and goes on")
+        if self.request is None:
+            return True
+        if not timeout:
+            return self.request.wait()
+        seconds = max(timeout.total_seconds() if isinstance(timeout, timedelta) else timeout, 0)
+        if not self.request.wait(seconds):
+            raise CommTimeoutError(f"the call has not ended after {seconds:g} s, and goes on")
         return True
 
     def synchronize(self) -> None:
@@ -60,7 +75,7 @@ class TorchWork(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self.outputs
+        return list(self.outputs)
 
     def source_rank(self) -> int:
         self.wait()
@@ -72,29 +87,46 @@ class TorchWork(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
+        if _probe.found is not None:
+            _probe.found.append(self)
+            return Future()
         if self._future is None:
             gpus = list({x.device for x in self.outputs if x.is_cuda})
-            ended: Any = torch.futures.Future(devices=gpus)  # type: ignore[arg-type]
-            # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
-            self._future = ended.then(lambda done: done.wait())
-
-            def complete() -> None:
-                if not gpus:
-                    return self._report_to(ended)
-                # The future notes this stream's position, and the caller's own is not held up.
-                with torch.cuda.stream(_side_stream(gpus[0])):
-                    return self._report_to(ended)
-
-            if for_ddp := is_backward_itself(sys._getframe().f_back):
-                after_backward(self._wait_before_ddp)
-            if self.request is None or self.request.is_stream_ordered:
-                complete()
-            elif for_ddp and not gpus:
-                with awaited_after_backward(self._comm):
-                    self._complete_in_turn(self.request, complete)
+            if not gpus and self.buckets is None and self._succeeds_at_once():
+                self._future = Future()
+                self._future.set_result(list(self.outputs))
             else:
-                self._complete_in_turn(self.request, complete)
+                self._start_future(gpus)
         return self._future
+
+    def _succeeds_at_once(self) -> bool:
+        try:
+            return self.request is None or (self.request.finish_if_brief() and self.request.wait())
+        except Exception:
+            return False  # The future will report it.
+
+    def _start_future(self, gpus: list[Any]) -> None:
+        ended: Any = Future(devices=gpus)
+        # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
+        self._future = ended.then(lambda done: done.wait())
+
+        def complete() -> None:
+            if not gpus:
+                return self._report_to(ended)
+            # The future notes this stream's position, and the caller's own is not held up.
+            with torch.cuda.stream(side_stream(gpus[0])):
+                return self._report_to(ended)
+
+        is_bucket = self.buckets is not None and self.buckets.is_being_issued()
+        if self.buckets is not None and is_bucket:
+            self.buckets.wait_after_backward(self.outputs[0], self._wait_before_ddp)
+        if self.request is None or self.request.is_stream_ordered:
+            complete()
+        elif self.buckets is not None and is_bucket:
+            with self.buckets.held_back(self.outputs[0]):
+                self._complete_in_turn(self.request, complete)
+        else:
+            self._complete_in_turn(self.request, complete)
 
     def _wait_before_ddp(self) -> None:
         """DDP's own wait, on the future, is deaf to Ctrl-C and makes any error a RuntimeError."""
@@ -118,9 +150,26 @@ class TorchWork(dist.Work):
         except Exception as error:
             future.set_exception(error)
         else:
-            future.set_result(self.outputs)
+            future.set_result(list(self.outputs))
+
+
+def joint_work(works: Sequence[TorchWork], comm: Communicator) -> TorchWork:
+    requests = [work.request for work in works if work.request is not None]
+    request = _core.Request.all_of(context_of(comm).group, requests)
+    return TorchWork(request, [x for work in works for x in work.outputs], comm)
+
+
+def work_within(holder: dist.Work) -> TorchWork | None:
+    """The call behind a Work of torch's that passes on `get_future`, if it is one of ours."""
+    _probe.found = found = list[TorchWork]()
+    try:
+        with contextlib.suppress(RuntimeError):  # Not every Work has a future.
+            holder.get_future()
+    finally:
+        _probe.found = None
+    return found[0] if found else None
 
 
 @cache
-def _side_stream(device: torch.device) -> Any:
+def side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -5,13 +5,20 @@ import os
 import sys
 
 from mixcomm._launcher.local import run_ranks
+from mixcomm.settings import REPLACEABLE, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -np N (SCRIPT | -m MODULE) [ARG ...]"
+    parser.usage = "%(prog)s -np N [--replace BACKENDS] (SCRIPT | -m MODULE) [ARG ...]"
     parser.allow_abbrev = False
     parser.add_argument(
         "-np", "-n", type=int, required=True, metavar="N", help="the number of ranks"
+    )
+    parser.add_argument(
+        "--replace",
+        action="append",
+        metavar="BACKENDS",
+        help=f"use mixcomm where the script asks torch for these: any of {', '.join(REPLACEABLE)}",
     )
     parser.add_argument(
         "-m",
@@ -34,4 +41,13 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("name a script, or a module with -m")
         if not os.path.exists(program[0]):
             raise FileNotFoundError(f"no such script: {program[0]}")
-    return run_ranks([sys.executable, *program], args.np)
+    variables = {} if args.replace is None else _replacing(",".join(args.replace))
+    return run_ranks([sys.executable, *program], args.np, variables)
+
+
+def _replacing(backends: str) -> dict[str, str]:
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise ValueError(
+            "--replace needs torch to load mixcomm: unset TORCH_DEVICE_BACKEND_AUTOLOAD"
+        )
+    return {"MIXCOMM_REPLACE": ",".join(load_settings({}, replace=backends).replace)}

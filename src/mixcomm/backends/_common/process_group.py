@@ -6,9 +6,10 @@ from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
-from torch._C import _distributed_c10d as bindings
+import torch.distributed as c10d
 
 from mixcomm import _core
+from mixcomm import _torch_private as private
 from mixcomm.backends._common.memory import Bytes
 from mixcomm.backends.base import Backend, Parts, is_even
 
@@ -16,17 +17,17 @@ from mixcomm.backends.base import Backend, Parts, is_even
 NO_TIMEOUT = timedelta(days=20)
 
 OPS = {
-    "sum": bindings.ReduceOp.SUM,
-    "prod": bindings.ReduceOp.PRODUCT,
-    "min": bindings.ReduceOp.MIN,
-    "max": bindings.ReduceOp.MAX,
-    "band": bindings.ReduceOp.BAND,
-    "bor": bindings.ReduceOp.BOR,
-    "bxor": bindings.ReduceOp.BXOR,
+    "sum": c10d.ReduceOp.SUM,
+    "prod": c10d.ReduceOp.PRODUCT,
+    "min": c10d.ReduceOp.MIN,
+    "max": c10d.ReduceOp.MAX,
+    "band": c10d.ReduceOp.BAND,
+    "bor": c10d.ReduceOp.BOR,
+    "bxor": c10d.ReduceOp.BXOR,
 }
 
 
-class ControlStore(bindings.Store):
+class ControlStore(c10d.Store):
     """Lets a process group meet over the control mesh, where a wait ends if a rank dies."""
 
     def __init__(self, group: _core.Group, prefix: str) -> None:
@@ -67,17 +68,17 @@ class ProcessGroupBackend(Backend[Bytes]):
         self.all_reduce(self.memory.empty(4), "int32", "max")
 
     def broadcast(self, x: Bytes, root: int) -> None:
-        options = bindings.BroadcastOptions()
+        options = c10d.BroadcastOptions()
         options.rootRank = root
         self.finish(self.process_group.broadcast([self.tensor(x)], options))
 
     def all_reduce(self, x: Bytes, dtype: str, op: str) -> None:
-        options: Any = bindings.AllreduceOptions()
+        options: Any = c10d.AllreduceOptions()
         options.reduceOp = OPS[op]
         self.finish(self.process_group.allreduce([self.tensor(x, dtype)], options))
 
     def reduce(self, x: Bytes, root: int, dtype: str, op: str) -> None:
-        options: Any = bindings.ReduceOptions()
+        options: Any = c10d.ReduceOptions()
         options.rootRank, options.reduceOp = root, OPS[op]
         tensor = self.tensor(x, dtype)
         if self.rank != root and not self.reduce_spares_inputs:
@@ -88,10 +89,11 @@ class ProcessGroupBackend(Backend[Bytes]):
         if not is_even(parts):
             Backend.all_gather(self, out, x, parts)
         elif len(x):
-            self.finish(self.process_group._allgather_base(self.tensor(out), self.tensor(x)))
+            all_gather = private.get(self.process_group, "all_gather")
+            self.finish(all_gather(self.tensor(out), self.tensor(x)))
 
     def all_to_all(self, out: Bytes, x: Bytes, received: Parts, sent: Parts, even: bool) -> None:
         splits = ([], []) if even else (list(received), list(sent))
-        options = bindings.AllToAllOptions()
+        options = c10d.AllToAllOptions()
         tensors = self.tensor(out), self.tensor(x)
         self.finish(self.process_group.alltoall_base(*tensors, *splits, options))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import TCPStore
 
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._tools.bench.adapters.base import (

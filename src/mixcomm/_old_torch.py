@@ -1,0 +1,44 @@
+"""Before 2.14, torch's functions take a backend in Python for a whole ProcessGroup."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mixcomm import _torch_private as private
+
+NAME = "mixcomm"
+
+
+def is_in_use() -> bool:
+    return torch.__version__ < "2.14"
+
+
+@cache
+def adapt() -> None:
+    """Wrap the two functions that would pass over such a group."""
+    if is_in_use():
+        private.wrap("new_group_helper", _warn_of_other_backends)
+        private.wrap("set_pg_timeout", _set_timeout)
+
+
+def _warn_of_other_backends(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    asked = str(arguments["backend"])
+    names = {pair.rpartition(":")[2] for pair in asked.lower().split(",")}
+    if NAME in names and len(names) > 1:
+        warnings.warn(
+            f"{asked!r} needs torch 2.14. On {torch.__version__} a group has one backend in Python "
+            "or none, so mixcomm carries the tensors of all devices",
+            stacklevel=2,
+        )
+    return proceed()
+
+
+def _set_timeout(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    group = arguments["group"] or dist.group.WORLD
+    if isinstance(group, dist.ProcessGroup) and group.name() == NAME:
+        return group.set_timeout(arguments["timeout"])
+    return proceed()

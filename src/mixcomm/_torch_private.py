@@ -1,0 +1,143 @@
+"""Every private name of torch's that mixcomm uses, and the feature that needs it.
+
+A name is looked up at its first use, as in `private.world`. So a torch that has dropped one costs
+that feature alone, and says so. Importing this module does not import torch.
+"""
+
+import functools
+import inspect
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+_C10D = "torch.distributed.distributed_c10d"
+_BINDINGS = "torch._C._distributed_c10d"
+_DYNAMO = "torch._C._dynamo.eval_frame"
+
+_REPLACING = "MIXCOMM_REPLACE"
+_DDP = "raising mixcomm's own errors from DDP's backward pass"
+_TRACING = "noticing tracers and dispatch modes"
+_HANDLES = "polling a Work"
+_COMPILING = "keeping torch.compile out of the backend at no cost"
+_SCALING = "sharing an overflow with the other ranks' GradScaler"
+_GLOO = "the backend gloo"
+_NCCL = "the backend torch-nccl"
+
+_OBJECTS = {
+    "Backend": (f"{_BINDINGS}:Backend", "a backend within torch's own ProcessGroup"),
+    "OpType": (f"{_BINDINGS}:OpType", _HANDLES),
+    "world": (f"{_C10D}:_world", _REPLACING),
+    "new_group_helper": (f"{_C10D}:_new_process_group_helper", _REPLACING),
+    "rendezvous": (f"{_C10D}:rendezvous", f"{_REPLACING} under mpirun and srun"),
+    "mpi_available": (f"{_C10D}:_MPI_AVAILABLE", f"is_mpi_available under {_REPLACING}"),
+    "set_pg_timeout": (f"{_C10D}:_set_pg_timeout", "changing a group's timeout"),
+    "graph_task_id": ("torch._C:_current_graph_task_id", _DDP),
+    "autograd_node": ("torch._C:_current_autograd_node", _DDP),
+    "autograd_engine": ("torch.autograd:Variable._execution_engine", _DDP),
+    "is_in_dispatch_mode": ("torch.utils._python_dispatch:is_in_torch_dispatch_mode", _TRACING),
+    "is_jit_tracing": ("torch._C:_is_tracing", _TRACING),
+    "proxy_mode": ("torch.fx.experimental.proxy_tensor:get_proxy_mode", _TRACING),
+    "is_profiling": ("torch._C._autograd:_profiler_enabled", "showing calls in the profiler"),
+    "FrameAction": (f"{_DYNAMO}:_FrameAction", _COMPILING),
+    "FrameStrategy": (f"{_DYNAMO}:_FrameExecStrategy", _COMPILING),
+    "set_frame_strategy": (f"{_DYNAMO}:set_code_exec_strategy", _COMPILING),
+    "foreach_copy": ("torch:_foreach_copy_", "packing GPU tensors"),
+}
+_ATTRIBUTES = {
+    "device_types": ("_device_types", "finding the Communicator of a group"),
+    "get_backend": ("_get_backend", "finding the Communicator of a group"),
+    "op_type": ("_get_op_type", _HANDLES),
+    "source_rank": ("_source_rank", "a receive from any rank"),
+    "comm_hooks": ("_comm_hooks", _DDP),
+    "dynamo_disable": ("_torchdynamo_disable", _COMPILING),
+    "found_inf": ("_found_inf_per_device", _SCALING),
+    "scale": ("_scale", _SCALING),
+    "growth_tracker": ("_growth_tracker", _SCALING),
+    "timeout": ("_timeout", "giving a timeout to a backend"),
+    "Options": ("_Options", _GLOO),
+    "devices": ("_devices", _GLOO),
+    "threads": ("_threads", _GLOO),
+    "set_default_timeout": ("_set_default_timeout", _GLOO),
+    "all_gather": ("_allgather_base", "all_gather on torch's backends"),
+    "reduce_scatter": ("_reduce_scatter_base", _NCCL),
+    "start_coalescing": ("_start_coalescing", _NCCL),
+    "end_coalescing": ("_end_coalescing", _NCCL),
+}
+
+
+class MissingInTorchError(RuntimeError):
+    def __init__(self, name: str, feature: str) -> None:
+        version = sys.modules["torch"].__version__
+        super().__init__(
+            f"torch {version} has no {name.replace(':', '.')}, which mixcomm needs for {feature}: "
+            "upgrade mixcomm, or use an earlier torch"
+        )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _OBJECTS:
+        raise AttributeError(name)
+    found = globals()[name] = _find(name)
+    return found
+
+
+def has(*names: str) -> bool:
+    """For a feature that the program can do without. It warns if torch lacks one of `names`."""
+    try:
+        for name in names:
+            _find(name)
+    except MissingInTorchError as error:
+        warnings.warn(str(error), stacklevel=2)
+        return False
+    return True
+
+
+def assign(name: str, value: Any) -> None:
+    """Change one of torch's globals."""
+    module, _, attribute = _OBJECTS[name][0].partition(":")
+    setattr(sys.modules[module], attribute, value)
+
+
+def wrap(name: str, wrapper: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:
+    """Put `wrapper(proceed, arguments)` around a function. It may change `arguments` first."""
+    if not has(name):
+        return
+    original = _find(name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **named: Any) -> Any:
+        bound = signature.bind(*args, **named)
+        bound.apply_defaults()
+        return wrapper(lambda: original(*bound.args, **bound.kwargs), bound.arguments)
+
+    assign(name, wrapped)
+
+
+def spelling(name: str) -> str:
+    return _ATTRIBUTES[name][0]
+
+
+def get(owner: Any, name: str) -> Any:
+    """A private attribute of one of torch's objects."""
+    attribute, feature = _ATTRIBUTES[name]
+    try:
+        return getattr(owner, attribute)
+    except AttributeError:
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise MissingInTorchError(f"{kind.__name__}.{attribute}", feature) from None
+
+
+def put(owner: Any, **values: Any) -> None:
+    for name, value in values.items():
+        get(owner, name)
+        setattr(owner, spelling(name), value)
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(_OBJECTS[name][0])
+    except (ImportError, AttributeError):
+        raise MissingInTorchError(*_OBJECTS[name]) from None

@@ -1,0 +1,72 @@
+"""The `c10d.Backend` for torch 2.14 and later, which lives in torch's own ProcessGroup."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mixcomm import _torch_private as private
+from mixcomm._startup import connect
+from mixcomm.communicator import Communicator, context_of
+from mixcomm.settings import Settings
+from mixcomm.torch._backward import Buckets
+from mixcomm.torch._collectives import NAME, Collectives
+from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._subgroup import subgroup
+
+_Base: Any = private.Backend
+
+
+@never_compiled
+class Backend(Collectives, _Base):  # type: ignore[misc]
+    supports_splitting = True
+
+    def __init__(self, comm: Communicator, local_ranks: int) -> None:
+        _Base.__init__(self, comm.rank, comm.size)
+        Collectives.__init__(self, comm, Buckets(comm, local_ranks))
+        self._local_ranks = local_ranks
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """`batch_isend_irecv` then gives one Work, as on NCCL, and else one each, as on Gloo."""
+        return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+    @property
+    def options(self) -> Any:
+        seconds = min(context_of(self.comm).group.timeout, timedelta(days=10_000).total_seconds())
+        return _Base.Options(NAME, timedelta(seconds=seconds))
+
+    def split(self, store: dist.Store, ranks: Sequence[int], options: Any) -> Any:
+        if self.comm.rank not in ranks:
+            return NonMember(-1, 0)
+        # The other parts of the split may have been given the same store.
+        store = dist.PrefixStore(f"{ranks[0]}", store)
+        comm = subgroup(context_of(self.comm), ranks, self._settings(options), store)
+        return Backend(comm, self._local_ranks)
+
+    def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> "Backend":
+        comm = connect(replace(self._settings(options), rank=rank, size=size), store)
+        return Backend(comm, max(self._local_ranks, comm.local_size))
+
+    def perform_nocolor_split(self, _device: torch.device) -> None:
+        """torch tells the ranks that a new group leaves out. Here they have no part to play."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.issued
+
+    def _settings(self, options: Any) -> Settings:
+        timeout = private.get(options, "timeout").total_seconds()
+        return replace(context_of(self.comm).settings, timeout=timeout)
+
+
+class NonMember(_Base):  # type: ignore[misc]
+    """What `split` gives a rank that it leaves out, since torch would crash on None."""
+
+    def getBackendName(self) -> str:
+        return NAME

@@ -1,0 +1,210 @@
+"""The ProcessGroup for torch 2.8 to 2.13, where a backend in Python has to be a whole group."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mixcomm.torch._collectives import NAME, Collectives
+from mixcomm.torch._dispatcher import dispatch
+from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._options import NO_TIME, Options
+from mixcomm.torch._work import TorchWork
+
+# Its stubs give each method several overloads, which one signature cannot match.
+_ProcessGroup: Any = dist.ProcessGroup
+_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+
+
+class OldBackend(Collectives):
+    """What torch's functions ask of the backend that they take out of a group."""
+
+    supports_splitting = supports_coalescing = supports_shrinking = False
+    _set_default_timeout = Collectives.set_timeout
+
+
+@never_compiled
+class OldGroup(_ProcessGroup):  # type: ignore[misc]
+    """Each collective takes torch's options object, or else the arguments of its short form."""
+
+    def __init__(self, backend: OldBackend, store: dist.Store) -> None:
+        super().__init__(backend.comm.rank, backend.comm.size)
+        self._backend = backend
+        self._store = store
+        self._name = self._description = ""
+
+    # Collectives
+
+    def allreduce(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("op timeout", given, named)
+        return dispatch(self._backend.allreduce, _listed(tensors), opts)
+
+    def allreduce_coalesced(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("op timeout", given, named)
+        return dispatch(self._backend.allreduce_coalesced, tensors, opts)
+
+    def reduce(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("root op timeout", given, named)
+        return dispatch(self._backend.reduce, _listed(tensors), opts)
+
+    def broadcast(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("root timeout", given, named)
+        return dispatch(self._backend.broadcast, _listed(tensors), opts)
+
+    def allgather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("timeout", given, named)
+        return dispatch(self._backend.allgather, _nested(outputs), _listed(inputs), opts)
+
+    def allgather_coalesced(self, outs: Any, xs: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("timeout", given, named)
+        return dispatch(self._backend.allgather_coalesced, outs, xs, opts)
+
+    def all_gather_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> TorchWork:
+        return dispatch(self._backend.all_gather_single, out, x, _options("timeout", given, named))
+
+    def all_gather_single_coalesced(
+        self, outs: Any, xs: Any, *given: Any, **named: Any
+    ) -> TorchWork:
+        opts = _options("timeout", given, named)
+        return dispatch(self._backend.all_gather_single_coalesced, outs, xs, opts)
+
+    def gather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("root timeout", given, named)
+        return dispatch(self._backend.gather, _nested(outputs), _listed(inputs), opts)
+
+    def gather_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> TorchWork:
+        return dispatch(self._backend.gather_single, out, x, _options("root timeout", given, named))
+
+    def scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("root timeout", given, named)
+        return dispatch(self._backend.scatter, _listed(outputs), _nested(inputs), opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("op timeout", given, named)
+        return dispatch(self._backend.reduce_scatter, _listed(outputs), _nested(inputs), opts)
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> TorchWork:
+        opts = _options("op timeout", given, named)
+        return dispatch(self._backend.reduce_scatter_single, out, x, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: Any, xs: Any, *given: Any, **named: Any
+    ) -> TorchWork:
+        opts = _options("op timeout", given, named)
+        return dispatch(self._backend.reduce_scatter_single_coalesced, outs, xs, opts)
+
+    def alltoall(self, outs: Any, xs: Any, *given: Any, **named: Any) -> TorchWork:
+        return dispatch(self._backend.alltoall, outs, xs, _options("timeout", given, named))
+
+    def all_to_all_single(
+        self,
+        out: Tensor,
+        x: Tensor,
+        output_split_sizes: Any,
+        input_split_sizes: Any,
+        *given: Any,
+        **named: Any,
+    ) -> TorchWork:
+        sizes, opts = (output_split_sizes, input_split_sizes), _options("timeout", given, named)
+        return dispatch(self._backend.all_to_all_single, out, x, *sizes, opts)
+
+    def barrier(self, *given: Any, **named: Any) -> TorchWork:
+        return dispatch(self._backend.barrier, _options("timeout", given, named))
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        self._backend.monitored_barrier(Options(timeout=timeout or NO_TIME), wait_all_ranks)
+
+    # What torch's C++, and its Python before 2.13, calls them.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    # Sends and receives
+
+    def send(self, tensors: Any, dst: int, tag: int = 0) -> TorchWork:
+        return dispatch(self._backend.send, _listed(tensors), dst, tag)
+
+    def recv(self, tensors: Any, src: int, tag: int = 0) -> TorchWork:
+        return dispatch(self._backend.recv, _listed(tensors), src, tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> TorchWork:
+        return dispatch(self._backend.recv_anysource, _listed(tensors), tag)
+
+    def _start_coalescing(self, _device: torch.device) -> None:
+        self._backend.start_coalescing()
+
+    def _end_coalescing(self, _device: torch.device) -> TorchWork:
+        return self._backend.end_coalescing()
+
+    # The group itself
+
+    def shutdown(self) -> None:
+        self._backend.shutdown()
+
+    def abort(self) -> None:
+        self._backend.abort()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._backend.set_timeout(timeout)
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
+    def _get_backend(self, _device: torch.device) -> OldBackend:
+        return self._backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._backend.issued
+
+    # The base class keeps these in its C++ backends, and we have none.
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    _get_backend_name = getBackendName
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+    # Compiled code reads these, so they cannot use the methods, which are never compiled.
+    group_name = property(lambda self: self._name)
+    group_desc = property(lambda self: self._description)
+
+
+def _options(short_form: str, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if len(given) == 1 and not named and type(given[0]).__name__.endswith("Options"):
+        return given[0]
+    if not given and named.keys() == {"opts"}:
+        return named["opts"]
+    expected = short_form.split()
+    if len(given) > len(expected) or not named.keys() <= set(expected[len(given) :]):
+        raise TypeError(f"expected torch's options for this call, or {', '.join(expected)}")
+    values = dict(zip(expected, given, strict=False)) | named
+    return Options(**{_FIELDS[name]: value for name, value in values.items() if value is not None})
+
+
+def _listed(tensors: Any) -> Any:
+    return tensors if type(tensors) is list or not isinstance(tensors, Tensor) else [tensors]
+
+
+def _nested(lists: Any) -> Any:
+    return [lists] if lists and isinstance(lists[0], Tensor) else lists

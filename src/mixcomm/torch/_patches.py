@@ -1,0 +1,69 @@
+"""What torch 2.14 does not pass on to a backend in Python. Other backends are not affected."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mixcomm import _torch_private as private
+from mixcomm.torch._backend import NonMember
+from mixcomm.torch._collectives import Collectives
+from mixcomm.torch._dispatcher import dispatch
+from mixcomm.torch._lookup import backends_of
+from mixcomm.torch._options import DEFAULTS
+from mixcomm.torch._work import work_within
+
+_WORK_METHODS = ("is_completed", "is_success", "exception", "result", "synchronize", "source_rank")
+
+
+@functools.cache
+def apply() -> None:
+    if private.has("OpType"):
+        for name in (*_WORK_METHODS, private.spelling("source_rank")):
+            _patch(dist.Work, name, functools.partial(_ask_own_work, name))
+    _patch(dist.ProcessGroup, "split_group", _split_group)
+    for name in ("gather_single", "gather_into_tensor"):
+        _patch(dist.ProcessGroup, name, _gather_single)
+
+
+def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
+    if (original := getattr(cls, name, None)) is None:
+        return
+
+    @functools.wraps(original)
+    def method(*args: Any, **named: Any) -> Any:
+        return replacement(original, *args, **named)
+
+    setattr(cls, name, method)
+
+
+def _ask_own_work(name: str, original: Callable[..., Any], work: dist.Work) -> Any:
+    """torch hands the program a holder, which passes on `wait` and `get_future` alone.
+
+    Its `is_completed` would never be true, and a receive from any rank could not name the sender.
+    """
+    has_no_op = private.get(work, "op_type")() == int(private.OpType.UNKNOWN)
+    own = work_within(work) if has_no_op and type(work) is dist.Work else None
+    return original(work) if own is None else getattr(own, name)()
+
+
+def _split_group(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    part = original(*args, **named)
+    if part is not None and any(isinstance(each, NonMember) for each in backends_of(part)):
+        return None
+    return part
+
+
+def _gather_single(
+    original: Callable[..., Any],
+    group: dist.ProcessGroup,
+    output: Tensor,
+    input: Tensor,
+    opts: Any = None,
+) -> Any:
+    for backend in backends_of(group, input.device.type):
+        if isinstance(backend, Collectives):
+            return dispatch(backend.gather_single, output, input, opts or DEFAULTS)
+    return original(group, output, input, *[opts] * (opts is not None))
