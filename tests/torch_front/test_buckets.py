@@ -78,6 +78,28 @@ def test_who_reduces_a_bucket(world, cores, delay, action):
     assert first == second
 
 
+def a_future_that_outlives_backward(rank, with_ddp):
+    """Only DDP's own calls are waited for at the end of backward."""
+    model = DistributedDataParallel(network()) if with_ddp else network()
+    other, x, futures = dist.new_group(), torch.ones(1), []
+
+    def start(_):
+        futures.append(dist.all_reduce(x, group=other, async_op=True).get_future())
+
+    if rank == 0:
+        next(model.parameters()).register_post_accumulate_grad_hook(start)
+    model(batch(rank, 0)).sum().backward()
+    dist.barrier()
+    if rank == 1:
+        start(None)
+    assert futures[0].wait()[0].item() == 2
+
+
+@pytest.mark.parametrize("with_ddp", [False, True])
+def test_other_futures_are_left_alone(world, with_ddp):
+    world(2, a_future_that_outlives_backward, with_ddp)
+
+
 def watched(comm, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MIXCOMM_LOG", "1")

@@ -1,7 +1,10 @@
 """Each call of torch.distributed, on three ranks."""
 
+import random
+import time
 import warnings
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -107,6 +110,50 @@ def beyond_gloo(rank, async_op):
 @both_ways
 def test_collectives_that_gloo_lacks(world, async_op):
     world(SIZE, beyond_gloo, async_op)
+
+
+def split_sizes(rank, async_op):
+    """A side, or a whole rank, whose parts are even may leave its sizes out."""
+    call, got = caller(async_op), [torch.zeros(SIZE * (rank + 1), 2)]
+    call(dist.all_to_all_single, got[0], values(rank, 6, 2), None, [1, 2, 3])
+    sizes = [1, 1, 2] if rank == 2 else None
+    got.append(torch.zeros(sum(sizes or [1] * SIZE), 2))
+    call(dist.all_to_all_single, got[1], values(rank, *got[1].shape), sizes, sizes)
+    for rows, sizes in ((4, None), (3, [1, 1]), (3, [1, 1, 2])):
+        with pytest.raises((ValueError, RuntimeError)):
+            call(dist.all_to_all_single, torch.zeros(rows, 3), torch.zeros(rows, 3), sizes, sizes)
+    got.append(torch.zeros(SIZE, 0))
+    call(dist.all_to_all_single, got[2], torch.zeros(SIZE, 0))
+    return got
+
+
+@both_ways
+def test_all_to_all_splits_between_rows(like_gloo, async_op):
+    like_gloo(SIZE, split_sizes, async_op)
+
+
+def unusual_tensors(rank, async_op):
+    call, got = caller(async_op), {}
+    kinds = {
+        "scalar": lambda: torch.tensor(rank + 1.0),
+        "empty": lambda: torch.zeros(0, 3),
+        "transposed": lambda: values(rank, 2, 3).T,
+        "channels last": lambda: values(rank, 2, 3, 2, 2).to(memory_format=torch.channels_last),
+        "parameter": lambda: torch.nn.Parameter(values(rank, 3), requires_grad=False),
+        "complex": lambda: values(rank, 3, dtype=torch.complex128) * 1j,
+        "int8": lambda: values(rank, 3, dtype=torch.int8),
+    }
+    for name, new in kinds.items():
+        got[name] = reduced, copied, gathered = new(), new(), [new() for _ in RANKS]
+        call(dist.all_reduce, reduced)
+        call(dist.broadcast, copied, 2)
+        call(dist.all_gather, gathered, new())
+    return got
+
+
+@both_ways
+def test_unusual_tensors(like_gloo, async_op):
+    like_gloo(SIZE, unusual_tensors, async_op)
 
 
 def sparse_sums(rank, async_op):
@@ -249,6 +296,55 @@ def test_works_and_futures(world):
     world(SIZE, handles)
 
 
+def polled(rank):
+    """The same handles that any of torch's own backends gives."""
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    work = dist.all_reduce(x := values(rank, 3), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    assert isinstance(work, dist.Work)
+    assert work.wait(20.0)
+    (blocking := dist.AllreduceOptions()).asyncOp = False
+    done = dist.group.WORLD.allreduce([y := values(rank, 2)], blocking)
+    assert done.wait()
+    assert dist.group.WORLD._get_sequence_number_for_group() == before + 2
+    after = (rank + 1) % SIZE
+    sent, received = dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, x, after), dist.P2POp(dist.irecv, z := x * 0, (rank - 1) % SIZE)]
+    )
+    assert received.wait()
+    assert sent.wait()
+    return [x, y, z, *work.get_future().wait(), *done.get_future().wait()]
+
+
+def test_handles_as_on_gloo(like_gloo):
+    like_gloo(SIZE, polled)
+
+
+def futures_in_step_and_out_of_it(rank):
+    """A small call may run within `get_future`, on some ranks and not on others."""
+    pauses = random.Random(rank)
+    for step in range(500):
+        work = dist.all_reduce(x := torch.full((8,), float(step)), async_op=True)
+        until = time.perf_counter() + pauses.choice([0, 0, 20e-6, 40e-6, 300e-6])
+        while time.perf_counter() < until:
+            pass
+        work.wait() if pauses.random() < 0.2 else work.get_future().wait()
+        assert x.eq(2 * step).all()
+    if rank == 0:
+        future = dist.all_reduce(x, async_op=True).get_future()
+        assert not future.done()
+        dist.send(torch.zeros(1), 1)
+        future.wait()
+    else:
+        dist.recv(torch.zeros(1), 0)
+        dist.all_reduce(x)
+
+
+def test_a_future_never_waits_for_a_peers_program(world):
+    world(2, futures_in_step_and_out_of_it)
+
+
 def short_forms(rank):
     group, got = dist.group.WORLD, [values(rank, 3) for _ in range(4)]
     group.allreduce(got[0]).wait()
@@ -283,3 +379,24 @@ def bad_arguments(rank, async_op):
 @both_ways
 def test_a_bad_argument_does_no_harm(world, async_op):
     world(SIZE, bad_arguments, async_op)
+
+
+def refused_on_one_rank(rank, bad, good):
+    if rank == 0:
+        with pytest.raises(ValueError, match=r"one tensor|cannot share evenly"):
+            bad()
+    with pytest.raises(mixcomm.MismatchError, match="rejected"):
+        good()
+
+
+def reduce_these(count):
+    dist.group.WORLD.allreduce([torch.zeros(1)] * count, dist.AllreduceOptions()).wait()
+
+
+def exchange_rows(count):
+    dist.all_to_all_single(torch.zeros(2 * count, 2), torch.zeros(3 * count - 1, 2))
+
+
+@pytest.mark.parametrize("call", [reduce_these, exchange_rows])
+def test_a_call_that_breaks_torchs_rules_keeps_its_place(world, call):
+    world(2, refused_on_one_rank, partial(call, 2), partial(call, 1))

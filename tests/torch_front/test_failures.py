@@ -3,8 +3,6 @@
 import os
 import runpy
 import signal
-import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,10 +12,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import mixcomm
-from mixcomm._launcher.local import free_port
 from tests.support.failures import interrupt_next_call
 from tests.torch_front.models import batch, network, sharded
-from tests.torch_front.worlds import in_new_world, join
+from tests.torch_front.worlds import in_new_world, join, torchrun
 
 SIZE, CULPRIT = 3, 1
 RESUME = Path(__file__).parents[2] / "examples" / "resume.py"
@@ -165,15 +162,8 @@ def undisturbed(rank, path):
 
 def test_a_job_under_torchrun_survives_a_kill(pools, tmp_path):
     resumed, reference = tmp_path / "resumed.pt", tmp_path / "reference.pt"
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command += [RESUME, resumed, "--steps=30", "--save-every=10", "--kill-at=25"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as torchrun:
-        try:
-            output, _ = torchrun.communicate(timeout=100)
-        finally:
-            torchrun.terminate()  # It passes that on to the ranks.
-    assert torchrun.returncode == 0
+    flags = "--steps=30", "--save-every=10", "--kill-at=25"
+    output = torchrun("--max-restarts=1", RESUME, resumed, *flags).stdout
     events = [line.split("  ")[0] for line in output.splitlines()]
     assert events == ["step 10", "step 20", "resuming after step 20", "step 30"]
 

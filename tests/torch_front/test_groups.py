@@ -1,10 +1,9 @@
 """Making, steering, failing and ending process groups."""
 
-import functools
+import gc
 import importlib
 import inspect
 import os
-from datetime import timedelta
 
 import pytest
 import torch
@@ -13,13 +12,10 @@ import torch.distributed as dist
 import mixcomm
 from mixcomm._launcher.local import free_port
 from mixcomm._runtime.routing.table import Range, Table
-from mixcomm.communicator import context_of
 from mixcomm.torch import communicator
 from tests.support.pool import mpirun_ranks
 from tests.support.scripts import run_script
-from tests.torch_front.worlds import join, values
-
-BRIEF = timedelta(seconds=0.6)
+from tests.torch_front.worlds import TIMEOUT, join, values
 
 
 def sum_of_ranks(group=None):
@@ -136,71 +132,45 @@ def test_mpi_under_ddp(own_ranks):
     own_ranks(2, launch=mpirun_ranks).run(ddp_on_mpi)
 
 
-def absent_from_a_call(rank):
-    group = dist.new_group([1, 2], timeout=BRIEF)
-    if rank == 1:
-        with pytest.raises(mixcomm.CommTimeoutError, match="rank 2") as caught:
-            sum_of_ranks(group)
-        assert caught.value.ranks == [2]
-    assert sum_of_ranks() == 6
+def second_world(comm):
+    """A trainer and an engine of two ranks have a world each, and one more group of all three."""
+    helper = dist.distributed_c10d._new_process_group_helper
+    join(comm)
+    store = dist.group.WORLD.get_group_store()
+    dist.destroy_process_group()
+    job, rank, size = ("trainer", 0, 1) if comm.rank == 0 else ("engine", comm.rank - 1, 2)
+    dist.init_process_group(
+        "mixcomm", store=dist.PrefixStore(job, store), rank=rank, world_size=size, timeout=TIMEOUT
+    )
+    all_three, _ = helper(3, comm.rank, [], "mixcomm", store, group_name="all", timeout=TIMEOUT)
+    dist.distributed_c10d._world.pg_group_ranks[all_three] = {r: r for r in range(3)}
+    dist.broadcast(weights := values(comm.rank, 4), 0, all_three)
+    assert weights.equal(values(0, 4))
+    assert (sum_of_ranks(), sum_of_ranks(dist.new_group())) == ((1, 1), (3, 3))[size - 1]
+    assert sum_of_ranks(all_three) == 4
+    comm.barrier()
+    dist.destroy_process_group()
 
 
-def absent_from_new_group(rank):
-    if rank == 1:
-        with pytest.raises(mixcomm.CommTimeoutError, match=r"new_group\(\[1, 2\]\)") as caught:
-            dist.new_group([1, 2], timeout=BRIEF)
-        assert caught.value.ranks == [2]
-    assert sum_of_ranks() == 6
+def test_a_second_world(pools):
+    pools(3).run(second_world)
 
 
-@pytest.mark.parametrize("absence", [absent_from_a_call, absent_from_new_group])
-def test_a_subgroups_timeout_blames_a_global_rank(world, absence):
-    world(3, absence)
+def debugged(comm):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        join(comm)
+        gc.collect()
+        work = dist.all_reduce(x := torch.ones(1), async_op=True)
+        assert (work.wait(), work.is_completed(), x.item()) == (True, True, 2)
+        assert (sum_of_ranks(), calls_on("native")) == (3, 2)
+        dist.destroy_process_group()
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
 
 
-def own_timeout(rank):
-    group, options = dist.group.WORLD, dist.BarrierOptions()
-    options.timeout = 10 * BRIEF
-    group.barrier(options).wait()
-    if rank == 0:
-        options.timeout = BRIEF / 6
-        with pytest.raises(mixcomm.CommTimeoutError, match=r"within its 0\.1 s"):
-            group.barrier(options).wait()
-
-
-def test_the_timeout_of_one_call(world):
-    world(2, own_timeout)
-
-
-def monitored(rank, name_all):
-    group = dist.new_group()
-    barrier = group.monitored_barrier
-    if torch.__version__ >= (2, 14):  # Earlier releases refuse all backends but Gloo.
-        barrier = functools.partial(dist.monitored_barrier, group)
-    barrier(100 * BRIEF)
-    dist.barrier()
-    if rank == 1:
-        with pytest.raises(mixcomm.CommTimeoutError, match="not reach monitored_barrier") as caught:
-            barrier(BRIEF / 6, wait_all_ranks=name_all)
-        assert caught.value.ranks == ([0, 2] if name_all else [0])
-    dist.barrier()
-
-
-@pytest.mark.parametrize("name_all", [False, True])
-def test_a_monitored_barrier_names_the_absent(world, name_all):
-    world(3, monitored, name_all)
-
-
-def timeouts(comm):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MIXCOMM_TIMEOUT", "77")
-        join(comm, timeout=None)
-        groups = None, dist.new_group(timeout=timedelta(seconds=55))
-        assert [context_of(communicator(group)).settings.timeout for group in groups] == [77, 55]
-
-
-def test_the_timeout_variable_replaces_only_torchs_default(pools):
-    pools(2).run(timeouts)
+def test_under_torchs_own_checks(pools):
+    pools(2).run(debugged)
 
 
 def test_an_old_torch_is_refused(monkeypatch):

@@ -210,6 +210,37 @@ def test_a_mesh_of_two_dimensions(own_ranks):
     own_ranks(4).run(on_both, hybrid_sharding)
 
 
+def composed(_rank):
+    """Two of each, with the gradients' norm taken across all of them, as trainers have it."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    from torch.distributed.tensor import parallel
+
+    mesh = dist.init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pp", "dp", "tp"))
+    (number, replica, _), stages = mesh.get_coordinate(), mesh.get_group("pp")
+    model, results = [network(), network()][number], []
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    fully_shard(parallel.parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+    stage = PipelineStage(model, number, 2, torch.device("cpu"), group=stages)
+    schedule = Schedule1F1B(stage, 2, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for step in range(2):
+        x = batch(replica, step)
+        schedule.step(target=x) if number else schedule.step(x)
+        squares = sum(whole(parameter.grad).square().sum() for parameter in model.parameters())
+        dist.all_reduce(squares, group=stages)
+        for parameter in model.parameters():
+            parameter.grad /= squares.sqrt()
+        optimizer.step()
+        optimizer.zero_grad()
+        results.append(squares)
+    return results + [whole(parameter) for parameter in model.parameters()]
+
+
+def test_tensor_pipeline_and_data_parallelism_together(own_ranks):
+    own_ranks(8).run(on_both, composed, timeout=110)
+
+
 @pytest.mark.parametrize("run", [compiled_ddp, functional])
 def test_under_torch_compile(like_gloo, run):
     like_gloo(2, run, "aot_eager")

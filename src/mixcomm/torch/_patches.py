@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mixcomm import _torch_private as private
 from mixcomm.torch._backend import NonMember
-from mixcomm.torch._collectives import Collectives
+from mixcomm.torch._collectives import NAME, Collectives
 from mixcomm.torch._dispatcher import dispatch
-from mixcomm.torch._lookup import backends_of
+from mixcomm.torch._lookup import backends_of, find
 from mixcomm.torch._options import DEFAULTS
 from mixcomm.torch._work import work_within
 
@@ -23,6 +23,7 @@ def apply() -> None:
     if private.has("OpType"):
         for name in (*_WORK_METHODS, private.spelling("source_rank")):
             _patch(dist.Work, name, functools.partial(_ask_own_work, name))
+    _patch(dist.ProcessGroup, "name", _name)
     _patch(dist.ProcessGroup, "split_group", _split_group)
     for name in ("gather_single", "gather_into_tensor"):
         _patch(dist.ProcessGroup, name, _gather_single)
@@ -47,6 +48,12 @@ def _ask_own_work(name: str, original: Callable[..., Any], work: dist.Work) -> A
     has_no_op = private.get(work, "op_type")() == int(private.OpType.UNKNOWN)
     own = work_within(work) if has_no_op and type(work) is dist.Work else None
     return original(work) if own is None else getattr(own, name)()
+
+
+def _name(original: Callable[..., str], group: dist.ProcessGroup) -> str:
+    """torch calls every backend that it does not know "custom"."""
+    name = original(group)
+    return NAME if name == "custom" and find(group) else name
 
 
 def _split_group(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
