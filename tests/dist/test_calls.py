@@ -15,8 +15,8 @@ from tests.torch_front.worlds import join, values
 class Caller:
     """Calls `mixcomm.dist` on one group, and checks that each call takes the backend meant."""
 
-    def __init__(self, group, async_op, backend):
-        self.group, self.async_op, self.backend = group, async_op, backend
+    def __init__(self, group, async_op, backend, **always):
+        self.group, self.async_op, self.backend, self.always = group, async_op, backend, always
         self.members, self.rank = dist.get_all_ranks_from_group(group), dist.get_rank()
         self.size, self.index = dist.get_world_size(group), dist.get_rank(group)
         self.first, self.last = self.members[0], self.members[-1]
@@ -25,7 +25,7 @@ class Caller:
         return partial(self.call, getattr(dist, name))
 
     def call(self, function, *args, **named):
-        named |= {"group": self.group, "backend": self.backend}
+        named |= {"group": self.group, "backend": self.backend} | self.always
         if "async_op" not in inspect.signature(function).parameters:
             return function(*args, **named)
         work = function(*args, **named, async_op=self.async_op)
@@ -131,6 +131,48 @@ def all_to_all(d):
     same(out, torch.cat(expected))
 
 
+def uneven_on_one_side(d):
+    """Only the first rank receives uneven parts, and only the last sends them."""
+    rows = {(a, b): 3 if (a, b) == (d.last, d.first) else 1 for a in d.members for b in d.members}
+    sent = [rows[d.rank, peer] for peer in d.members]
+    received = [rows[peer, d.rank] for peer in d.members]
+    out = torch.empty(sum(received), 2)
+    d.all_to_all_single(
+        out,
+        torch.full((sum(sent), 2), float(d.rank)),
+        received if d.rank == d.first else None,
+        sent if d.rank == d.last else None,
+    )
+    assert out[:, 1].tolist() == [peer for peer in d.members for _ in range(rows[peer, d.rank])]
+
+
+def either_keyword(d):
+    x, stacked = values(d.rank, d.size, 2), torch.stack(d.everyones(d.size, 2))
+    gathered, summed, swapped = stacked.flatten(0, 1), stacked.sum(0)[d.index], stacked[:, d.index]
+    for function, output, input, expected in [
+        (d.all_gather_into_tensor, "output_tensor", "input_tensor", gathered),
+        (d.all_gather_into_tensor, "output_tensor", "tensor", gathered),
+        (d.allgather_fn, "output_tensor", "input_tensor", gathered),
+        (d.reduce_scatter_tensor, "output", "input", summed),
+        (d.reduce_scatter_tensor, "output_tensor", "tensor", summed),
+        (d.reduce_scatter_tensor, "output", "tensor", summed),
+        (d.reduce_scatter_fn, "output_tensor", "tensor", summed),
+        (d.all_to_all_single, "output", "input", swapped),
+        (d.all_to_all_single, "output", "tensor", swapped),
+    ]:
+        outs = [torch.zeros_like(expected), torch.zeros_like(expected)]
+        function(**{output: outs[0], input: x})
+        function(outs[1], **{input: x})
+        same(outs, [expected, expected])
+    for output, input in [
+        ("output_tensor_lists", "input_tensor_list"),
+        ("output_tensors", "input_tensors"),
+    ]:
+        out = torch.zeros_like(gathered)
+        d.all_gather_coalesced(**{output: [out], input: [x]})
+        same(out, gathered)
+
+
 def objects(d):
     wanted = [{"rank": rank, "text": "é" * 9 * rank} for rank in d.members]
     found = [None] * d.size
@@ -151,6 +193,13 @@ def objects(d):
         out = [None, None]
         assert d.recv_object_list(out) == d.first
         assert out == ["a", 2]
+
+
+def objects_of_weights_only(d):
+    objects(Caller(d.group, d.async_op, d.backend, weights_only=True))
+    found = [None] * d.size
+    d.all_gather_object(found, {"weight": values(d.rank, 3)}, weights_only=True)
+    same(found, [{"weight": each} for each in d.everyones(3)])
 
 
 def transfers(d):
@@ -210,7 +259,10 @@ def calls_by_backend(group):
         gather_and_scatter,
         reduce_scatter,
         all_to_all,
+        uneven_on_one_side,
+        either_keyword,
         objects,
+        objects_of_weights_only,
         transfers,
         ring,
     ],
@@ -235,17 +287,24 @@ def test_calls_share_one_order_with_torchs(pool):
     pool.run(mixing)
 
 
-LEFT_OUT = {"init_process_group": {"group_name", "_ranks"}}
+# docs/dist.md lists these.
+LEFT_OUT = {"init_process_group": {"group_name", "_ranks", "enable_reconfigure"}}
 LEFT_OUT |= dict.fromkeys(["send_object_list", "recv_object_list"], frozenset(["use_batch"]))
+MCR_DL_NAMES = {"tensor", "output_tensor", "output_tensors", "input_tensors"}
 
 
 @pytest.mark.parametrize("name", sorted(set(dist.__all__) & set(dir(torch.distributed))))
 def test_arguments_are_torchs(name):
     ours, theirs = getattr(dist, name), getattr(torch.distributed, name)
-    if ours is not theirs:
-        have, wanted = (list(inspect.signature(f).parameters) for f in (ours, theirs))
-        wanted = [argument for argument in wanted if argument not in LEFT_OUT.get(name, ())]
-        if "more" in have:  # The rest is passed on.
-            have = have[: have.index("more")]
-            wanted = wanted[: len(have)]
-        assert have in (wanted, [*wanted, "backend"])
+    if ours is theirs:
+        return
+    have, wanted = (inspect.signature(f).parameters for f in (ours, theirs))
+    by_position = [n for n, p in have.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if "weights_only" not in wanted and by_position[-1] == "weights_only":  # Before torch 2.14.
+        by_position.pop()
+    assert by_position == list(wanted)[: len(by_position)]
+    if "more" not in have:  # Which passes the rest on.
+        assert wanted.keys() - have.keys() == wanted.keys() & LEFT_OUT.get(name, set())
+        assert have.keys() - wanted.keys() <= {"backend", "weights_only", *MCR_DL_NAMES}
+        for argument in wanted.keys() & have.keys() - set(by_position):
+            assert LEFT_OUT[name], f"{argument} could be taken by position"

@@ -1,4 +1,6 @@
+import pickle
 from datetime import timedelta
+from fractions import Fraction
 
 import pytest
 import torch
@@ -17,6 +19,16 @@ def bad_arguments(comm):
         (TypeError, "list", lambda: dist.all_reduce([x])),
         (TypeError, "must be a ProcessGroup", lambda: dist.barrier("world")),
         (TypeError, "prof", lambda: dist.all_reduce(x, prof=True)),
+        (TypeError, "tensor, not both", lambda: dist.all_gather_into_tensor(x, x, tensor=x)),
+        (TypeError, "input or .*not both", lambda: dist.all_to_all_single(x, input=x, tensor=x)),
+        (TypeError, "input or .*not both", lambda: dist.reduce_scatter_tensor(x, x, tensor=x)),
+        (TypeError, "output or .*both", lambda: dist.reduce_scatter_tensor(x, x, output_tensor=x)),
+        (TypeError, "not both", lambda: dist.all_gather_coalesced([x], [x], input_tensors=[x])),
+        (TypeError, "output or .*neither", lambda: dist.reduce_scatter_tensor(tensor=x)),
+        (TypeError, "neither", lambda: dist.all_gather_into_tensor(x)),
+        (TypeError, "must be a ProcessGroup", lambda: dist.broadcast(x, 0, dist.ReduceOp.SUM)),
+        (TypeError, "no instances", lambda: dist.TorchBackend("mpi")),
+        (ValueError, "2 rows", lambda: dist.all_to_all_single(x.repeat(2, 1), x.repeat(2, 1))),
         (ValueError, "not one of", lambda: dist.all_gather([x] * 3, x, backend="tpc")),
         (ValueError, "not one of", lambda: dist.new_group(backend="tpc")),
         (ValueError, "contradicts", lambda: dist.new_group(None, None, "tcp", {"backend": "mpi"})),
@@ -47,6 +59,7 @@ def refused_on_one_rank(comm):
     for call, bad, good in [
         (lambda op: dist.all_reduce(x, op), "sum", dist.ReduceOp.SUM),
         (lambda obj: dist.all_gather_object([None] * 3, obj), (n for n in ()), 1),
+        (lambda twin: dist.all_to_all_single(x.clone(), x, tensor=twin), x, None),
     ]:
         join(comm)
         if comm.rank == 0:
@@ -58,6 +71,24 @@ def refused_on_one_rank(comm):
 
 def test_a_refused_call_is_not_paired_with_the_next(pool):
     pool.run(refused_on_one_rank)
+
+
+def beyond_weights(comm):
+    join(comm)
+    found = [None] * 3
+    with pytest.raises(pickle.UnpicklingError, match="Fraction"):
+        dist.all_gather_object(found, Fraction(1, 2) if comm.rank == 1 else 1, weights_only=True)
+    assert found == [None] * 3
+    with torch.serialization.safe_globals([Fraction]):
+        dist.all_gather_object(found, Fraction(1, 2), weights_only=True)
+    assert found == [Fraction(1, 2)] * 3
+    with pytest.raises(ValueError, match=f"weights_only is {comm.rank == 0} here, but not"):
+        dist.all_gather_object(found, 1, weights_only=comm.rank == 0)
+    dist.barrier()
+
+
+def test_weights_only_refuses_other_classes_and_plain_pickles(pool):
+    pool.run(beyond_weights)
 
 
 def wrong_groups(comm):
@@ -86,14 +117,15 @@ def test_wrong_groups(pool):
     pool.run(wrong_groups)
 
 
-def monitored(comm, absent, wait_all_ranks, blamed):
-    join(comm)
+def monitored(comm, absent, wait_all_ranks, blamed, backend):
+    join(comm, pg_options={"backends": [backend]})
+    dist.monitored_barrier(timeout=30, backend=backend)
     # Only the rank that is to give the verdict has little patience.
     judge = min(set(range(3)) - set(absent))
     if comm.rank not in absent:
         timeout = timedelta(seconds=0.1 if comm.rank == judge else 60)
         with pytest.raises(mixcomm.CommTimeoutError, match="did not reach") as caught:
-            dist.monitored_barrier(timeout=timeout, wait_all_ranks=wait_all_ranks)
+            dist.monitored_barrier(timeout=timeout, wait_all_ranks=wait_all_ranks, backend=backend)
         assert caught.value.ranks == blamed
     comm.barrier()
 
@@ -101,5 +133,6 @@ def monitored(comm, absent, wait_all_ranks, blamed):
 @pytest.mark.parametrize(
     "case", [([1, 2], True, [1, 2]), ([1, 2], False, [1]), ([0], False, [0])], ids=str
 )
-def test_monitored_barrier_names_the_absent(pool, case):
-    pool.run(monitored, *case)
+@pytest.mark.parametrize("backend", ["native", "gloo"])
+def test_monitored_barrier_names_the_absent(pool, case, backend):
+    pool.run(monitored, *case, backend)

@@ -98,6 +98,32 @@ def test_init_by_hand_and_then_again(pool, tmp_path):
     pool.run(by_hand, tmp_path / "store")
 
 
+def choosing_a_gpu(comm):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    place = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "5", "MASTER_ADDR": "127.0.0.1"}
+    for backend, has_chosen, expected in [
+        ("nccl", False, [1]),
+        ("nccl", True, []),
+        ("tcp", False, []),
+    ]:
+        chosen = []
+        cuda = {"device_count": lambda: 4, "set_device": chosen.append}
+        with (
+            mock.patch.dict(os.environ, place | {"MASTER_PORT": "1"}, clear=True),
+            mock.patch.multiple(
+                torch.cuda, is_initialized=mock.Mock(return_value=has_chosen), **cuda
+            ),
+            mock.patch("mixcomm.dist._mcr_dl.init_process_group"),
+        ):
+            dist.init_distributed(backend, use_mcr_dl=True)
+        assert chosen == expected
+
+
+def test_nccl_takes_the_local_ranks_gpu_unless_the_script_has_chosen(pool):
+    pool.run(choosing_a_gpu, on=[0])
+
+
 def subgroups(comm):
     join(comm)
     assert backends_used(dist.new_group(backend="tcp")) == ["tcp"]

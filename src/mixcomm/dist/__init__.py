@@ -44,6 +44,7 @@ from mixcomm.dist._collectives import (
     scatter,
 )
 from mixcomm.dist._mcr_dl import (
+    TorchBackend,
     configure,
     get_all_ranks_from_group,
     get_distributed_engine,
@@ -58,7 +59,6 @@ from mixcomm.dist._mcr_dl import (
     init_processes,
     log_summary,
     mpi_discovery,
-    reduce_scatter_fn,
 )
 from mixcomm.dist._objects import (
     all_gather_object,
@@ -84,7 +84,7 @@ from mixcomm.dist._transfers import (
 )
 
 all_gather_single = allgather_fn = all_gather_into_tensor
-reduce_scatter_single = reduce_scatter_tensor
+reduce_scatter_single = reduce_scatter_fn = reduce_scatter_tensor
 inference_all_reduce = all_reduce
 
 __all__ = [
@@ -97,6 +97,7 @@ __all__ = [
     "ReduceOp",
     "Store",
     "TCPStore",
+    "TorchBackend",
     "Work",
     "all_gather",
     "all_gather_coalesced",

@@ -2,11 +2,13 @@
 
 A blocking call that is one call of the Communicator goes straight there. The others go to the
 backend's methods, which have the steps and the futures.
+
+A tensor that is optional in a signature may come by MCR-DL's name instead, as a keyword.
 """
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from mixcomm.torch._lookup import collectives_of
 from mixcomm.torch._options import NO_TIME, OP_NAMES, Options
 
 Op = ReduceOp | ReduceOp.RedOpType
+T = TypeVar("T")
 
 # By identity, since hashing one of torch's enums takes as long as a small all-reduce.
 _PLAIN_OPS = {
@@ -119,15 +122,18 @@ def all_gather(
 
 def all_gather_into_tensor(
     output_tensor: Tensor,
-    input_tensor: Tensor,
+    input_tensor: Tensor | None = None,
     group: AnyGroup = None,
     async_op: bool = False,
     *,
+    tensor: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """Fill `output_tensor` with every rank's `input_tensor`, in rank order."""
     if (calls := joined(group)) is None:
         return None
+    if input_tensor is None or tensor is not None:
+        input_tensor = _either(calls, "all_gather", input_tensor=input_tensor, tensor=tensor)
     if not async_op and may_bypass(output_tensor, input_tensor):
         return calls.comm.all_gather(output_tensor, input_tensor, backend=backend)
     method = calls.on(backend).all_gather_single
@@ -135,20 +141,28 @@ def all_gather_into_tensor(
 
 
 def all_gather_coalesced(
-    output_tensor_lists: list[list[Tensor]] | list[Tensor],
-    input_tensor_list: list[Tensor],
+    output_tensor_lists: list[list[Tensor]] | list[Tensor] | None = None,
+    input_tensor_list: list[Tensor] | None = None,
     group: AnyGroup = None,
     async_op: bool = False,
     *,
+    output_tensors: list[Tensor] | None = None,
+    input_tensors: list[Tensor] | None = None,
     backend: str | None = None,
 ) -> Any:
     """Gather each input, into a list for each rank (torch) or a tensor for each input (MCR-DL)."""
     if (calls := joined(group)) is None:
         return None
+    outputs = _either(
+        calls, "all_gather", output_tensor_lists=output_tensor_lists, output_tensors=output_tensors
+    )
+    inputs = _either(
+        calls, "all_gather", input_tensor_list=input_tensor_list, input_tensors=input_tensors
+    )
     calls = calls.on(backend)
-    flat = all(isinstance(output, Tensor) for output in output_tensor_lists)
+    flat = all(isinstance(output, Tensor) for output in outputs)
     method = calls.all_gather_single_coalesced if flat else calls.allgather_coalesced
-    work = _run(method, Options(async_op), output_tensor_lists, input_tensor_list)
+    work = _run(method, Options(async_op), outputs, inputs)
     return work and work.get_future()
 
 
@@ -205,17 +219,23 @@ def reduce_scatter(
 
 
 def reduce_scatter_tensor(
-    output: Tensor,
-    input: Tensor,
+    output: Tensor | None = None,
+    input: Tensor | None = None,
     op: Op = ReduceOp.SUM,
     group: AnyGroup = None,
     async_op: bool = False,
     *,
+    output_tensor: Tensor | None = None,
+    tensor: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """Reduce all ranks' `input`, and put part r of it in rank r's `output`."""
     if (calls := joined(group)) is None:
         return None
+    if output is None or output_tensor is not None:
+        output = _either(calls, "reduce_scatter", output=output, output_tensor=output_tensor)
+    if input is None or tensor is not None:
+        input = _either(calls, "reduce_scatter", input=input, tensor=tensor)
     if not async_op and (name := _PLAIN_OPS.get(id(op))) and may_bypass(output, input):
         return calls.comm.reduce_scatter(output, input, op=name, backend=backend)
     opts = _reducing(calls, "reduce_scatter", async_op, op)
@@ -239,17 +259,20 @@ def all_to_all(
 
 def all_to_all_single(
     output: Tensor,
-    input: Tensor,
+    input: Tensor | None = None,
     output_split_sizes: Sequence[int] | None = None,
     input_split_sizes: Sequence[int] | None = None,
     group: AnyGroup = None,
     async_op: bool = False,
     *,
+    tensor: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:
     """The same on parts of one tensor: even ones, or of so many rows."""
     if (calls := joined(group)) is None:
         return None
+    if input is None or tensor is not None:
+        input = _either(calls, "all_to_all", input=input, tensor=tensor)
     splits = [() if rows is None else rows for rows in (output_split_sizes, input_split_sizes)]
     method = calls.on(backend).all_to_all_single
     return _run(method, Options(async_op), output, input, *splits)
@@ -306,6 +329,16 @@ def root_with_list(
         calls.keep_place(call)
         raise ValueError(f"{call}: {name} needs a list of {calls.comm.size}, and other ranks none")
     return root
+
+
+def _either(calls: Collectives, call: str, **spellings: T | None) -> T:
+    """The value of an argument that has two names: torch's, and then MCR-DL's."""
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) != 1:
+        calls.keep_place(call)
+        problem = "not both" if given else "as neither was given"
+        raise TypeError("{}: give {} or MCR-DL's {}, {}".format(call, *spellings, problem))
+    return given[0]
 
 
 def _reducing(calls: Collectives, call: str, async_op: bool, op: Op, root: int = 0) -> Options:

@@ -3,17 +3,15 @@
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed import ReduceOp
 
 from mixcomm.communicator import context_of
-from mixcomm.dist._collectives import Op, reduce_scatter_tensor
 from mixcomm.dist._groups import AnyGroup, joined
 from mixcomm.dist._starting import discover, init_process_group
 from mixcomm.torch import communicator
@@ -65,6 +63,8 @@ def init_distributed(
             init_method = init_method or "env://"
         elif init_method is None and rank == world_size == -1:
             _discover(verbose, timeout)
+        if dist_backend == "nccl":
+            _choose_gpu()
         init_process_group(backend, init_method, timeout, world_size, rank)
     configure(enabled=logging)
 
@@ -102,6 +102,14 @@ def mpi_discovery(distributed_port: int | None = None, verbose: bool = True) -> 
     _discover(verbose, None)
 
 
+def _choose_gpu() -> None:
+    """MCR-DL's benchmarks put their tensors on "cuda", and count on that being the rank's own."""
+    local_rank = os.environ.get("LOCAL_RANK")
+    is_chosen = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if local_rank and not is_chosen and (count := torch.cuda.device_count()):
+        torch.cuda.set_device(int(local_rank) % count)
+
+
 def _suggest_port(port: int | None) -> None:
     if port is not None:
         os.environ.setdefault("MASTER_PORT", str(port))
@@ -132,19 +140,6 @@ def get_all_ranks_from_group(group: AnyGroup = None) -> list[int]:
     return dist.get_process_group_ranks(get_world_group() if group is None else group)
 
 
-def reduce_scatter_fn(
-    output_tensor: Tensor,
-    tensor: Tensor,
-    op: Op = ReduceOp.SUM,
-    group: AnyGroup = None,
-    async_op: bool = False,
-    *,
-    backend: str | None = None,
-) -> Any:
-    """`reduce_scatter_tensor`, with MCR-DL's names for the arguments."""
-    return reduce_scatter_tensor(output_tensor, tensor, op, group, async_op, backend=backend)
-
-
 def has_all_gather_into_tensor() -> bool:
     return True
 
@@ -159,6 +154,25 @@ def has_all_reduce_coalesced() -> bool:
 
 def has_coalescing_manager() -> bool:
     return False
+
+
+class TorchBackend:
+    """What scripts ask of MCR-DL's class of this name: which of torch's functions to call."""
+
+    def __init__(self, *_args: Any, **_named: Any) -> None:
+        raise TypeError('TorchBackend has no instances: call init_processes("torch", backend)')
+
+    has_all_gather_into_tensor = staticmethod(has_all_gather_into_tensor)
+    has_reduce_scatter_tensor = staticmethod(has_reduce_scatter_tensor)
+
+    # A torch that has the newer names warns of the older.
+    @staticmethod
+    def get_all_gather_function() -> Callable[..., Any]:
+        return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+    @staticmethod
+    def get_reduce_scatter_function() -> Callable[..., Any]:
+        return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def configure(

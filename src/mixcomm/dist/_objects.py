@@ -1,8 +1,9 @@
 """Calls on Python objects: the lengths of their pickles, and then the bytes.
 
-As in torch, unpickling runs whatever a peer sends.
+As in torch, unpickling runs whatever a peer sends, unless the receiver says `weights_only`.
 """
 
+import io
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +20,17 @@ from mixcomm.torch._collectives import Collectives
 
 Device = torch.device | str | None
 
+# What `torch.save` writes is a zip file. No pickle begins so.
+_ZIP = b"PK"
+
 
 def all_gather_object(
-    object_list: list[Any], obj: Any, group: AnyGroup = None, *, backend: str | None = None
+    object_list: list[Any],
+    obj: Any,
+    group: AnyGroup = None,
+    weights_only: bool = False,
+    *,
+    backend: str | None = None,
 ) -> None:
     """Fill `object_list` with every rank's `obj`."""
     if (calls := joined(group)) is None:
@@ -29,10 +38,10 @@ def all_gather_object(
     if len(object_list) != calls.comm.size:
         calls.keep_place("all_gather")
         raise ValueError(f"object_list has {len(object_list)} places for {calls.comm.size} ranks")
-    mine, lengths = _offer(calls, obj, backend)
+    mine, lengths = _offer(calls, obj, weights_only, backend)
     whole = mine.new_empty(sum(lengths))
     calls.comm.all_gather(whole, mine, counts=lengths, backend=backend)
-    object_list[:] = map(_unpickled, torch.split(whole, lengths))
+    object_list[:] = [_unpickled(part, weights_only) for part in torch.split(whole, lengths)]
 
 
 def gather_object(
@@ -41,6 +50,7 @@ def gather_object(
     dst: int | None = None,
     group: AnyGroup = None,
     group_dst: int | None = None,
+    weights_only: bool = False,
     *,
     backend: str | None = None,
 ) -> None:
@@ -48,11 +58,13 @@ def gather_object(
     if (calls := joined(group)) is None:
         return
     root = root_with_list(group, "gather", "dst", dst, group_dst, object_gather_list)
-    mine, lengths = _offer(calls, obj, backend)
+    mine, lengths = _offer(calls, obj, weights_only, backend)
     whole = mine.new_empty(sum(lengths) if object_gather_list else 0)
     calls.comm.gather(whole, mine, root, counts=lengths, backend=backend)
     if object_gather_list:
-        object_gather_list[:] = map(_unpickled, torch.split(whole, lengths))
+        object_gather_list[:] = [
+            _unpickled(part, weights_only) for part in torch.split(whole, lengths)
+        ]
 
 
 def broadcast_object_list(
@@ -61,6 +73,7 @@ def broadcast_object_list(
     group: AnyGroup = None,
     device: Device = None,
     group_src: int | None = None,
+    weights_only: bool = False,
     *,
     backend: str | None = None,
 ) -> None:
@@ -70,13 +83,14 @@ def broadcast_object_list(
     src = 0 if src is None and group_src is None else src
     root = root_in(group, "broadcast", "src", src, group_src)
     is_root, device = calls.comm.rank == root, device or _device(calls, backend)
-    (data,) = _pickled_for(calls, "broadcast", [list(object_list) if is_root else None], device)
+    offered = list(object_list) if is_root else None
+    (data,) = _pickled_for(calls, "broadcast", [offered], device, weights_only)
     length = torch.tensor([len(data)], device=device)
     calls.comm.broadcast(length, root, backend=backend)
     data = data if is_root else data.new_empty(int(length))
     calls.comm.broadcast(data, root, backend=backend)
     if not is_root:
-        _fill(object_list, _unpickled(data))
+        _fill(object_list, _unpickled(data, weights_only))
 
 
 def scatter_object_list(
@@ -85,6 +99,7 @@ def scatter_object_list(
     src: int | None = None,
     group: AnyGroup = None,
     group_src: int | None = None,
+    weights_only: bool = False,
     *,
     backend: str | None = None,
 ) -> None:
@@ -103,13 +118,13 @@ def scatter_object_list(
             f"src needs {calls.comm.size} inputs, and each rank a place for its output"
         )
     device = _device(calls, backend)
-    parts = _pickled_for(calls, "scatter", inputs, device)
+    parts = _pickled_for(calls, "scatter", inputs, device, weights_only)
     sizes = torch.tensor([len(part) for part in parts], device=device)
     calls.comm.broadcast(sizes, root, backend=backend)
     lengths = sizes.tolist()
     mine = parts[0].new_empty(lengths[calls.comm.rank])
     calls.comm.scatter(mine, torch.cat(parts), root, counts=lengths, backend=backend)
-    scatter_object_output_list[0] = _unpickled(mine)
+    scatter_object_output_list[0] = _unpickled(mine, weights_only)
 
 
 def send_object_list(
@@ -118,13 +133,14 @@ def send_object_list(
     group: AnyGroup = None,
     device: Device = None,
     group_dst: int | None = None,
-    *,
+    *,  # torch has `use_batch` here.
+    weights_only: bool = False,
     backend: str | None = None,
 ) -> None:
     """Send `object_list` to `dst`, as two messages with tag 0."""
     if (calls := joined(group)) is None:
         return
-    data = _pickled(list(object_list), device or _device(calls, backend))
+    data = _pickled(list(object_list), device or _device(calls, backend), weights_only)
     for message in (torch.tensor([len(data)], device=data.device), data):
         send(message, dst, group, group_dst=group_dst, backend=backend)
 
@@ -135,7 +151,8 @@ def recv_object_list(
     group: AnyGroup = None,
     device: Device = None,
     group_src: int | None = None,
-    *,
+    *,  # torch has `use_batch` here.
+    weights_only: bool = False,
     backend: str | None = None,
 ) -> int:
     """Fill `object_list` from `src`, by default any rank, and return the sender's global rank."""
@@ -145,13 +162,15 @@ def recv_object_list(
     sender = recv(length, src, group, group_src=group_src, backend=backend)
     data = length.new_empty(int(length), dtype=torch.uint8)
     recv(data, sender, group, backend=backend)
-    _fill(object_list, _unpickled(data))
+    _fill(object_list, _unpickled(data, weights_only))
     return sender
 
 
-def _offer(calls: Collectives, obj: Any, backend: str | None) -> tuple[Tensor, list[int]]:
+def _offer(
+    calls: Collectives, obj: Any, weights_only: bool, backend: str | None
+) -> tuple[Tensor, list[int]]:
     """The pickle of `obj`, and the length of every rank's."""
-    (mine,) = _pickled_for(calls, "all_gather", [obj], _device(calls, backend))
+    (mine,) = _pickled_for(calls, "all_gather", [obj], _device(calls, backend), weights_only)
     length = torch.tensor([len(mine)], device=mine.device)
     lengths = length.new_empty(calls.comm.size)
     calls.comm.all_gather(lengths, length, backend=backend)
@@ -163,22 +182,27 @@ def _device(calls: Collectives, backend: str | None) -> Device:
     return "cuda" if kind and kind.stream_ordered and torch.cuda.is_available() else "cpu"
 
 
-def _pickled(obj: Any, device: Device) -> Tensor:
-    return torch.frombuffer(bytearray(pickle.dumps(obj)), dtype=torch.uint8).to(device)
+def _pickled(obj: Any, device: Device, weights_only: bool) -> Tensor:
+    file = io.BytesIO()
+    (torch.save if weights_only else pickle.dump)(obj, file)
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8).to(device)
 
 
 def _pickled_for(
-    calls: Collectives, call: str, objects: Sequence[Any], device: Device
+    calls: Collectives, call: str, objects: Sequence[Any], device: Device, weights_only: bool
 ) -> list[Tensor]:
     try:
-        return [_pickled(obj, device) for obj in objects]
+        return [_pickled(obj, device, weights_only) for obj in objects]
     except Exception:
         calls.keep_place(call)
         raise
 
 
-def _unpickled(data: Tensor) -> Any:
-    return pickle.loads(data.cpu().numpy().data)
+def _unpickled(data: Tensor, weights_only: bool) -> Any:
+    view = data.cpu().numpy().data
+    if (view[: len(_ZIP)] == _ZIP) != bool(weights_only):
+        raise ValueError(f"weights_only is {weights_only} here, but not on the object's sender")
+    return torch.load(io.BytesIO(view), weights_only=True) if weights_only else pickle.loads(view)
 
 
 def _fill(object_list: list[Any], objects: list[Any]) -> None:
