@@ -1,11 +1,9 @@
 import pytest
 
-from tests.support.pool import RankPool
-from tests.torch_front.worlds import on_both
 
-
-@pytest.fixture
-def like_gloo():
-    """Runs `function(rank, *args)` on two new ranks, for equal results on mixcomm and Gloo."""
-    with RankPool(2) as pool:
-        yield lambda *call: pool.run(on_both, *call, timeout=300)
+@pytest.fixture(scope="session", autouse=True)
+def _own_kernel_cache(tmp_path_factory):
+    """A build of DeepSpeed's kernel that is killed leaves a lock, which stops every later one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
