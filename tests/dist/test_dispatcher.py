@@ -101,18 +101,21 @@ def test_meta_and_fake_tensors_send_nothing(pool):
     pool.run(without_data)
 
 
+def step_with(call):
+    def step(x):
+        call(x)
+        return x + 1
+
+    return step
+
+
 def traced(comm):
     join(comm)
     for call in CALLS.values():
-
-        def step(x, call=call):
-            call(x)
-            return x + 1
-
         with pytest.raises(RuntimeError, match="cannot be traced"):
-            make_fx(step)(torch.ones(3, 2))
+            make_fx(step_with(call))(torch.ones(3, 2))
         with pytest.raises(RuntimeError, match="cannot be traced"):
-            torch.jit.trace(step, torch.ones(3, 2))
+            torch.jit.trace(step_with(call), torch.ones(3, 2))
     dist.barrier()
 
 

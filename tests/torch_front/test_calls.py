@@ -119,9 +119,6 @@ def split_sizes(rank, async_op):
     sizes = [1, 1, 2] if rank == 2 else None
     got.append(torch.zeros(sum(sizes or [1] * SIZE), 2))
     call(dist.all_to_all_single, got[1], values(rank, *got[1].shape), sizes, sizes)
-    for rows, sizes in ((4, None), (3, [1, 1]), (3, [1, 1, 2])):
-        with pytest.raises((ValueError, RuntimeError)):
-            call(dist.all_to_all_single, torch.zeros(rows, 3), torch.zeros(rows, 3), sizes, sizes)
     got.append(torch.zeros(SIZE, 0))
     call(dist.all_to_all_single, got[2], torch.zeros(SIZE, 0))
     return got
@@ -130,6 +127,19 @@ def split_sizes(rank, async_op):
 @both_ways
 def test_all_to_all_splits_between_rows(like_gloo, async_op):
     like_gloo(SIZE, split_sizes, async_op)
+
+
+def wrong_split_sizes(_rank, async_op):
+    call = caller(async_op)
+    for rows, sizes in ((4, None), (3, [1, 1]), (3, [1, 1, 2])):
+        with pytest.raises(ValueError, match=f"{rows} rows"):
+            call(dist.all_to_all_single, torch.zeros(rows, 3), torch.zeros(rows, 3), sizes, sizes)
+    dist.barrier()
+
+
+@both_ways
+def test_all_to_all_refuses_to_split_within_a_row(world, async_op):
+    world(SIZE, wrong_split_sizes, async_op)
 
 
 def unusual_tensors(rank, async_op):

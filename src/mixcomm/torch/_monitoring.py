@@ -1,8 +1,9 @@
 """A barrier with a timeout of its own, which names the ranks that did not come."""
 
+from functools import partial
+
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommTimeoutError, name_ranks
-from mixcomm.work import request_of
 
 # Seconds that a barrier gets to end, once its time is up and all ranks are known to be in it.
 _GRACE = 1.0
@@ -13,23 +14,21 @@ def monitored_barrier(
 ) -> None:
     """Each rank shows a mark for as long as it waits.
 
-    Marks go over the control mesh, which needs no tag, and which a restart does not outlive.
+    The ranks wait for each other on the control mesh. It needs no tag, a restart does not outlive
+    it, and unlike MPI it lets a rank that gives up go on.
     """
     context = context_of(comm)
     group, marks = context.group, [f"monitored_barrier/{rank}" for rank in range(comm.size)]
-    barrier = request_of(comm.barrier(backend=backend, async_op=True))
-    barrier.set_deadline(seconds + _GRACE)
+    context.engine.refuse_if_unusable()
+    arrival = context.queue.submit(partial(context.all_gather, None))
+    arrival.set_deadline(seconds + _GRACE)
     group.set_value(marks[comm.rank], b"here")
-    if not barrier.wait(seconds):
-        absent = [
-            rank
-            for rank, mark in zip(comm.world_ranks, marks, strict=True)
-            if not group.get_value(mark, False)
-        ]
-        # A mark also goes when its rank has just passed the barrier.
-        if absent and not barrier.test():
+    if not arrival.wait(seconds):
+        pairs = zip(comm.world_ranks, marks, strict=True)
+        if absent := [rank for rank, mark in pairs if not group.get_value(mark, False)]:
             absent = absent if name_all else absent[:1]
             message = f"{name_ranks(absent)} did not reach monitored_barrier within {seconds:g} s"
             context.fail(CommTimeoutError(message, absent))
-        barrier.wait()
+        arrival.wait()
+    comm.barrier(backend=backend)  # No mark may go while a rank is still reading them.
     group.set_value(marks[comm.rank], b"")
