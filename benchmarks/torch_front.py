@@ -7,12 +7,15 @@ the slowest rank counts. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import importlib
 import os
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -27,7 +30,18 @@ from mixcomm.torch import communicator
 RANKS = 2
 SPEED_UPS = {16: 10, 4 << 10: 10, 64 << 10: 10, 1 << 20: None, 16 << 20: 4}
 THIN_SIZES = (16, 4 << 10)
+OVERHEAD_SIZE = 4 << 10
+OVERHEADS = {"blocking": 2, "async, with wait": 3, "async, through its future": 5}
 LATE_SECONDS = 1.0
+
+# Nothing else of mixcomm's runs in `import torch`, and the whole varies by far more than this.
+AUTOLOAD = """
+import importlib.metadata, time, torch
+(entry,) = importlib.metadata.entry_points(group="torch.backends", name="mixcomm")
+start = time.perf_counter()
+entry.load()()
+print(time.perf_counter() - start)
+"""
 
 
 # What the ranks do
@@ -52,7 +66,11 @@ def gloo_groups() -> list[Any]:
 
 
 def compare_calls(
-    comm: Communicator, calls: list[Callable[..., Any]], size: int, rounds: int
+    comm: Communicator,
+    calls: Sequence[Callable[..., Any]],
+    size: int,
+    rounds: int,
+    unchecked: Sequence[Callable[..., Any]] = (),
 ) -> list[float]:
     x = torch.empty(size // 4)
     for call in calls:
@@ -60,7 +78,7 @@ def compare_calls(
         if not x.eq(sum(range(RANKS + 1))).all():
             raise RuntimeError(f"{call} gave a wrong sum")
     x.zero_()  # Sums of anything else would overflow.
-    return time_interleaved(comm, [partial(call, x) for call in calls], rounds)
+    return time_interleaved(comm, [partial(call, x) for call in (*calls, *unchecked)], rounds)
 
 
 def compare_gloo(args: argparse.Namespace) -> Figures:
@@ -71,6 +89,23 @@ def compare_gloo(args: argparse.Namespace) -> Figures:
         theirs = [partial(dist.all_reduce, group=group) for group in gloo_groups()]
         calls: list[Callable[..., Any]] = [dist.all_reduce, start_and_wait, *theirs]
         return {str(size): compare_calls(comm, calls, size, args.rounds) for size in SPEED_UPS}
+
+
+def compare_fake(args: argparse.Namespace) -> Figures:
+    def blocking(x: torch.Tensor, group: Any) -> None:
+        dist.all_reduce(x, group=group)
+
+    def with_wait(x: torch.Tensor, group: Any) -> None:
+        dist.all_reduce(x, group=group, async_op=True).wait()
+
+    def through_future(x: torch.Tensor, group: Any) -> None:
+        dist.all_reduce(x, group=group, async_op=True).get_future().wait()
+
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    with joined() as comm:
+        ours = [partial(way, group=dist.group.WORLD) for way in (blocking, with_wait, through_future)]
+        fake = partial(blocking, group=dist.new_group(backend="fake"))
+        return {"times": compare_calls(comm, ours, OVERHEAD_SIZE, 3 * args.rounds, unchecked=[fake])}
 
 
 def compare_communicator(args: argparse.Namespace) -> Figures:
@@ -121,6 +156,22 @@ def gloo(_args: argparse.Namespace) -> Iterator[bool]:
             yield check_target(label, min(theirs) / ours, "x", ">=", target)
 
 
+def overhead(_args: argparse.Namespace) -> Iterator[bool]:
+    *ours, fake = on_ranks(compare_fake, one_host(RANKS, mpi=False))["times"]
+    size = format_size(OVERHEAD_SIZE)
+    print(f"all_reduce of {size} over a blocking one on torch's fake backend, of {fake:.2f} µs")
+    for (way, target), us in zip(OVERHEADS.items(), ours, strict=True):
+        yield check_target(f"{way:28}{us:8.2f} µs", us / fake, "x", "<=", target)
+
+
+def importing(_args: argparse.Namespace) -> Iterator[bool]:
+    environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "MIXCOMM_REPLACE": ""}
+    command = [sys.executable, "-c", AUTOLOAD]
+    seconds = median(float(subprocess.check_output(command, env=environment)) for _ in range(5))
+    print("What mixcomm adds to `import torch`")
+    yield check_target("without MIXCOMM_REPLACE", 1e3 * seconds, " ms", "<=", 5)
+
+
 def thin(_args: argparse.Namespace) -> Iterator[bool]:
     figures = on_ranks(compare_communicator, one_host(RANKS, mpi=False))
     print("mixcomm.dist.all_reduce beside the Communicator's, and the difference")
@@ -137,6 +188,7 @@ def waiting(_args: argparse.Namespace) -> Iterator[bool]:
 
 
 if __name__ == "__main__":
-    parser = new_parser(__doc__, [gloo, thin, waiting])
+    parser = new_parser(__doc__, [gloo, overhead, thin, waiting, importing])
     parser.add_argument("--rounds", type=int, default=9, help="turns that each library takes")
-    sys.exit(main(parser.parse_args(), [compare_gloo, compare_communicator, wait_for_a_late_rank]))
+    on_each_rank = [compare_gloo, compare_fake, compare_communicator, wait_for_a_late_rank]
+    sys.exit(main(parser.parse_args(), on_each_rank))
