@@ -103,9 +103,13 @@ def compare_fake(args: argparse.Namespace) -> Figures:
 
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
     with joined() as comm:
-        ours = [partial(way, group=dist.group.WORLD) for way in (blocking, with_wait, through_future)]
+        ours = [
+            partial(way, group=dist.group.WORLD) for way in (blocking, with_wait, through_future)
+        ]
         fake = partial(blocking, group=dist.new_group(backend="fake"))
-        return {"times": compare_calls(comm, ours, OVERHEAD_SIZE, 3 * args.rounds, unchecked=[fake])}
+        return {
+            "times": compare_calls(comm, ours, OVERHEAD_SIZE, 3 * args.rounds, unchecked=[fake])
+        }
 
 
 def compare_communicator(args: argparse.Namespace) -> Figures:
