@@ -5,6 +5,7 @@
 // The wrapper that does this also sees to it that a collective which raises has taken its place
 // in the order, whatever has gone wrong on the way.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
 #include <structmember.h>
 
@@ -47,19 +48,19 @@ struct Key {
   size_t hash;
 
   bool operator==(const Key& other) const {
-    return method == other.method && tensors == other.tensors &&
+    return hash == other.hash && method == other.method && tensors == other.tensors &&
            std::ranges::equal(words, other.words, [](PyObject* a, PyObject* b) {
              return a == b || (a && b && PyObject_RichCompareBool(a, b, Py_EQ) == 1);
            });
   }
 };
 
-// What the arguments of a blocking call turned out to mean. Its Python method returns this in
-// place of its result. The engine keeps the backends alive.
+// What the arguments of a call turned out to mean. The engine keeps the backends alive.
 struct Plan {
   struct Collective {
     Signature signature;
     bool writes, reads;
+    nb::handle work_class;  // for an asynchronous call
   };
   struct Message {
     bool sending;
@@ -68,7 +69,12 @@ struct Plan {
 
   Backend* backend;
   std::variant<Collective, Message> what;
-  std::optional<int> result;
+};
+
+// What a Python method returns in place of its result.
+struct Planned {
+  Plan plan;
+  nb::object result;
 };
 
 class PlanCache {
@@ -84,17 +90,22 @@ class PlanCache {
     plans_.emplace(key, std::move(entry));
   }
 
-  // Returns the call's result, or null if it has no plan. `tensor` is its first argument.
-  nb::object run(const Key& key, Call& call, PyObject* const* tensor) {
+  // Returns the call's result, or null if it has no plan. `arguments` begin with `self`.
+  nb::object run(const Key& key, Call& call, PyObject* const* arguments) {
     const auto found = plans_.find(key);
     if (found == plans_.end()) return {};
     // A copy, since another thread may change the table once the GIL is released.
     const Plan plan = found->second.plan;
     if (const auto* collective = std::get_if<Plan::Collective>(&plan.what)) {
-      return run(*collective, *plan.backend, call);
+      call.signature = collective->signature;
+      if (!collective->writes) call.out.reset();
+      if (!collective->reads) call.in.reset();
+      if (!collective->work_class) return run(*plan.backend, call);
+      const auto request = submit(*plan.backend, call, {arguments + 1, key.method->tensors});
+      return collective->work_class(request, nb::handle(arguments[0]));
     }
     // A library may go on using the memory of a transfer that has failed.
-    if (plan.backend->is_library()) call.in->owner = keep_alive(*tensor);
+    if (plan.backend->is_library()) call.in->owner = keep_alive(arguments[1]);
     return run(std::get<Plan::Message>(plan.what), *plan.backend, call);
   }
 
@@ -107,10 +118,17 @@ class PlanCache {
     size_t operator()(const Key& key) const noexcept { return key.hash; }
   };
 
-  nb::object run(const Plan::Collective& plan, Backend& backend, Call& call) {
-    call.signature = plan.signature;
-    if (!plan.writes) call.out.reset();
-    if (!plan.reads) call.in.reset();
+  std::shared_ptr<Request> submit(Backend& backend, Call& call,
+                                  std::span<PyObject* const> tensors) {
+    if (call.out) call.out->owner = keep_memory_alive(tensors.front());
+    if (call.in) {
+      const bool is_out = call.out && tensors.size() == 1;
+      call.in->owner = is_out ? call.out->owner : keep_memory_alive(tensors.back());
+    }
+    return submit_to(*engine_->queue(), [&] { return engine_->submit(std::move(call), backend); });
+  }
+
+  nb::object run(Backend& backend, Call& call) {
     {
       WithoutGil released;
       engine_->run(call, backend);
@@ -146,7 +164,7 @@ bool read_arguments(std::span<PyObject* const> arguments, PyObject* keywords, Ke
   key.hash = reinterpret_cast<uintptr_t>(key.method);
   for (size_t i = 0; PyObject* word : words) {
     key.words[++i] = word;
-    if (word == Py_None || word == Py_False) continue;
+    if (word == Py_None || PyBool_Check(word)) continue;
     if (!PyUnicode_CheckExact(word) && !PyLong_CheckExact(word)) return false;
     key.hash = mix(key.hash, PyObject_Hash(word));
   }
@@ -183,13 +201,13 @@ nb::object run_or_plan(const Method& method, PlanCache& cache, PyObject* const* 
   Call call;
   const bool plain =
       positional > method.tensors && read_arguments({arguments + 1, all - 1}, keywords, key, call);
-  if (nb::object result = plain ? cache.run(key, call, arguments + 1) : nb::object()) return result;
+  if (nb::object result = plain ? cache.run(key, call, arguments) : nb::object()) return result;
 
   nb::object result = nb::steal(PyObject_Vectorcall(method.function, arguments, flags, keywords));
-  if (!result || !nb::isinstance<Plan>(result)) return result;
-  const Plan& plan = nb::cast<const Plan&>(result);
-  if (plain) cache.insert(key, plan);
-  return nb::cast(plan.result);
+  if (!result || !nb::isinstance<Planned>(result)) return result;
+  const Planned& planned = nb::cast<const Planned&>(result);
+  if (plain) cache.insert(key, planned.plan);
+  return planned.result;
 }
 
 PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
@@ -248,20 +266,22 @@ void bind_plan_cache(nb::module_& module) {
   using namespace nb::literals;
   cache_name = PyUnicode_InternFromString("_plan_cache");
   nb::class_<PlanCache>(module, "PlanCache").def(nb::init<Engine&>());
-  nb::class_<Plan>(module, "Plan")
-      .def_static("collective",
-                  [](const Call& call, Backend& backend) -> std::optional<Plan> {
-                    if (!call.counts.empty()) return std::nullopt;
-                    const Plan::Collective what{call.signature, call.out.has_value(),
-                                                call.in.has_value()};
-                    return Plan{&backend, what, std::nullopt};
-                  })
+  nb::class_<Planned>(module, "Plan")
+      .def_static(
+          "collective",
+          [](const Call& call, Backend& backend, nb::object work) -> nb::object {
+            if (!call.counts.empty()) return work;
+            const Plan::Collective what{call.signature, call.out.has_value(), call.in.has_value(),
+                                        work.is_none() ? nb::handle() : work.type()};
+            return nb::cast(Planned{{&backend, what}, work});
+          },
+          "call"_a, "backend"_a, "work"_a = nb::none())
       .def_static(
           "message",
           [](bool sending, std::optional<int> peer, int tag, Backend& backend,
              std::optional<int> sender) {
             const Plan::Message what{sending, peer.value_or(Transfer::kAnyPeer), tag};
-            return Plan{&backend, what, sender};
+            return Planned{{&backend, what}, nb::cast(sender)};
           },
           "sending"_a, "peer"_a.none(), "tag"_a, "backend"_a, "sender"_a.none());
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "python/gil.h"
+#include "runtime/queue.h"
 #include "runtime/transfer.h"
 
 namespace nb = nanobind;
@@ -76,6 +77,16 @@ auto in_python(Group& group, const Body& body) {
       throw;
     }
   }
+}
+
+// Runs `submit`, which within a task runs the call at once.
+template <class Submit>
+std::shared_ptr<Request> submit_to(Queue& queue, const Submit& submit) {
+  queue.group()->refuse_forked_child();
+  release_dropped_objects();
+  std::optional<WithoutGil> released;
+  if (queue.is_running_here()) released.emplace();
+  return submit();
 }
 
 // Each is a buffer, a peer (None for any) and a tag.

@@ -41,16 +41,6 @@ Call call_on(Call call, std::string_view backend) {
   return call;
 }
 
-// Runs `submit`, which within a task runs the call at once.
-template <class Submit>
-std::shared_ptr<Request> submit_to(Queue& queue, const Submit& submit) {
-  queue.group()->refuse_forked_child();
-  release_dropped_objects();
-  std::optional<WithoutGil> released;
-  if (queue.is_running_here()) released.emplace();
-  return submit();
-}
-
 // Has `run` run `body`, and returns what that returns.
 template <class Run>
 nb::object result_of(Group& group, nb::callable body, const Run& run) {

@@ -27,7 +27,7 @@ struct ExchangeApi {
 struct TensorType {
   PyTypeObject* type;
   const ExchangeApi* api;
-  PyObject *is_neg, *is_conj, *storage_offset;
+  PyObject *is_neg, *is_conj, *storage_offset, *untyped_storage;
 };
 std::vector<TensorType> tensor_types;
 PyTypeObject* array_type = nullptr;
@@ -134,7 +134,8 @@ void read_tensors_quickly(nb::type_object type) {
   tensor_types.push_back({reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()), api,
                           nb::getattr(type, "is_neg").release().ptr(),
                           nb::getattr(type, "is_conj").release().ptr(),
-                          nb::getattr(type, "storage_offset").release().ptr()});
+                          nb::getattr(type, "storage_offset").release().ptr(),
+                          nb::getattr(type, "untyped_storage").release().ptr()});
 }
 
 // DLPack's `DLManagedTensorVersioned` and `DLManagedTensor`.
@@ -186,6 +187,13 @@ bool read_plain_tensor(PyObject* object, Buffer& buffer) {
                         : Py_TYPE(object) == array_type && read_array(object, buffer);
   if (!read) PyErr_Clear();
   return read;
+}
+
+std::shared_ptr<void> keep_memory_alive(nb::handle plain) {
+  const auto known = std::ranges::find(tensor_types, Py_TYPE(plain.ptr()), &TensorType::type);
+  if (known == tensor_types.end()) return keep_alive(plain);
+  // The storage keeps the memory even if `tensor.data` is replaced during the call.
+  return keep_alive(nb::make_tuple(plain, nb::handle(known->untyped_storage)(plain)));
 }
 
 void bind_tensors(nb::module_& module) {

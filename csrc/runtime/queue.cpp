@@ -3,6 +3,13 @@
 #include <utility>
 
 namespace mixcomm {
+namespace {
+
+// A brief call is left this long to the thread that may be about to wait for it. Waking a worker
+// takes that thread about 5 µs, and so calls in a row pay it only once in this time.
+constexpr Seconds kBriefDelay{200e-6};
+
+}  // namespace
 
 class Queue::Entry final : public Operation {
  public:
@@ -10,7 +17,10 @@ class Queue::Entry final : public Operation {
       : body(std::move(body)), kind(kind), queue_(std::move(queue)) {}
   static Entry& of(const Request& request) { return static_cast<Entry&>(request.operation()); }
 
-  void test(Request&) override { queue_->expedite(); }
+  void test(Request&) override {
+    if (peers_are_ready) queue_->end_delay();
+    queue_->expedite();
+  }
 
   void wait(Request& request, const Deadline& deadline) override {
     std::optional<Waits::OnQueue> blocked;
@@ -179,7 +189,9 @@ std::shared_ptr<Request> Queue::make_request(std::function<void()> body, Kind ki
 
 // The mutex is held.
 void Queue::enqueue(const std::shared_ptr<Request>& request) {
-  const auto due = delay_ > Seconds() ? from_now(delay_) : Clock::time_point();
+  const Seconds delay =
+      std::max(delay_, Entry::of(*request).peers_are_ready ? kBriefDelay : Seconds());
+  const auto due = delay > Seconds() ? from_now(delay) : Clock::time_point();
   due_ = waiting_.empty() ? due : std::min(due_, due);
   // First, so that nothing can fail once the call has its place.
   if (!turn_.taken) post_job();
@@ -278,6 +290,12 @@ void Queue::post_job() {
   const bool at_once = due_ == Clock::time_point();
   WorkerPool::instance().post(job_, at_once ? Seconds() : Seconds(due_ - Clock::now()));
   if (is_urgent_) WorkerPool::instance().expedite(job_);
+}
+
+void Queue::end_delay() {
+  std::lock_guard lock(mutex_);
+  if (std::exchange(due_, {}) != Clock::time_point() && !waiting_.empty() && !turn_.taken)
+    post_job();
 }
 
 void Queue::expedite() {

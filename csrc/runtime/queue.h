@@ -130,6 +130,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void run_if_peers_are_ready(Request& request);
   void pop_next();
   void post_job();
+  void end_delay();
   void expedite();
   void note_place() const {
     if (attempted_ == this) attempted_ = nullptr;

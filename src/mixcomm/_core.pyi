@@ -234,7 +234,8 @@ class Engine:
 
 class Plan:
     @staticmethod
-    def collective(call: Call, backend: Backend, /) -> Plan | None: ...
+    def collective(call: Call, backend: Backend, work: object = None) -> object:
+        """Just `work`, if the call cannot be repeated."""
     @staticmethod
     def message(
         sending: bool, peer: int | None, tag: int, backend: Backend, sender: int | None

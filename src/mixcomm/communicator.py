@@ -103,7 +103,7 @@ class Communicator:
         if async_op:
             with context.keeping_place("all_reduce"):
                 requests = [dispatcher.submit(call, name) for call, name in routed]
-            return Work(_core.Request.all_of(context.group, requests), self, returns_sender=False)
+            return Work(_core.Request.all_of(context.group, requests), self)
 
         def run() -> None:
             with context.keeping_place("all_reduce"):
@@ -329,7 +329,7 @@ class Communicator:
         dispatcher, call = self._context.dispatcher, check(*arguments)
         name = dispatcher.choose(name, call.op, call.device, call.nbytes)
         if async_op:
-            return Work(dispatcher.submit(call, name), self, returns_sender=False)
+            return dispatcher.with_plan(Work(dispatcher.submit(call, name), self), call, name)
         return dispatcher.run(call, name)
 
     def _transfer(

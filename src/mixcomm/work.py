@@ -8,7 +8,9 @@ class Work:
 
     __slots__ = ("_communicator", "_request", "_returns_sender")
 
-    def __init__(self, request: _core.Request, communicator: object, returns_sender: bool) -> None:
+    def __init__(
+        self, request: _core.Request, communicator: object, returns_sender: bool = False
+    ) -> None:
         self._request = request
         self._communicator = communicator  # which would close if it were collected
         self._returns_sender = returns_sender

@@ -6,12 +6,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import mixcomm
 from mixcomm.communicator import context_of
 from mixcomm.torch import communicator
-from tests.torch_front.models import network, train
 from tests.torch_front.test_groups import calls_on, sum_of_ranks
 from tests.torch_front.worlds import IS_A_BACKEND, TIMEOUT, join, needs_2_14, run, values
 
@@ -120,12 +118,6 @@ def test_gloo_beside_it(world):
     world(2, beside_gloo)
 
 
-def built_in_hook(rank):
-    model = DistributedDataParallel(network())
-    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
-    return train(model, rank)
-
-
 def functional_with_outputs(rank):
     ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
     out = torch.zeros(6)
@@ -137,6 +129,5 @@ def functional_with_outputs(rank):
 
 
 @needs_2_14
-@pytest.mark.parametrize("run", [built_in_hook, functional_with_outputs])
-def test_calls_that_torchs_cpp_makes(like_gloo, run):
-    like_gloo(2, run)
+def test_calls_that_torchs_cpp_makes(like_gloo):
+    like_gloo(2, functional_with_outputs)

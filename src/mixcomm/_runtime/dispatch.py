@@ -60,7 +60,7 @@ class Dispatcher:
         in_shared_memory = small_calls_take == "native" and len(set(self._control.hosts)) == 1
         return _LOCAL_BUCKET_BYTES if in_shared_memory else _BUCKET_BYTES
 
-    def run(self, call: _core.Call, name: str) -> _core.Plan | None:
+    def run(self, call: _core.Call, name: str) -> object:
         """Make a blocking collective. Return its plan, if the plan cache can repeat it."""
         if call.device >= 0 or name in self._on_stream:
             self._gpu.run(call, name)
@@ -83,6 +83,13 @@ class Dispatcher:
         if not backend:
             self._first_calls[name] = request
         return request
+
+    def with_plan(self, work: object, call: _core.Call, name: str) -> object:
+        """The handle of a submitted call, within its plan if the plan cache can repeat it."""
+        backend = self.backends.running.get(name)
+        if backend is None or call.device >= 0 or name in self._on_stream:
+            return work
+        return _core.Plan.collective(call, backend, work)
 
     def choose_for_transfers(
         self, name: str | None, sends: Sequence[Message], receives: Sequence[Message]

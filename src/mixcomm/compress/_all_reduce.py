@@ -67,7 +67,7 @@ class CompressedAllReduce:
         request = self._executor.issue(partial(self._start, x, backend, async_op))
         if request is None:
             return None
-        work = Work(request, self, returns_sender=False)
+        work = Work(request, self)
         return work if async_op else work.wait()
 
     def state_dict(self) -> dict[str, Any]:

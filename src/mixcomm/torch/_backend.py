@@ -18,6 +18,8 @@ from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._subgroup import subgroup
 
 _Base: Any = private.Backend
+# The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL holds only the C++ half of a backend.
+_wrapped: "set[Backend]" = set()
 
 
 @never_compiled
@@ -28,6 +30,8 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
         _Base.__init__(self, comm.rank, comm.size)
         Collectives.__init__(self, comm, Buckets(comm, local_ranks))
         self._local_ranks = local_ranks
+        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+            _wrapped.add(self)
 
     def getBackendName(self) -> str:
         return NAME
@@ -53,6 +57,10 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
     def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> "Backend":
         comm = connect(replace(self._settings(options), rank=rank, size=size), store)
         return Backend(comm, max(self._local_ranks, comm.local_size))
+
+    def shutdown(self) -> None:
+        _wrapped.discard(self)
+        Collectives.shutdown(self)
 
     def perform_nocolor_split(self, _device: torch.device) -> None:
         """torch tells the ranks that a new group leaves out. Here they have no part to play."""
