@@ -5,7 +5,7 @@ import warnings
 import torch.distributed as dist
 
 from mixcomm.torch._collectives import Collectives
-from mixcomm.torch._lookup import collectives_of
+from mixcomm.torch._lookup import collectives_of, known
 
 AnyGroup = dist.ProcessGroup | None
 """None is the world. As in torch, it may also be what `new_group` gave a rank that it left out."""
@@ -13,6 +13,8 @@ AnyGroup = dist.ProcessGroup | None
 
 def joined(group: AnyGroup) -> Collectives | None:
     """The calls of `group`, or None, with torch's warning, if this rank is not in it."""
+    if found := known.get(id(dist.group.WORLD if group is None else group)):
+        return found
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         warnings.warn("this rank is not in the group, so the call does nothing", stacklevel=3)
         return None

@@ -238,7 +238,8 @@ class Collectives:
             named["backend"] = self._backend
         timeout = opts.timeout
         if opts.asyncOp or timeout > NO_TIME:
-            return self._track(request_of(call(*args, **named, async_op=True)), outputs, timeout)
+            named["async_op"] = True
+            return self._track(request_of(call(*args, **named)), outputs, timeout)
         call(*args, **named)
         return self._track(None, outputs)
 
