@@ -1,5 +1,7 @@
 """Decisions are cached, so a call that only looks like an earlier one must not inherit them."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -103,3 +105,24 @@ def test_a_mismatch_between_calls_that_all_have_made_before(own_ranks):
     pool.run(all_reduce, ["sum"] * 3)
     pool.run(all_reduce, ["max"] * 3)
     assert_blame(pool.run(error_of, all_reduce, ["sum", "max", "sum"]), MismatchError, [1])
+
+
+def repeat_asynchronous_calls(comm):
+    """Rank 1 comes late, so rank 0's calls are in flight when it lets go of their memory."""
+    count = 1 << 18  # enough for the allocator to hand it back to the system
+    for step in range(3):
+        x, total = torch.full((count,), float(step)), torch.ones(count)
+        out = torch.empty(2 * count)
+        if comm.rank == 1:
+            time.sleep(0.05)
+        works = [comm.all_gather(out, x, async_op=True), comm.all_reduce(total, async_op=True)]
+        x.data = torch.full((count,), -1.0)
+        if comm.rank == 0:
+            total = None
+        assert [work.wait() for work in works] == [None, None]
+        assert out.eq(step).all()
+        assert total is None or total.eq(2).all()
+
+
+def test_a_repeated_asynchronous_call_keeps_its_memory(ranks):
+    ranks(2).run(repeat_asynchronous_calls)
