@@ -54,6 +54,9 @@ def _new_group(
         if "nccl" in replaced:  # Gloo and MPI have no use for them either.
             warnings.warn("mixcomm replaces nccl, and does not apply its pg_options", stacklevel=2)
         arguments["backend_options"] = None
+    is_default = asked == "nccl" and arguments["timeout"] == dist.constants.default_pg_nccl_timeout
+    if is_default and os.environ.get("MIXCOMM_TIMEOUT"):
+        arguments["timeout"] = dist.default_pg_timeout  # the one that gives way to the variable
     if (dist.get_rank() if dist.is_initialized() else arguments["group_rank"]) == 0:
         _announce(names)
     group, store = proceed()

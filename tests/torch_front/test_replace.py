@@ -136,6 +136,25 @@ def test_torch_may_be_imported_by_mixcomm_itself(module):
     assert result.stdout == "<mixcomm.Communicator: rank 0 of 1>\n"
 
 
+@pytest.mark.parametrize("name", ["gloo", "nccl"])
+def test_the_timeout_variable_replaces_each_backends_default(name):
+    source = f"""if True:
+        import torch.distributed as dist
+        dist.init_process_group("{name}", store=dist.HashStore(), rank=0, world_size=1)
+        from mixcomm.communicator import context_of
+        from mixcomm.torch import communicator
+        print(context_of(communicator()).settings.timeout)
+    """
+    result = run(sys.executable, "-c", source, MIXCOMM_REPLACE=name, MIXCOMM_TIMEOUT="77")
+    assert float(result.stdout) == 77
+
+
+def test_the_benchmark_does_not_take_mixcomm_for_its_peer():
+    flags = "-np", 1, "--dist", "mixcomm,torch", "--barrier", "-n", 3, "-w", 1
+    result = run(*MIXCOMM, "bench", *flags, MIXCOMM_REPLACE="gloo")
+    assert "torch/gloo is skipped: MIXCOMM_REPLACE" in result.stdout + result.stderr
+
+
 @pytest.mark.parametrize("text", ["gloo,nccl", "Gloo, NCCL,", " gloo nccl gloo", "gloo;nccl"])
 def test_the_list_as_people_type_it(text):
     assert load_settings({"MIXCOMM_REPLACE": text}).replace == ("gloo", "nccl")

@@ -21,6 +21,7 @@ from mixcomm._tools.bench.devices import Device, DeviceBytes
 from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.operations import Case
 from mixcomm._tools.bench.timing import BoundCall
+from mixcomm.settings import load_settings
 
 _ADDRESS_BYTES = 512  # A host name has at most 255.
 
@@ -37,6 +38,8 @@ class TorchAdapter(LibraryAdapter):
         self.version = str(torch.__version__)
         if not (self._api.is_available() and self._api.is_backend_available(backend)):
             raise UnsupportedError(f"torch {self.version} was built without {backend}")
+        if backend in load_settings().replace:
+            raise UnsupportedError(f"MIXCOMM_REPLACE would have mixcomm measured as {backend}")
         if backend == "nccl" and device.kind != "cuda":
             raise UnsupportedError("nccl needs --device cuda")
         self._owns_world = not self._api.is_initialized()
