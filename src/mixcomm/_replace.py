@@ -64,6 +64,8 @@ def _new_group(
         # Scripts and frameworks compare the name with the one that they gave.
         private.world.pg_map[group] = asked, store
         private.world.pg_backend_config[group] = str(config)
+        lookup = importlib.import_module("mixcomm.torch._lookup")
+        lookup.collectives_of(group).replaces_gloo = "gloo" in replaced
     return group, store
 
 

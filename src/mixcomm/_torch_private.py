@@ -33,6 +33,8 @@ _OBJECTS = {
     "rendezvous": (f"{_C10D}:rendezvous", f"{_REPLACING} under mpirun and srun"),
     "mpi_available": (f"{_C10D}:_MPI_AVAILABLE", f"is_mpi_available under {_REPLACING}"),
     "set_pg_timeout": (f"{_C10D}:_set_pg_timeout", "changing a group's timeout"),
+    "split_source": (f"{_C10D}:_get_split_source", "new groups of a world with a device_id"),
+    "check_batch": (f"{_C10D}:_check_p2p_op_list", "grouping batch_isend_irecv on GPUs"),
     "graph_task_id": ("torch._C:_current_graph_task_id", _DDP),
     "autograd_node": ("torch._C:_current_autograd_node", _DDP),
     "autograd_engine": ("torch.autograd:Variable._execution_engine", _DDP),

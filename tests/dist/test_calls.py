@@ -3,6 +3,7 @@
 import inspect
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed
@@ -269,6 +270,17 @@ def calls_by_backend(group):
 )
 def test_call(pool, case):
     pool.run(in_all_ways, case)
+
+
+def exchange_arrays(comm):
+    join(comm)
+    out = np.zeros(comm.size)
+    dist.all_to_all_single(out, np.full(comm.size, float(comm.rank)))
+    assert out.tolist() == list(range(comm.size))
+
+
+def test_all_to_all_single_takes_arrays(pool):
+    pool.run(exchange_arrays)
 
 
 def mixing(comm):

@@ -72,6 +72,31 @@ def test_split_group(like_gloo):
     like_gloo(3, split)
 
 
+def split_too_early(_rank):
+    for method in (dist.group.WORLD.split_group, dist.group.WORLD.merge_remote_group):
+        with pytest.raises(NotImplementedError, match=r"needs torch 2\.14"):
+            method([0])
+
+
+@pytest.mark.skipif(IS_A_BACKEND, reason="it works there")
+def test_older_versions_refuse_to_split(world):
+    world(2, split_too_early)
+
+
+def as_in_a_gpu_job(rank):
+    dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+    assert dist.distributed_c10d._get_split_source(dist.group.WORLD) is None
+    ops = [dist.P2POp(op, values(rank, 2), 1 - rank) for op in (dist.isend, dist.irecv)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        assert [work.wait() for work in dist.batch_isend_irecv(ops)] == [True, True]
+
+
+@needs_2_14
+def test_it_is_not_taken_for_nccl(world):
+    world(2, as_in_a_gpu_job)
+
+
 def absent_from_a_part(rank):
     part = dist.group.WORLD.split_group([1, 2], timeout=timedelta(seconds=33))
     if part is not None:

@@ -1,5 +1,6 @@
 """Each call of torch.distributed, on three ranks."""
 
+import importlib
 import random
 import time
 import warnings
@@ -368,6 +369,47 @@ def short_forms(rank):
 
 def test_the_short_forms_of_a_groups_methods(like_gloo):
     like_gloo(SIZE, short_forms)
+
+
+def by_keyword(rank):
+    group, got = dist.group.WORLD, [values(rank, 3) for _ in range(3)]
+    group.allreduce(tensor=got[0], op=ReduceOp.MAX).wait()
+    group.broadcast(root=1, tensor=got[1]).wait()
+    group.allgather(input_tensor=values(rank, 3), output_tensors=(outs := blanks(3))).wait()
+    sent = group.send(tensors=[got[1] + rank], dstRank=(rank + 1) % SIZE, tag=0)
+    group.recv([got[2]], srcRank=(rank - 1) % SIZE, tag=0).wait()
+    sent.wait()
+    return got + outs
+
+
+def test_a_groups_methods_take_torchs_keywords(like_gloo):
+    like_gloo(SIZE, by_keyword)
+
+
+def lists_refilled(rank, api):
+    """As a loop over buckets does, while the calls wait behind one that rank 2 is late for."""
+    api = importlib.import_module(api)
+    gathered, exchanged, part = blanks(2), blanks(2), torch.zeros(2)
+    lists = [list(gathered), list(exchanged), *([values(rank, 2) for _ in RANKS] for _ in "ab")]
+    time.sleep(0.1 * (rank == 2))
+    works = [
+        api.barrier(async_op=True),
+        api.all_gather(lists[0], values(rank, 2), async_op=True),
+        api.all_to_all(lists[1], lists[2], async_op=True),
+        api.reduce_scatter(part, lists[3], async_op=True),
+    ]
+    for each in lists:
+        each[:] = blanks(2)
+    for work in works:
+        work.wait()
+    expected = [values(r, 2) for r in RANKS]
+    torch.testing.assert_close([gathered, exchanged, works[1].result()], [expected] * 3)
+    torch.testing.assert_close(part, sum(expected))
+
+
+@pytest.mark.parametrize("api", ["torch.distributed", "mixcomm.dist"])
+def test_a_list_may_be_refilled_while_its_call_is_in_flight(world, api):
+    world(SIZE, lists_refilled, api)
 
 
 def bad_arguments(rank, async_op):

@@ -12,7 +12,7 @@ from tests.support.scripts import mpirun
 from tests.torch_front.worlds import IS_A_BACKEND, run, torchrun
 
 SCRIPT = """
-import json, sys
+import json, sys, time
 from datetime import timedelta
 import torch, torch.distributed as dist
 from torch.distributed import init_process_group, new_group
@@ -26,7 +26,8 @@ for index, group in enumerate(groups):
         dist.all_reduce(x[index:], group=group)
 dist.all_gather_object(results := [None] * 2, x.tolist())
 if names[0] == "gloo":
-    dist.monitored_barrier()
+    time.sleep(0.5 * (rank == 0))  # Gloo lets rank 0 be late.
+    dist.monitored_barrier(timeout=timedelta(seconds=30 if rank == 0 else 0.1))
 if rank == 0:
     print(json.dumps([*names, results, dist.is_mpi_available()]))
 dist.barrier()

@@ -5,7 +5,6 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from mixcomm import _torch_private as private
@@ -25,6 +24,7 @@ _wrapped: "set[Backend]" = set()
 @never_compiled
 class Backend(Collectives, _Base):  # type: ignore[misc]
     supports_splitting = True
+    batch_is_on_gpu = False
 
     def __init__(self, comm: Communicator, local_ranks: int) -> None:
         _Base.__init__(self, comm.rank, comm.size)
@@ -39,7 +39,7 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
     @property
     def supports_coalescing(self) -> bool:
         """`batch_isend_irecv` then gives one Work, as on NCCL, and else one each, as on Gloo."""
-        return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+        return self.batch_is_on_gpu
 
     @property
     def options(self) -> Any:
@@ -61,9 +61,6 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
     def shutdown(self) -> None:
         _wrapped.discard(self)
         Collectives.shutdown(self)
-
-    def perform_nocolor_split(self, _device: torch.device) -> None:
-        """torch tells the ranks that a new group leaves out. Here they have no part to play."""
 
     def _get_sequence_number_for_group(self) -> int:
         return self.issued

@@ -1,5 +1,6 @@
 """torch's calls in the Communicator's terms, for every version of torch and for `mixcomm.dist`."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -35,6 +36,7 @@ class Collectives:
         self.buckets = buckets
         self.issued = 0
         """The number of collectives so far."""
+        self.replaces_gloo = False
         self._backend = backend
         self._context = context_of(comm)
         self._steps = Steps(comm, backend)
@@ -75,7 +77,7 @@ class Collectives:
         if factor is not None:
             steps = self._steps.premultiplied_sum
             return self._in_steps("all_reduce", tensors, opts, steps, tensors, factor)
-        return self._call(tensors, opts, self.comm.all_reduce_many, tensors, op=op)
+        return self._call(list(tensors), opts, self.comm.all_reduce_many, tensors, op=op)
 
     def reduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> TorchWork:
         x, (op, factor) = self._only("reduce", tensors), reduction(opts)
@@ -175,8 +177,10 @@ class Collectives:
 
     def monitored_barrier(self, opts: Any = DEFAULTS, wait_all_ranks: bool = False) -> None:
         self.issued += 1
-        timeout = opts.timeout
-        seconds = timeout.total_seconds() if timeout > NO_TIME else self._context.group.timeout
+        own, usual = opts.timeout, self._context.group.timeout
+        seconds = own.total_seconds() if own > NO_TIME else usual
+        if self.replaces_gloo and self.comm.rank != 0:
+            seconds = max(seconds, usual)  # There rank 0 alone keeps the time, and may be late.
         monitored_barrier(self.comm, seconds, wait_all_ranks, self._backend)
 
     # Sends and receives
@@ -208,6 +212,8 @@ class Collectives:
         if timeout <= NO_TIME:
             raise ValueError(f"timeout={timeout!r} must be positive")
         self._context.set_timeout(timeout.total_seconds())
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         alive.discard(self)
@@ -248,7 +254,7 @@ class Collectives:
     ) -> TorchWork:
         call = partial(getattr(self.comm, op), **named, backend=self._backend)
         with self._context.keeping_place(op):
-            pairs = list(zip(outs, xs, strict=True))
+            outs, pairs = list(outs), list(zip(outs, xs, strict=True))
             if len(pairs) == 1:
                 return self._call(outs, opts, call, *pairs[0])
             requests = [request_of(call(out, x, async_op=True)) for out, x in pairs]
@@ -265,6 +271,7 @@ class Collectives:
     ) -> TorchWork:
         """Run `steps`, which makes blocking calls, as the one collective `op`."""
         context, inference = self._context, torch.is_inference_mode_enabled()
+        outputs, args = _copied((outputs, args))
 
         def run() -> None:
             with context.keeping_place(op), torch.inference_mode(inference), torch.no_grad():
@@ -311,9 +318,14 @@ class Collectives:
         return work
 
 
+def _copied(value: Any) -> Any:
+    """With lists of our own, since the caller may refill its lists while a call waits its turn."""
+    return [_copied(each) for each in value] if isinstance(value, list | tuple) else value
+
+
 def _elements(rows: Sequence[int], x: Tensor, name: str, ranks: int) -> list[int]:
     """torch splits a tensor between its rows: into `rows`, or else evenly."""
-    if x.dim() == 0:
+    if x.ndim == 0:
         raise ValueError(f"all_to_all_single: the {name} has no dimension to split")
     length = x.shape[0]
     if len(rows) == 0:
@@ -322,11 +334,11 @@ def _elements(rows: Sequence[int], x: Tensor, name: str, ranks: int) -> list[int
                 f"all_to_all_single: the {name} has {length} rows, which {ranks} ranks cannot "
                 f"share evenly: pass {name}_split_sizes"
             )
-        return [x.numel() // ranks] * ranks
+        return [math.prod(x.shape) // ranks] * ranks
     if len(rows) != ranks or sum(rows) != length:
         raise ValueError(
             f"all_to_all_single: {name}_split_sizes={list(rows)} must have {ranks} entries that "
             f"add up to the {name}'s {length} rows"
         )
-    width = x.shape[1:].numel()
+    width = math.prod(x.shape[1:])
     return [count * width for count in rows]

@@ -1,7 +1,9 @@
 """The ProcessGroup for torch 2.8 to 2.13, where a backend in Python has to be a whole group."""
 
+import functools
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,13 +18,37 @@ from mixcomm.torch._work import TorchWork
 # Its stubs give each method several overloads, which one signature cannot match.
 _ProcessGroup: Any = dist.ProcessGroup
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+# torch's names for the leading arguments of all the methods, in the order that they come.
+_KEYWORDS = (
+    *("output", "outputs", "outputTensor", "output_tensor", "output_tensors", "output_lists"),
+    *("input", "inputs", "inputTensor", "input_tensor", "input_tensors", "input_list"),
+    *("tensor", "tensors", "output_split_sizes", "input_split_sizes", "dstRank", "srcRank"),
+)
 
 
 class OldBackend(Collectives):
     """What torch's functions ask of the backend that they take out of a group."""
 
     supports_splitting = supports_coalescing = supports_shrinking = False
-    _set_default_timeout = Collectives.set_timeout
+
+    def name(self) -> str:
+        return NAME
+
+    def rank(self) -> int:
+        return self.comm.rank
+
+    def size(self) -> int:
+        return self.comm.size
+
+
+def _with_torchs_keywords(method: Callable[..., TorchWork]) -> Callable[..., TorchWork]:
+    @functools.wraps(method)
+    def call(*given: Any, **named: Any) -> TorchWork:
+        if named:
+            given += tuple(named.pop(name) for name in _KEYWORDS if name in named)
+        return method(*given, **named)
+
+    return call
 
 
 @never_compiled
@@ -37,67 +63,83 @@ class OldGroup(_ProcessGroup):  # type: ignore[misc]
 
     # Collectives
 
+    @_with_torchs_keywords
     def allreduce(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("op timeout", given, named)
         return dispatch(self._backend.allreduce, _listed(tensors), opts)
 
+    @_with_torchs_keywords
     def allreduce_coalesced(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("op timeout", given, named)
         return dispatch(self._backend.allreduce_coalesced, tensors, opts)
 
+    @_with_torchs_keywords
     def reduce(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("root op timeout", given, named)
         return dispatch(self._backend.reduce, _listed(tensors), opts)
 
+    @_with_torchs_keywords
     def broadcast(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("root timeout", given, named)
         return dispatch(self._backend.broadcast, _listed(tensors), opts)
 
+    @_with_torchs_keywords
     def allgather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("timeout", given, named)
         return dispatch(self._backend.allgather, _nested(outputs), _listed(inputs), opts)
 
+    @_with_torchs_keywords
     def allgather_coalesced(self, outs: Any, xs: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("timeout", given, named)
         return dispatch(self._backend.allgather_coalesced, outs, xs, opts)
 
+    @_with_torchs_keywords
     def all_gather_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> TorchWork:
         return dispatch(self._backend.all_gather_single, out, x, _options("timeout", given, named))
 
+    @_with_torchs_keywords
     def all_gather_single_coalesced(
         self, outs: Any, xs: Any, *given: Any, **named: Any
     ) -> TorchWork:
         opts = _options("timeout", given, named)
         return dispatch(self._backend.all_gather_single_coalesced, outs, xs, opts)
 
+    @_with_torchs_keywords
     def gather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("root timeout", given, named)
         return dispatch(self._backend.gather, _nested(outputs), _listed(inputs), opts)
 
+    @_with_torchs_keywords
     def gather_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> TorchWork:
         return dispatch(self._backend.gather_single, out, x, _options("root timeout", given, named))
 
+    @_with_torchs_keywords
     def scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("root timeout", given, named)
         return dispatch(self._backend.scatter, _listed(outputs), _nested(inputs), opts)
 
+    @_with_torchs_keywords
     def reduce_scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
         opts = _options("op timeout", given, named)
         return dispatch(self._backend.reduce_scatter, _listed(outputs), _nested(inputs), opts)
 
+    @_with_torchs_keywords
     def reduce_scatter_single(self, out: Tensor, x: Tensor, *given: Any, **named: Any) -> TorchWork:
         opts = _options("op timeout", given, named)
         return dispatch(self._backend.reduce_scatter_single, out, x, opts)
 
+    @_with_torchs_keywords
     def reduce_scatter_single_coalesced(
         self, outs: Any, xs: Any, *given: Any, **named: Any
     ) -> TorchWork:
         opts = _options("op timeout", given, named)
         return dispatch(self._backend.reduce_scatter_single_coalesced, outs, xs, opts)
 
+    @_with_torchs_keywords
     def alltoall(self, outs: Any, xs: Any, *given: Any, **named: Any) -> TorchWork:
         return dispatch(self._backend.alltoall, outs, xs, _options("timeout", given, named))
 
+    @_with_torchs_keywords
     def all_to_all_single(
         self,
         out: Tensor,
@@ -127,12 +169,15 @@ class OldGroup(_ProcessGroup):  # type: ignore[misc]
 
     # Sends and receives
 
+    @_with_torchs_keywords
     def send(self, tensors: Any, dst: int, tag: int = 0) -> TorchWork:
         return dispatch(self._backend.send, _listed(tensors), dst, tag)
 
+    @_with_torchs_keywords
     def recv(self, tensors: Any, src: int, tag: int = 0) -> TorchWork:
         return dispatch(self._backend.recv, _listed(tensors), src, tag)
 
+    @_with_torchs_keywords
     def recv_anysource(self, tensors: Any, tag: int = 0) -> TorchWork:
         return dispatch(self._backend.recv_anysource, _listed(tensors), tag)
 
@@ -152,6 +197,12 @@ class OldGroup(_ProcessGroup):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._backend.set_timeout(timeout)
+
+    def split_group(self, *_given: Any, **_named: Any) -> NoReturn:
+        raise NotImplementedError(f"{NAME} needs torch 2.14 for split_group: use new_group")
+
+    def merge_remote_group(self, *_given: Any, **_named: Any) -> NoReturn:
+        raise NotImplementedError(f"{NAME} needs torch 2.14 for merge_remote_group")
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mixcomm import _torch_private as private
-from mixcomm.torch._backend import NonMember
+from mixcomm.torch._backend import Backend, NonMember
 from mixcomm.torch._collectives import NAME, Collectives
 from mixcomm.torch._dispatcher import dispatch
 from mixcomm.torch._lookup import backends_of, find
@@ -27,6 +27,8 @@ def apply() -> None:
     _patch(dist.ProcessGroup, "split_group", _split_group)
     for name in ("gather_single", "gather_into_tensor"):
         _patch(dist.ProcessGroup, name, _gather_single)
+    private.wrap("split_source", _split_source)
+    private.wrap("check_batch", _note_device_of_batch)
 
 
 def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
@@ -61,6 +63,20 @@ def _split_group(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
     if part is not None and any(isinstance(each, NonMember) for each in backends_of(part)):
         return None
     return part
+
+
+def _split_source(proceed: Callable[[], Any], _arguments: dict[str, Any]) -> Any:
+    """`new_group` takes a world that can split for NCCL's, and would hand it to NCCL."""
+    source = proceed()
+    return None if isinstance(source, Backend) else source
+
+
+def _note_device_of_batch(proceed: Callable[[], Any], arguments: dict[str, Any]) -> None:
+    """`batch_isend_irecv` next asks whether the backend coalesces, but not for which device."""
+    proceed()
+    first = arguments["p2p_op_list"][0]
+    if isinstance(backend := find(first.group), Backend):
+        backend.batch_is_on_gpu = first.tensor.is_cuda
 
 
 def _gather_single(
