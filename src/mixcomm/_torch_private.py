@@ -124,18 +124,25 @@ def spelling(name: str) -> str:
 
 def get(owner: Any, name: str) -> Any:
     """A private attribute of one of torch's objects."""
-    attribute, feature = _ATTRIBUTES[name]
     try:
-        return getattr(owner, attribute)
+        return getattr(owner, spelling(name))
     except AttributeError:
-        kind = owner if isinstance(owner, type) else type(owner)
-        raise MissingInTorchError(f"{kind.__name__}.{attribute}", feature) from None
+        raise _missing_attribute(owner, name) from None
 
 
 def put(owner: Any, **values: Any) -> None:
+    """For torch's classes of options, which refuse an attribute that they do not have."""
     for name, value in values.items():
-        get(owner, name)
-        setattr(owner, spelling(name), value)
+        try:
+            setattr(owner, spelling(name), value)
+        except AttributeError:
+            raise _missing_attribute(owner, name) from None
+
+
+def _missing_attribute(owner: Any, name: str) -> MissingInTorchError:
+    attribute, feature = _ATTRIBUTES[name]
+    kind = owner if isinstance(owner, type) else type(owner)
+    return MissingInTorchError(f"{kind.__name__}.{attribute}", feature)
 
 
 def _find(name: str) -> Any:

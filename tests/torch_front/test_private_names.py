@@ -24,10 +24,12 @@ def test_this_torch_has_them_all():
 
 
 def test_a_missing_attribute_is_named():
-    with pytest.raises(
-        RuntimeError, match=r"no Tensor\._threads, which mixcomm needs for the back"
-    ):
-        private.put(torch.zeros(1), threads=1)
+    options = torch.distributed.BarrierOptions()
+    message = r"no BarrierOptions\._threads, which mixcomm needs for the backend gloo"
+    with pytest.raises(RuntimeError, match=message):
+        private.get(options, "threads")
+    with pytest.raises(RuntimeError, match=message):
+        private.put(options, threads=1)
 
 
 WITHOUT_ANY = """
