@@ -89,7 +89,8 @@ def join_around_a_process_group(comm, port):
     total = torch.ones(1)
     dist.all_reduce(total)
     assert total == 2
-    dist.new_group()  # Needs the store still.
+    group = dist.new_group()  # Needs the store still.
+    dist.barrier(group)  # Gloo fails if a peer closes while this rank is still connecting.
     dist.destroy_process_group()
     return [(member.rank, member.launcher) for member in (*members, attempt())]
 
