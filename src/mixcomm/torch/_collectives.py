@@ -77,7 +77,7 @@ class Collectives:
         if factor is not None:
             steps = self._steps.premultiplied_sum
             return self._in_steps("all_reduce", tensors, opts, steps, tensors, factor)
-        return self._call(list(tensors), opts, self.comm.all_reduce_many, tensors, op=op)
+        return self._call(tensors, opts, self.comm.all_reduce_many, tensors, op=op)
 
     def reduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> TorchWork:
         x, (op, factor) = self._only("reduce", tensors), reduction(opts)
@@ -254,7 +254,7 @@ class Collectives:
     ) -> TorchWork:
         call = partial(getattr(self.comm, op), **named, backend=self._backend)
         with self._context.keeping_place(op):
-            outs, pairs = list(outs), list(zip(outs, xs, strict=True))
+            pairs = list(zip(outs, xs, strict=True))
             if len(pairs) == 1:
                 return self._call(outs, opts, call, *pairs[0])
             requests = [request_of(call(out, x, async_op=True)) for out, x in pairs]
@@ -271,7 +271,6 @@ class Collectives:
     ) -> TorchWork:
         """Run `steps`, which makes blocking calls, as the one collective `op`."""
         context, inference = self._context, torch.is_inference_mode_enabled()
-        outputs, args = _copied((outputs, args))
 
         def run() -> None:
             with context.keeping_place(op), torch.inference_mode(inference), torch.no_grad():
@@ -282,6 +281,7 @@ class Collectives:
         if on_gpu or not (opts.asyncOp or opts.timeout > NO_TIME):
             run() if on_gpu else context.run_together(run)
             return self._track(None, outputs)
+        args = _copied(args)
         context.engine.refuse_if_unusable()
         with context.keeping_place(op):
             request = context.queue.submit(run)
@@ -293,7 +293,7 @@ class Collectives:
         self.issued += 1
         if request is not None and timeout > NO_TIME:
             request.set_deadline(timeout.total_seconds())
-        work = TorchWork(request, outputs, self.comm)
+        work = TorchWork(request, tuple(outputs), self.comm)
         if self._batch is not None:
             self._batch.append(work)
         return work
