@@ -18,6 +18,10 @@ struct Call {
   std::vector<size_t> recv_counts;
   std::vector<Buffer> fused;  // if any, an all_reduce of these, end to end, with no `out` or `in`
 
+  // Checks the tensors' sizes against each other and the counts, which are as the program gave
+  // them, and completes the signature. Throws std::invalid_argument.
+  void set_sizes(int rank, int ranks);
+
   // The GPU that holds its tensors, or -1.
   int device() const {
     if (!fused.empty()) return fused.front().device;

@@ -20,14 +20,6 @@ void Native::run(const FlatCall& flat) {
   network_ ? network_->run(flat) : shm_.run(Stage::of(flat, local_size_), flat.call.signature);
 }
 
-bool Native::is_brief(const Call& call) const {
-  // On two ranks an all-reduce of this size takes 5 µs, and a hand-off and its return about 30.
-  constexpr size_t kBriefBytes = 64 << 10;
-  const Signature& signature = call.signature;
-  return !network_ && call.counts.empty() &&
-         signature.count * signature.dtype.size() <= kBriefBytes;
-}
-
 void Native::flush() {
   p2p_.flush();
   if (is_confirmed()) return;

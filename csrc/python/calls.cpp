@@ -1,3 +1,5 @@
+#include "python/calls.h"
+
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -5,7 +7,6 @@
 
 #include <unordered_map>
 
-#include "core/call.h"
 #include "core/hash.h"
 #include "kernels/kernels.h"
 #include "python/tensors.h"
@@ -16,43 +17,95 @@ namespace {
 using namespace nb::literals;
 
 void make_call(Call* self, std::string_view op, std::optional<Buffer> out, std::optional<Buffer> in,
-               uint64_t count, std::string_view reduction, int root, std::vector<size_t> counts,
-               std::vector<size_t> recv_counts) {
+               std::string_view reduction, int root) {
+  if (out && in && out->dtype != in->dtype) {
+    throw nb::type_error(
+        ("out has dtype " + out->dtype.name() + ", but x has " + in->dtype.name()).c_str());
+  }
   if (out && in && out->device != in->device) {
     throw nb::value_error("out and x are on different devices");
   }
-  Signature signature{.count = count,
-                      .dtype = out  ? out->dtype
-                               : in ? in->dtype
-                                    : DType(),
-                      .root = root,
-                      .op = parse<Op>(kOpNames, op),
-                      .reduction = parse<Reduction>(kReductionNames, reduction)};
-  if (!counts.empty()) {
-    // The counts of an all_to_all differ from rank to rank.
-    signature.counts_digest = signature.op == Op::AllToAll ? 1 : hash_of(counts) | 1;
-  }
-  new (self)
-      Call{signature, std::move(out), std::move(in), std::move(counts), std::move(recv_counts), {}};
+  const Signature signature{.dtype = out  ? out->dtype
+                                     : in ? in->dtype
+                                          : DType(),
+                            .root = root,
+                            .op = parse<Op>(kOpNames, op),
+                            .reduction = parse<Reduction>(kReductionNames, reduction)};
+  new (self) Call{signature, std::move(out), std::move(in), {}, {}, {}};
 }
 
-// Deals `tensors` into all_reduce calls of one dtype and device each. `check(index)` describes a
-// tensor that is not of the plainest kind, or raises if it cannot be reduced.
-std::vector<Call> fuse(nb::list tensors, std::string_view op, size_t bucket_bytes,
-                       nb::callable check) {
-  const auto reduction = parse<Reduction>(kReductionNames, op);
+// Negative and huge values come out as huge ones.
+std::vector<size_t> integers_in(nb::handle counts, const char* name, size_t expected) {
+  std::vector<size_t> values;
+  Buffer tensor;
+  if (read_plain_tensor(counts.ptr(), tensor) && tensor.dtype.scalar() == Scalar::Int64 &&
+      nb::cast<int>(counts.attr("ndim")) == 1) {
+    values.resize(tensor.count);
+    tensor.pack(reinterpret_cast<std::byte*>(values.data()));
+    return values;
+  }
+  values.reserve(expected);
+  try {
+    for (const nb::handle count : counts) {
+      values.push_back(PyNumber_AsSsize_t(count.ptr(), nullptr));
+      if (values.back() == SIZE_MAX && PyErr_Occurred()) throw nb::python_error();
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    throw nb::type_error(
+        nb::str("{} must be a sequence of integers, not {!r}").format(name, counts).c_str());
+  }
+  return values;
+}
+
+std::vector<size_t> read_counts(nb::handle counts, const char* name, size_t ranks) {
+  constexpr size_t kMostElements = size_t{1} << 56;
+  if (counts.is_none()) return {};
+  std::vector<size_t> values = integers_in(counts, name, ranks);
+  if (values.size() != ranks) {
+    throw nb::value_error(
+        nb::str("{} has {} entries for {} ranks").format(name, values.size(), ranks).c_str());
+  }
+  for (size_t total = 0; const size_t count : values) {
+    if (count < kMostElements && (total += count) < kMostElements) continue;
+    throw nb::value_error(
+        nb::str("{}={} holds a negative or impossibly large count").format(name, counts).c_str());
+  }
+  return values;
+}
+
+// Null for an uneven all_to_all, which has no size that all ranks know.
+std::optional<size_t> bytes_of(const Call& call) {
+  const Signature& signature = call.signature;
+  if (signature.op == Op::AllToAll && !call.counts.empty()) return std::nullopt;
+  return signature.count * signature.dtype.size();
+}
+
+}  // namespace
+
+void set_sizes(Call& call, const Group& group, nb::handle counts, nb::handle recv_counts) {
+  const char* name = call.signature.op == Op::AllToAll ? "send_counts" : "counts";
+  call.counts = read_counts(counts, name, group.size());
+  call.recv_counts = read_counts(recv_counts, "recv_counts", group.size());
+  call.set_sizes(group.rank(), group.size());
+}
+
+std::vector<Call> fuse(nb::handle tensors, Reduction reduction, size_t bucket_bytes,
+                       const std::function<std::optional<Buffer>(size_t)>& check) {
   std::vector<Call> calls;
   std::vector<size_t> open;  // the calls that may take more
   std::unordered_map<const std::byte*, size_t> index_at;
   uint64_t digest = 1;
-  for (size_t index = 0; index < tensors.size(); ++index) {
+  for (size_t index = 0; index < nb::len(tensors); ++index) {
     const nb::object tensor = tensors[index];
     Buffer buffer;
     if (read_plain_tensor(tensor.ptr(), buffer) && !buffer.readonly &&
         kernels().find_reducer(buffer.dtype.scalar(), reduction)) {
-      buffer.owner = keep_alive(tensor);
+      buffer.owner = keep_memory_alive(tensor);
+    } else if (std::optional<Buffer> checked = check(index)) {
+      buffer = std::move(*checked);
     } else {
-      buffer = nb::cast<Buffer>(check(index));
+      return {};
     }
     if (buffer.count > 0 && !index_at.emplace(buffer.data, index).second) {
       throw nb::value_error(("tensors " + std::to_string(index_at[buffer.data]) + " and " +
@@ -89,21 +142,17 @@ std::vector<Call> fuse(nb::list tensors, std::string_view op, size_t bucket_byte
   return calls;
 }
 
-// Null for an uneven all_to_all, which has no size that all ranks know.
-std::optional<size_t> bytes_of(const Call& call) {
-  const Signature& signature = call.signature;
-  if (signature.op == Op::AllToAll && !call.counts.empty()) return std::nullopt;
-  return signature.count * signature.dtype.size();
-}
-
-}  // namespace
-
 void bind_calls(nb::module_& module) {
   nb::class_<Call>(module, "Call")
-      .def("__init__", make_call, "op"_a, "out"_a = nb::none(), "x"_a = nb::none(), "count"_a = 0,
-           "reduction"_a = "none", "root"_a = Signature::kNoRoot,
-           "counts"_a = std::vector<size_t>(), "recv_counts"_a = std::vector<size_t>())
-      .def_static("fuse", fuse)
+      .def("__init__", make_call, "op"_a, "out"_a = nb::none(), "x"_a = nb::none(),
+           "reduction"_a = "none", "root"_a = Signature::kNoRoot)
+      .def("set_sizes", set_sizes, "group"_a, "counts"_a.none(), "recv_counts"_a.none())
+      .def_static(
+          "fuse",
+          [](nb::list tensors, std::string_view op, size_t bucket_bytes, nb::callable check) {
+            return fuse(tensors, parse<Reduction>(kReductionNames, op), bucket_bytes,
+                        [&](size_t index) { return nb::cast<Buffer>(check(index)); });
+          })
       .def(
           "with_buffers",
           [](const Call& call, std::optional<Buffer> out, std::optional<Buffer> in) {

@@ -18,17 +18,27 @@ namespace {
 
 // A worker never takes the GIL just to drop a reference: its next transfer would wait for it.
 struct Dropped {
-  std::mutex mutex;
+  SpinLock mutex;
   std::vector<PyObject*> objects;
+  std::atomic<bool> any = false, is_announced = false;
 };
 Dropped* dropped = new Dropped;
+thread_local int releases_to_come = 0;
 
 void drop(void* object) {
   if (PyGILState_Check()) return Py_DecRef(static_cast<PyObject*>(object));
-  std::lock_guard lock(dropped->mutex);
-  dropped->objects.push_back(static_cast<PyObject*>(object));
-  if (dropped->objects.size() > 1) return;
-  Py_AddPendingCall([](void*) { return release_dropped_objects(), 0; }, nullptr);
+  {
+    std::lock_guard lock(dropped->mutex);
+    dropped->objects.push_back(static_cast<PyObject*>(object));
+    dropped->any.store(true, std::memory_order_relaxed);
+  }
+  if (releases_to_come > 0 || dropped->is_announced.exchange(true)) return;
+  const auto release = [](void*) {
+    dropped->is_announced = false;
+    release_dropped_objects();
+    return 0;
+  };
+  if (Py_AddPendingCall(release, nullptr) != 0) dropped->is_announced = false;
 }
 
 // The traceback is about to lead to the request that keeps the exception: a cycle that Python
@@ -105,12 +115,21 @@ PyObject* raise_in_python(const std::exception_ptr& exception) {
 }
 
 void release_dropped_objects() {
-  std::vector<PyObject*> objects;
-  {
-    std::lock_guard lock(dropped->mutex);
-    objects.swap(dropped->objects);
+  while (dropped->any.load(std::memory_order_relaxed)) {
+    std::unique_lock lock(dropped->mutex);
+    PyObject* object = dropped->objects.back();
+    dropped->objects.pop_back();
+    dropped->any.store(!dropped->objects.empty(), std::memory_order_relaxed);
+    lock.unlock();
+    Py_DecRef(object);
   }
-  for (PyObject* object : objects) Py_DecRef(object);
+}
+
+ReleaseDropped::ReleaseDropped() { ++releases_to_come; }
+
+ReleaseDropped::~ReleaseDropped() {
+  --releases_to_come;
+  release_dropped_objects();
 }
 
 }  // namespace mixcomm
@@ -141,6 +160,8 @@ NB_MODULE(_core, module) {
   bind_runtime(module);
   bind_native(module);
   bind_libraries(module);
+  bind_work(module);
+  bind_plans(module);
   bind_plan_cache(module);
   bind_codecs(module);
   bind_tracing(module);

@@ -1,41 +1,40 @@
 // Checking a call's arguments and choosing its backend, in Python, costs several times as much as
 // a small collective. Both depend only on a few properties of the arguments, so they are done
-// once: a call that looks the same again goes straight to the engine, with no Python frame.
+// once: a call that looks the same again goes straight to the engine, with no Python frame. Sizes
+// and counts are not among those properties, since they may change at every step.
 //
 // The wrapper that does this also sees to it that a collective which raises has taken its place
 // in the order, whatever has gone wrong on the way.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
 #include <structmember.h>
 
 #include <unordered_map>
-#include <variant>
 
 #include "core/hash.h"
+#include "python/plans.h"
 #include "python/tensors.h"
-#include "runtime/engine.h"
 
 namespace mixcomm {
 namespace {
 
-// A program whose sizes never repeat must not grow the table without bound.
+// A program whose tags never repeat must not grow the table without bound.
 constexpr size_t kMostPlans = 4096;
 
-// Wraps a method of the Communicator whose first `tensors` arguments are (), (x) or (out, x).
+// Wraps a method of the Communicator whose first `tensors` arguments are tensors, or lists.
 struct Method {
   PyObject_HEAD vectorcallfunc vectorcall;
   PyObject* function;
   PyObject* dict;
   size_t tensors;
+  bool takes_lists;
   std::optional<Op> collective;
 };
 
 // All that a decision may depend on.
 struct Key {
   struct Tensor {
-    size_t count = SIZE_MAX;  // stays so for None
-    DType dtype;
+    std::optional<Scalar> scalar;  // none for None
     bool readonly = false;
     bool operator==(const Tensor&) const = default;
   };
@@ -55,131 +54,86 @@ struct Key {
   }
 };
 
-// What the arguments of a call turned out to mean. The engine keeps the backends alive.
-struct Plan {
-  struct Collective {
-    Signature signature;
-    bool writes, reads;
-    nb::handle work_class;  // for an asynchronous call
-  };
-  struct Message {
-    bool sending;
-    int peer, tag;
-  };
-
-  Backend* backend;
-  std::variant<Collective, Message> what;
-};
-
-// What a Python method returns in place of its result.
-struct Planned {
-  Plan plan;
-  nb::object result;
-};
-
 class PlanCache {
  public:
   explicit PlanCache(Engine& engine) : engine_(engine.shared_from_this()) {}
 
   Engine& engine() const { return *engine_; }
 
-  void insert(const Key& key, const Plan& plan) {
+  void insert(const Key& key, std::shared_ptr<const Plan> plan) {
     if (plans_.size() >= kMostPlans) plans_.clear();
-    Entry entry{plan, {}};
-    for (PyObject* word : key.words) entry.words.push_back(nb::borrow(word));
-    plans_.emplace(key, std::move(entry));
+    const auto [entry, is_new] = plans_.try_emplace(key);
+    entry->second.plan = std::move(plan);
+    if (!is_new) return;
+    for (PyObject* word : key.words) entry->second.words.push_back(nb::borrow(word));
   }
 
-  // Returns the call's result, or null if it has no plan. `arguments` begin with `self`.
-  nb::object run(const Key& key, Call& call, PyObject* const* arguments) {
+  // Returns the call's result, or null if it has no plan that fits.
+  nb::object run(const Key& key, Operands& operands) {
     const auto found = plans_.find(key);
     if (found == plans_.end()) return {};
     // A copy, since another thread may change the table once the GIL is released.
-    const Plan plan = found->second.plan;
-    if (const auto* collective = std::get_if<Plan::Collective>(&plan.what)) {
-      call.signature = collective->signature;
-      if (!collective->writes) call.out.reset();
-      if (!collective->reads) call.in.reset();
-      if (!collective->work_class) return run(*plan.backend, call);
-      const auto request = submit(*plan.backend, call, {arguments + 1, key.method->tensors});
-      return collective->work_class(request, nb::handle(arguments[0]));
-    }
-    // A library may go on using the memory of a transfer that has failed.
-    if (plan.backend->is_library()) call.in->owner = keep_alive(arguments[1]);
-    return run(std::get<Plan::Message>(plan.what), *plan.backend, call);
+    const std::shared_ptr<const Plan> plan = found->second.plan;
+    return plan->run(*engine_, operands);
   }
 
  private:
   struct Entry {
-    Plan plan;
+    std::shared_ptr<const Plan> plan;
     std::vector<nb::object> words;  // keeps the key's alive
   };
   struct Hash {
     size_t operator()(const Key& key) const noexcept { return key.hash; }
   };
 
-  std::shared_ptr<Request> submit(Backend& backend, Call& call,
-                                  std::span<PyObject* const> tensors) {
-    if (call.out) call.out->owner = keep_memory_alive(tensors.front());
-    if (call.in) {
-      const bool is_out = call.out && tensors.size() == 1;
-      call.in->owner = is_out ? call.out->owner : keep_memory_alive(tensors.back());
-    }
-    return submit_to(*engine_->queue(), [&] { return engine_->submit(std::move(call), backend); });
-  }
-
-  nb::object run(Backend& backend, Call& call) {
-    {
-      WithoutGil released;
-      engine_->run(call, backend);
-    }
-    return nb::none();
-  }
-
-  nb::object run(const Plan::Message& plan, Backend& backend, Call& call) {
-    std::optional<int> sender;
-    {
-      WithoutGil released;
-      std::vector<Transfer> transfers;
-      transfers.push_back({plan.sending, plan.peer, plan.tag, std::move(*call.in)});
-      const std::shared_ptr<Request> request = backend.post(std::move(transfers), false);
-      request->wait();
-      sender = request->source();
-    }
-    if (backend.is_library()) release_dropped_objects();
-    return nb::cast(sender);
-  }
-
   std::shared_ptr<Engine> engine_;
   std::unordered_map<Key, Entry, Hash> plans_;
 };
 
-// Fills `key`, and `call`'s buffers. False if the arguments are not all of the plainest kinds.
-bool read_arguments(std::span<PyObject* const> arguments, PyObject* keywords, Key& key,
-                    Call& call) {
-  const size_t tensors = key.method->tensors;
-  const auto words = arguments.subspan(tensors);
+// Interned, as the keywords in a program's source are.
+struct {
+  PyObject *plan_cache, *counts, *send_counts, *recv_counts;
+} names;
+
+// These two fill `key` and `operands`. False if the arguments are not all of the plainest kinds.
+bool read_words(std::span<PyObject* const> words, PyObject* keywords, Key& key,
+                Operands& operands) {
   if (words.size() >= key.words.size()) return false;
+  const size_t unnamed = words.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   key.words[0] = keywords;
-  key.hash = reinterpret_cast<uintptr_t>(key.method);
-  for (size_t i = 0; PyObject* word : words) {
-    key.words[++i] = word;
+  for (size_t i = 0; i < words.size(); ++i) {
+    PyObject*& word = key.words[i + 1] = words[i];
     if (word == Py_None || PyBool_Check(word)) continue;
-    if (!PyUnicode_CheckExact(word) && !PyLong_CheckExact(word)) return false;
-    key.hash = mix(key.hash, PyObject_Hash(word));
+    PyObject* name = i < unnamed ? nullptr : PyTuple_GET_ITEM(keywords, i - unnamed);
+    if (PyUnicode_CheckExact(word) || PyLong_CheckExact(word)) {
+      key.hash = mix(key.hash, PyObject_Hash(word));
+    } else if (!PySequence_Check(word)) {
+      return false;  // An iterator, for one, could not be read again.
+    } else if (name == names.counts || name == names.send_counts) {
+      operands.counts = std::exchange(word, Py_Ellipsis);
+    } else if (name == names.recv_counts) {
+      operands.recv_counts = std::exchange(word, Py_Ellipsis);
+    } else {
+      return false;
+    }
   }
-  for (size_t i = 0; i < tensors; ++i) {
-    if (arguments[i] == Py_None) continue;
-    Buffer& buffer = (i == 0 ? call.out : call.in).emplace();
-    if (!read_plain_tensor(arguments[i], buffer)) return false;
-    key.tensors[i] = {buffer.count, buffer.dtype, buffer.readonly};
-    key.hash = mix(key.hash, buffer.count * 16 + static_cast<size_t>(buffer.dtype.scalar()));
-  }
-  if (tensors == 1) call.in = call.out;
   return true;
 }
 
-PyObject* cache_name = nullptr;
+bool read_tensors(Key& key, Operands& operands) {
+  const auto tensors = operands.tensors;
+  if (key.method->takes_lists) return std::ranges::all_of(tensors, is_list_or_tuple);
+  Call& call = operands.call;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i] == Py_None) continue;
+    Buffer& buffer = (i == 0 ? call.out : call.in).emplace();
+    if (!read_plain_tensor(tensors[i], buffer)) return false;
+    key.tensors[i] = {buffer.dtype.scalar(), buffer.readonly};
+    key.hash = mix(key.hash, static_cast<size_t>(buffer.dtype.scalar()));
+  }
+  if (tensors.size() == 1) call.in = call.out;
+  return true;
+}
 
 // A collective has raised the current Python error without taking its place in the order.
 void keep_place(Engine& engine, Op op) {
@@ -198,10 +152,15 @@ nb::object run_or_plan(const Method& method, PlanCache& cache, PyObject* const* 
   const size_t all = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   Key key;
   key.method = &method;
-  Call call;
+  key.hash = reinterpret_cast<uintptr_t>(&method);
+  Operands operands;
+  operands.communicator = arguments[0];
+  operands.tensors = {arguments + 1, method.tensors};
   const bool plain =
-      positional > method.tensors && read_arguments({arguments + 1, all - 1}, keywords, key, call);
-  if (nb::object result = plain ? cache.run(key, call, arguments) : nb::object()) return result;
+      positional > method.tensors &&
+      read_words({arguments + 1 + method.tensors, arguments + all}, keywords, key, operands) &&
+      read_tensors(key, operands);
+  if (nb::object result = plain ? cache.run(key, operands) : nb::object()) return result;
 
   nb::object result = nb::steal(PyObject_Vectorcall(method.function, arguments, flags, keywords));
   if (!result || !nb::isinstance<Planned>(result)) return result;
@@ -214,7 +173,7 @@ PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
                       PyObject* keywords) {
   const Method& method = *reinterpret_cast<Method*>(self);
   const nb::object attribute = PyVectorcall_NARGS(flags) > 0
-                                   ? nb::getattr(arguments[0], cache_name, nb::none())
+                                   ? nb::getattr(arguments[0], names.plan_cache, nb::none())
                                    : nb::none();
   PlanCache* cache = nullptr;
   if (!nb::try_cast(attribute, cache, false) || !cache) {
@@ -264,30 +223,12 @@ PyTypeObject* make_method_type() {
 
 void bind_plan_cache(nb::module_& module) {
   using namespace nb::literals;
-  cache_name = PyUnicode_InternFromString("_plan_cache");
+  names = {PyUnicode_InternFromString("_plan_cache"), PyUnicode_InternFromString("counts"),
+           PyUnicode_InternFromString("send_counts"), PyUnicode_InternFromString("recv_counts")};
   nb::class_<PlanCache>(module, "PlanCache").def(nb::init<Engine&>());
-  nb::class_<Planned>(module, "Plan")
-      .def_static(
-          "collective",
-          [](const Call& call, Backend& backend, nb::object work) -> nb::object {
-            if (!call.counts.empty()) return work;
-            const Plan::Collective what{call.signature, call.out.has_value(), call.in.has_value(),
-                                        work.is_none() ? nb::handle() : work.type()};
-            return nb::cast(Planned{{&backend, what}, work});
-          },
-          "call"_a, "backend"_a, "work"_a = nb::none())
-      .def_static(
-          "message",
-          [](bool sending, std::optional<int> peer, int tag, Backend& backend,
-             std::optional<int> sender) {
-            const Plan::Message what{sending, peer.value_or(Transfer::kAnyPeer), tag};
-            return Planned{{&backend, what}, nb::cast(sender)};
-          },
-          "sending"_a, "peer"_a.none(), "tag"_a, "backend"_a, "sender"_a.none());
-
   module.def(
       "with_plan_cache",
-      [type = make_method_type()](nb::callable function, size_t tensors,
+      [type = make_method_type()](nb::callable function, size_t tensors, bool takes_lists,
                                   std::optional<std::string_view> collective) {
         nb::object object = nb::steal(PyType_GenericAlloc(type, 0));
         if (!object.is_valid()) throw nb::python_error();
@@ -295,11 +236,12 @@ void bind_plan_cache(nb::module_& module) {
         method->vectorcall = call_method;
         method->function = function.release().ptr();
         method->tensors = tensors;
+        method->takes_lists = takes_lists;
         new (&method->collective) std::optional<Op>();
         if (collective) method->collective = parse<Op>(kOpNames, *collective);
         return object;
       },
-      "function"_a, "tensors"_a, "collective"_a.none());
+      "function"_a, "tensors"_a, "takes_lists"_a, "collective"_a.none());
 }
 
 }  // namespace mixcomm

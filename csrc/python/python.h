@@ -22,6 +22,8 @@ void bind_native(nb::module_& module);
 void bind_libraries(nb::module_& module);
 void bind_signals(nb::module_& module);
 void bind_runtime(nb::module_& module);
+void bind_work(nb::module_& module);
+void bind_plans(nb::module_& module);
 void bind_plan_cache(nb::module_& module);
 void bind_codecs(nb::module_& module);
 void bind_tracing(nb::module_& module);
@@ -30,6 +32,17 @@ void bind_tracing(nb::module_& module);
 std::shared_ptr<void> keep_alive(nb::handle object);
 // Drops, with the GIL held, the references that other threads have let go of.
 void release_dropped_objects();
+// Does that when it ends. What this thread lets go of meanwhile thus needs no call from Python.
+class ReleaseDropped {
+ public:
+  ReleaseDropped();
+  ReleaseDropped(const ReleaseDropped&) = delete;
+  ~ReleaseDropped();
+};
+
+inline bool is_list_or_tuple(nb::handle object) {
+  return PyList_CheckExact(object.ptr()) || PyTuple_CheckExact(object.ptr());
+}
 
 // For code that nanobind does not wrap: sets the Python error for `exception`, and returns null.
 PyObject* raise_in_python(const std::exception_ptr& exception);

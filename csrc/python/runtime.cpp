@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/polled.h"
+#include "python/work.h"
 #include "runtime/engine.h"
 
 namespace mixcomm {
@@ -52,16 +53,6 @@ nb::object result_of(Group& group, nb::callable body, const Run& run) {
   return result;
 }
 
-bool wait(Request& request, std::optional<double> seconds) {
-  bool completed;
-  {
-    WithoutGil released;
-    completed = request.wait(seconds ? std::optional(Seconds(*seconds)) : std::nullopt);
-  }
-  release_dropped_objects();
-  return completed;
-}
-
 nb::dict counters_by_op(const Backend& backend) {
   nb::dict result;
   for (size_t op = 0; op < std::size(kOpNames); ++op) {
@@ -90,7 +81,7 @@ void bind_request(nb::module_& module) {
                   })
       .def("test", &Request::test, ReleaseGil())
       .def("finish_if_brief", &Request::finish_if_brief, ReleaseGil())
-      .def("wait", wait, "timeout"_a = nb::none())
+      .def("wait", wait_for, "timeout"_a = nb::none())
       .def(
           "on_done",
           [](Request& request, nb::callable callback, nb::handle on_overtaken) {

@@ -34,9 +34,7 @@ class Backend {
   virtual void run(const FlatCall& flat) = 0;
   // Starts sends and receives, from any thread. `async`: the caller will not wait at once.
   virtual std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) = 0;
-  // Whether `call` takes less time than handing it to a worker, once all ranks are in it.
-  virtual bool is_brief(const Call&) const { return false; }
-  // In the turn of such a call: tells the peers that this rank is about to make it, and waits a
+  // In the turn of a brief call: tells the peers that this rank is about to make it, and waits a
   // moment for them to say the same.
   virtual bool peers_are_ready() { return false; }
   // Whether every call that has returned is also finished.

@@ -22,6 +22,13 @@ bool is_in_place(const Call& call, int rank, int size) {
   }
 }
 
+// Whether the call takes less time than handing it to a worker, once all ranks are in it.
+bool is_brief(const Call& call) {
+  const size_t count =
+      call.recv_counts.empty() ? call.signature.count : std::max(call.in->count, call.out->count);
+  return count * call.signature.dtype.size() <= kBriefBytes;
+}
+
 Queue::Kind kind_of(const Backend& backend) {
   return backend.is_library() ? Queue::Kind::Python : Queue::Kind::Native;
 }
@@ -77,7 +84,7 @@ void Engine::run(Call& call, Backend& backend) {
 std::shared_ptr<Request> Engine::submit(Call call, Backend& backend) {
   refuse_if_unusable();
   std::function<bool()> peers_are_ready;
-  if (backend.is_brief(call)) peers_are_ready = [&backend] { return backend.peers_are_ready(); };
+  if (is_brief(call)) peers_are_ready = [&backend] { return backend.peers_are_ready(); };
   return queue_->submit([self = shared_from_this(), &backend,
                          call = std::move(call)]() mutable { self->execute(call, backend); },
                         kind_of(backend), std::move(peers_are_ready));

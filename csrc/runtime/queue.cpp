@@ -3,13 +3,6 @@
 #include <utility>
 
 namespace mixcomm {
-namespace {
-
-// A brief call is left this long to the thread that may be about to wait for it. Waking a worker
-// takes that thread about 5 µs, and so calls in a row pay it only once in this time.
-constexpr Seconds kBriefDelay{200e-6};
-
-}  // namespace
 
 class Queue::Entry final : public Operation {
  public:

@@ -14,6 +14,12 @@ namespace mixcomm {
 
 class Request;
 
+// On two ranks an all-reduce of this size takes 5 µs, and a hand-off and its return about 30.
+inline constexpr size_t kBriefBytes = 64 << 10;
+// A call that is no larger is left this long to the thread that may be about to wait for it. Waking
+// another takes that thread about 5 µs, and so calls in a row pay it only once in this time.
+inline constexpr Seconds kBriefDelay{200e-6};
+
 // Neither function may throw.
 struct Callback {
   std::function<void()> run;

@@ -1,6 +1,6 @@
 """The C++ core; `csrc/python` defines it. Private to mixcomm."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
@@ -8,6 +8,9 @@ _Messages = Sequence[tuple[Buffer, int | None, int]]
 
 TransferInfo: TypeAlias = tuple[bool, memoryview, int | None, int, bool, str, int]
 """Whether it is a send, its data, peer and tag, whether it may be eager, its dtype and count."""
+
+Route: TypeAlias = Sequence[tuple[int | None, Backend | None]]
+"""Backends by the most bytes that each gets, and None for one that a plan cannot use."""
 
 def in_background_thread() -> bool: ...
 def run_on_worker(job: Callable[[], object], /) -> None: ...
@@ -69,11 +72,11 @@ class Call:
         op: str,
         out: Buffer | None = None,
         x: Buffer | None = None,
-        count: int = 0,
         reduction: str = "none",
         root: int = -1,
-        counts: Sequence[int] = [],
-        recv_counts: Sequence[int] = [],
+    ) -> None: ...
+    def set_sizes(
+        self, group: Group, counts: Iterable[int] | None, recv_counts: Iterable[int] | None
     ) -> None: ...
     @staticmethod
     def fuse(
@@ -232,14 +235,30 @@ class Engine:
     def is_idle(self) -> bool: ...
     def close(self) -> None: ...
 
+class Work:
+    def __init__(
+        self, request: Request, communicator: object, returns_sender: bool = False
+    ) -> None: ...
+    def is_completed(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> int | None: ...
+
+def request_of(work: Work, /) -> Request: ...
+
 class Plan:
+    """How to repeat a call, wrapped around that call's `result`."""
+
     @staticmethod
-    def collective(call: Call, backend: Backend, work: object = None) -> object:
-        """Just `work`, if the call cannot be repeated."""
+    def collective(result: object, call: Call, route: Route, async_op: bool) -> Plan: ...
+    @staticmethod
+    def all_reduce_many(
+        result: object, op: str, bucket_bytes: int, route: Route, async_op: bool
+    ) -> Plan: ...
     @staticmethod
     def message(
-        sending: bool, peer: int | None, tag: int, backend: Backend, sender: int | None
+        result: object, sending: bool, peer: int | None, tag: int, backend: Backend, async_op: bool
     ) -> Plan: ...
+    @staticmethod
+    def exchange(result: object, backend: Backend, async_op: bool) -> Plan: ...
 
 class PlanCache:
     def __init__(self, engine: Engine, /) -> None: ...
@@ -265,5 +284,5 @@ def merge_blocks(
 ) -> None: ...
 def decode_blocks(codec: str, payloads: Any, parts: int, x: Any, dtype: str) -> bool: ...
 def with_plan_cache(
-    method: Callable[..., Any], tensors: int, collective: str | None, /
+    method: Callable[..., Any], tensors: int, takes_lists: bool, collective: str | None, /
 ) -> Callable[..., Any]: ...

@@ -16,15 +16,17 @@ from mixcomm.work import Work
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _cached(tensors: int) -> Callable[[Method], Method]:
+def _cached(tensors: int = 0, *, lists: int = 0) -> Callable[[Method], Method]:
     """Run the method once for each kind of call. If it returns a `Plan`, C++ repeats that.
 
+    Its first arguments are so many `tensors`, or so many `lists` of them.
     C++ also keeps the place of a collective that raises before it is queued, for any reason.
     """
 
     def wrap(method: Method) -> Method:
         op = method.__name__.removesuffix("_many")
-        wrapped = _core.with_plan_cache(method, tensors, None if op in ("send", "recv") else op)
+        collective = None if op in ("send", "recv", "exchange") else op
+        wrapped = _core.with_plan_cache(method, tensors + lists, bool(lists), collective)
         return cast(Method, functools.wraps(method)(wrapped))
 
     return wrap
@@ -40,7 +42,7 @@ class Communicator:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._check = Validator(context.group.rank, context.group.size)
+        self._check = Validator(context.group)
         self._plan_cache = _core.PlanCache(context.engine)
         lifetime.close_eventually(self, context)
 
@@ -86,7 +88,7 @@ class Communicator:
         """Replace `x` on every rank with the reduction of all ranks' `x`."""
         return self._collective(self._check.all_reduce, backend, async_op, x, op)
 
-    @_cached(tensors=1)
+    @_cached(lists=1)
     def all_reduce_many(
         self,
         tensors: Iterable[Tensor],
@@ -100,20 +102,26 @@ class Communicator:
         bucket_bytes = functools.partial(dispatcher.bucket_bytes, backend)
         calls = self._check.all_reduce_many(tensors, op, bucket_bytes)
         routed = [(c, dispatcher.choose(backend, c.op, c.device, c.nbytes)) for c in calls]
-        if async_op:
-            with context.keeping_place("all_reduce"):
-                requests = [dispatcher.submit(call, name) for call, name in routed]
-            return Work(_core.Request.all_of(context.group, requests), self)
+        on_host = all(call.device < 0 for call in calls)
 
         def run() -> None:
             with context.keeping_place("all_reduce"):
                 for call, name in routed:
                     dispatcher.run(call, name)
 
-        # Calls on a GPU belong on the caller's stream, and so on its thread.
-        if len(routed) > 1 and all(call.device < 0 for call, _ in routed):
-            return context.run_together(run)
-        return run()
+        work = None
+        if async_op:
+            with context.keeping_place("all_reduce"):
+                requests = [dispatcher.submit(call, name) for call, name in routed]
+            work = Work(_core.Request.all_of(context.group, requests), self)
+        elif on_host and len(routed) > 1:  # Calls on a GPU belong on the caller's stream.
+            context.run_together(run)
+        else:
+            run()
+        if not on_host:
+            return work
+        route = dispatcher.route(backend, "all_reduce", 0)
+        return _core.Plan.all_reduce_many(work, op, bucket_bytes(-1), route, bool(async_op))
 
     @_cached(tensors=1)
     def reduce(
@@ -241,6 +249,7 @@ class Communicator:
         message = self._check.recv(x, src, tag)
         return self._transfer([], [message], backend, async_op)
 
+    @_cached(lists=2)
     def exchange(
         self,
         sends: Iterable[tuple[Tensor, int]],
@@ -327,10 +336,14 @@ class Communicator:
         self, check: Callable[..., _core.Call], name: str | None, async_op: bool, *arguments: Any
     ) -> Any:
         dispatcher, call = self._context.dispatcher, check(*arguments)
-        name = dispatcher.choose(name, call.op, call.device, call.nbytes)
+        chosen = dispatcher.choose(name, call.op, call.device, call.nbytes)
+        work = None
         if async_op:
-            return dispatcher.with_plan(Work(dispatcher.submit(call, name), self), call, name)
-        return dispatcher.run(call, name)
+            work = Work(dispatcher.submit(call, chosen), self)
+        else:
+            dispatcher.run(call, chosen)
+        route = dispatcher.route(name, call.op, call.nbytes)
+        return _core.Plan.collective(work, call, route, bool(async_op))
 
     def _transfer(
         self,
@@ -345,17 +358,18 @@ class Communicator:
         try:
             request = dispatcher.post(sends, recvs, name, device, bool(async_op))
             work = Work(request, self, returns_sender=not is_exchange and not sends)
-            if async_op:
-                return work
-            sender = work.wait()
+            result = work if async_op else work.wait()
         except (KeyboardInterrupt, SystemExit):
             # A receive that stayed posted would take the message of the next one.
             self._context.group.abort("was interrupted in a send or receive")
             raise
-        if is_exchange or device >= 0:
-            return sender
+        if device >= 0 or not (sends or recvs):
+            return result
+        backend = dispatcher.backends.running[name]
+        if is_exchange:
+            return _core.Plan.exchange(result, backend, bool(async_op))
         ((_, peer, tag),) = *sends, *recvs
-        return _core.Plan.message(bool(sends), peer, tag, dispatcher.backends.running[name], sender)
+        return _core.Plan.message(result, bool(sends), peer, tag, backend, bool(async_op))
 
 
 def context_of(comm: Communicator) -> Context:

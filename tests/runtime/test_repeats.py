@@ -1,5 +1,7 @@
 """Decisions are cached, so a call that only looks like an earlier one must not inherit them."""
 
+import importlib
+import sys
 import time
 
 import numpy as np
@@ -126,3 +128,101 @@ def repeat_asynchronous_calls(comm):
 
 def test_a_repeated_asynchronous_call_keeps_its_memory(ranks):
     ranks(2).run(repeat_asynchronous_calls)
+
+
+def python_functions_called_by(action):
+    called = []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return [code.co_name for code in called if code is not action.__code__]
+
+
+def make_every_call_with_new_sizes(comm, name, async_op):
+    library = importlib.import_module(name)
+
+    def step(n):
+        me, peer = comm.rank, 1 - comm.rank
+        mine, counts = n + me, [n, n + 1]
+        x, got = library.full((mine,), me + 1.0), library.zeros(n + peer)
+        whole, swapped, part = (
+            library.zeros(2 * n + 1),
+            library.zeros(2 * mine),
+            library.zeros(mine),
+        )
+        many = [library.ones(n), library.ones(40_000 + n), library.ones(n, dtype=library.int32)]
+        expected = library.asarray([mine, mine])
+        calls = [
+            lambda: comm.all_gather(whole, x, counts=counts, async_op=async_op),
+            lambda: comm.reduce_scatter(part, whole, counts=tuple(counts), async_op=async_op),
+            lambda: comm.all_to_all(
+                swapped, whole, send_counts=counts, recv_counts=expected, async_op=async_op
+            ),
+            lambda: comm.all_reduce_many(many, async_op=async_op),
+            lambda: comm.exchange([(x, peer)], [(got, peer)], async_op=async_op),
+            lambda: comm.send(x, 1, async_op=async_op) if me == 0 else None,
+            lambda: comm.recv(got, None, async_op=async_op) if me == 1 else None,
+        ]
+
+        def make_calls():
+            for call in calls:
+                if (work := call()) and async_op:
+                    work.wait()
+
+        called = set(python_functions_called_by(make_calls)) - {"<lambda>"}
+        assert whole.tolist() == [1] * n + [2] * (n + 1)
+        assert part.tolist() == [2 * (me + 1)] * mine
+        assert swapped.tolist() == [me + 1] * (2 * mine)
+        assert got.tolist() == [peer + 1] * (n + peer)
+        assert all(bool((tensor == 2).all()) for tensor in many)
+        return called
+
+    step(1)
+    return [step(n) for n in (2, 700, 3)]
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_repeated_call_runs_no_python_whatever_its_sizes(ranks, library, async_op):
+    assert ranks(2).run(make_every_call_with_new_sizes, library, async_op) == [[set()] * 3] * 2
+
+
+def follow_good_sizes_and_lists_with_bad_ones(comm):
+    x, out, peer = np.ones(4), np.ones(8), 1 - comm.rank
+    frozen = np.frombuffer(bytes(32))
+    comm.all_gather(out, x)
+    comm.all_gather(out, x, counts=[4, 4])
+    comm.all_to_all(x, x, send_counts=[2, 2], recv_counts=[2, 2])
+    comm.all_reduce_many([x, out])
+    comm.exchange([(x, peer)], [(x, peer)])
+    for kind, message, call in [
+        (ValueError, "2 ranks with 4 in x need 8", lambda: comm.all_gather(out[:7], x)),
+        (ValueError, "add up to 8", lambda: comm.all_gather(out[:7], x, counts=[4, 4])),
+        (ValueError, "but x has 4", lambda: comm.all_gather(out, x, counts=[3, 5])),
+        (ValueError, "0 entries", lambda: comm.all_gather(out, x, counts=[])),
+        (ValueError, "negative", lambda: comm.all_gather(out, x, counts=np.array([9, -1]))),
+        (ValueError, "large", lambda: comm.all_gather(out, x, counts=[4, 2**64 + 4])),
+        (TypeError, "integers", lambda: comm.all_gather(out, x, counts=[4.0, 4.0])),
+        (TypeError, "integers", lambda: comm.all_gather(out, x, counts=np.array([[4, 4]]))),
+        (
+            ValueError,
+            "sends itself",
+            lambda: comm.all_to_all(x, x, send_counts=[1, 3], recv_counts=[3, 1]),
+        ),
+        (ValueError, "share memory", lambda: comm.all_reduce_many([x, x])),
+        (ValueError, "read-only", lambda: comm.all_reduce_many([x, frozen])),
+        (ValueError, "read-only", lambda: comm.exchange([(x, peer)], [(frozen, peer)])),
+        (ValueError, "dst=2", lambda: comm.exchange([(x, 2)], [(x, peer)])),
+        (TypeError, "integer", lambda: comm.exchange([(x, 1.0)], [(x, peer)])),
+        (TypeError, "pairs", lambda: comm.exchange([(x, peer, 0)], [])),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+    comm.all_gather(out, x, counts=iter([4, 4]))
+    assert out.tolist() == [2] * 8
+
+
+def test_sizes_and_lists_are_checked_at_every_call(ranks):
+    ranks(2).run(follow_good_sizes_and_lists_with_bad_ones)

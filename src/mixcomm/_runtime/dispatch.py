@@ -60,16 +60,20 @@ class Dispatcher:
         in_shared_memory = small_calls_take == "native" and len(set(self._control.hosts)) == 1
         return _LOCAL_BUCKET_BYTES if in_shared_memory else _BUCKET_BYTES
 
-    def run(self, call: _core.Call, name: str) -> object:
-        """Make a blocking collective. Return its plan, if the plan cache can repeat it."""
+    def route(self, name: str | None, op: str, nbytes: int | None) -> "_core.Route":
+        """What `choose` gives for CPU tensors of each size, as far as a plan can use it."""
+        name = self._default if name is None else name
+        ranges = self.router.ranges(op, "cpu", nbytes) if name == "auto" else [(None, name)]
+        running = self.backends.running
+        return [(end, None if to in self._on_stream else running.get(to)) for end, to in ranges]
+
+    def run(self, call: _core.Call, name: str) -> None:
         if call.device >= 0 or name in self._on_stream:
             self._gpu.run(call, name)
         elif backend := self.backends.running.get(name):
             self._engine.run(call, backend)
-            return _core.Plan.collective(call, backend)
         else:
             self._engine.run_body(call, name, partial(self._start_and_perform, call, name))
-        return None
 
     def submit(self, call: _core.Call, name: str) -> _core.Request:
         backend = self.backends.running.get(name)
@@ -83,13 +87,6 @@ class Dispatcher:
         if not backend:
             self._first_calls[name] = request
         return request
-
-    def with_plan(self, work: object, call: _core.Call, name: str) -> object:
-        """The handle of a submitted call, within its plan if the plan cache can repeat it."""
-        backend = self.backends.running.get(name)
-        if backend is None or call.device >= 0 or name in self._on_stream:
-            return work
-        return _core.Plan.collective(call, backend, work)
 
     def choose_for_transfers(
         self, name: str | None, sends: Sequence[Message], receives: Sequence[Message]

@@ -16,11 +16,13 @@ class Router:
             ops = tuned.get(device, {})
             self.routes[device] = {op: ops.get(op, untuned) for op in SIZED_OPS + UNSIZED_OPS}
 
-    def choose(self, op: str, device: str, nbytes: int | None) -> str:
+    def ranges(self, op: str, device: str, nbytes: int | None) -> Sequence[Range]:
         """`nbytes` is the size of the whole tensor, or None if the ranks do not all know it."""
-        if nbytes is None and op == "all_to_all":
-            op = "uneven_all_to_all"
-        for up_to_bytes, backend in self.routes[device][op]:
+        is_uneven = nbytes is None and op == "all_to_all"
+        return self.routes[device]["uneven_all_to_all" if is_uneven else op]
+
+    def choose(self, op: str, device: str, nbytes: int | None) -> str:
+        for up_to_bytes, backend in self.ranges(op, device, nbytes):
             if up_to_bytes is None or (nbytes or 0) <= up_to_bytes:
                 return backend
         raise AssertionError("a route's last range has no end")
