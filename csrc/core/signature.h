@@ -13,6 +13,7 @@ namespace mixcomm {
 enum class Op : uint8_t {
   Init,
   Split,
+  Empty,
   LogSummary,
   Barrier,
   AllReduce,
@@ -27,8 +28,9 @@ enum class Op : uint8_t {
   Recv,
 };
 inline constexpr std::string_view kOpNames[] = {
-    "init",       "split",          "log_summary", "barrier", "all_reduce", "reduce", "broadcast",
-    "all_gather", "reduce_scatter", "all_to_all",  "gather",  "scatter",    "send",   "recv"};
+    "init",       "split",  "empty",     "log_summary", "barrier",
+    "all_reduce", "reduce", "broadcast", "all_gather",  "reduce_scatter",
+    "all_to_all", "gather", "scatter",   "send",        "recv"};
 
 enum class Reduction : uint8_t { None, Sum, Avg, Prod, Min, Max, BAnd, BOr, BXor };
 inline constexpr std::string_view kReductionNames[] = {"none", "sum",  "avg", "prod", "min",

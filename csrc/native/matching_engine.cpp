@@ -7,13 +7,18 @@ namespace {
 
 using Kind = Envelope::Kind;
 
-// Bounds one pass over a channel, so that a busy peer does not starve the others.
+// These bound one pass over a channel, so that a busy peer does not starve the others.
 constexpr int kPacketsPerPass = 8;
+constexpr size_t kOfferedBytesPerPass = 1 << 20;
 
 Transfer& pop(std::deque<Transfer*>& queue) {
   Transfer& first = *queue.front();
   queue.pop_front();
   return first;
+}
+
+std::byte* bytes_of_offer(Transfer& transfer) {
+  return reinterpret_cast<std::byte*>(&transfer.offer);
 }
 
 // Bells and cursors come first and lie close together, since all of them get polled.
@@ -27,9 +32,10 @@ size_t MatchingEngine::bytes_for(int ranks) {
   return rings_offset(ranks) + RingBuffer::kBytes * ranks * ranks;
 }
 
-MatchingEngine::MatchingEngine(std::byte* memory, Group& group, const Layout& layout,
-                               TcpConnector* connector, OnEnd on_end)
-    : group_(group),
+MatchingEngine::MatchingEngine(std::byte* memory, HostHeaps& heaps, Group& group,
+                               const Layout& layout, TcpConnector* connector, OnEnd on_end)
+    : heaps_(heaps),
+      group_(group),
       on_end_(std::move(on_end)),
       bell_(reinterpret_cast<Bell*>(memory)[layout.local_rank(group.rank())].bell),
       routes_(group.size()),
@@ -45,6 +51,7 @@ MatchingEngine::MatchingEngine(std::byte* memory, Group& group, const Layout& la
     Route& route = routes_[peer];
     if (layout.host_of(peer) == layout.host_of(group.rank())) {
       const size_t other = layout.local_rank(peer);
+      route.local_rank = other;
       route.channel =
           std::make_unique<ShmChannel>(ring(me, other), ring(other, me), bells[other].bell);
     } else {
@@ -58,10 +65,8 @@ void MatchingEngine::post(Transfer& transfer) {
   if (transfer.sending) return routes_[transfer.peer].unannounced.push_back(&transfer);
   const std::optional<Unexpected> message = unexpected_.take(transfer.peer, transfer.tag);
   if (!message) return posted_.add(transfer);
-  if (match(transfer, message->peer, message->envelope)) {
-    std::ranges::copy(message->payload, transfer.flat.data());
-    finish(transfer);
-  }
+  deliver(transfer, message->peer, message->envelope,
+          [&](std::byte* to) { std::ranges::copy(message->payload, to); });
 }
 
 bool MatchingEngine::progress() {
@@ -87,6 +92,7 @@ bool MatchingEngine::move(int peer) {
     write(peer);
     news = true;
   }
+  if (!route.taking.empty()) news |= take_offered(route);
   if (news) route.channel->notify();
   return news;
 }
@@ -104,6 +110,38 @@ bool MatchingEngine::flush(Route& route) {
   return true;
 }
 
+// Goes on with the oldest offer. Returns whether anything moved.
+bool MatchingEngine::take_offered(Route& route) {
+  Transfer& receive = *route.taking.front();
+  const size_t bytes = std::min(kOfferedBytesPerPass, receive.buffer.bytes() - receive.moved);
+  copy_bytes(receive.flat.data() + receive.moved,
+             heaps_.address(route.local_rank, receive.offer + receive.moved), bytes);
+  receive.moved += bytes;
+  // A sender that has revoked its offer has failed, and is about to say why.
+  if (receive.moved < receive.buffer.bytes() || heaps_.has_revoked(route.local_rank) ||
+      !route.channel->try_write({.kind = Kind::Taken, .id = receive.id}, nullptr)) {
+    return bytes > 0;
+  }
+  finish(pop(route.taking));
+  return true;
+}
+
+Envelope MatchingEngine::announcement(Transfer& send, const Route& route) const {
+  const Buffer& buffer = send.buffer;
+  Envelope envelope{Kind::Rts, 0, route.messages_sent, send.tag, buffer.dtype, buffer.count};
+  if (send.eager && buffer.bytes() <= Envelope::kEagerLimit) {
+    envelope.kind = Kind::Eager;
+    envelope.payload_bytes = buffer.bytes();
+  } else if (!route.sockets && send.peer != group_.rank()) {
+    if (const std::optional<uint64_t> offset = heaps_.offset_of(send.flat.data())) {
+      send.offer = *offset;
+      envelope.kind = Kind::Offer;
+      envelope.payload_bytes = sizeof send.offer;
+    }
+  }
+  return envelope;
+}
+
 bool MatchingEngine::write(int peer) {
   Route& route = routes_[peer];
   const auto try_write = [&](const Envelope& envelope, const std::byte* payload) {
@@ -117,14 +155,9 @@ bool MatchingEngine::write(int peer) {
   }
   for (; !route.unannounced.empty(); ++packets) {
     Transfer& send = *route.unannounced.front();
-    const bool eager = send.eager && send.buffer.bytes() <= Envelope::kEagerLimit;
-    const Envelope envelope{eager ? Kind::Eager : Kind::Rts,
-                            static_cast<uint32_t>(eager ? send.buffer.bytes() : 0),
-                            route.messages_sent,
-                            send.tag,
-                            send.buffer.dtype,
-                            send.buffer.count};
-    if (!try_write(envelope, send.flat.data())) return packets > 0;
+    const Envelope envelope = announcement(send, route);
+    const bool eager = envelope.kind == Kind::Eager;
+    if (!try_write(envelope, eager ? send.flat.data() : bytes_of_offer(send))) return packets > 0;
     route.unannounced.pop_front();
     send.id = route.messages_sent++;
     (eager ? route.leaving : route.awaiting_cts[send.id]) = &send;
@@ -147,11 +180,12 @@ bool MatchingEngine::read(int peer) {
   for (; packets < kPacketsPerPass && !idle(); ++packets) {
     const std::optional<Envelope> envelope = route.channel->peek();
     if (!envelope) break;
-    if (envelope->kind == Kind::Cts) {
+    if (envelope->kind == Kind::Cts || envelope->kind == Kind::Taken) {
       const auto send = route.awaiting_cts.extract(envelope->id);
       if (!send) throw std::runtime_error("a peer sent a packet out of turn");
-      route.streaming.push_back(send.mapped());
       route.channel->read(*envelope, nullptr);
+      envelope->kind == Kind::Cts ? route.streaming.push_back(send.mapped())
+                                  : finish(*send.mapped());
     } else if (envelope->kind == Kind::Data) {
       Transfer* receive = route.filling.empty() ? nullptr : route.filling.front();
       if (!receive || envelope->payload_bytes > receive->buffer.bytes() - receive->moved) {
@@ -175,13 +209,22 @@ void MatchingEngine::take_message(int peer, const Envelope& envelope) {
     channel.read(envelope, message.payload.data());
     return unexpected_.add(std::move(message));
   }
-  const bool eager = match(*receive, peer, envelope);
-  channel.read(envelope, receive->flat.data());
-  if (eager) finish(*receive);
+  deliver(*receive, peer, envelope, [&](std::byte* to) { channel.read(envelope, to); });
 }
 
-// Returns whether the envelope's payload is the whole message. Throws if the two sides differ.
-bool MatchingEngine::match(Transfer& receive, int peer, const Envelope& envelope) {
+template <class ReadPayload>
+void MatchingEngine::deliver(Transfer& receive, int peer, const Envelope& envelope,
+                             ReadPayload read_payload) {
+  match(receive, peer, envelope);
+  read_payload(envelope.kind == Kind::Offer ? bytes_of_offer(receive) : receive.flat.data());
+  if (envelope.kind == Kind::Eager) return finish(receive);
+  Route& route = routes_[peer];
+  receive.id = envelope.id;
+  (envelope.kind == Kind::Rts ? route.owed_cts : route.taking).push_back(&receive);
+}
+
+// Throws if the two sides differ.
+void MatchingEngine::match(Transfer& receive, int peer, const Envelope& envelope) {
   receive.match(group_, peer);
   const Buffer& buffer = receive.buffer;
   if (envelope.dtype != buffer.dtype || envelope.count != buffer.count) {
@@ -195,10 +238,6 @@ bool MatchingEngine::match(Transfer& receive, int peer, const Envelope& envelope
     finish(receive, false);
     group_.raise();
   }
-  if (envelope.kind == Kind::Eager) return true;
-  receive.id = envelope.id;
-  routes_[peer].owed_cts.push_back(&receive);
-  return false;
 }
 
 void MatchingEngine::finish(Transfer& transfer, bool succeeded) {
@@ -227,8 +266,10 @@ void MatchingEngine::abandon_all() {
   poller_.clear();
   for (Route& route : routes_) {
     if (route.leaving) finish(*std::exchange(route.leaving, nullptr), false);
+    if (!route.awaiting_cts.empty()) heaps_.revoke();
     for (auto [id, send] : std::exchange(route.awaiting_cts, {})) finish(*send, false);
-    for (auto* stage : {&route.unannounced, &route.streaming, &route.owed_cts, &route.filling}) {
+    for (auto* stage :
+         {&route.unannounced, &route.streaming, &route.owed_cts, &route.filling, &route.taking}) {
       while (!stage->empty()) finish(pop(*stage), false);
     }
   }

@@ -9,6 +9,7 @@
 #include "core/layout.h"
 #include "native/channel.h"
 #include "native/match_queues.h"
+#include "native/shm/host_heaps.h"
 
 namespace mixcomm {
 
@@ -16,7 +17,8 @@ namespace mixcomm {
 // sender with one tag arrive in order. Not thread-safe, and never blocks.
 //
 // A short message is sent eagerly. A long one, or any once the sender's credit is used up, takes
-// the rendezvous protocol: its data stays with the sender until a receive has matched it.
+// the rendezvous protocol: its data stays with the sender until a receive has matched it. The
+// receiver then copies it straight from a shared tensor, or else has it streamed.
 class MatchingEngine {
  public:
   // After it, the transfer is not touched again.
@@ -24,8 +26,8 @@ class MatchingEngine {
 
   static size_t bytes_for(int ranks);
   // `memory` is this host's. `connector` may be null if there is no other host.
-  MatchingEngine(std::byte* memory, Group& group, const Layout& layout, TcpConnector* connector,
-                 OnEnd on_end);
+  MatchingEngine(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
+                 TcpConnector* connector, OnEnd on_end);
 
   // The transfer must stay where it is while it is pending.
   void post(Transfer& transfer);
@@ -56,6 +58,7 @@ class MatchingEngine {
   struct Route {
     std::unique_ptr<PacketChannel> channel;
     TcpChannel* sockets = nullptr;  // the same, if it leads to another host
+    int local_rank = -1;            // if not
     uint32_t messages_sent = 0;
     // The stages of a send.
     std::deque<Transfer*> unannounced = {};
@@ -64,17 +67,23 @@ class MatchingEngine {
     Transfer* leaving = nullptr;  // its last packet is still being written
     // The stages of a receive by rendezvous.
     std::deque<Transfer*> owed_cts = {}, filling = {};
+    std::deque<Transfer*> taking = {};  // those that were offered
   };
 
   bool move(int peer);
   bool expects_packets(int peer) const;
   bool flush(Route& route);
+  Envelope announcement(Transfer& send, const Route& route) const;
+  bool take_offered(Route& route);
   bool write(int peer);
   bool read(int peer);
   void take_message(int peer, const Envelope& envelope);
-  bool match(Transfer& receive, int peer, const Envelope& envelope);
+  template <class ReadPayload>
+  void deliver(Transfer& receive, int peer, const Envelope& envelope, ReadPayload read_payload);
+  void match(Transfer& receive, int peer, const Envelope& envelope);
   void finish(Transfer& transfer, bool succeeded = true);
 
+  HostHeaps& heaps_;
   Group& group_;
   const OnEnd on_end_;
   Doorbell& bell_;

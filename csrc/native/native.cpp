@@ -10,9 +10,14 @@ Native::Native(BackendId id, std::shared_ptr<Group> group, Layout layout,
       connector_(std::move(connector)),
       local_size_(layout_.neighbours(group_->rank()).size()),
       memory_(memory_fd, bytes_for(local_size_)),
-      shm_(memory_.data(), *group_, layout_, oversubscribed),
-      p2p_(memory_.data() + ShmSegment::bytes_for(local_size_), *group_, layout_, connector_.get(),
-           oversubscribed) {
+      heaps_(memory_.data() + bytes_for(local_size_) - HostHeaps::bytes_for(local_size_),
+             layout_.local_rank(group_->rank()), local_size_),
+      shm_(memory_.data(), heaps_, *group_, layout_, oversubscribed),
+      p2p_(memory_.data() + ShmSegment::bytes_for(local_size_), heaps_, *group_, layout_,
+           connector_.get(), oversubscribed) {
+  if (memory_fd && size_of_file(*memory_fd) != memory_.bytes()) {
+    throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
+  }
   if (connector_) network_.emplace(*group_, layout_, shm_, *connector_);
 }
 
@@ -34,6 +39,7 @@ void Native::stop() {
     network_->close();
     connector_->close();
   }
+  heaps_.close();
   memory_.release();
 }
 

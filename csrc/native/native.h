@@ -13,12 +13,14 @@
 namespace mixcomm {
 
 // The `native` and `tcp` backends. Each host has one file of shared memory per communicator,
-// holding a segment for the collectives and ring buffers for sends and receives. Between hosts
-// there is TCP. For `tcp`, each rank is a host of its own.
+// holding a segment for the collectives and ring buffers for sends and receives, and each rank may
+// have a heap of shared tensors. Between hosts there is TCP. For `tcp`, each rank is a host of its
+// own.
 class Native final : public Backend, public std::enable_shared_from_this<Native> {
  public:
   static size_t bytes_for(int ranks) {
-    return ShmSegment::bytes_for(ranks) + MatchingEngine::bytes_for(ranks);
+    return ShmSegment::bytes_for(ranks) + MatchingEngine::bytes_for(ranks) +
+           HostHeaps::bytes_for(ranks);
   }
 
   // `oversubscribed` says that the host's ranks outnumber its cores. One host needs no `connector`.
@@ -34,6 +36,7 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
   void flush() override;
   void stop() override;
 
+  HostHeaps& heaps() { return heaps_; }
   TcpConnector* connector() const { return connector_.get(); }
 
  private:
@@ -44,6 +47,7 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
   const std::unique_ptr<TcpConnector> connector_;
   const int local_size_;
   Mapping memory_;
+  HostHeaps heaps_;
   ShmCollectives shm_;
   std::optional<TcpCollectives> network_;
   P2pProgress p2p_;

@@ -47,11 +47,12 @@ class P2pProgress::Batch final : public Operation {
 };
 
 // Waiting on sockets is as if oversubscribed: the kernel needs a core too, for the network.
-P2pProgress::P2pProgress(std::byte* memory, Group& group, const Layout& layout,
+P2pProgress::P2pProgress(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
                          TcpConnector* connector, bool oversubscribed)
     : group_(group),
       oversubscribed_(oversubscribed || connector),
-      matching_(memory, group, layout, connector, std::bind_front(&P2pProgress::on_end, this)),
+      matching_(memory, heaps, group, layout, connector,
+                std::bind_front(&P2pProgress::on_end, this)),
       backoff_({}, kLongestPause) {}
 
 std::shared_ptr<Request> P2pProgress::post(std::shared_ptr<void> owner,

@@ -15,8 +15,8 @@ namespace mixcomm {
 // on the progress thread. Thread-safe.
 class P2pProgress {
  public:
-  P2pProgress(std::byte* memory, Group& group, const Layout& layout, TcpConnector* connector,
-              bool oversubscribed);
+  P2pProgress(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
+              TcpConnector* connector, bool oversubscribed);
 
   // The transfers have begun. `owner` keeps this object alive.
   std::shared_ptr<Request> post(std::shared_ptr<void> owner, std::vector<Transfer> transfers,

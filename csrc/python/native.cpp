@@ -1,6 +1,7 @@
 // Starting our own backends, and looking into them.
 #include "native/native.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -47,6 +48,13 @@ std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
     streams.emplace_back(stream.sockets, stream.sent, stream.received);
   }
   return streams;
+}
+
+nb::ndarray<nb::numpy, uint8_t> allocate(HostHeaps& heaps, size_t bytes) {
+  using Memory = std::shared_ptr<std::byte>;
+  auto* memory = new Memory(heaps.allocate(bytes));
+  const nb::capsule owner(memory, [](void* kept) noexcept { delete static_cast<Memory*>(kept); });
+  return {memory->get(), {bytes}, owner};
 }
 
 // Goes through a schedule, and only counts.
@@ -101,7 +109,18 @@ void bind_native(nb::module_& module) {
       .def_static("bytes_for", Native::bytes_for)
       .def_static("start", start, "engine"_a, "name"_a, "hosts"_a, "memory_fd"_a.none(),
                   "oversubscribed"_a, "listeners"_a, "addresses"_a, "streams"_a)
-      .def("traffic", traffic);
+      .def("traffic", traffic)
+      .def_prop_ro("heaps", &Native::heaps);
+  nb::class_<HostHeaps>(module, "HostHeaps")
+      .def_prop_ro("is_in_use", &HostHeaps::is_in_use)
+      .def("open",
+           [](HostHeaps& heaps, const std::vector<int>& fds) {
+             std::vector<Descriptor> files;
+             for (const int fd : fds) files.push_back(Descriptor::duplicate(fd));
+             heaps.open(std::move(files));
+           })
+      .def("allocate", allocate)
+      .def("map_peers", &HostHeaps::map_peers);
   module.def("count_traffic", count_traffic);
 }
 

@@ -107,8 +107,8 @@ bool read_words(std::span<PyObject* const> words, PyObject* keywords, Key& key,
     PyObject* name = i < unnamed ? nullptr : PyTuple_GET_ITEM(keywords, i - unnamed);
     if (PyUnicode_CheckExact(word) || PyLong_CheckExact(word)) {
       key.hash = mix(key.hash, PyObject_Hash(word));
-    } else if (!PySequence_Check(word)) {
-      return false;  // An iterator, for one, could not be read again.
+    } else if (!PyMapping_Check(word)) {
+      return false;  // What has no subscript may be an iterator, which can be read only once.
     } else if (name == names.counts || name == names.send_counts) {
       operands.counts = std::exchange(word, Py_Ellipsis);
     } else if (name == names.recv_counts) {

@@ -28,6 +28,7 @@ struct Transfer {
   size_t moved = 0;
   uint32_t id = 0;
   uint64_t order = 0;
+  uint64_t offer = 0;  // where the message lies in its sender's heap
   Transfer* next = nullptr;
   Request* request = nullptr;
 

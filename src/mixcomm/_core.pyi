@@ -199,7 +199,16 @@ class LibraryBackend(Backend):
         self, launch: object, text: str, sends: _Messages, receives: _Messages, /
     ) -> tuple[Request, list[Entry]]: ...
 
+class HostHeaps:
+    is_in_use: Final[bool]
+    def open(self, fds: Sequence[int], /) -> None: ...
+    def allocate(self, nbytes: int, /) -> Any:
+        """A NumPy array of bytes."""
+
+    def map_peers(self) -> None: ...
+
 class Native(Backend):
+    heaps: Final[HostHeaps]
     @staticmethod
     def bytes_for(ranks: int, /) -> int: ...
     @staticmethod

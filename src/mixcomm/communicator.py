@@ -9,6 +9,7 @@ from mixcomm import _core
 from mixcomm._buffers import Message, Tensor
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.context import Context
+from mixcomm._runtime.shared_tensors import TensorSpec
 from mixcomm._runtime.validate import Counts, Validator, integer
 from mixcomm._tracing import summary
 from mixcomm.work import Work
@@ -262,6 +263,15 @@ class Communicator:
         outgoing = [self._check.send(x, dst, 0) for x, dst in _pairs(sends, "sends")]
         incoming = [self._check.recv(x, src, 0) for x, src in _pairs(recvs, "recvs")]
         return self._transfer(outgoing, incoming, backend, async_op, is_exchange=True)
+
+    @_cached(tensors=0)
+    def empty(self, shape: int | Iterable[int], dtype: Any) -> Any:
+        """An uninitialised tensor that this host's other ranks reach with no copy. A collective.
+
+        A torch dtype gives a torch tensor, and a NumPy dtype an array. Shapes may differ by rank.
+        """
+        spec = TensorSpec(shape, dtype)
+        return spec.on(self._context.allocate(spec.nbytes))
 
     @_cached(tensors=0)
     def split(self, color: int | None, *, key: int | None = None) -> "Communicator | None":

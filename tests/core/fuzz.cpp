@@ -160,7 +160,8 @@ class StreamFuzzer {
   static constexpr int kPasses = 64;
 
   bool receive_messages(TcpConnector& connector) {
-    MatchingEngine matching(memory_.data(), *victim_.group, Layout({0, 1}), &connector,
+    HostHeaps heaps(flags_.data(), 0, 1);
+    MatchingEngine matching(memory_.data(), heaps, *victim_.group, Layout({0, 1}), &connector,
                             [](Transfer&, bool) {});
     std::vector<int32_t> tensors[2] = {std::vector<int32_t>(kCount), std::vector<int32_t>(kCount)};
     std::deque<Transfer> receives;
@@ -198,6 +199,7 @@ class StreamFuzzer {
   Victim victim_;
   Listener ours_{AF_UNIX}, theirs_{AF_INET};
   Mapping memory_{std::nullopt, MatchingEngine::bytes_for(1)};
+  Mapping flags_{std::nullopt, HostHeaps::bytes_for(1)};
 };
 
 void fuzz_control_channel() {

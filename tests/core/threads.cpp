@@ -47,8 +47,10 @@ struct SharedMemory final : Backend, std::enable_shared_from_this<SharedMemory> 
   SharedMemory(std::byte* memory, Group& group, const Layout& layout)
       : Backend(backend_named("native"), group.shared_from_this(), Envelope::kEagerLimit),
         size(group.size()),
-        shm(memory, group, layout, true),
-        p2p(memory + ShmSegment::bytes_for(size), group, layout, nullptr, true) {}
+        heaps(memory + ShmSegment::bytes_for(size) + MatchingEngine::bytes_for(size), group.rank(),
+              size),
+        shm(memory, heaps, group, layout, true),
+        p2p(memory + ShmSegment::bytes_for(size), heaps, group, layout, nullptr, true) {}
 
   void run(const FlatCall& flat) override { shm.run(Stage::of(flat, size), flat.call.signature); }
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
@@ -59,6 +61,7 @@ struct SharedMemory final : Backend, std::enable_shared_from_this<SharedMemory> 
   void stop() override { p2p.stop(); }
 
   const int size;
+  HostHeaps heaps;
   ShmCollectives shm;
   P2pProgress p2p;
 };
@@ -193,7 +196,7 @@ void run_job(int size) {
       sockets[b][a] = pair[1];
     }
   }
-  const Mapping memory(std::nullopt, ShmSegment::bytes_for(size) + MatchingEngine::bytes_for(size));
+  const Mapping memory(std::nullopt, Native::bytes_for(size));
   std::barrier together(size);
   std::vector<std::jthread> threads;
   for (int number = 0; number < size; ++number) {

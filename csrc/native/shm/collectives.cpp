@@ -11,6 +11,9 @@ namespace {
 // A reduction takes one step while a rank has at most this much of its peers' data to read. On
 // two ranks, one step measured faster at 4 KiB and two at 64 KiB; at 16 KiB they were level.
 constexpr size_t kWholeReduceBytes = 8 << 10;
+// Below this, staging a shared tensor is quicker than the second step that reading it in place
+// takes.
+constexpr size_t kDirectBytes = 8 << 10;
 // An output is written past the cache from this size. A broadcast measured level at 4 MiB, and at
 // 16 MiB 1.2 times as fast; an all_gather 1.8 times.
 constexpr size_t kLargeOutputBytes = 8 << 20;
@@ -25,12 +28,14 @@ struct ShmCollectives::Piece {
   size_t offset(const Parts& parts, int rank) const { return parts[rank].piece(at, width).offset; }
 };
 
-ShmCollectives::ShmCollectives(std::byte* memory, Group& group, const Layout& layout,
-                               bool oversubscribed)
+ShmCollectives::ShmCollectives(std::byte* memory, HostHeaps& heaps, Group& group,
+                               const Layout& layout, bool oversubscribed)
     : group_(group),
       shm_(memory, group, layout, oversubscribed),
       rank_(layout.local_rank(group.rank())),
       size_(layout.neighbours(group.rank()).size()),
+      heaps_(heaps),
+      direct_(group, shm_, heaps, rank_, size_),
       sources_(size_) {
   for (int rank : layout.neighbours(group.rank()))
     world_ranks_.push_back(group.world_ranks()[rank]);
@@ -44,6 +49,22 @@ void ShmCollectives::run(const Stage& stage, const Signature& signature) {
   in_ = stage.in;
   past_cache_ = is_output_cold();
   const uint64_t previous_call = shm_.step();
+  const size_t longest = longest_part();
+  const bool may_be_direct = heaps_.is_in_use() && size_ > 1 && longest >= kDirectBytes;
+  if (!(may_be_direct && direct_.try_run(stage, signature, past_cache_))) run_staged(longest);
+  // A rank that only sends does not wait for the others, but it stays within one call of them.
+  shm_.await(previous_call);
+}
+
+// The most that one rank has for another, which is the same on all.
+size_t ShmCollectives::longest_part() {
+  if (stage_->uneven) return agree_on_counts();
+  const Op op = stage_->op;
+  const bool is_whole = op == Op::AllReduce || op == Op::Reduce || op == Op::Broadcast;
+  return is_whole ? whole_bytes() : stage_->parts.longest();
+}
+
+void ShmCollectives::run_staged(size_t longest) {
   switch (stage_->op) {
     case Op::Barrier:
       shm_.open(Path::Slot, 0);
@@ -63,14 +84,12 @@ void ShmCollectives::run(const Stage& stage, const Signature& signature) {
     case Op::AllGather:
     case Op::Gather:        gather(); break;
     case Op::Scatter:       scatter(); break;
-    case Op::AllToAll:      all_to_all(); break;
+    case Op::AllToAll:      all_to_all(longest); break;
     case Op::ReduceScatter: reduce_scatter(); break;
     default:                throw std::logic_error("not a collective");
       // clang-format on
   }
   copies_.flush();
-  // A rank that only sends does not wait for the others, but it stays within one call of them.
-  shm_.await(previous_call);
 }
 
 // For each piece: `fill(piece)`, publish, and on a rank that has an output, `drain(piece)`.
@@ -138,11 +157,10 @@ void ShmCollectives::scatter() {
       });
 }
 
-void ShmCollectives::all_to_all() {
+void ShmCollectives::all_to_all(size_t longest) {
   const Parts &sent = stage_->parts, &received = stage_->received;
   stream(
-      stage_->uneven ? agree_on_counts() : sent.longest(), Path::Pairwise,
-      [&](Piece piece) { deal(sent, piece); },
+      longest, Path::Pairwise, [&](Piece piece) { deal(sent, piece); },
       [&](Piece piece) {
         const auto take = [&](int rank, const std::byte* from) {
           copy_out(out_ + piece.offset(received, rank), from, piece.length(received, rank));

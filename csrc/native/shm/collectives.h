@@ -4,6 +4,7 @@
 
 #include "control/group.h"
 #include "kernels/copies.h"
+#include "native/shm/direct.h"
 #include "native/shm/segment.h"
 #include "native/stage.h"
 
@@ -15,7 +16,8 @@ namespace mixcomm {
 // so that what one rank writes is still in the cache when another reads it.
 class ShmCollectives {
  public:
-  ShmCollectives(std::byte* memory, Group& group, const Layout& layout, bool oversubscribed);
+  ShmCollectives(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
+                 bool oversubscribed);
 
   // `signature` is that of the call which `stage` is, or is a part of.
   void run(const Stage& stage, const Signature& signature);
@@ -33,10 +35,12 @@ class ShmCollectives {
   void publish();
   void publish_and_await();
 
+  size_t longest_part();
+  void run_staged(size_t longest);
   void broadcast();
   void gather();
   void scatter();
-  void all_to_all();
+  void all_to_all(size_t longest);
   size_t agree_on_counts();
   void reduce_scatter();
   void reduce_whole();
@@ -59,6 +63,8 @@ class ShmCollectives {
   ShmSegment shm_;
   const int rank_;
   const int size_;
+  const HostHeaps& heaps_;
+  DirectCollectives direct_;
   std::vector<int> world_ranks_;
   std::vector<int> peers_;  // starting after this rank, so that readers spread over the writers
   std::vector<const std::byte*> sources_;

@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <optional>
-#include <stdexcept>
 
 #include "core/fork.h"
 
@@ -17,16 +16,17 @@ inline constexpr size_t kPage = 4096;
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
+inline size_t size_of_file(int fd) {
+  struct stat file;
+  if (fstat(fd, &file) != 0) throw_errno("inspecting shared memory");
+  return file.st_size;
+}
+
 // A file of shared memory, mapped; or private memory, for a rank that is alone on its host.
 // It starts as zeros, and a page costs nothing until touched.
 class Mapping {
  public:
   Mapping(std::optional<int> fd, size_t bytes) : bytes_(bytes) {
-    struct stat file;
-    if (fd && fstat(*fd, &file) != 0) throw_errno("inspecting shared memory");
-    if (fd && static_cast<size_t>(file.st_size) != bytes) {
-      throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
-    }
     data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                  fd ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd.value_or(-1), 0);
     if (data_ == MAP_FAILED) throw_errno("mapping shared memory");
@@ -43,6 +43,7 @@ class Mapping {
   }
 
   std::byte* data() const { return static_cast<std::byte*>(data_); }
+  size_t bytes() const { return bytes_; }
 
  private:
   void* data_;

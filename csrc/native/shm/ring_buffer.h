@@ -20,6 +20,9 @@ struct Envelope {
     Rts,    // ready to send: announces a message that stays with its sender
     Cts,    // clear to send: a receive has matched message `id`
     Data,   // the next bytes of the oldest cleared message
+    // Within a host alone:
+    Offer,  // an Rts for a shared tensor, with its offset in the sender's heap
+    Taken,  // the receiver has copied offered message `id`
   };
   // Four packets of this size fit a RingBuffer, so that writer and reader work at the same time.
   static constexpr size_t kEagerLimit = (32 << 10) - kCacheLine;

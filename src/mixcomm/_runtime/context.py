@@ -3,12 +3,13 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from mixcomm import _core
 from mixcomm._control import ControlPlane
 from mixcomm._runtime.dispatch import Dispatcher
 from mixcomm._runtime.routing import Table
+from mixcomm.backends._common import shared_memory
 from mixcomm.errors import CommError
 
 _T = TypeVar("_T")
@@ -41,6 +42,15 @@ class Context:
         """Make the blocking calls of `steps` with nothing between them, not even a handler's."""
         self.engine.refuse_if_unusable()
         return self.queue.run(steps)
+
+    def allocate(self, nbytes: int) -> Any:
+        """A collective: an array of bytes that the host's other ranks map."""
+
+        def in_turn() -> Any:
+            backend = cast(_core.Native, self.dispatcher.backends.start("native"))
+            return shared_memory.allocate(self.control, backend.heaps, nbytes)
+
+        return self.engine.run_body(_core.Call("empty"), "none", in_turn)
 
     def split(self, color: int | None, key: int) -> "Context | None":
         return self.run_together(lambda: self._split(color, key))

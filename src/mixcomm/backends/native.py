@@ -1,29 +1,23 @@
 """Starts `native` and `tcp`, whose data path is in C++."""
 
-import ctypes
-import errno
-import os
 import secrets
 import socket
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from mixcomm import _core
 from mixcomm._bootstrap.joining import reserve_descriptors
 from mixcomm._control import ControlPlane
+from mixcomm.backends._common.shared_memory import share_segment
 
 _LOOPBACK = ("127.0.0.1", "127.0.0.1")
 _TOKEN_BYTES = 16
-_MFD_CLOEXEC = 1
 
 
 def start(name: str, control: ControlPlane, engine: _core.Engine) -> _core.Native:
-    group = control.group
-    hosts = control.hosts if name == "native" else range(group.size)
-    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
+    hosts = control.hosts if name == "native" else range(control.group.size)
     with ExitStack() as opened:
-        memory = _share_memory(control, neighbours, opened) if name == "native" else None
+        memory = share_segment(control, opened) if name == "native" else None
         listeners, addresses = _listen(control, opened) if len(set(hosts)) > 1 else ([], [])
         return control.run_on_all(
             f"starting {name}",
@@ -54,50 +48,6 @@ def describe(backend: _core.Native, name: str, control: ControlPlane) -> dict[st
         "interface": control.interface if len(set(control.hosts)) > 1 else "lo",
         "streams": streams,
     }
-
-
-def _share_memory(
-    control: ControlPlane, neighbours: Sequence[int], opened: ExitStack
-) -> int | None:
-    """A host's first rank makes anonymous memory and hands it round: there is no name to leak."""
-    group = control.group
-    first, *others = neighbours
-
-    def create() -> int | None:
-        if group.rank != first or not others:
-            return None
-        try:
-            fd = _memfd_create("mixcomm")
-        except OSError as error:
-            if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSYS):
-                raise
-            remedy = "allow it in the container's seccomp profile, or set MIXCOMM_BACKEND=tcp"
-            raise RuntimeError(f"memfd_create is denied ({error.strerror}): {remedy}") from None
-        opened.callback(os.close, fd)
-        os.ftruncate(fd, _core.Native.bytes_for(len(neighbours)))
-        return fd
-
-    def hand_round(fd: int | None) -> int | None:
-        if group.rank == first:
-            for peer in others:
-                group.send_message(peer, b"", fd)
-            return fd
-        if (fd := group.receive_message(first)[1]) is None:
-            raise OSError(errno.EMFILE, "Too many open files: raise the limit (ulimit -n)")
-        opened.callback(os.close, fd)
-        return fd
-
-    created = control.run_on_all("creating shared memory", create)
-    return control.run_on_all("sharing memory", lambda: hand_round(created))
-
-
-def _memfd_create(name: str) -> int:
-    if hasattr(os, "memfd_create"):  # conda's Python lacks it, being built against an old glibc.
-        return os.memfd_create(name)
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
 
 
 def _listen(
