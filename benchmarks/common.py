@@ -20,6 +20,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import own_harness  # noqa: F401
 
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import run_mpi_ranks, run_ranks
@@ -28,13 +29,22 @@ from mixcomm._tools.bench.adapters.base import LibraryAdapter
 from mixcomm._tools.bench.devices import Host
 from mixcomm._tools.bench.dtypes import DTYPES
 from mixcomm._tools.bench.harness import Harness, Method
-from mixcomm._tools.bench.operations import OPERATIONS, Case
+from mixcomm._tools.bench.operations import OPERATIONS, ROUND_TRIP, UNEVEN_ALL_TO_ALL, Case, OpSpec
 from mixcomm._tools.bench.results import Result
 from mixcomm._tools.bench.sizes import with_bytes
 from mixcomm._tools.bench.timing import BoundCall, HostTimer
 from mixcomm.communicator import Communicator
 
 LEAST_ROUND_US = 20_000
+# What `time_calls` can time: an operation, and how its `Case` differs from the usual one.
+CALLS: dict[str, tuple[OpSpec, dict[str, Any]]] = {
+    **{name: (operation, {}) for name, operation in OPERATIONS.items()},
+    "all_to_all_counts": (UNEVEN_ALL_TO_ALL, {}),
+    "all_reduce_async": (OPERATIONS["all_reduce"], {"async_op": True}),
+    "round_trip": (ROUND_TRIP, {}),
+    "all_reduce_shared": (OPERATIONS["all_reduce"], {"rewritten": True}),
+    "all_to_all_shared": (OPERATIONS["all_to_all"], {"rewritten": True}),
+}
 
 Figures = dict[str, list[float]]
 RankFunction = Callable[[argparse.Namespace], Figures]
@@ -108,8 +118,8 @@ def time_calls(
     among: Sequence[LibraryAdapter] | None = None,
 ) -> list[float]:
     """Microseconds a call for each adapter, once its result has proved right."""
-    operation = OPERATIONS[op]
-    case = Case(operation, DTYPES[dtype], harness.coordinator.size, 0, operation.in_place)
+    operation, how = CALLS[op]
+    case = Case(operation, DTYPES[dtype], harness.coordinator.size, 0, operation.in_place, **how)
     times = []
     for outcome in harness.measure(with_bytes(case, size), among):
         if not isinstance(outcome, Result) or outcome.wrong:

@@ -1,21 +1,30 @@
 """mixcomm on one host against its speed, memory and start-up targets.
 
-    python benchmarks/single_host.py                      # everything, in about two minutes
-    python benchmarks/single_host.py speed --op broadcast --size 4K --size 1M
+    scripts/install-mpis                                  # once, for Intel MPI and MPICH
+    python benchmarks/single_host.py                      # everything, in about four minutes
+    python benchmarks/single_host.py speed --op broadcast --size 4K --size 1M --peer intel
+    python benchmarks/single_host.py oversubscribed --op all --busy --peer none
 
 Calls are timed back to back from Python, on fp32 unless said otherwise. mixcomm gets torch tensors
-and mpi4py gets NumPy arrays over the same memory. They take turns, and the median round counts.
+and mpi4py gets NumPy arrays over the same memory. Each MPI has a job of its own, in which it takes
+turns with mixcomm, and the median round counts. A target is for the least of the speed-ups.
+
+The rows named "shared" give mixcomm tensors from `comm.empty`, and ordinary ones for comparison.
+There every contestant's input is rewritten before each call, and the calls are timed singly.
+
+To measure another build of mixcomm, run this file with that build's Python.
 Needs torch, mpi4py and Open MPI. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
 import numpy as np
 from common import (
@@ -30,6 +39,8 @@ from common import (
     read_mib,
     time_calls,
 )
+from mpis import MPIS, Mpi, find_mpis
+from speed_table import ROWS, Row, print_table
 
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import run_ranks
@@ -37,17 +48,18 @@ from mixcomm._startup import init
 from mixcomm._tools.bench.adapters import AdapterSpec
 from mixcomm._tools.bench.harness import Harness
 from mixcomm._tools.bench.sizes import format_size, parse_size
+from mixcomm.communicator import Communicator
 
-OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 SIZES = (16, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20)
 OURS, PEER = AdapterSpec("mixcomm", "native"), AdapterSpec("mpi4py", "mpi")
+SHARED = OURS._replace(shared_tensors=True)
+NO_PEER = "none"
 CORES = 2
 MEMORY_RANKS = 8
 ROUND_SECONDS = 0.03
 DTYPE_TURNS = 3
 HUGE_ARRAY = 16 << 20  # NumPy asks for huge pages from 4 MiB, and they speed up MPI's kernel copy.
 MEMORY_NOISE_MIB = 1.0  # What the interpreter's own allocations add between two readings.
-COMPARISON_COLUMNS = "microseconds for mixcomm, for mpi4py, and the speed-up"
 STARTUP = """
 import sys, time
 start = time.perf_counter()
@@ -65,21 +77,29 @@ with mixcomm.init() as comm:
 def harness_for(args: argparse.Namespace, *choices: AdapterSpec) -> AbstractContextManager[Harness]:
     placement = detect()
     assert placement is not None
-    if placement.size > CORES:
-        os.sched_setaffinity(0, args.cores)
-        os.environ.update(OMPI_MCA_mpi_yield_when_idle="1")  # MPI starts below, and reads it then.
+    os.sched_setaffinity(0, args.cores if args.unpinned else [args.cores[placement.rank]])
     return open_harness(choices, args.rounds, ROUND_SECONDS, reuse_buffers=not args.rotate_buffers)
 
 
 def compare_mpi(args: argparse.Namespace) -> Figures:
+    """The keys also name the contestant: "ordinary", "shared" or "mpi"."""
+    choices = {"ordinary": OURS}
+    if hasattr(Communicator, "empty") and any(ROWS[op].shared for op in args.op):
+        choices["shared"] = SHARED  # An older build has no such tensors.
+    if args.peer != [NO_PEER]:
+        choices["mpi"] = PEER
     figures = {}
-    with harness_for(args, OURS, PEER) as shared:
+    with harness_for(args, *choices.values()) as kept:
+        adapters = dict(zip(choices, kept.adapters, strict=True))
         if args.huge_pages:
-            time_calls(shared, "all_gather", HUGE_ARRAY)  # The harness keeps this allocation.
-        for op in args.op if shared.coordinator.size == CORES else ["all_reduce"]:
+            time_calls(kept, "all_gather", HUGE_ARRAY)  # The harness keeps this allocation.
+        for op in args.op:
+            names = [name for name in choices if name != "shared" or ROWS[op].shared]
             for size in args.size:
-                own = shared if args.huge_pages else Harness(shared.adapters, shared.method)
-                figures[f"{op} {size}"] = time_calls(own, op, size)
+                harness = kept if args.huge_pages else Harness(kept.adapters, kept.method)
+                times = time_calls(harness, op, size, among=[adapters[name] for name in names])
+                for name, time in zip(names, times, strict=True):
+                    figures[f"{op} {size} {name}"] = [time]
     return figures
 
 
@@ -132,39 +152,44 @@ def gather_figures(function: RankFunction, ranks: int, args: argparse.Namespace)
     )
 
 
-def check_ratio(op: str, size: int, times: list[float], relation: str, target: float) -> bool:
-    first, second = times
-    label = f"{op:<15}{format_size(size):>8}{first:13.2f}{second:13.2f}"
-    ratio = second / first if relation == ">=" else first / second
-    return check_target(label, ratio, "x", relation, target)
+def compare(
+    args: argparse.Namespace, mpis: list[Mpi], ranks: int, rows: dict[str, Row], *, pinned: bool
+) -> Iterator[bool]:
+    flags = ["--cores", *args.cores, *(f"--op={op}" for op in rows), *["--unpinned"] * (not pinned)]
+    launches = {mpi.title: mpi.launch(ranks, pinned=pinned) for mpi in mpis}
+    jobs = {
+        title: on_ranks(compare_mpi, launch, *flags)
+        for title, launch in (launches or {"": one_host(ranks, mpi=False)}).items()
+    }
+    yield from print_table(rows, args.size, jobs, whole=tuple(args.size) == SIZES)
 
 
 def speed(args: argparse.Namespace) -> Iterator[bool]:
-    print(f"2 ranks: {COMPARISON_COLUMNS}")
-    figures = gather_figures(compare_mpi, CORES, args)
-    for op in args.op:
-        rows = {size: figures[f"{op} {size}"] for size in args.size}
-        for size, times in rows.items():
-            target = 0.9 if op != "all_reduce" else 1.3 if size <= 16 else 2.0
-            yield check_ratio(op, size, times, ">=", target)
-        if op != "all_reduce" and tuple(args.size) == SIZES:
-            mean = geometric_mean(peer / ours for ours, peer in rows.values())
-            yield check_target(f"{op:<15}geometric mean", mean, "x", ">=", 1.2)
+    mpis = find_mpis(
+        [name for name in args.peer or MPIS if name != NO_PEER], needed=bool(args.peer)
+    )
+    print(f"{CORES} ranks, each on a core{', beside a busy process' * args.busy}")
+    yield from compare(args, mpis, CORES, {op: ROWS[op] for op in args.op or ROWS}, pinned=True)
 
 
 def bf16(args: argparse.Namespace) -> Iterator[bool]:
     print("2 ranks: microseconds for bf16, for fp32 of the same bytes, and their ratio")
     figures = gather_figures(compare_dtypes, CORES, args)
     for size in args.size:
-        yield check_ratio("all_reduce", size, figures[f"all_reduce {size}"], "<=", 1.5)
+        half, full = figures[f"all_reduce {size}"]
+        label = f"{'all_reduce':<15}{format_size(size):>8}{half:13.2f}{full:13.2f}"
+        yield check_target(label, half / full, "x", "<=", 1.5)
 
 
 def oversubscribed(args: argparse.Namespace) -> Iterator[bool]:
-    for ranks in args.ranks:
-        print(f"{ranks} ranks on {CORES} cores: {COMPARISON_COLUMNS}")
-        figures = gather_figures(compare_mpi, ranks, args)
-        for size in args.size:
-            yield check_ratio("all_reduce", size, figures[f"all_reduce {size}"], ">=", 1.0)
+    mpis = find_mpis([name for name in args.peer or ["openmpi"] if name != NO_PEER], needed=True)
+    rows = {
+        op: Row(each=1.0 if op == "all_reduce" else None, shared=ROWS[op].shared)
+        for op in args.op or ["all_reduce"]
+    }
+    for ranks in args.ranks or (4, 8):
+        print(f"{ranks} ranks on {CORES} cores{', beside a busy process' * args.busy}")
+        yield from compare(args, mpis, ranks, rows, pinned=False)
 
 
 def memory(args: argparse.Namespace) -> Iterator[bool]:
@@ -188,24 +213,67 @@ def startup(args: argparse.Namespace) -> Iterator[bool]:
     yield check_target("import mixcomm, and init", median(seconds), " s", "<=", 0.5)
 
 
+@contextmanager
+def busy_process(cores: list[int]) -> Iterator[None]:
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with subprocess.Popen([sys.executable, "-c", spin]) as process:
+        try:
+            os.sched_setaffinity(process.pid, cores)
+            yield
+        finally:
+            process.kill()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__, (speed, bf16, oversubscribed, memory, startup))
     add = parser.add_argument
-    add("--op", action="append", choices=OPS, help="for speed; may be repeated")
+    add(
+        "--op",
+        action="append",
+        choices=[*ROWS, "all"],
+        help="may be repeated (default: all for speed, all_reduce for oversubscribed)",
+    )
     add("--size", action="append", type=parse_size, help="such as 4K; may be repeated")
+    add(
+        "--peer",
+        action="append",
+        choices=[*MPIS, NO_PEER],
+        help="may be repeated (default: all for speed, openmpi for oversubscribed)",
+    )
     add("--ranks", action="append", type=int, help="for oversubscribed (default: 4 and 8)")
+    add("--busy", action="store_true", help="keep another process busy on the same cores")
     add("--rounds", type=int, default=7, help="turns that each library takes (default: 7)")
     add("--rotate-buffers", action="store_true", help="keep the data out of the cache")
     add("--huge-pages", action="store_true", help="cut small buffers from a large array")
     add("--cores", type=int, nargs=CORES, help="that all ranks share (default: the first two)")
+    add("--unpinned", action="store_true", help=argparse.SUPPRESS)  # For the ranks.
     args = parser.parse_args()
-    args.op, args.size = args.op or OPS, sorted(set(args.size or SIZES))
-    args.ranks = args.ranks or [4, 8]
-    args.cores = args.cores or sorted(os.sched_getaffinity(0))[:CORES]
-    if args.rounds < 1 or min(args.ranks) <= CORES:
-        parser.error(f"--rounds must be at least 1, and --ranks more than {CORES}")
+    args.size = sorted(set(args.size or SIZES))
+    args.op = list(ROWS if "all" in (args.op or []) else dict.fromkeys(args.op or []))
+    args.peer = list(dict.fromkeys(args.peer or []))
+    if not args.work:
+        check_arguments(parser, args)
+        args.cores = args.cores or sorted(os.sched_getaffinity(0))[:CORES]
     return args
 
 
+def check_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    allowed = os.sched_getaffinity(0)
+    if len(allowed.intersection(args.cores or allowed)) < CORES:
+        parser.error(f"this needs {CORES} different cores among {sorted(allowed)}")
+    if args.rounds < 1 or min(args.ranks or [CORES]) < CORES:
+        parser.error(f"--rounds must be at least 1, and --ranks at least {CORES}")
+    if args.ranks and oversubscribed not in args.parts:
+        parser.error("--ranks is for oversubscribed")
+    if (args.op or args.peer) and not {speed, oversubscribed} & set(args.parts):
+        parser.error("--op and --peer are for speed and oversubscribed")
+    if NO_PEER in args.peer and len(args.peer) > 1:
+        parser.error(f"--peer {NO_PEER} goes with no other peer")
+    if "round_trip" in args.op and any(ranks % 2 for ranks in args.ranks or []):
+        parser.error("round_trip pairs the ranks, so --ranks must be even")
+
+
 if __name__ == "__main__":
-    sys.exit(main(parse_arguments(), (compare_mpi, compare_dtypes, measure_memory)))
+    arguments = parse_arguments()
+    with busy_process(arguments.cores) if arguments.busy and not arguments.work else nullcontext():
+        sys.exit(main(arguments, (compare_mpi, compare_dtypes, measure_memory)))

@@ -1,5 +1,6 @@
-"""The memory that calls work on. All adapters get the very same bytes."""
+"""The memory that calls work on. All adapters on ordinary tensors get the very same bytes."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mixcomm._tools.bench.devices import Device, DeviceBytes
@@ -22,8 +23,12 @@ class BufferSlot(NamedTuple):
 class BufferPool:
     """One allocation, kept from case to case so that its pages fault in only once."""
 
-    def __init__(self, device: Device, rank: int) -> None:
+    def __init__(
+        self, device: Device, rank: int, allocate: Callable[[int], DeviceBytes] | None = None
+    ) -> None:
+        """`allocate` replaces the device's. It may be collective, since all ranks grow together."""
         self._device = device
+        self._allocate = allocate or device.allocate
         self._rank = rank
         self._memory: DeviceBytes = device.allocate(0)
 
@@ -37,7 +42,7 @@ class BufferPool:
         count = max(1, min(min(room, _ROTATION_BYTES) // max(stride, 1), _MAX_SLOTS))
         if len(self._memory) < count * stride:
             self._memory = self._device.allocate(0)  # Never hold the old and the new together.
-            self._memory = self._device.allocate(count * stride)
+            self._memory = self._allocate(count * stride)
 
         def view(start: int, extent: Extent) -> DeviceBytes:
             size = case.bytes_of(extent)

@@ -86,13 +86,21 @@ class Check:
         if slot.output is None:
             return
         pieces = case.operation.expect(self._rank, range(case.ranks), case.root)
-        size = len(slot.output) // len(pieces)
-        for index, piece in enumerate(pieces):
+        at = 0
+        for piece in pieces:
             numbers = reduce(_COMBINE[case.reduction], map(self._input_of, piece.ranks))
             if self._reduction == "avg":
                 numbers = numbers / case.ranks
-            start = piece.part * (case.elements // case.ranks)
-            yield slot.output[index * size : (index + 1) * size], np.roll(numbers, -start)
+            start, size = (
+                piece.part * (case.elements // case.ranks),
+                len(slot.output) // len(pieces),
+            )
+            if case.operation.uneven:
+                counts = case.send_counts(piece.ranks[0])
+                start, size = sum(counts[: piece.part]), counts[piece.part] * case.dtype.itemsize
+            if size:
+                yield slot.output[at : at + size], np.roll(numbers, -start)
+            at += size
 
     def _input_of(self, rank: int) -> NDArray[Any]:
         """One period of a rank's input."""

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count, cycle, islice, repeat
+from itertools import count, cycle, islice, repeat, starmap
+from statistics import fmean
 from typing import Any
 
 from mixcomm import _bandwidth as bandwidth
@@ -13,6 +14,7 @@ from mixcomm._tools.bench.adapters.base import LibraryAdapter, UnsupportedError
 from mixcomm._tools.bench.buffer_pool import BufferPool, BufferSlot
 from mixcomm._tools.bench.checking import Check
 from mixcomm._tools.bench.coordinator import AdapterCoordinator, Coordinator
+from mixcomm._tools.bench.devices import DeviceBytes
 from mixcomm._tools.bench.operations import Case
 from mixcomm._tools.bench.results import Outcome, Result, Skipped, Times
 from mixcomm._tools.bench.sizes import format_size, with_bytes
@@ -22,6 +24,8 @@ _MEMORY_CEILING = 0.8  # Of what is available, for buffers and the libraries' sc
 _CALLS_A_ROUND = 10  # With fewer short calls, the ranks' uneven start would weigh on the time.
 _ESTIMATE_US = 500.0  # A run this long gives a call's time well enough to plan with.
 _LATE_ARRIVAL_S = 0.005  # Far longer than a barrier that does not wait would take.
+
+_Slots = dict[BufferPool, list[BufferSlot]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class _Measurement:
     adapter: LibraryAdapter
     calls: Iterator[BoundCall]
     wrong: int | None
+    case: Case
     rounds: int = 0
     trials: int = 0
     lead_in: int = 0
@@ -75,7 +80,13 @@ class Harness:
         )
         self.coordinator = coordinator
         self.device = adapters[0].device
-        self._pool = BufferPool(self.device, coordinator.rank)
+        ordinary = BufferPool(self.device, coordinator.rank)
+        self._pools = {
+            each: BufferPool(self.device, coordinator.rank, each.allocate_shared)
+            if each.shared_tensors
+            else ordinary
+            for each in adapters
+        }
         self._seeds = count()
         self._unsupported: dict[tuple[LibraryAdapter, Case], str | None] = {}
         self._barrier_us = self._estimate(repeat(coordinator.barrier))
@@ -89,7 +100,8 @@ class Harness:
         )
         ceiling = _MEMORY_CEILING / (1 + max(adapter.scratch for adapter in adapters))
         self.memory_fraction = min(method.memory_fraction or 1.0, ceiling)
-        self.memory_limit = int(self.available_memory * self.memory_fraction)
+        pools = len(set(self._pools.values()))
+        self.memory_limit = int(self.available_memory * self.memory_fraction) // pools
 
     def measure(self, case: Case, among: Sequence[LibraryAdapter] | None = None) -> list[Outcome]:
         """One outcome for each adapter, or each of `among`, in their order."""
@@ -98,7 +110,7 @@ class Harness:
         supported = [adapter for adapter, reason in reasons.items() if reason is None]
         results = {}
         if supported:
-            slots, shortage = self._allocate_slots(case)
+            slots, shortage = self._allocate_slots(supported, case)
             if shortage:
                 reasons |= dict.fromkeys(supported, shortage)
             else:
@@ -115,11 +127,13 @@ class Harness:
             return f"{case.reduction} is not defined for {case.dtype.name}"
         if not any(operation.receivers(rank, case.root) for rank in range(case.ranks)):
             return f"{operation.name} needs more ranks"
+        if operation.echoed and case.ranks % 2:
+            return f"{operation.name} needs an even number of ranks"
         if too_large := adapter.why_unsupported(case):
             return too_large
         probe = with_bytes(case, 1)
         if (adapter, probe) not in self._unsupported:
-            (slot,) = self._pool.allocate_slots(probe, room=0)
+            (slot,) = self._pools[adapter].allocate_slots(probe, room=0)
             Check(probe, self.coordinator.rank, self.device, seed=0).prepare(slot)
             reason = None
             try:
@@ -129,28 +143,39 @@ class Harness:
             self._unsupported[adapter, probe] = self.coordinator.first_error(reason)
         return self._unsupported[adapter, probe]
 
-    def _allocate_slots(self, case: Case) -> tuple[list[BufferSlot], str | None]:
+    def _allocate_slots(
+        self, adapters: list[LibraryAdapter], case: Case
+    ) -> tuple[_Slots, str | None]:
         if case.footprint > self.memory_limit:
-            return [], f"a rank's buffers may take only {format_size(self.memory_limit)} of memory"
-        slots, reason = [], None
-        try:
-            slots = self._pool.allocate_slots(
-                case, 0 if self.method.reuse_buffers else self.memory_limit
-            )
-        except MemoryError:
-            reason = f"rank {self.coordinator.rank} is out of memory"
-        return slots, self.coordinator.first_error(reason)
+            return {}, f"a rank's buffers may take only {format_size(self.memory_limit)} of memory"
+        slots: _Slots = {}
+        room = 0 if self.method.reuse_buffers else self.memory_limit
+        for pool in dict.fromkeys(self._pools[adapter] for adapter in adapters):
+            reason = None
+            try:
+                slots[pool] = pool.allocate_slots(case, room)
+            except MemoryError:
+                reason = f"rank {self.coordinator.rank} is out of memory"
+            # Agreed pool by pool, since the next one's allocation may be collective.
+            if shortage := self.coordinator.first_error(reason):
+                return {}, shortage
+        return slots, None
 
     def _measure_all(
-        self, adapters: list[LibraryAdapter], case: Case, slots: list[BufferSlot]
+        self, adapters: list[LibraryAdapter], case: Case, slots: _Slots
     ) -> dict[LibraryAdapter, Result]:
         measurements = []
         for adapter in adapters:
-            calls = [adapter.bind(case, slot) for slot in slots]
-            wrong = [self._check(adapter, case, slots[0]) for _ in range(self.method.checks)]
+            own = slots[self._pools[adapter]]
+            calls = _endless_calls(adapter, case, own)
+            wrong = [
+                self._check(adapter, each, own[0]) for each in case.variants() * self.method.checks
+            ]
             total = sum(self.coordinator.all_gather_object(sum(wrong))) if wrong else None
-            measurements.append(_Measurement(adapter, cycle(calls), total))
-        Check(case, self.coordinator.rank, self.device, next(self._seeds)).prepare_for_timing(slots)
+            measurements.append(_Measurement(adapter, calls, total, case))
+        inputs = Check(case, self.coordinator.rank, self.device, next(self._seeds))
+        for own in slots.values():
+            inputs.prepare_for_timing(own)
         with _no_garbage_collection():
             for measurement in measurements:
                 self._warm_up(measurement)
@@ -214,6 +239,9 @@ class Harness:
         else:
             measurement.trials = measurement.sample_count = method.trials
             measurement.rounds = min(max(measurement.trials // _CALLS_A_ROUND, 1), method.rounds)
+        if (variants := len(measurement.case.variants())) > 1:
+            # Whole cycles in each round, or else rounds would move different numbers of bytes.
+            measurement.trials += -measurement.trials % (variants * measurement.rounds)
 
     def _estimate(self, calls: Iterator[BoundCall]) -> float:
         timer, coordinator = self.device.timer, self.coordinator
@@ -236,8 +264,11 @@ class Harness:
         timer.back_to_back(
             islice(measurement.calls, measurement.lead_in), self.coordinator.spread_over_cores
         )
+        calls = islice(measurement.calls, trials)
         measurement.round_times.append(
-            timer.back_to_back(islice(measurement.calls, trials), barrier) / trials
+            fmean(timer.one_by_one(calls, barrier))  # This leaves the rewriting out.
+            if measurement.case.rewritten
+            else timer.back_to_back(calls, barrier) / trials
         )
         measurement.samples += timer.one_by_one(islice(measurement.calls, samples), barrier)
 
@@ -261,6 +292,22 @@ class Harness:
             samples=len(measurement.samples),
             back_to_back_calls=measurement.trials,
         )
+
+
+def _endless_calls(
+    adapter: LibraryAdapter, case: Case, slots: list[BufferSlot]
+) -> Iterator[BoundCall]:
+    """Where the case asks for it, taking a call from here rewrites that call's input."""
+    bound = [(adapter.bind(each, slot), slot.input) for slot in slots for each in case.variants()]
+
+    def after_rewriting(call: BoundCall, input: DeviceBytes | None) -> BoundCall:
+        if input is not None:
+            input.view(case.dtype.storage).fill(1)
+        return call
+
+    if case.rewritten:
+        return starmap(after_rewriting, cycle(bound))
+    return cycle([call for call, _ in bound])
 
 
 def _subject(adapter: LibraryAdapter, case: Case) -> dict[str, Any]:

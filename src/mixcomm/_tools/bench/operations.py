@@ -3,8 +3,10 @@
 The *message* is the larger of a rank's two buffers. A *part* is one rank's share of it.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:  # The command line lists the operations, and should not wait for NumPy.
@@ -12,6 +14,9 @@ if TYPE_CHECKING:  # The command line lists the operations, and should not wait 
 
 Extent = Literal["message", "part", "nothing"]
 Role = Callable[[int, int], bool]
+# How much of a part uneven counts move between neighbouring parts, call by call. They cancel out,
+# so that a whole cycle sends as many bytes as equal parts would.
+_SKEWS = (0.25, -0.5, -0.25, 0.5)
 
 
 class Piece(NamedTuple):
@@ -47,6 +52,8 @@ class OpSpec:
     reduces: bool = False
     rooted: bool = False
     counted: bool = False  # It is passed counts, as for uneven parts. Only the tuner sets this.
+    uneven: bool = False  # Its parts differ in size, and change from call to call.
+    echoed: bool = False  # Ranks pair up, and each odd one sends back what it receives.
 
     @property
     def moves_data(self) -> bool:
@@ -136,6 +143,15 @@ OPERATIONS = {
         OpSpec("barrier", lambda *_: [], mpi="Barrier", input="nothing", output="nothing"),
     )
 }
+# Other ways to make those calls, which only the adapters of mixcomm and mpi4py bind.
+UNEVEN_ALL_TO_ALL = replace(OPERATIONS["all_to_all"], mpi="Alltoallv", uneven=True)
+ROUND_TRIP = OpSpec(
+    "round_trip",
+    lambda rank, _ranks, _root: [Piece([rank - rank % 2])],
+    mpi="Send",
+    senders=lambda rank, _root: rank % 2 == 0,
+    echoed=True,
+)
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,23 @@ class Case:
     reduction: str = "sum"
     root: int = 0
     async_op: bool = False
+    rewritten: bool = False  # The input, in host memory, is written anew before each timed call.
+    skew: float = 0.0  # Of an uneven operation's parts.
+
+    def variants(self) -> list["Case"]:
+        """The calls that take turns when this case is timed."""
+        return [replace(self, skew=skew) for skew in _SKEWS] if self.operation.uneven else [self]
+
+    def send_counts(self, rank: int) -> list[int]:
+        """The elements that `rank` has for each rank. Every rank sends and receives a message."""
+        part = self.elements // self.ranks
+        shift = math.ceil(abs(self.skew) * part) * (1 if self.skew > 0 else -1)
+        edges = [index * part + index % 2 * shift for index in range(self.ranks)] + [self.elements]
+        counts = [end - start for start, end in pairwise(edges)]
+        return [counts[(peer - rank) % self.ranks] for peer in range(self.ranks)]
+
+    def recv_counts(self, rank: int) -> list[int]:
+        return [self.send_counts(peer)[rank] for peer in range(self.ranks)]
 
     @property
     def message_bytes(self) -> int:

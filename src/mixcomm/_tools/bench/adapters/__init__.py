@@ -21,6 +21,7 @@ class AdapterSpec(NamedTuple):
     backend: str
     tcp_streams: int | None = None
     codec: str | None = None
+    shared_tensors: bool = False
 
     @property
     def needs_mpi(self) -> bool:
@@ -132,6 +133,10 @@ def _start(choice: AdapterSpec, device: Device, placement: Placement) -> Library
         from mixcomm._tools.bench.adapters.compressed import CompressedAdapter
 
         return CompressedAdapter(choice.codec, choice.backend, device, choice.tcp_streams)
+    if choice.shared_tensors:
+        from mixcomm._tools.bench.adapters.runtime import SharedTensorAdapter
+
+        return SharedTensorAdapter(choice.backend, device, choice.tcp_streams)
     if choice.dist == "mixcomm":
         from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
 

@@ -32,6 +32,7 @@ class LibraryAdapter(ABC):
     arrays: str  # What its calls are given, in words.
     tcp_streams: int | None = None  # The count that it was asked to use.
     codec: str | None = None
+    shared_tensors = False  # Its buffers come from `allocate_shared`.
     remark: str | None = None  # What else a reader must know to tell what was measured.
 
     def __init__(self, backend: str, device: Device, rank: int, size: int) -> None:
@@ -44,6 +45,10 @@ class LibraryAdapter(ABC):
     def transports(self) -> dict[str, Transport]:
         """By backend, what its calls travel over on this rank, where the library tells."""
         return {}
+
+    def allocate_shared(self, _size: int, /) -> DeviceBytes:
+        """Memory that the host's other ranks map. Collective."""
+        raise UnsupportedError(f"{self.dist} has no shared tensors")
 
     @abstractmethod
     def wrap(self, buffer: DeviceBytes, dtype: DType) -> Any:
@@ -74,6 +79,8 @@ class LibraryAdapter(ABC):
     def bind(self, case: Case, slot: BufferSlot) -> BoundCall:
         """One whole call, with all that can be done ahead of it done."""
         input, output = (None if each is None else self.wrap(each, case.dtype) for each in slot)
+        if case.operation.echoed:
+            return self._bind_round_trip(case, input, output)
         if case.operation.name != "pt2pt":
             call = self.bind_collective(case, input, output)
         elif input is not None:
@@ -88,6 +95,14 @@ class LibraryAdapter(ABC):
         if input is not None and output is not None and self.needs_copy(case):
             return partial(_call_both, self.device.bind_copy(slot.output, slot.input), call)
         return call
+
+    def _bind_round_trip(self, case: Case, input: Any, output: Any) -> BoundCall:
+        peer, starts = self.rank ^ 1, input is not None
+        send = self.bind_transfer(case, input if starts else output, peer, sending=True)
+        receive = self.bind_transfer(case, output, peer, sending=False)
+        if case.async_op:
+            send, receive = self.awaited(send), self.awaited(receive)
+        return partial(_call_both, send, receive) if starts else partial(_call_both, receive, send)
 
     def try_call(self, case: Case, slot: BufferSlot) -> None:
         """Make one call. Raises UnsupportedError where the library rejects it."""

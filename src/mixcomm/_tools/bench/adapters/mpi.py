@@ -1,6 +1,7 @@
 """mpi4py, called directly on NumPy arrays."""
 
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from mixcomm._bootstrap.mpi import abort_at_exit
@@ -59,6 +60,12 @@ class Mpi4pyAdapter(LibraryAdapter):
     def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         operation = case.operation
         send, receive = self._describe(case, input), self._describe(case, output)
+        if operation.uneven:
+            for buffer, counts in (
+                (send, case.send_counts(self.rank)),
+                (receive, case.recv_counts(self.rank)),
+            ):
+                buffer[1:1] = counts, [0, *accumulate(counts[:-1])]
         if not operation.moves_data:
             buffers = []
         elif operation.in_place and not operation.reduces:

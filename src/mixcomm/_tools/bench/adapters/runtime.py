@@ -6,6 +6,8 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from mixcomm._startup import init
 from mixcomm._tools.bench.adapters.base import (
     LibraryAdapter,
@@ -71,11 +73,15 @@ class MixcommAdapter(LibraryAdapter):
 
     def bind_collective(self, case: Case, input: Any, output: Any) -> BoundCall:
         method = getattr(self._comm, case.operation.name)
-        return partial(method, *arguments(case, input, output), **_keywords(case))
+        if case.operation.uneven and not case.async_op:
+            sent, received = case.send_counts(self.rank), case.recv_counts(self.rank)
+            # Cheaper than `partial`, which copies its keywords on every call.
+            return lambda: method(output, input, send_counts=sent, recv_counts=received)
+        return partial(method, *arguments(case, input, output), **_keywords(case, self.rank))
 
     def bind_transfer(self, case: Case, tensor: Any, peer: int, *, sending: bool) -> BoundCall:
         method: Any = self._comm.send if sending else self._comm.recv
-        return partial(method, tensor, peer, **_keywords(case))
+        return partial(method, tensor, peer, **_keywords(case, self.rank))
 
     def close(self, *, failed: bool) -> None:
         if failed:
@@ -84,13 +90,24 @@ class MixcommAdapter(LibraryAdapter):
             self._comm.close()
 
 
-def _keywords(case: Case) -> dict[str, Any]:
+class SharedTensorAdapter(MixcommAdapter):
+    """Its buffers come from its own communicator's `empty`, the only one that they are fast on."""
+
+    shared_tensors = True
+
+    def __init__(self, backend: str, device: Device, tcp_streams: int | None) -> None:
+        super().__init__(backend, device, tcp_streams=tcp_streams)
+        self.arrays += " from comm.empty"
+
+    def allocate_shared(self, size: int, /) -> DeviceBytes:
+        return self._comm.empty(size, np.uint8)
+
+
+def _keywords(case: Case, rank: int) -> dict[str, Any]:
     """Only what differs from the defaults: `partial` pays for keywords on every call."""
     keywords: dict[str, Any] = {"async_op": True} if case.async_op else {}
     if case.operation.reduces and case.reduction != "sum":
         keywords["op"] = case.reduction
-    if case.operation.counted:
-        keywords["send_counts"] = keywords["recv_counts"] = [
-            case.elements // case.ranks
-        ] * case.ranks
+    if case.operation.counted or case.operation.uneven:
+        keywords |= {"send_counts": case.send_counts(rank), "recv_counts": case.recv_counts(rank)}
     return keywords
