@@ -165,7 +165,7 @@ def test_the_baseline_sets_the_exit_status(report):
         (b'{"a": 1}', "no results in this JSON"),
         (sample("nccl.json")[:900].encode(), "damaged or cut short"),
         (b'{"a":' * 100_000, "nested too deeply"),
-        (b'{"format": "mixcomm-bench", "version": 2}', "version 2 of mixcomm-bench"),
+        (b'{"format": "mixcomm-bench", "version": 3}', "version 3 of mixcomm-bench"),
         (b'{"format": "mixcomm-doctor", "version": 2}', "use a newer mixcomm"),
         (b'{"format": "mixcomm-tuning", "version": 1}', "should be mixcomm-bench or"),
         (b'{"format": "mixcomm-bench", "version": 1, "results": []}', "no results"),

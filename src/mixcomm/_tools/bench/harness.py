@@ -326,6 +326,7 @@ def _subject(adapter: LibraryAdapter, case: Case) -> dict[str, Any]:
         "device": adapter.device.kind,
         "tcp_streams": adapter.tcp_streams,
         "codec": adapter.codec,
+        "shared_tensors": adapter.shared_tensors,
     }
 
 

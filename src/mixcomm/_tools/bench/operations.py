@@ -16,7 +16,7 @@ Extent = Literal["message", "part", "nothing"]
 Role = Callable[[int, int], bool]
 # How much of a part uneven counts move between neighbouring parts, call by call. They cancel out,
 # so that a whole cycle sends as many bytes as equal parts would.
-_SKEWS = (0.25, -0.5, -0.25, 0.5)
+_SKEWS = (0.25, -0.25, 0.5, -0.5)
 
 
 class Piece(NamedTuple):

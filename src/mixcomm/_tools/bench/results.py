@@ -4,16 +4,16 @@ import csv
 import io
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from mixcomm._files import replace_file
 
 FORMAT = "mixcomm-bench"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,11 @@ class Subject:
     device: str
     tcp_streams: int | None = field(default=None, kw_only=True)  # As given by --tcp-streams.
     codec: str | None = field(default=None, kw_only=True)  # As given by --compress.
+    shared_tensors: bool = field(default=False, kw_only=True)  # They came from `comm.empty`.
 
     @property
     def label(self) -> str:
-        return label(self.dist, self.backend, self.tcp_streams, self.codec)
+        return label(self.dist, self.backend, self.tcp_streams, self.codec, self.shared_tensors)
 
 
 @dataclass(frozen=True)
@@ -84,18 +85,40 @@ class Skipped(Subject):
 Outcome = Result | Skipped
 
 
-def label(dist: str, backend: str, tcp_streams: int | None, codec: str | None = None) -> str:
+def label(
+    dist: str, backend: str, tcp_streams: int | None, codec: str | None, shared_tensors: bool
+) -> str:
     streams = f":{tcp_streams}" if tcp_streams else ""
-    return f"{dist}/{backend}{streams}" + (f"+{codec}" if codec else "")
+    return (
+        f"{dist}/{backend}{streams}" + (f"+{codec}" if codec else "") + "@shared" * shared_tensors
+    )
+
+
+class FileVersion(NamedTuple):
+    """A version of the files, and the keys of a result that it does not have yet."""
+
+    number: int
+    lacks: tuple[str, ...]
+
+    @classmethod
+    def oldest_for(cls, rows: Iterable[Any]) -> "FileVersion":
+        """Version 1 where it will do. Its readers would take shared tensors for ordinary ones."""
+        if any(row.shared_tensors for row in rows):
+            return cls(VERSION, ())
+        return cls(1, ("shared_tensors",))
+
+    def kept(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in self.lacks}
 
 
 def write_json(path: Path, meta: dict[str, Any], outcomes: Sequence[Outcome]) -> None:
+    version = FileVersion.oldest_for(outcomes)
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version.number,
         "meta": meta,
-        "results": [asdict(outcome) for outcome in outcomes if isinstance(outcome, Result)],
-        "skipped": [asdict(outcome) for outcome in outcomes if isinstance(outcome, Skipped)],
+        "results": [version.kept(asdict(each)) for each in outcomes if isinstance(each, Result)],
+        "skipped": [version.kept(asdict(each)) for each in outcomes if isinstance(each, Skipped)],
     }
     replace_file(path, json.dumps(document, indent=1) + "\n")
 
@@ -104,6 +127,8 @@ def write_csv(path: Path, outcomes: Sequence[Outcome]) -> None:
     """One row a result, with the JSON's keys; `time_us` spreads over `mean_us` and so on."""
     kind = next((type(each) for each in outcomes if isinstance(each, Result)), Result)
     columns = [each.name for each in sorted(fields(kind), key=lambda each: each.kw_only is True)]
+    version = FileVersion.oldest_for(outcomes)
+    columns = [name for name in columns if name not in version.lacks]
     at = columns.index("time_us")
     columns[at : at + 1] = [f"{each.name}_us" for each in fields(Times)]
     text = io.StringIO()
@@ -111,7 +136,7 @@ def write_csv(path: Path, outcomes: Sequence[Outcome]) -> None:
     writer.writeheader()
     for outcome in outcomes:
         if isinstance(outcome, Result):
-            row = asdict(outcome)
+            row = version.kept(asdict(outcome))
             times = {f"{name}_us": time for name, time in row.pop("time_us").items()}
             writer.writerow(row | times)
     replace_file(path, text.getvalue())

@@ -160,7 +160,16 @@ def _meta(config: BenchConfig, harness: Harness, notes: list[str]) -> dict[str, 
 
 
 def _facts(adapter: LibraryAdapter) -> dict[str, Any]:
-    keys = ("dist", "backend", "tcp_streams", "codec", "version", "arrays", "remark")
+    keys = (
+        "dist",
+        "backend",
+        "tcp_streams",
+        "codec",
+        "shared_tensors",
+        "version",
+        "arrays",
+        "remark",
+    )
     return {key: getattr(adapter, key) for key in keys} | {"transports": adapter.transports()}
 
 

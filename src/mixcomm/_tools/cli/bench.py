@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(add, "--backend", help="each library runs on those it has, or else on its default")
     add_list(add, "--tcp-streams", help="streams between two hosts; several counts are compared")
     add_list(add, "--compress", help="all_reduce with codecs, beside none: 1bit, int8, bf16, fp16")
+    add("--shared-tensors", action="store_true", help="also time mixcomm on comm.empty's tensors")
     add("--device", choices=["cpu", "cuda", "xpu"], help="default: cpu, or cuda for NCCL")
     add("--local_rank", "--local-rank", type=int, metavar="N", help="index of this rank's device")
 
@@ -97,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def make_config(args: argparse.Namespace) -> "BenchConfig":
-    from mixcomm._tools.bench.adapters import with_codecs
+    from mixcomm._tools.bench.adapters import with_codecs, with_shared_tensors
     from mixcomm._tools.bench.dtypes import find_dtypes, find_reductions
     from mixcomm._tools.bench.formats.base import Style
     from mixcomm._tools.bench.harness import Method
@@ -117,6 +118,8 @@ def make_config(args: argparse.Namespace) -> "BenchConfig":
         choices, operations = with_codecs(choices, codecs), args.operations or ["all_reduce"]
         if set(operations) != {"all_reduce"}:
             raise ValueError("--compress is for --all-reduce alone: leave out the other operations")
+    if args.shared_tensors:
+        choices = with_shared_tensors(choices, device)
     return BenchConfig(
         choices=choices,
         sweep=Sweep(

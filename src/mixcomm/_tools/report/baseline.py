@@ -93,7 +93,7 @@ def find_regressions(
     if not compared:
         raise ValueError(
             "the baseline shares no measurement with these results; they must agree in operation, "
-            "type, ranks and size, and in library where the baseline has several"
+            "type, ranks, size and kind of tensor, and in library where the baseline has several"
         )
     missing = sum(len(old.points) - len(reached[id(old)]) for old in earlier.series)
     headline = "Slower than the baseline" if findings else "Nothing is slower than the baseline"
@@ -133,7 +133,12 @@ class _Index:
         for stated in self._by_stated:
             shared = _stated(call, stated)
             candidates += self._table(stated, shared).get(_values(call, shared), [])[:_MOST_ALIKE]
-        candidates = [old for old in candidates if _same_test(old.run, series.run)]
+        candidates = [
+            old
+            for old in candidates
+            if _same_test(old.run, series.run)
+            and old.call.library.shared_tensors == call.library.shared_tensors
+        ]
         # Another library stands in only if it was replaced, and not merely joined, by this one.
         alike = [old for old in candidates if old.call.library == call.library] or [
             old for old in candidates if old.call.library not in self._libraries_now

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mixcomm._files import check_writable
-from mixcomm._tools.bench.results import FORMAT, VERSION, Times
+from mixcomm._tools.bench.results import FORMAT, FileVersion, Times
 from mixcomm._tools.report.model import TIMES, BenchmarkRun, Report, Row
 
 _ROW_KEYS = [field.name for field in fields(Row)]
@@ -33,12 +33,13 @@ def _same_file(one: Path, other: Path) -> bool:
 
 
 def write_json(report: Report, file: TextIO) -> None:
+    version = _version(report)
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version.number,
         "meta": {"runs": [{key: getattr(run, key) for key in _RUN_KEYS} for run in report.runs]},
         "results": [
-            _values(row) | {"time_us": _ALWAYS_PRESENT | row.time_us, "run": index}
+            version.kept(_values(row)) | {"time_us": _ALWAYS_PRESENT | row.time_us, "run": index}
             for index, run in enumerate(report.runs)
             for row in run.rows
         ],
@@ -51,6 +52,8 @@ def write_json(report: Report, file: TextIO) -> None:
 
 def write_csv(report: Report, file: TextIO) -> None:
     columns = [*_ROW_KEYS, "run", "tool", "test"]
+    for key in _version(report).lacks:
+        columns.remove(key)
     at = columns.index("time_us")
     columns[at : at + 1] = [f"{name}_us" for name in TIMES]
     writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
@@ -60,6 +63,10 @@ def write_csv(report: Report, file: TextIO) -> None:
             cells = _values(row) | {"run": run.name, "tool": run.tool, "test": run.test}
             cells |= {f"{name}_us": time for name, time in row.time_us.items()}
             writer.writerow({name: _escape_formula(value) for name, value in cells.items()})
+
+
+def _version(report: Report) -> FileVersion:
+    return FileVersion.oldest_for(row for run in report.runs for row in run.rows)
 
 
 def _values(row: Row) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class LibraryId(NamedTuple):
     backend: str | None = None
     tcp_streams: int | None = None
     codec: str | None = None
+    shared_tensors: bool = False
 
 
 @dataclass(slots=True)
@@ -48,15 +49,16 @@ class Row:
     back_to_back_calls: int | None = None
     tcp_streams: int | None = None
     codec: str | None = None
+    shared_tensors: bool = False
     listed_bytes: int | None = None  # The tool's own size column, which may be one rank's part.
 
     @property
     def library(self) -> LibraryId:
-        return LibraryId(self.dist, self.backend, self.tcp_streams, self.codec)
+        return LibraryId(self.dist, self.backend, self.tcp_streams, self.codec, self.shared_tensors)
 
     @library.setter
     def library(self, library: LibraryId) -> None:
-        self.dist, self.backend, self.tcp_streams, self.codec = library
+        self.dist, self.backend, self.tcp_streams, self.codec, self.shared_tensors = library
 
     @property
     def size(self) -> int:

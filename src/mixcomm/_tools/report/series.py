@@ -47,8 +47,8 @@ class SizeSeries:
 
     def traits(self) -> dict[str, str]:
         call = self.call
-        dist, backend, streams, codec = call.library
-        library = label(dist or "?", backend or "?", streams, codec)
+        dist, backend, streams, codec, shared_tensors = call.library
+        library = label(dist or "?", backend or "?", streams, codec, shared_tensors)
         traits = {
             "run": self.run.name,
             "test": self.run.test,

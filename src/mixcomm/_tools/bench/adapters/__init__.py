@@ -88,6 +88,18 @@ def with_codecs(choices: Sequence[AdapterSpec], codecs: Sequence[str]) -> list[A
     return [*choices, *(choice._replace(codec=codec) for choice in ours for codec in lossy)]
 
 
+def with_shared_tensors(choices: Sequence[AdapterSpec], device: str) -> list[AdapterSpec]:
+    """List each choice of mixcomm once more, on tensors from `comm.empty`."""
+    if device != "cpu":
+        raise ValueError(f"--shared-tensors are in host memory, so they cannot be on {device}")
+    if any(choice.codec for choice in choices):
+        raise ValueError("give either --shared-tensors or --compress")
+    ours = [choice for choice in choices if choice.dist == "mixcomm"]
+    if not ours:
+        raise ValueError("only mixcomm has --shared-tensors: add mixcomm to --dist")
+    return [*choices, *(choice._replace(shared_tensors=True) for choice in ours)]
+
+
 def _backends_of(dist: str) -> Sequence[str]:
     if dist == "mixcomm":
         from mixcomm.backends.registry import BACKENDS

@@ -40,7 +40,7 @@ class LibraryAdapter(ABC):
 
     @property
     def label(self) -> str:
-        return label(self.dist, self.backend, self.tcp_streams, self.codec)
+        return label(self.dist, self.backend, self.tcp_streams, self.codec, self.shared_tensors)
 
     def transports(self) -> dict[str, Transport]:
         """By backend, what its calls travel over on this rank, where the library tells."""

@@ -92,7 +92,7 @@ class BlockPrinter(Printer):
 
 def label_of(adapter: dict[str, Any]) -> str:
     """Of an entry in `meta["contenders"]`."""
-    options = adapter.get("tcp_streams"), adapter.get("codec")
+    options = adapter.get("tcp_streams"), adapter.get("codec"), bool(adapter.get("shared_tensors"))
     return label(adapter["dist"], adapter["backend"], *options)
 
 

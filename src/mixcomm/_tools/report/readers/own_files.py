@@ -179,6 +179,7 @@ def _row(fields: Fields) -> Row:
         back_to_back_calls=fields.integer("back_to_back_calls"),
         tcp_streams=fields.integer("tcp_streams"),
         codec=fields.text("codec"),
+        shared_tensors=bool(fields.flag("shared_tensors")),
         listed_bytes=fields.integer("listed_bytes"),
     )
 

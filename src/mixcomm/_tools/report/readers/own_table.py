@@ -13,7 +13,7 @@ from mixcomm._tools.report.text import plain
 
 LIBRARY_LABEL = (
     r"(?<![\w-])(?P<dist>\w{1,20})/(?P<backend>[\w-]{1,20})"
-    r"(?::(?P<streams>[0-9]{1,4}))?(?:\+(?P<codec>\w{1,20}))?"
+    r"(?::(?P<streams>[0-9]{1,4}))?(?:\+(?P<codec>\w{1,20}))?(?P<shared>@shared)?"
 )
 CALL = (
     rf"\b(?P<op>{'|'.join(OPERATIONS)})(?: (?P<dtype>{'|'.join(DTYPES)}))?"
@@ -48,7 +48,9 @@ def described(found: re.Match[str]) -> Row:
 def library_of(found: re.Match[str]) -> LibraryId:
     """The library that a match of `LIBRARY_LABEL` names."""
     streams = int(found["streams"]) if found["streams"] else None
-    return LibraryId(found["dist"], found["backend"], streams, found["codec"])
+    return LibraryId(
+        found["dist"], found["backend"], streams, found["codec"], bool(found["shared"])
+    )
 
 
 def _times(found: re.Match[str]) -> dict[str, float]:
