@@ -9,7 +9,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from common import Launch
@@ -19,10 +19,11 @@ from mixcomm._launcher.local import find_mpirun
 
 FOLDER = Path(__file__).resolve().parents[1] / ".venv" / "mpi"
 START_SECONDS = 60
+THREAD_LEVEL = "MPI4PY_RC_THREAD_LEVEL"
 COMMON_VARIABLES = {
-    # What MPI_Init gives. mpi4py's default, "multiple", makes MPICH's small all-reduce 3 to 4 times
-    # slower, and speeds up none of the three.
-    "MPI4PY_RC_THREAD_LEVEL": "single",
+    # What MPI_Init gives. On two cores of an AMD EPYC, mpi4py's default of "multiple" made MPICH's
+    # all-reduce of 16 B 3 to 4 times slower, and made no clear difference to the other two.
+    THREAD_LEVEL: "single",
     "OMP_NUM_THREADS": "1",
 }
 PRINT_VERSION = """
@@ -41,6 +42,11 @@ class Mpi:
     variables: dict[str, str] = field(default_factory=dict)
     when_pinned: dict[str, str] = field(default_factory=dict)  # Each rank has a core to itself.
     when_unpinned: dict[str, str] = field(default_factory=dict)
+    # Rows that are faster under MPI_THREAD_MULTIPLE at some sizes, so are timed at both levels.
+    also_threaded: tuple[str, ...] = ()
+
+    def threaded(self) -> "Mpi":
+        return replace(self, variables=self.variables | {THREAD_LEVEL: "multiple"})
 
     def launch(self, ranks: int, *, pinned: bool) -> Launch:
         return lambda command: subprocess.call(
@@ -103,7 +109,9 @@ MPIS = {
     "mpich": Mpi(
         "MPICH",
         FOLDER / "mpich",
-        variables={"MPIR_CVAR_CH4_CMA_ENABLE": "1"},  # A single copy, as the other two make.
+        variables={"MPIR_CVAR_CH4_CMA_ENABLE": "1"},  # A single copy, as Open MPI makes.
+        # Without threads these stream through 32 KiB, which took up to 3 times as long from 1 MiB.
+        also_threaded=("all_reduce", "broadcast", "all_reduce_shared"),
     ),
 }
 

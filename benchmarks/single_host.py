@@ -21,7 +21,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
@@ -29,6 +29,7 @@ from statistics import median
 import numpy as np
 from common import (
     Figures,
+    Launch,
     RankFunction,
     check_target,
     main,
@@ -40,7 +41,7 @@ from common import (
     time_calls,
 )
 from mpis import MPIS, Mpi, find_mpis
-from speed_table import ROWS, Row, print_table
+from speed_table import ROWS, Row, better_for_mpi, print_table
 
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import run_ranks
@@ -84,7 +85,7 @@ def harness_for(args: argparse.Namespace, *choices: AdapterSpec) -> AbstractCont
 def compare_mpi(args: argparse.Namespace) -> Figures:
     """The keys also name the contestant: "ordinary", "shared" or "mpi"."""
     choices = {"ordinary": OURS}
-    if hasattr(Communicator, "empty") and any(ROWS[op].shared for op in args.op):
+    if hasattr(Communicator, "empty") and any(ROWS[op].shared for op in args.rows):
         choices["shared"] = SHARED  # An older build has no such tensors.
     if args.peer != [NO_PEER]:
         choices["mpi"] = PEER
@@ -93,7 +94,7 @@ def compare_mpi(args: argparse.Namespace) -> Figures:
         adapters = dict(zip(choices, kept.adapters, strict=True))
         if args.huge_pages:
             time_calls(kept, "all_gather", HUGE_ARRAY)  # The harness keeps this allocation.
-        for op in args.op:
+        for op in args.rows:
             names = [name for name in choices if name != "shared" or ROWS[op].shared]
             for size in args.size:
                 harness = kept if args.huge_pages else Harness(kept.adapters, kept.method)
@@ -155,12 +156,17 @@ def gather_figures(function: RankFunction, ranks: int, args: argparse.Namespace)
 def compare(
     args: argparse.Namespace, mpis: list[Mpi], ranks: int, rows: dict[str, Row], *, pinned: bool
 ) -> Iterator[bool]:
-    flags = ["--cores", *args.cores, *(f"--op={op}" for op in rows), *["--unpinned"] * (not pinned)]
-    launches = {mpi.title: mpi.launch(ranks, pinned=pinned) for mpi in mpis}
-    jobs = {
-        title: on_ranks(compare_mpi, launch, *flags)
-        for title, launch in (launches or {"": one_host(ranks, mpi=False)}).items()
-    }
+    def run(launch: Launch, ops: Iterable[str]) -> Figures:
+        placing = ["--cores", *args.cores, *["--unpinned"] * (not pinned)]
+        return on_ranks(compare_mpi, launch, *placing, "--rows", *ops)
+
+    jobs = {} if mpis else {"": run(one_host(ranks, mpi=False), rows)}
+    for mpi in mpis:
+        jobs[mpi.title] = figures = run(mpi.launch(ranks, pinned=pinned), rows)
+        if again := [op for op in rows if op in mpi.also_threaded]:
+            figures |= better_for_mpi(
+                run(mpi.threaded().launch(ranks, pinned=pinned), again), figures
+            )
     yield from print_table(rows, args.size, jobs, whole=tuple(args.size) == SIZES)
 
 
@@ -246,7 +252,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rotate-buffers", action="store_true", help="keep the data out of the cache")
     add("--huge-pages", action="store_true", help="cut small buffers from a large array")
     add("--cores", type=int, nargs=CORES, help="that all ranks share (default: the first two)")
-    add("--unpinned", action="store_true", help=argparse.SUPPRESS)  # For the ranks.
+    add("--unpinned", action="store_true", help=argparse.SUPPRESS)  # These two are for the ranks.
+    add("--rows", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.size = sorted(set(args.size or SIZES))
     args.op = list(ROWS if "all" in (args.op or []) else dict.fromkeys(args.op or []))

@@ -37,6 +37,18 @@ ROWS = {
 _SIZE_WIDTH, _COLUMN_WIDTH = 8, 27
 
 
+def better_for_mpi(figures: Figures, others: Figures) -> Figures:
+    """Those of a job's `figures` where mixcomm's lead is smaller than in the `others`."""
+
+    def lead(job: Figures, call: str) -> float:
+        return job[f"{call} mpi"][0] / job.get(f"{call} shared", job[f"{call} ordinary"])[0]
+
+    calls = {key: key.rpartition(" ")[0] for key in figures}
+    return {
+        key: figures[key] for key, call in calls.items() if lead(figures, call) < lead(others, call)
+    }
+
+
 def print_table(
     rows: dict[str, Row], sizes: Sequence[int], jobs: dict[str, Figures], *, whole: bool
 ) -> Iterator[bool]:
