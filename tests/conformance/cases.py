@@ -27,9 +27,10 @@ class Case:
     reduction: str = "sum"
     root: int = 1  # Modulo the size. For a point-to-point op, the distance to the receiver.
     uneven: bool = False  # Parts of up to twice `count`, some of them empty.
-    # These two are dealt out in turn to the ranks, and to the input and output of each.
+    # These three are dealt out in turn to the ranks, and to the input and output of each.
     layouts: tuple[str, ...] = ("contiguous",)
     libraries: tuple[str, ...] = ("numpy",)
+    shared: tuple[bool, ...] = (False,)  # From `comm.empty`.
     async_op: bool = False
     seed: int = 0
 
@@ -219,7 +220,7 @@ class Call:
     """A case that has been issued on this rank."""
 
     def __init__(self, comm, case):
-        self._case = case
+        self._comm, self._case = comm, case
         self._plan = plan = getattr(Planner(comm, case), case.op)()
         self._x = self._place(plan.x, comm.rank)
         if plan.in_place:
@@ -244,10 +245,15 @@ class Call:
                 assert_same_bits(self._out.read(), plan.out)
 
     def _place(self, values, turn):
+        case = self._case
+        layout, library, shared = (
+            choices[turn % len(choices)] for choices in (case.layouts, case.libraries, case.shared)
+        )
+        if any(case.shared) and (values is None or not shared):
+            self._comm.empty(0, np.uint8)  # It is a collective.
         if values is None:
             return None
-        layouts, libraries = self._case.layouts, self._case.libraries
-        return GuardedTensor(values, layouts[turn % len(layouts)], libraries[turn % len(libraries)])
+        return GuardedTensor(values, layout, library, self._comm.empty if shared else np.empty)
 
     @contextlib.contextmanager
     def _naming_the_case(self):

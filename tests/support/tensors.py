@@ -81,7 +81,7 @@ LAYOUTS = {
 class GuardedTensor:
     """`tensor` holds `values` in logical order, in the midst of storage that must not change."""
 
-    def __init__(self, values, layout="contiguous", library="numpy"):
+    def __init__(self, values, layout="contiguous", library="numpy", empty=np.empty):
         self._dtype = values.dtype
         self._shape, strides, offset = LAYOUTS[layout](values.size)
         itemsize = self._dtype.itemsize
@@ -91,7 +91,8 @@ class GuardedTensor:
         self._strides = [step * itemsize for step in strides]
         self._offset = MARGIN + offset * itemsize
         length = self._offset + (reach + 1) * itemsize + MARGIN
-        self._storage = np.tile(_FILLER, length // _FILLER.size + 1)[:length]
+        self._storage = empty(length, np.uint8)
+        self._storage[:] = np.tile(_FILLER, length // _FILLER.size + 1)[:length]
 
         self.tensor = self._view(self._storage)
         self.tensor[...] = values.reshape(self._shape)
