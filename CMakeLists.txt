@@ -20,7 +20,7 @@ endif()
 
 # Everything but the bindings: this part knows nothing of Python.
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER runtime_sources EXCLUDE REGEX "csrc/python/[^/]*$|_avx2\\.cpp$")
+list(FILTER runtime_sources EXCLUDE REGEX "csrc/python/[^/]*$|_avx[0-9]+\\.cpp$")
 add_library(runtime STATIC ${runtime_sources})
 target_include_directories(runtime PUBLIC csrc)
 target_link_libraries(runtime PUBLIC Threads::Threads)
@@ -29,8 +29,10 @@ target_compile_options(runtime PUBLIC -Wall -Wextra -ffp-contract=off)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   file(GLOB avx2_sources CONFIGURE_DEPENDS csrc/kernels/*_avx2.cpp)
-  target_sources(runtime PRIVATE ${avx2_sources})
+  file(GLOB avx512_sources CONFIGURE_DEPENDS csrc/kernels/*_avx512.cpp)
+  target_sources(runtime PRIVATE ${avx2_sources} ${avx512_sources})
   set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "-mavx512bw")
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)

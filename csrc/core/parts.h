@@ -28,6 +28,7 @@ class Parts {
   Parts(const std::vector<size_t>& counts, const Signature& signature, int ranks) {
     const size_t size = signature.dtype.size();
     if (counts.empty()) longest_ = signature.count / ranks * size;
+    extents_.reserve(counts.size());
     for (size_t offset = 0; size_t count : counts) {
       add({offset, count * size});
       offset += count * size;

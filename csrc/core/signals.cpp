@@ -75,7 +75,7 @@ class MigratableCall::Migration : public std::enable_shared_from_this<Migration>
     handlers_ended_ = false;
     state_ = State::Suspended;
     const auto job = std::make_shared<Job>([self = shared_from_this()] { self->continue_call(); });
-    WorkerPool::instance().post(job, kMigrateAfter);
+    WorkerPool::instance().post(job, from_now(kMigrateAfter));
     try {
       signal_hooks.run_handlers();
     } catch (...) {

@@ -23,8 +23,7 @@ void WorkerPool::start() {
   while (workers_ < kWorkers) add_worker();
 }
 
-void WorkerPool::post(const std::shared_ptr<Job>& job, Seconds delay) {
-  const auto due = delay > Seconds() ? from_now(delay) : Clock::time_point();
+void WorkerPool::post(const std::shared_ptr<Job>& job, Clock::time_point due) {
   std::unique_lock lock(mutex_);
   if (job->listed_ && job->due_ <= due) return;
   if (!job->listed_) {

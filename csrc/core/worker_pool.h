@@ -38,8 +38,8 @@ class WorkerPool {
 
   // Does nothing the second time.
   void start();
-  // Has `job` run once, after `delay` or at an earlier time that it has been posted for.
-  void post(const std::shared_ptr<Job>& job, Seconds delay = {});
+  // Has `job` run once, when it is `due` or at an earlier time that it has been posted for.
+  void post(const std::shared_ptr<Job>& job, Clock::time_point due = {});
   void post(std::function<void()> body) { post(std::make_shared<Job>(std::move(body))); }
   // The same for a job that the process must not exit without.
   void post_essential(std::function<void()> body);

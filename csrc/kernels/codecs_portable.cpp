@@ -74,7 +74,7 @@ const CodecKernels* find_portable_codec(std::string_view name) {
 
 const CodecKernels* find_codec(std::string_view name) {
 #if defined(__x86_64__)
-  if (&kernels() == &kAvx2Kernels) return find_avx2_codec(name);
+  if (&kernels() != &kPortableKernels) return find_avx2_codec(name);
 #endif
   return find_portable_codec(name);
 }

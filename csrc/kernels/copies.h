@@ -12,12 +12,17 @@ namespace mixcomm {
 // Puts copies off, so as to make three in one loop. One stream cannot keep enough cache misses
 // in flight: a 1 MiB all_to_all measured 1.3 times as fast this way.
 //
-// No copy may read what an earlier one writes. It may overwrite what an earlier one reads if the
-// two start at the same address.
+// No copy may read what an earlier one writes. Unless it goes past the cache, it may overwrite what
+// an earlier one reads if the two start at the same address.
 class CopyBatch {
  public:
   void add(std::byte* to, const std::byte* from, size_t bytes, bool past_cache = false) {
     if (bytes == 0 || to == from) return;
+    // Two such streams in one loop measured up to seven times as slow, on huge pages of a Zen 3.
+    const auto earlier = std::span(copies_).first(count_);
+    if (past_cache && std::ranges::any_of(earlier, &Copy::past_cache)) {
+      return copy_bytes(to, from, bytes, true);
+    }
     if (count_ == copies_.size()) flush();
     copies_[count_] = {to, from,
                        past_cache && reinterpret_cast<uintptr_t>(to) % kStreamAlignment == 0};

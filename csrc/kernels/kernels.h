@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/signature.h"
 
@@ -56,17 +57,18 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
 
-// The best set that this CPU runs.
+// Those that this CPU runs, with the best last.
+std::span<const Kernels* const> available_kernels();
+// The best, unless a test or a benchmark has chosen another.
 const Kernels& kernels();
+void use_kernels(const Kernels& kernels);
 
 inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes,
                        bool past_cache = false) {
   if (bytes == 0 || to == from) return;
   (past_cache ? kernels().copy_past_cache : kernels().copy)(to, from, bytes);
 }
-
-// Lets the tests compare the sets.
-void use_portable_kernels(bool portable);
 
 }  // namespace mixcomm

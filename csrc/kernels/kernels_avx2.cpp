@@ -4,7 +4,7 @@
 
 constexpr size_t kVectorBytes = 32;
 
-#include "kernels/loops.h"
+#include "kernels/copy_loops.h"
 
 namespace mixcomm {
 namespace {
@@ -39,29 +39,10 @@ struct BlendedBFloat16 : BFloat16 {
   }
 };
 
-// Copies whole cache lines of the destination with `store`, and the ragged ends with memcpy.
-template <class Store>
-void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store) {
-  size_t at = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
-  std::memcpy(to, from, at);
-  for (; at + kCacheLine <= bytes; at += kCacheLine) {
-    __builtin_prefetch(from + at + kPrefetchBytes);
-    const auto* source = reinterpret_cast<const __m256i*>(from + at);
-    const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
-    store(reinterpret_cast<__m256i*>(to + at), low);
-    store(reinterpret_cast<__m256i*>(to + at) + 1, high);
-  }
-  std::memcpy(to + at, from + at, bytes - at);
-}
-
-void copy(std::byte* to, const std::byte* from, size_t bytes) {
-  if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
-  copy_lines(to, from, bytes, [](__m256i* line, __m256i v) { _mm256_store_si256(line, v); });
-}
-
 void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
-  if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
-  copy_lines(to, from, bytes, [](__m256i* line, __m256i v) { _mm256_stream_si256(line, v); });
+  copy_lines<1>(to, from, bytes, [](Bits* place, Bits bits) {
+    _mm256_stream_si256((__m256i*)place, (__m256i)bits);
+  });
   _mm_sfence();
 }
 
@@ -69,7 +50,7 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
 
 const Kernels kAvx2Kernels{"avx2",
                            find_reducer<Float16, BlendedBFloat16>,
-                           copy,
+                           copy_by_halves,
                            copy_together,
                            copy_past_cache,
                            kConversions<Float16>,

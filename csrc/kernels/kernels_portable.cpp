@@ -3,8 +3,8 @@
 // What SSE2 and NEON both have.
 constexpr size_t kVectorBytes = 16;
 
+#include "kernels/copy_loops.h"
 #include "kernels/half.h"
-#include "kernels/loops.h"
 
 namespace mixcomm {
 namespace {

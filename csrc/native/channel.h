@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/caches.h"
 #include "native/shm/ring_buffer.h"
 #include "native/tcp/connection.h"
 
@@ -14,8 +15,8 @@ class PacketChannel {
  public:
   virtual ~PacketChannel() = default;
 
-  // The longest Data packet.
-  virtual size_t longest_data() const = 0;
+  // The length of the Data packets for a message of `bytes`.
+  virtual size_t data_bytes(size_t bytes) const = 0;
   virtual bool try_write(const Envelope& envelope, const std::byte* payload) = 0;
   // Whether the last packet has left the memory that it was written from.
   virtual bool flush() = 0;
@@ -33,16 +34,21 @@ class PacketChannel {
 
 class ShmChannel final : public PacketChannel {
  public:
-  ShmChannel(RingBuffer out, RingBuffer in, Doorbell& bell) : out_(out), in_(in), bell_(bell) {}
+  ShmChannel(RingBuffer ring, Doorbell& bell) : ring_(ring), bell_(bell) {}
 
-  size_t longest_data() const override { return RingBuffer::kMaxPayload; }
+  // The reader waits for the first packet, and each costs a little: a round trip was fastest with
+  // 8 to 16 KiB at 64 KiB, and with 64 KiB from 1 MiB. The smallest ring holds two of those.
+  size_t data_bytes(size_t bytes) const override {
+    return std::clamp<size_t>(std::bit_floor(bytes / 16), 16 << 10, 64 << 10);
+  }
   bool try_write(const Envelope& envelope, const std::byte* payload) override {
-    return out_.try_write(envelope, payload);
+    return ring_.try_write(envelope, payload);
   }
   bool flush() override { return true; }
-  std::optional<Envelope> peek() override { return in_.peek(); }
+  std::optional<Envelope> peek() override { return ring_.peek(); }
   bool read(const Envelope& envelope, std::byte* payload) override {
-    in_.read(envelope, payload);
+    ring_.read(envelope, payload,
+               envelope.kind == Envelope::Kind::Data && outgrows_cache(envelope.count));
     return true;
   }
 
@@ -51,7 +57,7 @@ class ShmChannel final : public PacketChannel {
   void notify() override { bell_.ring(); }
 
  private:
-  RingBuffer out_, in_;
+  RingBuffer ring_;
   Doorbell& bell_;
 };
 
@@ -65,7 +71,7 @@ class TcpChannel final : public PacketChannel {
         in_(connector, peer, TcpConnector::Purpose::Messages, false) {}
 
   // Other packets wait behind one.
-  size_t longest_data() const override { return 8 << 20; }
+  size_t data_bytes(size_t) const override { return 8 << 20; }
   bool try_write(const Envelope& envelope, const std::byte* payload) override {
     if (!out_.push()) return false;
     out_.send(std::bit_cast<Chunk::Label>(envelope), payload, envelope.payload_bytes,

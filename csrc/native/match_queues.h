@@ -92,6 +92,8 @@ class UnexpectedMessages {
     by_key_[match_key(peer, tag)].push_back(messages.insert(messages.end(), std::move(message)));
   }
 
+  bool has_tag(int tag) const { return by_tag_.contains(tag); }
+
   // The oldest that a receive from `peer`, which may be any, takes.
   std::optional<Unexpected> take(int peer, int tag) {
     const auto tagged = by_tag_.find(tag);

@@ -21,16 +21,21 @@ std::byte* bytes_of_offer(Transfer& transfer) {
   return reinterpret_cast<std::byte*>(&transfer.offer);
 }
 
-// Bells and cursors come first and lie close together, since all of them get polled.
-size_t rings_offset(size_t ranks) {
-  return round_up(ranks * kApart + ranks * ranks * sizeof(RingBuffer::Cursors), kPage);
+// A long message moves 1.3 times as fast through 2 MiB as through 512 KiB: the writer then finds
+// lines that have left the reader's L2 cache. Many ranks get less, which bounds a rank's memory.
+size_t ring_capacity(size_t ranks) {
+  return std::bit_floor(std::max<size_t>((4 << 20) / ranks, 128 << 10));
+}
+
+// The bells come first, then a ring for each pair of ranks `low <= high`.
+size_t ring_offset(size_t ranks, size_t low, size_t high) {
+  return round_up(ranks * kApart, kPage) +
+         (high * (high + 1) / 2 + low) * RingBuffer::bytes_for(ring_capacity(ranks));
 }
 
 }  // namespace
 
-size_t MatchingEngine::bytes_for(int ranks) {
-  return rings_offset(ranks) + RingBuffer::kBytes * ranks * ranks;
-}
+size_t MatchingEngine::bytes_for(int ranks) { return ring_offset(ranks, 0, ranks); }
 
 MatchingEngine::MatchingEngine(std::byte* memory, HostHeaps& heaps, Group& group,
                                const Layout& layout, TcpConnector* connector, OnEnd on_end)
@@ -42,18 +47,14 @@ MatchingEngine::MatchingEngine(std::byte* memory, HostHeaps& heaps, Group& group
       posted_(group.size()) {
   const size_t ranks = layout.neighbours(group.rank()).size(), me = layout.local_rank(group.rank());
   auto* bells = reinterpret_cast<Bell*>(memory);
-  auto* cursors = reinterpret_cast<RingBuffer::Cursors*>(bells + ranks);
-  const auto ring = [&](size_t from, size_t to) {
-    const size_t index = to * ranks + from;
-    return RingBuffer(cursors[index], memory + rings_offset(ranks) + index * RingBuffer::kBytes);
-  };
   for (int peer = 0; peer < group.size(); ++peer) {
     Route& route = routes_[peer];
     if (layout.host_of(peer) == layout.host_of(group.rank())) {
       const size_t other = layout.local_rank(peer);
       route.local_rank = other;
-      route.channel =
-          std::make_unique<ShmChannel>(ring(me, other), ring(other, me), bells[other].bell);
+      const RingBuffer ring(memory + ring_offset(ranks, std::min(me, other), std::max(me, other)),
+                            ring_capacity(ranks), me > other, other > me);
+      route.channel = std::make_unique<ShmChannel>(ring, bells[other].bell);
     } else {
       route.channel.reset(route.sockets = new TcpChannel(*connector, peer));
     }
@@ -67,6 +68,36 @@ void MatchingEngine::post(Transfer& transfer) {
   if (!message) return posted_.add(transfer);
   deliver(transfer, message->peer, message->envelope,
           [&](std::byte* to) { std::ranges::copy(message->payload, to); });
+}
+
+bool MatchingEngine::try_at_once(Transfer& transfer, int spins) {
+  const Buffer& buffer = transfer.buffer;
+  if (!idle() || transfer.peer == Transfer::kAnyPeer || buffer.bytes() > Envelope::kEagerLimit) {
+    return false;
+  }
+  Route& route = routes_[transfer.peer];
+  if (route.sockets) return false;
+  PacketChannel& channel = *route.channel;
+  if (transfer.sending) {
+    if (!transfer.eager ||
+        !channel.try_write(announcement(transfer, route), transfer.flat.data())) {
+      return false;
+    }
+    ++route.messages_sent;
+  } else {
+    if (unexpected_.has_tag(transfer.tag)) return false;
+    std::optional<Envelope> next;
+    while (!(next = channel.peek()) && spins-- > 0) relax_cpu();
+    if (!next || next->kind != Kind::Eager || next->tag != transfer.tag ||
+        next->dtype != buffer.dtype || next->count != buffer.count) {
+      return false;
+    }
+    transfer.match(group_, transfer.peer);
+    channel.read(*next, transfer.flat.data());
+  }
+  channel.notify();
+  transfer.end(group_, true);
+  return true;
 }
 
 bool MatchingEngine::progress() {
@@ -115,7 +146,8 @@ bool MatchingEngine::take_offered(Route& route) {
   Transfer& receive = *route.taking.front();
   const size_t bytes = std::min(kOfferedBytesPerPass, receive.buffer.bytes() - receive.moved);
   copy_bytes(receive.flat.data() + receive.moved,
-             heaps_.address(route.local_rank, receive.offer + receive.moved), bytes);
+             heaps_.address(route.local_rank, receive.offer + receive.moved), bytes,
+             outgrows_cache(receive.buffer.bytes()));
   receive.moved += bytes;
   // A sender that has revoked its offer has failed, and is about to say why.
   if (receive.moved < receive.buffer.bytes() || heaps_.has_revoked(route.local_rank) ||
@@ -164,11 +196,13 @@ bool MatchingEngine::write(int peer) {
   }
   for (; !route.streaming.empty() && packets < kPacketsPerPass; ++packets) {
     Transfer& send = *route.streaming.front();
-    const size_t bytes = std::min(route.channel->longest_data(), send.buffer.bytes() - send.moved);
-    const Envelope data{.kind = Kind::Data, .payload_bytes = static_cast<uint32_t>(bytes)};
+    const size_t total = send.buffer.bytes();
+    const size_t bytes = std::min(route.channel->data_bytes(total), total - send.moved);
+    const Envelope data{
+        .kind = Kind::Data, .payload_bytes = static_cast<uint32_t>(bytes), .count = total};
     if (!try_write(data, send.flat.data() + send.moved)) break;
     send.moved += bytes;
-    if (send.moved == send.buffer.bytes()) route.leaving = &pop(route.streaming);
+    if (send.moved == total) route.leaving = &pop(route.streaming);
   }
   flush(route);
   return packets > 0;

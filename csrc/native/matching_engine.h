@@ -14,7 +14,7 @@
 namespace mixcomm {
 
 // Matches this rank's sends and receives with its peers', and moves their data. Messages from one
-// sender with one tag arrive in order. Not thread-safe, and never blocks.
+// sender with one tag arrive in order. Not thread-safe, and never sleeps.
 //
 // A short message is sent eagerly. A long one, or any once the sender's credit is used up, takes
 // the rendezvous protocol: its data stays with the sender until a receive has matched it. The
@@ -31,6 +31,9 @@ class MatchingEngine {
 
   // The transfer must stay where it is while it is pending.
   void post(Transfer& transfer);
+  // Instead of `post`, for an eager message within the host that no other transfer is ahead of. A
+  // receive looks for it `spins` times more. Returns false if it has done nothing.
+  bool try_at_once(Transfer& transfer, int spins);
   // Returns whether anything moved.
   bool progress();
   // Rung whenever a rank on this host has given `progress` something to do.

@@ -29,6 +29,7 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
 
   void run(const FlatCall& flat) override;
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override;
+  int run_transfer(Transfer& transfer) override;
   bool peers_are_ready() override { return !network_ && shm_.peers_are_ready(); }
   bool is_idle() override { return is_confirmed() && p2p_.is_idle(); }
   bool works_in_place(Op op) const override { return op != Op::AllToAll || !network_; }

@@ -81,8 +81,18 @@ std::shared_ptr<Request> P2pProgress::post(std::shared_ptr<void> owner,
   if (!matching_.sockets().empty()) matching_.bell().ring();
   if (request->is_done()) return request;
   batch.place = in_flight_.insert(in_flight_.end(), request);
-  if (async) wake_progress_thread();
+  const auto is_brief = [](const Transfer& each) { return each.buffer.bytes() <= kBriefBytes; };
+  if (async) {
+    wake_progress_thread(std::ranges::all_of(batch.transfers, is_brief) ? kBriefDelay : Seconds());
+  }
   return request;
+}
+
+bool P2pProgress::try_at_once(Transfer& transfer) {
+  const std::lock_guard lock(mutex_);
+  if (stopped_ || group_.failed()) return false;
+  group_.waits().note_caller();
+  return matching_.try_at_once(transfer, SpinPolicy::of_this_thread(oversubscribed_).spins);
 }
 
 bool P2pProgress::is_idle() {
@@ -171,7 +181,7 @@ void P2pProgress::fail_if_peer_lost(const Batch& batch) {
   }
 }
 
-void P2pProgress::wake_progress_thread() {
+void P2pProgress::wake_progress_thread(Seconds delay) {
   if (matching_.idle()) return;
   if (!source_) {
     source_ = std::make_shared<ProgressThread::Source>([weak = self_] {
@@ -180,7 +190,7 @@ void P2pProgress::wake_progress_thread() {
     });
   }
   backoff_.reset();
-  ProgressThread::without_gil().wake(source_);
+  ProgressThread::without_gil().wake(source_, delay);
 }
 
 void P2pProgress::wait(Request& request, const Deadline& deadline) {

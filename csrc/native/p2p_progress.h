@@ -21,6 +21,9 @@ class P2pProgress {
   // The transfers have begun. `owner` keeps this object alive.
   std::shared_ptr<Request> post(std::shared_ptr<void> owner, std::vector<Transfer> transfers,
                                 bool async);
+  // Completes a short transfer within the host, if that takes no more than a spin. This spares it
+  // a request and the queues, which were a third of a round trip.
+  bool try_at_once(Transfer& transfer);
 
   bool is_idle();
   // Gives up the receives that nothing has matched.
@@ -38,7 +41,7 @@ class P2pProgress {
   void blame_this_rank(const std::exception& error);
   void on_end(Transfer& transfer, bool succeeded);
   void fail_if_peer_lost(const Batch& batch);
-  void wake_progress_thread();
+  void wake_progress_thread(Seconds delay = {});
 
   void wait(Request& request, const Deadline& deadline);
   std::optional<Seconds> poll();

@@ -1,4 +1,5 @@
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdio>
@@ -142,7 +143,17 @@ NB_MODULE(_core, module) {
   pthread_atfork(nullptr, nullptr, [] { dropped = new Dropped; });  // its mutex may be held
 
   module.def("kernel_level", [] { return kernels().name; });
-  module.def("use_portable_kernels", use_portable_kernels);
+  module.def("kernel_levels", [] {
+    nb::list names;
+    for (const Kernels* set : available_kernels()) names.append(set->name);
+    return names;
+  });
+  module.def("use_kernel_level", [](std::string_view name) {
+    for (const Kernels* set : available_kernels()) {
+      if (set->name == name) return use_kernels(*set);
+    }
+    throw nb::value_error("this processor does not run those kernels");
+  });
   // Python's exit handlers cannot change the status.
   module.def("fail_at_exit", [] {
     on_exit(

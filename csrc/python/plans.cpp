@@ -122,7 +122,7 @@ class Transfers : public Plan {
       if (!async_) request->wait();
     }
     if (async_) return nb::cast(Work{std::move(request), nb::borrow(communicator), returns_sender});
-    return nb::cast(returns_sender ? request->source() : std::nullopt);
+    return nb::none();
   }
 
   Backend& backend_;
@@ -135,12 +135,23 @@ class Message final : public Transfers {
       : Transfers(backend, async), sending_(sending), peer_(peer), tag_(tag) {}
 
   nb::object run(Engine&, Operands& operands) const override {
-    std::vector<Transfer> transfers;
-    Buffer& buffer = *operands.call.in;
+    Transfer transfer{sending_, peer_, tag_, std::move(*operands.call.in)};
     // A library may go on using the memory of a transfer that has failed.
-    if (async_ || backend_.is_library()) buffer.owner = keep_memory_alive(operands.tensors[0]);
-    transfers.push_back({sending_, peer_, tag_, std::move(buffer)});
-    return post(std::move(transfers), operands.communicator, !sending_);
+    if (async_ || backend_.is_library()) {
+      transfer.buffer.owner = keep_memory_alive(operands.tensors[0]);
+    }
+    if (async_) {
+      std::vector<Transfer> transfers;
+      transfers.push_back(std::move(transfer));
+      return post(std::move(transfers), operands.communicator, !sending_);
+    }
+    int peer;
+    {
+      const ReleaseDropped afterwards;
+      const WithoutGil released;
+      peer = backend_.run_transfer(transfer);
+    }
+    return sending_ ? nb::none() : nb::object(nb::int_(peer));
   }
 
  private:

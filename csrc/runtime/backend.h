@@ -34,6 +34,8 @@ class Backend {
   virtual void run(const FlatCall& flat) = 0;
   // Starts sends and receives, from any thread. `async`: the caller will not wait at once.
   virtual std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) = 0;
+  // One blocking send or receive. Returns its peer.
+  virtual int run_transfer(Transfer& transfer);
   // In the turn of a brief call: tells the peers that this rank is about to make it, and waits a
   // moment for them to say the same.
   virtual bool peers_are_ready() { return false; }
@@ -60,9 +62,19 @@ class Backend {
  protected:
   // Counts and records transfers that are about to start, and decides whether sends are eager.
   // It raises if the group is unusable, or a receiver has closed.
-  void begin(std::vector<Transfer>& transfers);
+  void begin(std::span<Transfer> transfers);
   // The same, and sets their `flat`.
-  void begin_on_host(std::vector<Transfer>& transfers);
+  void begin_on_host(std::span<Transfer> transfers);
+  // `run_transfer`, by way of a request from `post`.
+  template <class Post>
+  static int post_and_wait(Transfer& transfer, Post post) {
+    const int peer = transfer.peer;
+    std::vector<Transfer> transfers;
+    transfers.push_back(std::move(transfer));
+    const std::shared_ptr<Request> request = post(std::move(transfers));
+    request->wait();
+    return request->source().value_or(peer);
+  }
 
   const std::shared_ptr<Group> group_;
 

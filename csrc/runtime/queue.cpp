@@ -280,8 +280,7 @@ void Queue::pop_next() {
 }
 
 void Queue::post_job() {
-  const bool at_once = due_ == Clock::time_point();
-  WorkerPool::instance().post(job_, at_once ? Seconds() : Seconds(due_ - Clock::now()));
+  WorkerPool::instance().post(job_, due_);
   if (is_urgent_) WorkerPool::instance().expedite(job_);
 }
 

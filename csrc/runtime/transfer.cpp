@@ -30,7 +30,11 @@ void Transfer::end(Group& group, bool succeeded) {
   --group.flow().pending_transfers;
 }
 
-void Backend::begin(std::vector<Transfer>& transfers) {
+int Backend::run_transfer(Transfer& transfer) {
+  return post_and_wait(transfer, [&](auto transfers) { return post(std::move(transfers), false); });
+}
+
+void Backend::begin(std::span<Transfer> transfers) {
   group_->refuse_if_unusable();
   for (Transfer& transfer : transfers) {
     const size_t bytes = transfer.buffer.bytes();
@@ -57,7 +61,7 @@ void Backend::begin(std::vector<Transfer>& transfers) {
   group_->flow().pending_transfers += transfers.size();
 }
 
-void Backend::begin_on_host(std::vector<Transfer>& transfers) {
+void Backend::begin_on_host(std::span<Transfer> transfers) {
   for (Transfer& transfer : transfers) {
     // A tensor may be sent and received into by one exchange.
     const auto overwrites_it = [&](const Transfer& other) {

@@ -15,9 +15,9 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 @pytest.fixture(params=["best", "portable"])
 def kernels(request):
-    _core.use_portable_kernels(request.param == "portable")
+    _core.use_kernel_level(_core.kernel_levels()[0 if request.param == "portable" else -1])
     yield
-    _core.use_portable_kernels(False)
+    _core.use_kernel_level(_core.kernel_levels()[-1])
 
 
 def awkward_blocks():

@@ -120,29 +120,33 @@ def test_min_and_max_propagate_nan_from_any_rank(ranks, dtype, op):
         assert ranks(3).run(reduce_one_value_each, values, dtype, op) == [{"nan"}] * 3
 
 
+LEVELS = _core.kernel_levels()  # The best is last, and stays in use.
+
+
 def compare_kernels(comm):
     for op, dtype in REDUCTIONS:
         for count in (3, 203, 20_003):
             rows = awkward_rows(comm.size, count, dtype)
             results = []
-            for portable in (True, False):
-                _core.use_portable_kernels(portable)
-                assert _core.kernel_level() == ("portable" if portable else "avx2")
+            for level in LEVELS:
+                _core.use_kernel_level(level)
+                assert _core.kernel_level() == level
                 results.append(with_one_nan(all_reduced(comm, rows, op)))
-            assert_same_bits(*results)
+            for result in results[1:]:
+                assert_same_bits(result, results[0])
 
 
-@pytest.mark.skipif(_core.kernel_level() != "avx2", reason="this processor has no AVX2")
+@pytest.mark.skipif(LEVELS == ["portable"], reason="this processor has no AVX2")
 @pytest.mark.parametrize("size", [2, 3])
-def test_portable_kernels_give_the_same_bits_as_avx2(ranks, size):
+def test_all_kernels_give_the_bits_of_the_portable_ones(ranks, size):
     ranks(size).run(compare_kernels)
 
 
-def average_with_both_kernels(comm, dtype):
+def average_with_all_kernels(comm, dtype):
     rows = awkward_rows(comm.size, 70_003, dtype)
     results = []
-    for portable in (True, comm.rank == 0, False):
-        _core.use_portable_kernels(portable)
+    for level in (LEVELS[comm.rank % len(LEVELS)], *LEVELS):
+        _core.use_kernel_level(level)
         comm.all_reduce(x := rows[comm.rank].copy(), op="avg", backend="tcp")
         results.append(with_one_nan(x).tobytes())
     return results
@@ -150,20 +154,20 @@ def average_with_both_kernels(comm, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_an_average_over_tcp_has_the_same_bits_on_all_ranks_and_kernels(ranks, dtype):
-    assert len({x for each in ranks(3).run(average_with_both_kernels, dtype) for x in each}) == 1
+    assert len({x for each in ranks(3).run(average_with_all_kernels, dtype) for x in each}) == 1
 
 
-def add_to_every_value(comm, dtype, portable):
+def add_to_every_value(comm, dtype, level):
     every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype))
-    _core.use_portable_kernels(portable)
+    _core.use_kernel_level(level)
     for other in (np.zeros_like(every), every, np.roll(every, 1), np.roll(every, 1500)):
         rows = np.stack([every, other])
         actual, expected = all_reduced(comm, rows, "sum"), reduce_rows(rows, "sum")
         assert_same_bits(with_one_nan(actual), with_one_nan(expected))
-    _core.use_portable_kernels(False)
+    _core.use_kernel_level(LEVELS[-1])
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_every_16_bit_value_is_converted_exactly(ranks, dtype, portable):
-    ranks(2).run(add_to_every_value, dtype, portable)
+def test_every_16_bit_value_is_converted_exactly(ranks, dtype, level):
+    ranks(2).run(add_to_every_value, dtype, level)

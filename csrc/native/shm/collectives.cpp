@@ -1,9 +1,11 @@
 #include "native/shm/collectives.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 #include "control/diagnosis.h"
+#include "core/caches.h"
 
 namespace mixcomm {
 namespace {
@@ -14,9 +16,8 @@ constexpr size_t kWholeReduceBytes = 8 << 10;
 // Below this, staging a shared tensor is quicker than the second step that reading it in place
 // takes.
 constexpr size_t kDirectBytes = 8 << 10;
-// An output is written past the cache from this size. A broadcast measured level at 4 MiB, and at
-// 16 MiB 1.2 times as fast; an all_gather 1.8 times.
-constexpr size_t kLargeOutputBytes = 8 << 20;
+// An all_to_all's input of this size goes with its counts, to all ranks, which saves a step.
+constexpr size_t kShortInputBytes = 4 << 10;
 
 }  // namespace
 
@@ -36,7 +37,9 @@ ShmCollectives::ShmCollectives(std::byte* memory, HostHeaps& heaps, Group& group
       size_(layout.neighbours(group.rank()).size()),
       heaps_(heaps),
       direct_(group, shm_, heaps, rank_, size_),
-      sources_(size_) {
+      sources_(size_),
+      my_counts_(2 * size_),
+      counts_(size_) {
   for (int rank : layout.neighbours(group.rank()))
     world_ranks_.push_back(group.world_ranks()[rank]);
   for (int i = 1; i < size_; ++i) peers_.push_back((rank_ + i) % size_);
@@ -49,16 +52,16 @@ void ShmCollectives::run(const Stage& stage, const Signature& signature) {
   in_ = stage.in;
   past_cache_ = is_output_cold();
   const uint64_t previous_call = shm_.step();
-  const size_t longest = longest_part();
-  const bool may_be_direct = heaps_.is_in_use() && size_ > 1 && longest >= kDirectBytes;
-  if (!(may_be_direct && direct_.try_run(stage, signature, past_cache_))) run_staged(longest);
+  if (const std::optional<size_t> longest = stage.uneven ? agree_on_counts() : longest_part()) {
+    const bool may_be_direct = heaps_.is_in_use() && size_ > 1 && *longest >= kDirectBytes;
+    if (!(may_be_direct && direct_.try_run(stage, signature, past_cache_))) run_staged(*longest);
+  }
   // A rank that only sends does not wait for the others, but it stays within one call of them.
   shm_.await(previous_call);
 }
 
 // The most that one rank has for another, which is the same on all.
-size_t ShmCollectives::longest_part() {
-  if (stage_->uneven) return agree_on_counts();
+size_t ShmCollectives::longest_part() const {
   const Op op = stage_->op;
   const bool is_whole = op == Op::AllReduce || op == Op::Reduce || op == Op::Broadcast;
   return is_whole ? whole_bytes() : stage_->parts.longest();
@@ -96,9 +99,10 @@ void ShmCollectives::run_staged(size_t longest) {
 // Even an empty call takes one step, in which the signatures are compared.
 template <class Fill, class Drain>
 void ShmCollectives::stream(size_t longest, Path path, Fill fill, Drain drain) {
+  const size_t width = shm_.piece_bytes(path, longest);
   size_t at = 0;
   do {
-    const Piece piece{at, std::min(shm_.capacity(path), longest - at)};
+    const Piece piece{at, std::min(width, longest - at)};
     shm_.open(path, piece.width);
     fill(piece);
     publish();
@@ -170,28 +174,50 @@ void ShmCollectives::all_to_all(size_t longest) {
       });
 }
 
-// Each rank knows only its own counts. Returns the longest part that any rank sends.
-size_t ShmCollectives::agree_on_counts() {
-  shm_.open(Path::Slot, 2 * size_ * sizeof(uint64_t));
-  auto* mine = reinterpret_cast<uint64_t*>(shm_.to(rank_));
-  const size_t itemsize = signature_->dtype.size();
+// Each rank knows only its own counts. Returns the longest part that any rank sends, or nothing if
+// all inputs were short enough to come with their counts, which completes the call.
+std::optional<size_t> ShmCollectives::agree_on_counts() {
+  const Parts &sent = stage_->parts, &received = stage_->received;
+  const size_t itemsize = signature_->dtype.size(),
+               counts_bytes = std::span(my_counts_).size_bytes();
+  const auto bytes_before = [&](int sender, int receiver) {
+    return std::reduce(counts_[sender], counts_[sender] + receiver) * itemsize;
+  };
+  const auto is_short = [&](int sender) { return bytes_before(sender, size_) <= kShortInputBytes; };
   for (int rank = 0; rank < size_; ++rank) {
-    mine[rank] = stage_->parts[rank].length / itemsize;
-    mine[size_ + rank] = stage_->received[rank].length / itemsize;
+    my_counts_[rank] = sent[rank].length / itemsize;
+    my_counts_[size_ + rank] = received[rank].length / itemsize;
+  }
+  counts_[rank_] = my_counts_.data();
+  shm_.open(path_to_all(), counts_bytes + kShortInputBytes);
+  if (!peers_.empty()) {
+    std::byte* const place = shm_.to(peers_[0]);
+    std::memcpy(place, my_counts_.data(), counts_bytes);
+    for (int peer : is_short(rank_) ? std::span(peers_) : std::span<int>()) {
+      copy_bytes(place + counts_bytes + bytes_before(rank_, peer), in_ + sent[peer].offset,
+                 sent[peer].length);
+    }
   }
   publish_and_await();
 
-  std::vector<const uint64_t*> counts;
-  uint64_t longest = 0;
-  for (int rank = 0; rank < size_; ++rank) {
-    counts.push_back(reinterpret_cast<const uint64_t*>(shm_.from(rank)));
-    longest = std::max(longest, *std::max_element(counts.back(), counts.back() + size_));
-  }
-  if (auto mismatch = find_count_mismatch(counts, world_ranks_, signature_->number)) {
+  for (int peer : peers_) counts_[peer] = reinterpret_cast<const uint64_t*>(shm_.from(peer));
+  if (auto mismatch = find_count_mismatch(counts_, world_ranks_, signature_->number)) {
     group_.fail(std::move(*mismatch));
     group_.raise();
   }
-  return longest * itemsize;
+  if (!is_short(rank_) || !std::ranges::all_of(peers_, is_short)) {
+    uint64_t longest = 0;
+    for (const uint64_t* row : counts_)
+      longest = std::max(longest, *std::max_element(row, row + size_));
+    return longest * itemsize;
+  }
+  for (int rank = 0; rank < size_; ++rank) {
+    const std::byte* from = rank == rank_
+                                ? in_ + sent[rank].offset
+                                : shm_.from(rank) + counts_bytes + bytes_before(rank, rank_);
+    copy_bytes(out_ + received[rank].offset, from, received[rank].length);
+  }
+  return std::nullopt;
 }
 
 void ShmCollectives::reduce_scatter() {
@@ -220,9 +246,9 @@ void ShmCollectives::reduce_whole() {
 // Each rank reduces one part, and sends the result back in the buffers that brought the inputs.
 void ShmCollectives::reduce_by_parts() {
   const Parts parts(whole_bytes(), size_);
-  const size_t capacity = shm_.capacity(Path::Pairwise);
-  for (size_t at = 0; at < parts.longest(); at += capacity) {
-    const Piece piece{at, std::min(capacity, parts.longest() - at)};
+  const size_t width = shm_.piece_bytes(Path::Pairwise, parts.longest());
+  for (size_t at = 0; at < parts.longest(); at += width) {
+    const Piece piece{at, std::min(width, parts.longest() - at)};
     const size_t offset = piece.offset(parts, rank_), length = piece.length(parts, rank_);
     shm_.open(Path::Pairwise, piece.width);
     deal(parts, piece);
@@ -276,11 +302,11 @@ void ShmCollectives::copy_out(std::byte* to, const std::byte* from, size_t bytes
 bool ShmCollectives::is_output_cold() const {
   switch (stage_->op) {
     case Op::Scatter:
-      return stage_->parts[rank_].length >= kLargeOutputBytes;
+      return outgrows_cache(stage_->parts[rank_].length);
     case Op::AllToAll:
-      return in_ != out_ && stage_->received.longest() * size_ >= kLargeOutputBytes;
+      return in_ != out_ && outgrows_cache(stage_->received.longest() * size_);
     default:
-      return whole_bytes() >= kLargeOutputBytes;
+      return outgrows_cache(whole_bytes());
   }
 }
 

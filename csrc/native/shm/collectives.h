@@ -35,13 +35,13 @@ class ShmCollectives {
   void publish();
   void publish_and_await();
 
-  size_t longest_part();
+  size_t longest_part() const;
   void run_staged(size_t longest);
   void broadcast();
   void gather();
   void scatter();
   void all_to_all(size_t longest);
-  size_t agree_on_counts();
+  std::optional<size_t> agree_on_counts();
   void reduce_scatter();
   void reduce_whole();
   void reduce_by_parts();
@@ -68,7 +68,9 @@ class ShmCollectives {
   std::vector<int> world_ranks_;
   std::vector<int> peers_;  // starting after this rank, so that readers spread over the writers
   std::vector<const std::byte*> sources_;
-  CopyBatch copies_;  // empty whenever a step is published, and between calls
+  std::vector<uint64_t> my_counts_;      // those sent, then those received
+  std::vector<const uint64_t*> counts_;  // the same of each rank
+  CopyBatch copies_;                     // empty whenever a step is published, and between calls
   OneWayWriter one_way_;
 
   // The call in progress.

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
-#include <cstring>
 #include <optional>
-#include <stdexcept>
 
 #include "core/dtype.h"
 #include "kernels/copies.h"
@@ -19,12 +17,11 @@ struct Envelope {
     Eager,  // a short message, with its data
     Rts,    // ready to send: announces a message that stays with its sender
     Cts,    // clear to send: a receive has matched message `id`
-    Data,   // the next bytes of the oldest cleared message
+    Data,   // the next bytes of the oldest cleared message, which has `count` bytes
     // Within a host alone:
     Offer,  // an Rts for a shared tensor, with its offset in the sender's heap
     Taken,  // the receiver has copied offered message `id`
   };
-  // Four packets of this size fit a RingBuffer, so that writer and reader work at the same time.
   static constexpr size_t kEagerLimit = (32 << 10) - kCacheLine;
 
   Kind kind;
@@ -42,68 +39,87 @@ struct Envelope {
   }
 };
 
-// One end of a one-way ring of packets in shared memory. Neither end ever blocks.
+// One rank's end of the rings that carry packets between it and a peer. It never blocks.
+//
+// A packet's envelope takes a *slot*: one cache line, which also says that the packet is there and
+// holds the shortest payloads. Longer ones follow each other in one of the pair's two *buffers*. A
+// rank that answers swaps the buffers if both are empty, so that it writes to the cache lines that
+// it has just read. A round trip of 4 to 64 KiB measured 1.1 to 1.3 times as fast that way.
 class RingBuffer {
  public:
-  static constexpr size_t kBytes = 128 << 10;
-  static constexpr size_t kMaxPayload = Envelope::kEagerLimit;
-
-  struct Cursors {
-    alignas(kApart) std::atomic<uint64_t> written;
-    alignas(kApart) std::atomic<uint64_t> read;
-  };
-
-  RingBuffer(Cursors& cursors, std::byte* ring) : cursors_(&cursors), ring_(ring) {}
-
-  bool try_write(const Envelope& envelope, const std::byte* payload) {
-    const uint64_t end = position_ + packet_bytes(envelope);
-    if (end - other_end_ > kBytes) other_end_ = cursors_->read.load(std::memory_order_acquire);
-    if (end - other_end_ > kBytes) return false;
-    std::memcpy(ring_ + position_ % kBytes, &envelope, sizeof envelope);
-    for_payload(envelope, [&](std::byte* ring, size_t at, size_t bytes) {
-      writer_.write(ring, payload + at, bytes);
-    });
-    cursors_->written.store(position_ = end, std::memory_order_release);
-    return true;
+  static size_t bytes_for(size_t capacity) {
+    return round_up(sizeof(Header), kPage) + 2 * capacity;
   }
 
-  std::optional<Envelope> peek() {
-    if (position_ == other_end_) other_end_ = cursors_->written.load(std::memory_order_acquire);
-    if (position_ == other_end_) return std::nullopt;
-    Envelope envelope;
-    std::memcpy(&envelope, ring_ + position_ % kBytes, sizeof envelope);
-    if (envelope.payload_bytes > kMaxPayload) throw std::runtime_error("shared memory is corrupt");
-    return envelope;
-  }
+  // `capacity`, of each buffer, is a power of two. The two ways are 0 and 1. A rank that is its own
+  // peer `writes` and `reads` the same one.
+  RingBuffer(std::byte* memory, size_t capacity, int writes, int reads)
+      : header_(*reinterpret_cast<Header*>(memory)),
+        buffers_(memory + round_up(sizeof(Header), kPage)),
+        capacity_(capacity),
+        writes_(writes),
+        reads_(reads) {}
 
+  bool try_write(const Envelope& envelope, const std::byte* payload);
+  std::optional<Envelope> peek() const {
+    const Slot& slot = header_.ways[reads_].slots[read_.packets % kSlots];
+    if (slot.number.load(std::memory_order_acquire) != read_.packets + 1) return std::nullopt;
+    return slot.envelope;
+  }
   // Takes the packet that `peek` showed.
-  void read(const Envelope& envelope, std::byte* payload) {
-    for_payload(envelope, [&](const std::byte* ring, size_t at, size_t bytes) {
-      copy_bytes(payload + at, ring, bytes);
-    });
-    position_ += packet_bytes(envelope);
-    cursors_->read.store(position_, std::memory_order_release);
-  }
+  void read(const Envelope& envelope, std::byte* payload, bool past_cache);
 
  private:
-  static size_t packet_bytes(const Envelope& envelope) {
-    return round_up(sizeof envelope + envelope.payload_bytes, kCacheLine);
-  }
+  static constexpr uint64_t kSlots = 2048;
+  static constexpr size_t kInlineBytes = kCacheLine - sizeof(uint64_t) - sizeof(Envelope);
 
-  // A payload may wrap around the end of the ring; an envelope, being aligned, never does.
+  // How far one way has got. The bytes are those in the buffers.
+  struct Position {
+    uint64_t packets = 0, bytes = 0;
+  };
+  struct Place {
+    uint32_t buffer, offset;
+  };
+  struct alignas(kCacheLine) Slot {
+    std::atomic<uint64_t> number;  // of the packet, from 1
+    Envelope envelope;
+    union {
+      std::byte payload[kInlineBytes];
+      Place place;
+    };
+  };
+  struct Way {
+    alignas(kApart) std::atomic<uint64_t> packets_read;
+    std::atomic<uint64_t> bytes_read;
+    alignas(kApart) Slot slots[kSlots];
+  };
+  // The bytes that each end has claimed, which wrap around. They are whole lines, which leaves the
+  // lowest bit of the first to say that the buffers are swapped.
+  using Claims = std::array<uint32_t, 2>;
+  struct Header {
+    Way ways[2];
+    alignas(kApart) std::atomic<Claims> claims;
+  };
+
+  static size_t buffered_bytes(const Envelope& envelope) {
+    return envelope.payload_bytes > kInlineBytes ? round_up(envelope.payload_bytes, kCacheLine) : 0;
+  }
+  bool has_room(size_t bytes) const;
+  void look_at_reader();
+  Place claim(size_t bytes);
   template <class Copy>
-  void for_payload(const Envelope& envelope, Copy copy) const {
-    const size_t start = (position_ + sizeof envelope) % kBytes;
-    const size_t first = std::min<size_t>(envelope.payload_bytes, kBytes - start);
-    copy(ring_ + start, 0, first);
-    if (first < envelope.payload_bytes) copy(ring_, first, envelope.payload_bytes - first);
-  }
+  void for_payload(Place place, size_t bytes, Copy copy) const;
 
-  Cursors* cursors_;
-  std::byte* ring_;
+  Header& header_;
+  std::byte* const buffers_;
+  const size_t capacity_;
+  const int writes_, reads_;
   OneWayWriter writer_;
-  uint64_t position_ = 0;
-  uint64_t other_end_ = 0;  // as last seen
+  Position written_, read_;
+  Position peer_has_read_;  // as last seen
+  uint32_t next_offset_ = 0;
+  size_t unanswered_bytes_ = 0;  // read since the last write
+  size_t owned_bytes_ = 0;       // of those, the ones still ahead of the writes
 };
 
 }  // namespace mixcomm

@@ -1,18 +1,26 @@
 #include "native/shm/segment.h"
 
-#include <algorithm>
+#include "core/caches.h"
 
 namespace mixcomm {
+namespace {
 
-// A pair's buffer, and the tensor's bytes on their way in and out, should stay in the L2 cache. Two
-// ranks were fastest at 64 KiB; many ranks get smaller ones, which bounds a rank's memory.
-size_t ShmSegment::pair_bytes_for(int ranks) {
-  constexpr size_t kWidest = 64 << 10, kAllOfOneRank = 1 << 20;
-  return std::min(kWidest, round_up(kAllOfOneRank / ranks, kPage));
+// Many ranks get smaller buffers, which bounds a rank's memory.
+size_t slot_bytes_for(int ranks) {
+  return std::max<size_t>(64 << 10, round_up((2 << 20) / ranks, kPage));
+}
+size_t pair_bytes_for(int ranks) { return round_up((1 << 20) / ranks, kPage); }
+
+// The cores of one host may differ, so the value of the first to come counts.
+size_t agree_on(std::atomic<size_t>& agreed, size_t mine) {
+  size_t first = 0;
+  return agreed.compare_exchange_strong(first, mine) ? mine : first;
 }
 
+}  // namespace
+
 size_t ShmSegment::bytes_for(int ranks) {
-  return round_up(ranks * sizeof(RankHeader), kPage) + ranks * kSlots * kSlotBytes +
+  return round_up(ranks * sizeof(RankHeader), kPage) + ranks * kSlots * slot_bytes_for(ranks) +
          pair_bytes_for(ranks) * ranks * ranks;
 }
 
@@ -21,10 +29,12 @@ ShmSegment::ShmSegment(std::byte* memory, Group& group, const Layout& layout, bo
       rank_(layout.local_rank(group.rank())),
       size_(layout.neighbours(group.rank()).size()),
       oversubscribed_(oversubscribed),
+      slot_bytes_(slot_bytes_for(size_)),
       pair_bytes_(pair_bytes_for(size_)),
       ranks_(reinterpret_cast<RankHeader*>(memory)),
+      l2_bytes_(agree_on(ranks_[0].l2_bytes, l2_cache_bytes())),
       slots_(memory + round_up(size_ * sizeof(RankHeader), kPage)),
-      pair_buffers_(slots_ + size_ * kSlots * kSlotBytes) {}
+      pair_buffers_(slots_ + size_ * kSlots * slot_bytes_) {}
 
 bool ShmSegment::peers_are_ready() {
   // About what the hand-off to a worker and back would cost.

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -34,8 +36,12 @@ class ShmSegment {
   static size_t bytes_for(int ranks);
   ShmSegment(std::byte* memory, Group& group, const Layout& layout, bool oversubscribed);
 
-  // The most that one step can carry from one rank to another.
-  size_t capacity(Path path) const { return path == Path::Slot ? kSlotBytes : pair_bytes_; }
+  // How much one step should carry from one rank to another, out of `bytes`. All ranks agree.
+  size_t piece_bytes(Path path, size_t bytes) const {
+    const size_t widest = path == Path::Slot ? std::min(slot_bytes_, l2_bytes_)
+                                             : std::min(pair_bytes_, l2_bytes_ / 2);
+    return std::min(widest, std::max(kUsualPiece, std::bit_floor(bytes / kFewestPieces)));
+  }
 
   // Begins a step, once its memory is free. All ranks give the same arguments.
   void open(Path path, size_t bytes) {
@@ -72,7 +78,10 @@ class ShmSegment {
   bool all_verified() const { return verified_ == step_; }
 
  private:
-  static constexpr size_t kSlotBytes = 64 << 10;
+  // Two ranks were fastest with this up to 1 MiB. Wider pieces pay once they leave the reader
+  // enough steps to overlap with the writer: at 16 MiB a broadcast measured 1.35 times as fast with
+  // pieces as large as the L2 cache, and an all_to_all 1.2 times with half of it.
+  static constexpr size_t kUsualPiece = 64 << 10, kFewestPieces = 8;
   // A rank that only sends runs up to kSlots - 1 steps ahead.
   static constexpr uint64_t kSlots = 4;
   // Its peers may be as far ahead of the last header that it has verified.
@@ -89,9 +98,9 @@ class ShmSegment {
     StepHeader headers[kHeaders];
     alignas(kApart) Doorbell bell;
     alignas(kApart) std::atomic<uint64_t> announced_step;
+    std::atomic<size_t> l2_bytes;  // in the first rank's, for all
   };
 
-  static size_t pair_bytes_for(int ranks);
   StepHeader& header(int rank, uint64_t step) const {
     return ranks_[rank].headers[step % kHeaders];
   }
@@ -102,7 +111,7 @@ class ShmSegment {
       const int index = path_ == Path::Slot ? 0 : reader - (reader > writer);
       return header(writer, step_).payload + index * bytes_;
     }
-    if (path_ == Path::Slot) return slots_ + (writer * kSlots + step_ % kSlots) * kSlotBytes;
+    if (path_ == Path::Slot) return slots_ + (writer * kSlots + step_ % kSlots) * slot_bytes_;
     return pair_buffers_ +
            (flipped_ ? reader * size_ + writer : writer * size_ + reader) * pair_bytes_;
   }
@@ -111,8 +120,9 @@ class ShmSegment {
   const int rank_;
   const int size_;
   const bool oversubscribed_;
-  const size_t pair_bytes_;
+  const size_t slot_bytes_, pair_bytes_;
   RankHeader* const ranks_;
+  const size_t l2_bytes_;
   std::byte* const slots_;
   std::byte* const pair_buffers_;
 

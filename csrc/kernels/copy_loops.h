@@ -1,0 +1,82 @@
+// The loops that copy, compiled per instruction set as those of loops.h are.
+#pragma once
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+#include "kernels/loops.h"
+
+namespace mixcomm {
+namespace {
+
+#if defined(__SSE2__)
+void store_past_cache(std::byte* to, int v, Bits bits) {
+  __m128i halves[kVectorBytes / kStreamAlignment];
+  std::memcpy(halves, &bits, sizeof bits);
+  auto* place = reinterpret_cast<__m128i*>(to + v * kVectorBytes);
+  for (const __m128i half : halves) _mm_stream_si128(place++, half);
+}
+void finish_stores_past_cache() { _mm_sfence(); }
+#else
+void store_past_cache(std::byte* to, int v, Bits bits) { Whole{}.store(to, v, bits); }
+void finish_stores_past_cache() {}
+#endif
+
+template <size_t Count>
+void copy_streams(const Copy* shared_copies, size_t bytes) {
+  Copy copies[Count];
+  std::memcpy(copies, shared_copies, sizeof copies);
+  constexpr size_t kPerLine = kCacheLine / kVectorBytes;
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
+    // Loads come first: one that follows a store at the same offset in a page would stall.
+    Bits line[Count * kPerLine];
+#pragma GCC unroll 12
+    for (size_t i = 0; i < Count * kPerLine; ++i) {
+      line[i] = Whole{}.load(copies[i / kPerLine].from + at, i % kPerLine);
+    }
+#pragma GCC unroll 12
+    for (size_t i = 0; i < Count * kPerLine; ++i) {
+      const Copy& copy = copies[i / kPerLine];
+      copy.past_cache ? store_past_cache(copy.to + at, i % kPerLine, line[i])
+                      : Whole{}.store(copy.to + at, i % kPerLine, line[i]);
+    }
+  }
+  for (const Copy& copy : copies) {
+    if (copy.past_cache) return finish_stores_past_cache();
+  }
+}
+
+void copy_together(const Copy* copies, size_t count, size_t bytes) {
+  count == 2 ? copy_streams<2>(copies, bytes) : copy_streams<3>(copies, bytes);
+}
+
+// Copies whole cache lines of the destination with `store`, and the ragged ends with memcpy.
+template <size_t kStreams, class Store>
+void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store) {
+  if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
+  size_t at = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
+  std::memcpy(to, from, at);
+  const size_t apart = (bytes - at) / kStreams / kCacheLine * kCacheLine;
+  for (const size_t end = at + apart; at < end; at += kCacheLine) {
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      const size_t line = at + stream * apart;
+      if (kStreams == 1) __builtin_prefetch(from + line + kPrefetchBytes);
+      for (size_t v = 0; v < kCacheLine / kVectorBytes; ++v) {
+        store(reinterpret_cast<Bits*>(to + line) + v,
+              reinterpret_cast<const Whole::Unaligned*>(from + line)[v]);
+      }
+    }
+  }
+  at += (kStreams - 1) * apart;
+  std::memcpy(to + at, from + at, bytes - at);
+}
+
+// Both halves at once keep more cache misses in flight than prefetching does: a broadcast of
+// 128 MiB measured 1.15 times as fast. Nor do they reach into lines that a peer is still writing.
+[[maybe_unused]] void copy_by_halves(std::byte* to, const std::byte* from, size_t bytes) {
+  copy_lines<2>(to, from, bytes, [](Bits* place, Bits bits) { *place = bits; });
+}
+
+}  // namespace
+}  // namespace mixcomm
