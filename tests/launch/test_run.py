@@ -185,6 +185,27 @@ def test_ctrl_z_pauses_the_ranks(run, script):
     wait_until(lambda: "(sleeping)" in status.read_text())
 
 
+def test_signals_that_another_thread_takes_are_forwarded(start, script):
+    """The kernel may choose any thread, and prefers the one whose id the signal was sent to."""
+    source = """
+        import sys, threading, time
+        from mixcomm._tools.cli import main
+        thread = threading.Thread(target=time.sleep, args=[600], daemon=True)
+        thread.start()
+        print(thread.native_id, flush=True)
+        sys.exit(main(sys.argv[1:]))
+    """
+    program = script("print(os.getpid()); time.sleep(600)")
+    job = start([sys.executable, "-c", textwrap.dedent(source), "run", "-np", 1, program])
+    thread, rank = (int(job.process.stdout.readline()) for _ in range(2))
+    for number, state in (signal.SIGTSTP, "(stopped)"), (signal.SIGCONT, "(sleeping)"):
+        os.kill(thread, number)
+        for pid in (rank, job.process.pid):
+            wait_until(lambda: state in Path(f"/proc/{pid}/status").read_text())  # noqa: B023
+    os.kill(thread, signal.SIGTERM)
+    assert job.finish() == 128 + signal.SIGTERM
+
+
 def test_eight_jobs_at_once(run, short_tmp):
     jobs = [run(2, MEMBER[1], MIXCOMM_SECRET=f"job {index}") for index in range(8)]
     for job in jobs:

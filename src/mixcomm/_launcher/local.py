@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -95,7 +96,7 @@ def _supervise(
     sys.stdout.flush()
     theirs, ours = os.pipe()
     job = json.dumps({"ranks": ranks, "directory": directory, "signal_pipe": theirs})
-    with open(ours, "wb", buffering=0) as signal_pipe, _forward_signals(signal_pipe.fileno()):
+    with open(ours, "wb", buffering=0), _catch_signals() as (signals, caught):
         try:
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", supervisor.__file__, job, *command],
@@ -105,28 +106,42 @@ def _supervise(
             )
         finally:
             os.close(theirs)
+        _forward_signals(signals, caught, ours)
         status = supervisor.shell_status(process.wait())
     shutil.rmtree(directory, ignore_errors=True)  # In case the supervisor was killed.
     return status
 
 
 @contextlib.contextmanager
-def _forward_signals(signal_pipe: int) -> Iterator[None]:
-    def send(number: int, _frame: object) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(signal_pipe, bytes([number]))
-        if number == signal.SIGTSTP:
-            os.kill(os.getpid(), signal.SIGSTOP)
+def _catch_signals() -> Iterator[tuple[int, set[int]]]:
+    """A pipe that gets a byte for each signal, and the signals that are meant for the ranks.
 
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (*supervisor.ENDING_SIGNALS, *supervisor.PASSING_SIGNALS):
-            if not (
-                number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-            ):  # nohup
-                previous[number] = signal.signal(number, send)
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    A handler would not do. Any thread may take a signal, such as one of NumPy's, and Python then
+    runs the handler only once the main thread wakes for some other reason.
+    """
+    caught: set[int] = set()
+    with contextlib.ExitStack() as undo:
+        source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        undo.callback(os.close, source)
+        undo.callback(os.close, sink)
+        if threading.current_thread() is threading.main_thread():
+            caught = {*supervisor.ENDING_SIGNALS, *supervisor.PASSING_SIGNALS}
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+                caught.remove(signal.SIGHUP)
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sink))
+        for number in caught:
+            undo.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        yield source, caught
+
+
+def _forward_signals(signals: int, caught: set[int], signal_pipe: int) -> None:
+    """Until the supervisor exits, which closes its end of `signal_pipe`."""
+    poll = select.poll()
+    poll.register(signals, select.POLLIN)
+    poll.register(signal_pipe, select.POLLERR)
+    while signal_pipe not in dict(poll.poll()):
+        numbers = bytes(number for number in os.read(signals, 4096) if number in caught)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(signal_pipe, numbers)
+        if numbers.rfind(signal.SIGTSTP) > numbers.rfind(signal.SIGCONT):
+            signal.raise_signal(signal.SIGSTOP)
