@@ -61,7 +61,8 @@ class Backoff {
     // A sleep oversleeps by about this much, so shorter pauses only yield.
     constexpr Seconds kShortestSleep{100e-6};
     const Seconds idle = Clock::now() - last_moved_;
-    return idle < kShortestSleep ? shortest_ : std::clamp(idle / 10, shortest_, longest_);
+    if (idle < kShortestSleep && (shortest_ > Seconds() || may_yield())) return shortest_;
+    return std::clamp(idle / 10, shortest_, longest_);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <climits>
 #include <csignal>
 #include <thread>
+#include <utility>
 
 namespace mixcomm {
 namespace {
@@ -18,8 +19,18 @@ constexpr int kSpins = 400;
 constexpr int kYields = 500;
 // A background thread shares its core with the program's own work.
 constexpr int kBackgroundYields = 20;
+// About as long as the spins.
+constexpr int kBriefYields = 20;
+// Under a quota a thread may still yield for 2% of its time. With none, ranks that call in step
+// never recover from one sleep: each outlasts its spins while the other wakes up. With this much,
+// `benchmarks/waiting.py quota` has calls back to back on `native` at 2 µs, and 5 on one core.
+constexpr Seconds kRation{400e-6}, kRationPeriod{0.02};
+// A yield and a look at the sockets take up to 3 µs. The rest of a longer gap went to other work.
+constexpr Seconds kLongestYield{5e-6};
 
+std::atomic<bool> sparing_cpu_quota = false;
 thread_local bool in_background = false;
+thread_local bool last_wait_slept = false;
 
 }  // namespace
 
@@ -37,7 +48,27 @@ void Doorbell::sleep(uint32_t word, Seconds limit) {
 }
 
 SpinPolicy SpinPolicy::of_this_thread(bool oversubscribed) {
-  return {oversubscribed ? 0 : kSpins, in_background ? kBackgroundYields : kYields};
+  const int yields = in_background ? kBackgroundYields : kYields;
+  // Ranks that take turns would spin in vain at every turn.
+  if (sparing_cpu_quota && std::exchange(last_wait_slept, false)) return {0, yields, 0};
+  return {oversubscribed ? 0 : kSpins, yields, oversubscribed ? kBriefYields : 0};
+}
+
+void SpinPolicy::note_sleep() { last_wait_slept = true; }
+
+void spare_cpu_quota() { sparing_cpu_quota = true; }
+
+bool may_yield() {
+  if (!sparing_cpu_quota) return true;
+  thread_local Clock::time_point period_began, last_asked;
+  thread_local Seconds spent;
+  const auto now = Clock::now();
+  spent += std::min<Seconds>(now - std::exchange(last_asked, now), kLongestYield);
+  if (now - period_began >= kRationPeriod) {
+    period_began = now;
+    spent = {};
+  }
+  return spent < kRation;
 }
 
 bool in_background_thread() { return in_background; }

@@ -75,11 +75,20 @@ class Doorbell {
 struct SpinPolicy {
   int spins;
   int yields;
+  int brief_yields;  // those of them that stand in for the spins
 
   // `oversubscribed` says that ranks outnumber cores, so that spinning would hold up the rank
   // awaited.
   static SpinPolicy of_this_thread(bool oversubscribed);
+  // Under a CPU quota, the next wait of this thread then skips its spins.
+  static void note_sleep();
 };
+
+// For a process that shares a CPU quota with more ranks than it covers. A waiter that keeps an idle
+// core then spends time that the rank awaited needs. This holds until the process ends.
+void spare_cpu_quota();
+// Whether a waiter that has outlasted a brief spin may yield once more, or else should sleep.
+bool may_yield();
 
 // A sleeper looks up this often, for failures and signals.
 inline constexpr Seconds kCheckInterval{0.02};
@@ -123,11 +132,12 @@ void wait_until(Ready&& ready, Bell& bell, bool oversubscribed, BeforeSleep&& be
   }
   // On a busy core each yield lasts a time slice, and failures and signals would go unseen.
   const auto start = Clock::now();
-  for (int i = 0; i < policy.yields; ++i) {
+  for (int i = 0; i < policy.yields && (i < policy.brief_yields || may_yield()); ++i) {
     sched_yield();
     if (ready()) return;
     if (Clock::now() - start > kCheckInterval) break;
   }
+  SpinPolicy::note_sleep();
   do {
     before_sleep();
     if (bell.sleep_unless(ready, kCheckInterval)) return;

@@ -199,6 +199,8 @@ void bind_libraries(nb::module_& module) {
       .def("watch_collective", &LibraryBackend::watch_collective)
       .def("watch_transfers", &LibraryBackend::watch_transfers);
   module.def("reduce_locally", reduce_locally);
+  module.def("spare_cpu_quota", spare_cpu_quota);
+  module.def("may_yield", may_yield);
 
   nb::class_<Contiguous>(module, "Contiguous")
       .def("__init__",

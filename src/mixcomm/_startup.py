@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from mixcomm import _bootstrap, _core
+from mixcomm._cgroups import cpu_quotas, is_short_of_quota
 from mixcomm._control import ControlPlane, require_same
 from mixcomm._runtime.context import start
 from mixcomm._runtime.routing import Table
@@ -116,7 +117,10 @@ def _agree_on_streams(control: ControlPlane, settings: Settings, table: Table | 
 
 def _count_cores(control: ControlPlane) -> ControlPlane:
     # A launcher may bind each rank to a core of its own, so one rank's mask does not tell.
-    masks = control.all_gather(sorted(os.sched_getaffinity(0)))
+    mine = sorted(os.sched_getaffinity(0)), cpu_quotas()
+    masks, quotas = zip(*control.all_gather(mine), strict=True)
+    if is_short_of_quota(control.group.rank, quotas, masks):
+        _core.spare_cpu_quota()
     here = control.hosts[control.group.rank]
     local = [mask for mask, host in zip(masks, control.hosts, strict=True) if host == here]
     return replace(control, oversubscribed=len(local) > len(set().union(*local)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import select
 import shutil
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mixcomm._bootstrap.environment import RUN_MARKER, without_launchers
+from mixcomm._cgroups import cpu_quota
 from mixcomm._launcher import supervisor
 
 
@@ -70,7 +72,8 @@ def free_port() -> int:
 def _job_environment(count: int) -> dict[str, str]:
     if count < 1:
         raise ValueError(f"the number of ranks must be at least 1, not {count}")
-    threads = max(1, len(os.sched_getaffinity(0)) // count)
+    cores = min(len(os.sched_getaffinity(0)), cpu_quota() or math.inf)
+    threads = max(1, int(cores // count))
     return {"OMP_NUM_THREADS": str(threads)} | without_launchers(os.environ)
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 from pathlib import Path
 
+from mixcomm._cgroups import cpu_quota
 from mixcomm._tools.doctor.facts import RankInfo
 from mixcomm.communicator import Communicator
 
@@ -14,7 +15,6 @@ def own_rank_info(comm: Communicator) -> RankInfo:
     interface = comm.stats()["native"]["interface"]
     # Virtual interfaces give -1, or an error.
     megabits = _read(f"/sys/class/net/{interface}/speed")
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     return RankInfo(
         rank=comm.rank,
         host=comm.host_index,
@@ -22,7 +22,7 @@ def own_rank_info(comm: Communicator) -> RankInfo:
         machine=_read("/proc/sys/kernel/random/boot_id") or str(comm.host_index),
         cores=sorted(os.sched_getaffinity(0)),
         threads=int(threads) if threads.isdecimal() else None,
-        cpu_quota=int(quota) / int(period) if quota.isdecimal() else None,
+        cpu_quota=cpu_quota(),
         interface=interface,
         nic_GBps=int(megabits) / 8e3 if megabits.isdecimal() and int(megabits) else None,
     )

@@ -5,8 +5,12 @@ import os
 import time
 from collections.abc import Callable
 
+from mixcomm import _core
+
 # Seconds. A sleep oversleeps by about 0.1 ms, so short waits are made without one.
-_SPIN_TIME, _LONGEST_PAUSE = 0.001, 0.002
+_YIELD_TIME, _LONGEST_PAUSE = 0.001, 0.002
+# Seconds that cover the skew between ranks that call in step. Even a CPU quota is spent on these.
+_BRIEF_TIME = 10e-6
 
 
 def poll(
@@ -18,7 +22,7 @@ def poll(
         waited = time.monotonic() - start
         if waited >= (math.inf if timeout is None else timeout):
             return False
-        if waited < _SPIN_TIME:
+        if waited < _BRIEF_TIME or (waited < _YIELD_TIME and _core.may_yield()):
             os.sched_yield()
         else:
             time.sleep(min(waited / 10, longest_pause))
