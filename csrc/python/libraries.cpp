@@ -35,15 +35,20 @@ constexpr size_t kEagerLimit = 256 << 10;
 // Puts a `Backend` that is written in Python under an engine.
 class LibraryBackend final : public Backend {
  public:
-  // `make_steps` and `post` are callables: see mixcomm/_runtime/library.py.
+  // `make_steps` and `post` are callables: see mixcomm/_runtime/library.py. If `direct`, a single
+  // message goes to the `post_send` or `post_receive` of `library` instead.
   LibraryBackend(BackendId id, std::shared_ptr<Group> group, nb::handle library,
-                 nb::handle make_steps, nb::handle post)
+                 nb::handle make_steps, nb::handle post, bool direct)
       : Backend(id, std::move(group), backend_info(id).stream_ordered ? 0 : kEagerLimit),
         cancellable_(nb::cast<bool>(library.attr("cancellable"))),
+        direct_(direct),
         library_(keep_alive(library)),
         make_steps_(keep_alive(make_steps)),
         post_(keep_alive(post)),
-        requests_(make_fork_safe<PolledRequests>(group_, id, backend_info(id).stream_ordered)) {}
+        requests_(make_fork_safe<PolledRequests>(group_, id, backend_info(id).stream_ordered)),
+        ended_(Request::all_of(group_, {})) {
+    ended_->succeed();
+  }
 
   void run(const FlatCall& flat) override {
     const Call& call = flat.call;
@@ -61,6 +66,7 @@ class LibraryBackend final : public Backend {
 
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
     begin_on_host(transfers);
+    if (direct_ && transfers.size() == 1) return post_one(transfers, async);
     const auto kept = std::make_shared<std::vector<Transfer>>(std::move(transfers));
     std::vector<std::shared_ptr<Request>> requests;
     try {
@@ -125,14 +131,43 @@ class LibraryBackend final : public Backend {
     in_python(*group_, [&] { object_in(library_).attr(name)(); });
   }
 
+  std::shared_ptr<Request> post_one(std::vector<Transfer>& one, bool async) {
+    std::shared_ptr<Request> request;
+    try {
+      call_library(*group_, id(), true, kGraceTime, [&] {
+        static const nb::handle send = interned("post_send"), receive = interned("post_receive");
+        Transfer& transfer = one[0];
+        const nb::handle library = object_in(library_);
+        const nb::object data = view_of(transfer.flat.data(), transfer.buffer.bytes());
+        const nb::object operation =
+            transfer.sending ? library.attr(send)(data, transfer.peer, transfer.tag, transfer.eager)
+                             : library.attr(receive)(data, peer_of(transfer), transfer.tag);
+        if (transfer.sending && operation.is_none()) {
+          transfer.end(*group_, true);
+          transfer.buffer.owner.reset();  // That is cheaper while the GIL is held.
+          request = ended_;
+        } else {
+          request = requests_->add(operation, {{}, std::move(one)}, async);
+        }
+      });
+    } catch (...) {
+      leak(std::make_shared<std::vector<Transfer>>(std::move(one)));
+      throw;
+    }
+    return request;
+  }
+
+  static std::optional<int> peer_of(const Transfer& transfer) {
+    return transfer.peer < 0 ? std::nullopt : std::optional(transfer.peer);
+  }
+
   static nb::list describe(const std::vector<Transfer>& transfers) {
     nb::list list;
     for (const Transfer& transfer : transfers) {
       const Buffer& buffer = transfer.buffer;
-      const auto peer = transfer.peer < 0 ? std::nullopt : std::optional(transfer.peer);
       list.append(nb::make_tuple(transfer.sending, view_of(transfer.flat.data(), buffer.bytes()),
-                                 peer, transfer.tag, transfer.eager, buffer.dtype.name(),
-                                 buffer.count));
+                                 peer_of(transfer), transfer.tag, transfer.eager,
+                                 buffer.dtype.name(), buffer.count));
     }
     return list;
   }
@@ -150,9 +185,10 @@ class LibraryBackend final : public Backend {
     return steps;
   }
 
-  const bool cancellable_;
+  const bool cancellable_, direct_;
   std::shared_ptr<void> library_, make_steps_, post_;
   const std::shared_ptr<PolledRequests> requests_;
+  const std::shared_ptr<Request> ended_;  // for all sends that end at once
   std::unordered_map<std::string, std::shared_ptr<void>> steps_;
 };
 
@@ -190,9 +226,9 @@ void bind_libraries(nb::module_& module) {
   nb::class_<LibraryBackend, Backend>(module, "LibraryBackend")
       .def_static("start",
                   [](Engine& engine, std::string_view name, nb::handle library,
-                     nb::handle make_steps, nb::handle post) {
+                     nb::handle make_steps, nb::handle post, bool direct) {
                     const auto backend = make_fork_safe<LibraryBackend>(
-                        backend_named(name), engine.group(), library, make_steps, post);
+                        backend_named(name), engine.group(), library, make_steps, post, direct);
                     engine.adopt(backend);
                     return backend;
                   })

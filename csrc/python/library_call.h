@@ -9,6 +9,9 @@ namespace mixcomm {
 // long to name that cause.
 inline constexpr Seconds kGraceTime{0.5};
 
+// For a static: making a string for each look-up of an attribute would cost more than the look-up.
+inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
 inline void blame_library(Group& group, BackendId backend, const std::string& error) {
   group.fail({Failure::Kind::Other,
               {group.world_rank()},

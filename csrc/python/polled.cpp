@@ -12,6 +12,8 @@ namespace {
 // Each poll takes the GIL from the program. MPI moves data only while somebody is in one of its
 // calls, whereas a GPU needs only to be watched.
 constexpr Seconds kShortestPause{0.0005}, kLongestPause{0.005};
+// Delivering this much takes microseconds even with strides, so the GIL may be held meanwhile.
+constexpr size_t kMostBytesUnderGil = 16 << 10;
 
 }  // namespace
 
@@ -26,6 +28,8 @@ class PolledRequests::Polled final : public Operation {
         is_stream_ordered_(description.is_stream_ordered),
         is_receive_(!owner_->on_stream_ && !description.transfers[0].sending),
         is_collective_(description.collective.has_value()),
+        is_small_(!owner_->on_stream_ &&
+                  description.transfers[0].buffer.bytes() <= kMostBytesUnderGil),
         description_(std::move(description)) {
     set_sending(true);
     // A receive on a stream cannot be withdrawn, so it counts as matched.
@@ -108,7 +112,12 @@ class PolledRequests::Polled final : public Operation {
   // The mutex is held in what follows. A peer's leaving is no failure unless `check_peers`.
   void advance(Request& request, std::optional<Seconds> limit, bool check_peers) {
     if (request.is_done()) return;
-    if (!error_ && ask_library(limit)) return succeed(request);
+    if (!error_) {
+      // Asking, dropping the tensor and dropping the operation would each take it anew.
+      std::optional<HoldingGil> gil;
+      if (is_small_) gil.emplace();
+      if (ask_library(limit)) return succeed(request);
+    }
     if (request.is_done()) return;  // A signal handler has closed the communicator.
     if (check_peers) fail_if_unfinishable();
     if (group_.failed()) return abandon(request);
@@ -118,10 +127,12 @@ class PolledRequests::Polled final : public Operation {
   bool ask_library(std::optional<Seconds> limit) {
     try {
       return in_python(group_, [&] {
+        static const nb::handle wait = interned("wait"), test = interned("test"),
+                                source = interned("source");
         const nb::object operation = nb::borrow(object_in(operation_));
-        const bool done = nb::cast<bool>(limit ? operation.attr("wait")(limit->count())
-                                               : operation.attr("test")());
-        if (done && is_receive_) source_ = nb::cast<std::optional<int>>(operation.attr("source"));
+        const bool done =
+            nb::cast<bool>(limit ? operation.attr(wait)(limit->count()) : operation.attr(test)());
+        if (done && is_receive_) source_ = nb::cast<std::optional<int>>(operation.attr(source));
         return done;
       });
     } catch (const Interrupt&) {
@@ -225,7 +236,7 @@ class PolledRequests::Polled final : public Operation {
   Group& group_;
   const uint64_t id_;
   std::shared_ptr<void> operation_;
-  const bool is_stream_ordered_, is_receive_, is_collective_;
+  const bool is_stream_ordered_, is_receive_, is_collective_, is_small_;
 
   std::recursive_mutex mutex_;  // A signal handler may come back here from within the library.
   Description description_;

@@ -195,6 +195,7 @@ class LibraryBackend(Backend):
         library: object,
         make_steps: Callable[[Call], Callable[[memoryview | None, memoryview | None], None]],
         post: Callable[[list[TransferInfo]], Sequence[object]],
+        direct: bool,
         /,
     ) -> LibraryBackend: ...
     def watch_collective(self, launch: object, text: str, holds_host: bool, /) -> Request: ...

@@ -65,7 +65,8 @@ def interrupt_a_transfer(world, backend, call, function):
     [
         ("native", receive, "Dispatcher.post"),
         ("tcp", exchange, "Dispatcher.post"),
-        ("mpi", receive, "Mpi.post"),
+        ("mpi", receive, "Mpi.post_receive"),
+        ("mpi", exchange, "Mpi.post"),
         ("mpi", receive, "Dispatcher.post"),
         ("gloo", receive, "Gloo.post"),
         ("gloo", receive, "Dispatcher.post"),

@@ -43,7 +43,11 @@ class Library:
         self.scope: Scope | None = None
         """What a thread must enter before it polls a transfer."""
         make_steps = partial(steps_for, backend=self.backend)
-        self.core = _core.LibraryBackend.start(engine, name, self.backend, make_steps, self._post)
+        # Labels, and the scope of pointers into a GPU, are added in `_post`.
+        direct = not (control.checking or self.backend.gpu_platforms)
+        self.core = _core.LibraryBackend.start(
+            engine, name, self.backend, make_steps, self._post, direct
+        )
 
     def check_messages(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """Raise `ValueError` for a send or receive of a kind that the backend lacks."""

@@ -97,6 +97,14 @@ class Backend(ABC, Generic[Bytes]):
     def close(self) -> None:
         """Let go of threads and connections, without waiting for other ranks."""
 
+    def post_send(self, data: Bytes, peer: int, tag: int, eager: bool) -> Operation | None:
+        """`post` for one send, or None if it has ended. The core may call either for a message."""
+        return _only(self.post([Transfer(data, peer, tag, eager)], []))
+
+    def post_receive(self, data: Bytes, peer: int | None, tag: int) -> Operation:
+        """`post` for one receive."""
+        return _only(self.post([], [Transfer(data, peer, tag)]))
+
     def flush(self) -> None:
         """Stay for as long as peers may need this rank to finish a call that it has left."""
 
@@ -207,3 +215,9 @@ def pieces(x: Bytes, most_bytes: int) -> Sequence[Bytes]:
 def split(whole: Bytes, parts: Parts) -> Iterator[Bytes]:
     for end, length in zip(accumulate(parts), parts, strict=True):
         yield whole[end - length : end]
+
+
+def _only(operations: Sequence[Operation]) -> Operation:
+    if len(operations) != 1:
+        raise RuntimeError("post must return an operation for each message")
+    return operations[0]

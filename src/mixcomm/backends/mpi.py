@@ -33,6 +33,8 @@ from mixcomm.errors import MismatchError, name_ranks
 _MOST_BYTES = 2**30
 # Seconds. MPI moves data only while somebody is in one of its calls, so pauses stay short.
 _LONGEST_PAUSE = 0.0001
+# Tests before a waiter yields: at 0.2 µs each, as long as shared memory spins.
+_SPINS = 50
 # Seconds between the calls that keep MPI moving while nothing of ours is in flight.
 _IDLE_INTERVAL = 0.01
 
@@ -65,7 +67,7 @@ class Mpi(Backend[memoryview]):
 
     def __init__(self, control: ControlPlane) -> None:
         super().__init__(control, HOST)
-        self._mpi = mpi = importlib.import_module("mpi4py.MPI")
+        self.mpi = mpi = importlib.import_module("mpi4py.MPI")
         self._types = {
             "float32": mpi.FLOAT,
             "float64": mpi.DOUBLE,
@@ -78,6 +80,7 @@ class Mpi(Backend[memoryview]):
         self.max_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._comm = self._create_communicator(control)
         self._p2p_comm = self._comm.Dup()
+        self.spins = range(1 if control.oversubscribed else _SPINS)
         self.gpu_platforms = cuda_mpi.agree_on_platforms(control)
         _keep_moving(mpi)
 
@@ -93,12 +96,12 @@ class Mpi(Backend[memoryview]):
 
     def all_reduce(self, x: memoryview, dtype: str, op: str) -> None:
         for piece in pieces(x, _MOST_BYTES):
-            self._comm.Allreduce(self._mpi.IN_PLACE, (piece, self._types[dtype]), self._ops[op])
+            self._comm.Allreduce(self.mpi.IN_PLACE, (piece, self._types[dtype]), self._ops[op])
 
     def reduce(self, x: memoryview, root: int, dtype: str, op: str) -> None:
         for piece in pieces(x, _MOST_BYTES):
             typed = (piece, self._types[dtype])
-            source, target = (self._mpi.IN_PLACE, typed) if self.rank == root else (typed, None)
+            source, target = (self.mpi.IN_PLACE, typed) if self.rank == root else (typed, None)
             self._comm.Reduce(source, target, self._ops[op], root)
 
     def reduce_scatter(
@@ -116,7 +119,7 @@ class Mpi(Backend[memoryview]):
         elif is_even(parts):
             self._comm.Allgather(x, out)
         else:
-            self._comm.Allgatherv(x, (out, parts, [0, *accumulate(parts[:-1])], self._mpi.BYTE))
+            self._comm.Allgatherv(x, (out, parts, [0, *accumulate(parts[:-1])], self.mpi.BYTE))
 
     def gather(self, out: memoryview | None, x: memoryview, parts: Parts, root: int) -> None:
         if is_even(parts) and len(x) * self.size <= _MOST_BYTES:
@@ -137,22 +140,55 @@ class Mpi(Backend[memoryview]):
             self._comm.Alltoall(x, out)
             return
         # No rank knows whether another's displacements would overflow MPI_Alltoallv's.
-        sends = [Transfer(part, peer) for peer, part in enumerate(split(x, sent))]
-        receives = [Transfer(part, peer) for peer, part in enumerate(split(out, received))]
-        _Requests(self._mpi, self.group, self._comm, sends, receives).wait_all()
+        comm = self._comm
+        incoming = [_Receive(self, comm, part, i, 0) for i, part in enumerate(split(out, received))]
+        requests = [each.request for each in incoming]
+        requests += [self.start(comm.Isend, part, i, 0) for i, part in enumerate(split(x, sent))]
+        try:
+            self.mpi.Request.Waitall(requests, [each.status for each in incoming])
+        except self.mpi.Exception:
+            for each in incoming:
+                each.check_truncation(each.status.error)
+            raise
+        for each in incoming:
+            each.wait(0)  # It checks the length.
 
     def post(self, sends: Transfers, receives: Transfers) -> Sequence[Operation]:
-        start = functools.partial(_Requests, self._mpi, self.group, self._p2p_comm)
-        return [start([], [each]) for each in receives] + [start([each], []) for each in sends]
+        operations = [self.post_receive(each.data, each.peer, each.tag) for each in receives]
+        for each in sends:
+            send = self._p2p_comm.Isend if each.eager else self._p2p_comm.Issend
+            operations.append(_Send(self.start(send, each.data, each.peer, each.tag), self.spins))
+        return operations
+
+    def post_send(self, data: memoryview, peer: int, tag: int, eager: bool) -> Operation | None:
+        send = self._p2p_comm.Isend if eager else self._p2p_comm.Issend
+        # `start` would cost a frame before the message is on its way.
+        short = len(data) <= _MOST_BYTES
+        request = send(data, peer, tag) if short else self.start(send, data, peer, tag)
+        return None if request.Test() else _Send(request, self.spins)
+
+    def post_receive(self, data: memoryview, peer: int | None, tag: int) -> Operation:
+        return _Receive(self, self._p2p_comm, data, peer, tag)
 
     def close(self) -> None:
-        if not self._mpi.Is_finalized():
+        if not self.mpi.Is_finalized():
             self._p2p_comm.Free()
             self._comm.Free()
 
+    def start(self, call: Any, data: memoryview, peer: int | None, tag: int) -> Any:
+        """MPI's request for a send or receive. A long one is one element of a type of its own."""
+        if len(data) <= _MOST_BYTES:
+            return call(data, peer, tag)
+        lengths = [len(piece) for piece in pieces(data, _MOST_BYTES)]
+        whole = self.mpi.BYTE.Create_hindexed(lengths, range(0, len(data), _MOST_BYTES)).Commit()
+        try:
+            return call((data, 1, whole), peer, tag)
+        finally:
+            whole.Free()
+
     def _create_communicator(self, control: ControlPlane) -> Any:
         """Open MPI sends on the parent to do this, where the program's receives could match."""
-        world = self._mpi.COMM_WORLD
+        world = self.mpi.COMM_WORLD
         # The tag keeps apart groups that other threads are making at the same time.
         high_tag = self.max_tag // 2 + secrets.randbelow(self.max_tag // 4)
         infos = control.all_gather([world.rank, high_tag, list(_PRIVATE_WORLDS)])
@@ -169,68 +205,68 @@ class Mpi(Backend[memoryview]):
         return comm
 
 
-class _Requests(Operation):
-    def __init__(
-        self, mpi: Any, group: _core.Group, comm: Any, sends: Transfers, receives: Transfers
-    ) -> None:
-        self._mpi = mpi
-        self._group = group
-        self._expected = [len(receive.data) for receive in receives]
-        self._statuses = [mpi.Status() for _ in range(len(receives) + len(sends))]
-        self._requests = [self._begin(comm.Irecv, receive) for receive in receives] + [
-            self._begin(comm.Isend if send.eager else comm.Issend, send) for send in sends
-        ]
-
-    def test(self) -> bool:
-        return self._conclude(self._mpi.Request.Testall)
+class _Send(Operation):
+    def __init__(self, request: Any, spins: range) -> None:
+        self._request = request
+        self._spins = spins
 
     def wait(self, timeout: float) -> bool:
-        return poll(self.test, timeout, _LONGEST_PAUSE)
-
-    def wait_all(self) -> None:
-        self._conclude(self._mpi.Request.Waitall)
+        for _ in self._spins if timeout else ():
+            if self._request.Test():
+                return True
+        return poll(self._request.Test, timeout, _LONGEST_PAUSE)
 
     def cancel(self) -> None:
-        for request in self._requests[: len(self._expected)]:
-            if request and not self._mpi.Is_finalized():
-                request.Cancel()
-                request.Test()
+        """MPI cannot take back a send."""
 
-    def _begin(self, start: Any, transfer: Transfer[memoryview]) -> Any:
-        data, tag = transfer.data, transfer.tag
-        peer = self._mpi.ANY_SOURCE if transfer.peer is None else transfer.peer
-        if len(data) <= _MOST_BYTES:
-            return start(data, peer, tag)
-        lengths = [len(piece) for piece in pieces(data, _MOST_BYTES)]
-        whole = self._mpi.BYTE.Create_hindexed(lengths, range(0, len(data), _MOST_BYTES)).Commit()
-        try:
-            return start((data, 1, whole), peer, tag)
-        finally:
-            whole.Free()
 
-    def _conclude(self, complete: Any) -> bool:
-        mpi = self._mpi
+class _Receive(Operation):
+    def __init__(
+        self, backend: Mpi, comm: Any, data: memoryview, peer: int | None, tag: int
+    ) -> None:
+        self._backend = backend
+        self._mpi = mpi = backend.mpi
+        self._expected = len(data)
+        self.source = peer
+        self.request = backend.start(
+            comm.Irecv, data, mpi.ANY_SOURCE if peer is None else peer, tag
+        )
+        self.status = mpi.Status()
+
+    def wait(self, timeout: float) -> bool:
+        request, status = self.request, self.status
         try:
-            if not complete(self._requests, self._statuses):
-                return False
-        except mpi.Exception:
-            for status, expected in zip(self._statuses, self._expected, strict=False):
-                if mpi.Get_error_class(status.error) == mpi.ERR_TRUNCATE:
-                    raise self._mismatch(status.source, "more", expected) from None
+            # A signal handler may have seen it end, and another test would clear the status.
+            for _ in self._backend.spins if timeout else ():
+                if not request or request.Test(status):
+                    break
+            else:
+                if not poll(lambda: not request or request.Test(status), timeout, _LONGEST_PAUSE):
+                    return False
+        except self._mpi.Exception as error:
+            self.check_truncation(error.error_code)
             raise
-        for status, expected in zip(self._statuses, self._expected, strict=False):
-            if expected <= _MOST_BYTES and status.count != expected:
-                raise self._mismatch(status.source, status.count, expected)
-        if self._expected:
-            self.source = self._statuses[0].source
+        if self._expected <= _MOST_BYTES and status.Get_count() != self._expected:
+            raise self._mismatch(status.count)
+        if self.source is None:
+            self.source = status.source
         return True
 
-    def _mismatch(self, sender: int, sent: object, expected: int) -> MismatchError:
-        them, me = (self._group.world_ranks[rank] for rank in (sender, self._group.rank))
-        return MismatchError(
-            f"{name_ranks([me])} expected {expected} bytes on mpi, but rank {them} sent {sent}",
-            {me, them},
-        )
+    def cancel(self) -> None:
+        if self.request and not self._mpi.Is_finalized():
+            self.request.Cancel()
+            self.request.Test()
+
+    def check_truncation(self, error_code: int) -> None:
+        if self._mpi.Get_error_class(error_code) == self._mpi.ERR_TRUNCATE:
+            raise self._mismatch("more") from None
+
+    def _mismatch(self, sent: object) -> MismatchError:
+        group = self._backend.group
+        sender = self.status.source if self.source is None else self.source
+        them, me = (group.world_ranks[rank] for rank in (sender, group.rank))
+        text = f"expected {self._expected} bytes on mpi, but rank {them} sent {sent}"
+        return MismatchError(f"{name_ranks([me])} {text}", {me, them})
 
 
 @functools.cache
