@@ -50,11 +50,11 @@ void Doorbell::sleep(uint32_t word, Seconds limit) {
 SpinPolicy SpinPolicy::of_this_thread(bool oversubscribed) {
   const int yields = in_background ? kBackgroundYields : kYields;
   // Ranks that take turns would spin in vain at every turn.
-  if (sparing_cpu_quota && std::exchange(last_wait_slept, false)) return {0, yields, 0};
+  if (sparing_cpu_quota && last_wait_slept) return {0, yields, 0};
   return {oversubscribed ? 0 : kSpins, yields, oversubscribed ? kBriefYields : 0};
 }
 
-void SpinPolicy::note_sleep() { last_wait_slept = true; }
+void SpinPolicy::note_sleep(bool slept) { last_wait_slept = slept; }
 
 void spare_cpu_quota() { sparing_cpu_quota = true; }
 

@@ -80,8 +80,8 @@ struct SpinPolicy {
   // `oversubscribed` says that ranks outnumber cores, so that spinning would hold up the rank
   // awaited.
   static SpinPolicy of_this_thread(bool oversubscribed);
-  // Under a CPU quota, the next wait of this thread then skips its spins.
-  static void note_sleep();
+  // Under a CPU quota, the wait after one that slept skips its spins.
+  static void note_sleep(bool slept);
 };
 
 // For a process that shares a CPU quota with more ranks than it covers. A waiter that keeps an idle
@@ -126,6 +126,7 @@ template <class Ready, class Bell, class BeforeSleep>
 void wait_until(Ready&& ready, Bell& bell, bool oversubscribed, BeforeSleep&& before_sleep) {
   if (ready()) return;
   const SpinPolicy policy = SpinPolicy::of_this_thread(oversubscribed);
+  if (policy.spins == 0) SpinPolicy::note_sleep(false);
   for (int i = 0; i < policy.spins; ++i) {
     relax_cpu();
     if (ready()) return;
@@ -137,7 +138,7 @@ void wait_until(Ready&& ready, Bell& bell, bool oversubscribed, BeforeSleep&& be
     if (ready()) return;
     if (Clock::now() - start > kCheckInterval) break;
   }
-  SpinPolicy::note_sleep();
+  SpinPolicy::note_sleep(true);
   do {
     before_sleep();
     if (bell.sleep_unless(ready, kCheckInterval)) return;
