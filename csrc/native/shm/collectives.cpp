@@ -189,12 +189,13 @@ std::optional<size_t> ShmCollectives::agree_on_counts() {
     my_counts_[size_ + rank] = received[rank].length / itemsize;
   }
   counts_[rank_] = my_counts_.data();
-  shm_.open(path_to_all(), counts_bytes + kShortInputBytes);
-  if (!peers_.empty()) {
-    std::byte* const place = shm_.to(peers_[0]);
-    std::memcpy(place, my_counts_.data(), counts_bytes);
-    for (int peer : is_short(rank_) ? std::span(peers_) : std::span<int>()) {
-      copy_bytes(place + counts_bytes + bytes_before(rank_, peer), in_ + sent[peer].offset,
+  // Not pairwise: the data's steps would then always write to the same buffers.
+  shm_.open(Path::Slot, counts_bytes + kShortInputBytes);
+  std::byte* const slot = shm_.to(rank_);
+  std::memcpy(slot, my_counts_.data(), counts_bytes);
+  if (is_short(rank_)) {
+    for (int peer : peers_) {
+      copy_bytes(slot + counts_bytes + bytes_before(rank_, peer), in_ + sent[peer].offset,
                  sent[peer].length);
     }
   }
