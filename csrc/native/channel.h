@@ -61,43 +61,46 @@ class ShmChannel final : public PacketChannel {
   Doorbell& bell_;
 };
 
-// Each end connects the link that it writes to, so a short send does not wait for its receiver.
+// The end that sends first connects, so a short send does not wait for its receiver. The other end
+// answers on the same link, where TCP's acknowledgements ride on the data instead of costing a
+// packet each. If both ends connect at once, each writes to its own link.
 class TcpChannel final : public PacketChannel {
  public:
   TcpChannel(TcpConnector& connector, int peer)
       : connector_(connector),
         peer_(peer),
-        out_(connector, peer, TcpConnector::Purpose::Messages, true),
-        in_(connector, peer, TcpConnector::Purpose::Messages, false) {}
+        ours_(connector, peer, TcpConnector::Purpose::Messages, true),
+        theirs_(connector, peer, TcpConnector::Purpose::Messages, false) {}
 
   // Other packets wait behind one.
   size_t data_bytes(size_t) const override { return 8 << 20; }
   bool try_write(const Envelope& envelope, const std::byte* payload) override {
-    if (!out_.push()) return false;
-    out_.send(std::bit_cast<Chunk::Label>(envelope), payload, envelope.payload_bytes,
-              connector_.streams());
-    out_.push();
+    if (!out_) out_ = theirs_.was_connected() ? &theirs_ : &ours_;
+    if (!out_->push()) return false;
+    out_->send(std::bit_cast<Chunk::Label>(envelope), payload, envelope.payload_bytes,
+               connector_.streams());
+    out_->push();
     return true;
   }
-  bool flush() override { return out_.push(); }
+  bool flush() override { return !out_ || out_->push(); }
 
   std::optional<Envelope> peek() override {
     if (!next_) {
-      const Chunk* head = in_.peek();
+      const Chunk* head = find_link() ? in_->peek() : nullptr;
       if (!head) return std::nullopt;
       next_ = std::bit_cast<Envelope>(head->label);
       if (!next_->is_sound(head->total)) connector_.raise_disconnect(peer_, EPROTO);
       if (next_->kind != Envelope::Kind::Data) {
         held_.resize(head->total);
-        in_.receive(held_.data());
+        in_->receive(held_.data());
       }
     }
-    return next_->kind == Envelope::Kind::Data || in_.pull() ? next_ : std::nullopt;
+    return next_->kind == Envelope::Kind::Data || in_->pull() ? next_ : std::nullopt;
   }
   bool read(const Envelope& envelope, std::byte* payload) override {
     if (envelope.kind == Envelope::Kind::Data) {
-      if (!in_.is_receiving()) in_.receive(payload);
-      if (!in_.pull()) return false;
+      if (!in_->is_receiving()) in_->receive(payload);
+      if (!in_->pull()) return false;
     } else {
       copy_bytes(payload, held_.data(), held_.size());
     }
@@ -105,20 +108,32 @@ class TcpChannel final : public PacketChannel {
     return true;
   }
 
-  bool is_delivered() const override { return out_.is_delivered(); }
-  bool has_delivered_all() override { return !in_.was_connected() || in_.has_ended(); }
+  bool is_delivered() const override { return !out_ || out_->is_delivered(); }
+  bool has_delivered_all() override {
+    if (theirs_.was_connected()) return theirs_.has_ended();
+    return out_ != &ours_ || ours_.has_ended();
+  }
   void notify() override {}
 
   void watch(Poller& poller, bool reading) {
-    out_.watch_sending(poller);
-    if (reading) in_.watch_receiving(poller);
+    if (out_) out_->watch_sending(poller);
+    if (reading && in_ != &ours_) theirs_.watch_receiving(poller);
+    if (reading && in_ != &theirs_ && out_ == &ours_) ours_.watch_receiving(poller);
   }
-  uint64_t moved() const { return out_.moved() + in_.moved(); }
+  uint64_t moved() const { return ours_.moved() + theirs_.moved(); }
 
  private:
+  // Returns whether the peer's first packet has shown which link it writes to.
+  bool find_link() {
+    if (!in_ && theirs_.peek()) in_ = &theirs_;
+    if (!in_ && out_ == &ours_ && ours_.peek()) in_ = &ours_;
+    return in_;
+  }
+
   TcpConnector& connector_;
   const int peer_;
-  StripedConnection out_, in_;
+  StripedConnection ours_, theirs_;  // by which end connects
+  StripedConnection *out_ = nullptr, *in_ = nullptr;
   std::optional<Envelope> next_;
   std::vector<std::byte> held_;  // an Eager packet's payload
 };

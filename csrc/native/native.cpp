@@ -29,7 +29,7 @@ void Native::flush() {
   p2p_.flush();
   if (is_confirmed()) return;
   group_->waits().begin_collective();
-  shm_.confirm_last_call();
+  network_ ? network_->confirm_last_call() : shm_.confirm_last_call();
   group_->waits().end_collective();
 }
 

@@ -41,8 +41,9 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
   TcpConnector* connector() const { return connector_.get(); }
 
  private:
-  // Across hosts, every call hears from all ranks.
-  bool is_confirmed() const { return network_ || shm_.last_call_confirmed(); }
+  bool is_confirmed() const {
+    return network_ ? network_->last_call_confirmed() : shm_.last_call_confirmed();
+  }
 
   const Layout layout_;
   const std::unique_ptr<TcpConnector> connector_;

@@ -38,6 +38,9 @@ Schedule::Schedule(const Layout& layout, int rank, Steps& steps)
       local_size_(layout.neighbours(rank).size()) {}
 
 void Schedule::run(const Stage& call) {
+  if (call.op == Op::Broadcast && call.bytes <= kTreeSegmentBytes) {
+    return broadcast_by_doubling(call);
+  }
   // Data flows one way in these, which would leave its senders unaware of the others.
   if (call.root != Signature::kNoRoot) barrier();
   switch (call.op) {
@@ -200,6 +203,28 @@ void Schedule::broadcast(const Stage& call) {
   });
 }
 
+// A dissemination barrier. Its messages include the edges of a binomial tree, which carry the data.
+void Schedule::broadcast_by_doubling(const Stage& call) {
+  const int place = place_below(call.root), leader = layout_.local_rank(carrier(call.root, host_));
+  const bool leads = local_rank_ == leader;
+  const std::byte* data = call.has_output ? call.out : call.in;
+  within_host({Op::Barrier});
+  for (int distance = 1; leads && distance < hosts_; distance *= 2) {
+    const bool gives = place < distance && place + distance < hosts_;
+    const bool gets = distance <= place && place < 2 * distance;
+    const Send out{carrier(call.root, host_at(distance)), data, gives ? call.bytes : 0};
+    const Receive in{carrier(call.root, host_at(-distance)), call.out, gets ? call.bytes : 0};
+    // A root with neighbours must hear from everyone for their sake.
+    if (place == 0 && local_size_ == 1 && 2 * distance >= hosts_) {
+      send(out);
+      steps_.receive_later(in.peer);
+    } else {
+      swap(out, in);
+    }
+  }
+  within_host({Op::Broadcast, leader, !leads, leads ? nullptr : call.out, data, call.bytes});
+}
+
 void Schedule::reduce(const Stage& call) {
   const Tree tree = this->tree(call.root, call.bytes);
   const bool carries = rank_ == tree.local;
@@ -272,8 +297,8 @@ bool Schedule::doubling_beats_ring(size_t bytes, int laps) const {
 // A binomial tree has the fewest levels. A chain sends each byte over each link once, and is
 // quicker when filling it takes less time than the tree's extra copies.
 Schedule::Tree Schedule::tree(int root, size_t bytes) const {
-  const int top = layout_.host_of(root), place = (host_ - top + hosts_) % hosts_;
-  const auto rank_at = [&](int at) { return at == 0 ? root : rank_on(0, (top + at) % hosts_); };
+  const int place = place_below(root);
+  const auto rank_at = [&](int at) { return carrier(root, host_at(at - place)); };
   const int levels = std::bit_width(static_cast<unsigned>(hosts_ - 1));
   const bool chain = hosts_ > 2 && (levels - 1) * bytes > (hosts_ - 2) * kTreeSegmentBytes;
   Tree tree{rank_at(place), -1, {}, hosts_ > 2 ? kTreeSegmentBytes : kRingSegmentBytes};
@@ -288,6 +313,11 @@ Schedule::Tree Schedule::tree(int root, size_t bytes) const {
 int Schedule::rank_on(int rail, int host) const {
   const std::vector<int>& members = layout_.members(host);
   return members[rail % members.size()];
+}
+
+// The rank that sends and receives for `host` in a call with this root.
+int Schedule::carrier(int root, int host) const {
+  return host == layout_.host_of(root) ? root : rank_on(0, host);
 }
 
 // The part of `host`'s local rank `rail`, which is empty if there is no such rank.

@@ -29,6 +29,8 @@ class Steps {
  public:
   // Messages to and from other hosts, in flight together. Those of one pair keep their order.
   virtual void exchange(std::span<const Send> sends, std::span<const Receive> receives) = 0;
+  // Returns at once. The empty message that `peer` sends next is received in the next call.
+  virtual void receive_later(int peer) = 0;
   // A collective among this host's ranks, by their local ranks.
   virtual void within_host(const Stage& stage) = 0;
 
@@ -44,7 +46,8 @@ class Steps {
 };
 
 // One rank's steps. No rank finishes without having heard, at first or second hand, from all
-// others: empty messages are sent too. So every rank learns of a mismatch.
+// others: empty messages are sent too. So every rank learns of a mismatch. Only the root of a
+// short broadcast may leave the last of them to its next call.
 //
 // A *rail* is a set of ranks, one on each host, that carry a share of the data between hosts.
 // Rail i holds each host's local rank i; on a host with fewer ranks, some carry several rails.
@@ -71,6 +74,7 @@ class Schedule {
   void reduce_scatter(const Stage& call);
   void reduce_scatter_in_ring(const Stage& call, size_t at, size_t width);
   void broadcast(const Stage& call);
+  void broadcast_by_doubling(const Stage& call);
   void reduce(const Stage& call);
   void gather_or_scatter(const Stage& call);
   void all_to_all(const Stage& call);
@@ -79,6 +83,8 @@ class Schedule {
   Tree tree(int root, size_t bytes) const;
   int host_at(int distance) const { return ((host_ + distance) % hosts_ + hosts_) % hosts_; }
   int rank_on(int rail, int host) const;
+  int place_below(int root) const { return (host_ - layout_.host_of(root) + hosts_) % hosts_; }
+  int carrier(int root, int host) const;
   Extent owned(const Parts& parts, int rail, int host) const;
   Parts local_parts(const Parts& parts) const;
 

@@ -64,6 +64,7 @@ struct TrafficCounter final : Steps {
     for (const Send& send : sends) sent[send.peer] += send.bytes;
     for (const Receive& receive : receives) received[receive.peer] += receive.bytes;
   }
+  void receive_later(int peer) override { received.try_emplace(peer); }
   void within_host(const Stage&) override { ++steps_within_host; }
   void copy(std::byte*, const std::byte*, size_t) override {}
   void clear(std::byte*, size_t) override {}

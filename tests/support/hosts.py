@@ -124,6 +124,9 @@ class Cluster:
         """The switch drops all that goes to or from the host, which is told nothing."""
         self._switch.configure(f"ip link set port{index} nomaster")
 
+    def reconnect(self, index):
+        self._switch.configure(f"ip link set port{index} master bridge")
+
     def mpirun(self, command, *, ranks_per_host=1, options=()):
         """The Open MPI command line that runs `command` on all hosts, starting from the first."""
         # Stands in for ssh: options, a host, and the words of a shell command.

@@ -10,6 +10,8 @@ namespace {
 
 // A busy link leaves no sleeps in which to look for signals. Looking takes the GIL.
 constexpr Seconds kSignalsEvery{0.2};
+// How often a waiter looks for a stream that its peer may yet connect.
+constexpr Seconds kAcceptEvery{0.001};
 // Up to this size, another step takes longer than sending the tensor once more: 30 µs at 10 Gbit/s.
 constexpr size_t kShortAverageBytes = 32 << 10;
 // How much of a 16-bit tensor is widened at a time, which bounds the memory. Among many ranks, the
@@ -32,6 +34,11 @@ void TcpCollectives::run(const FlatCall& flat) {
   signals_checked_ = Clock::now();
   const Stage call = Stage::of(flat, group_.size());
   signature_->reduction == Reduction::Avg ? average(call) : schedule_.run(call);
+}
+
+void TcpCollectives::confirm_last_call() {
+  group_.check();  // A failed call leaves messages listed whose memory is gone.
+  exchange({}, {});
 }
 
 void TcpCollectives::close() {
@@ -117,15 +124,15 @@ void TcpCollectives::average_in_float32(const Stage& call, const Conversions& co
 
 void TcpCollectives::exchange(std::span<const Send> sends, std::span<const Receive> receives) {
   for (const Send& send : sends) sends_.push_back(&send);
+  if (late_) receives_.push_back(&late_->receive);
   for (const Receive& receive : receives) receives_.push_back(&receive);
   // It is the number of flows that fills a link, whichever peers they lead to.
   const int width = sends.empty() ? 1 : (connector_.streams() - 1) / sends.size() + 1;
-  for (;;) {
+  for (bool spins = true;; spins = await_sockets(spins)) {
     poller_.clear();
     std::erase_if(sends_, [&](const Send* send) { return advance(*send, width); });
     std::erase_if(receives_, [&](const Receive* receive) { return advance(*receive); });
-    if (sends_.empty() && receives_.empty()) return;
-    await_sockets();
+    if (sends_.empty() && receives_.empty()) return late_.reset();
   }
 }
 
@@ -145,7 +152,10 @@ bool TcpCollectives::advance(const Send& send, int width) {
 bool TcpCollectives::advance(const Receive& receive) {
   Peer& from = peer(receive.peer);
   StripedConnection& connection = *from.connection;
-  if (!from.receiving) from.receiving = &receive;
+  if (!from.receiving) {
+    from.receiving = &receive;
+    connection.expect_message();
+  }
   if (from.receiving != &receive) return false;
   if (const Chunk* head = connection.is_receiving() ? nullptr : connection.peek()) {
     verify(*head, receive);
@@ -163,7 +173,8 @@ bool TcpCollectives::advance(const Receive& receive) {
 
 void TcpCollectives::verify(const Chunk& head, const Receive& receive) {
   const auto theirs = std::bit_cast<Signature>(head.label);
-  if (theirs != *signature_) group_.raise_mismatch(*signature_, theirs);
+  const Signature& mine = late_ && &receive == &late_->receive ? late_->signature : *signature_;
+  if (theirs != mine) group_.raise_mismatch(mine, theirs);
   if (head.total == receive.bytes) return;
   const int sender = group_.world_ranks()[receive.peer], receiver = group_.world_rank();
   const size_t size = theirs.dtype.size();
@@ -176,21 +187,25 @@ void TcpCollectives::verify(const Chunk& head, const Receive& receive) {
   group_.raise();
 }
 
-void TcpCollectives::await_sockets() {
+// Returns whether a socket is ready. If none is, the peer is late, and not worth spinning for.
+bool TcpCollectives::await_sockets(bool spins) {
   const auto start = Clock::now();
   if (start - signals_checked_ > kSignalsEvery) {
     group_.check();
     check_signals();
     signals_checked_ = start;
   }
-  if (poller_.expects_more()) {
-    // Connections are being made, which the next pass looks after.
-    poller_.sleep_unless([] { return false; }, Seconds(0.001));
-    poller_.look();
-    return;
+  // No socket announces a new connection, which the next pass looks for.
+  const Deadline next_pass(poller_.expects_more() ? std::optional(kAcceptEvery) : std::nullopt);
+  if (next_pass.is_set() && !spins) {
+    poller_.sleep_unless([] { return false; }, kAcceptEvery);
+    return poller_.look();
   }
+  bool ready = false;
   // As if oversubscribed: the kernel needs a core too, for the network.
-  wait_until([&] { return poller_.look(); }, poller_, true, [&] { group_.check(); });
+  wait_until([&] { return (ready = poller_.look()) || next_pass.passed(); }, poller_, true,
+             [&] { group_.check(); });
+  return ready;
 }
 
 TcpCollectives::Peer& TcpCollectives::peer(int rank) {

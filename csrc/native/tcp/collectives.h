@@ -16,6 +16,9 @@ class TcpCollectives final : Steps {
   TcpCollectives(Group& group, const Layout& layout, ShmCollectives& shm, TcpConnector& connector);
 
   void run(const FlatCall& flat);
+  // A root that only sent may not yet have seen that the others made the same call.
+  bool last_call_confirmed() const { return !late_; }
+  void confirm_last_call();
   void close();
 
  private:
@@ -25,8 +28,14 @@ class TcpCollectives final : Steps {
     const Send* sending = nullptr;
     const Receive* receiving = nullptr;
   };
+  // A message of an earlier call, which the next exchange receives ahead of its own.
+  struct Late {
+    Receive receive;
+    Signature signature;
+  };
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) override;
+  void receive_later(int peer) override { late_ = {{peer, nullptr, 0}, *signature_}; }
   void within_host(const Stage& stage) override { shm_.run(stage, *signature_); }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override;
   void clear(std::byte* to, size_t bytes) override;
@@ -40,7 +49,7 @@ class TcpCollectives final : Steps {
   bool advance(const Send& send, int width);
   bool advance(const Receive& receive);
   void verify(const Chunk& head, const Receive& receive);
-  void await_sockets();
+  bool await_sockets(bool spins);
   Peer& peer(int rank);
 
   Group& group_;
@@ -50,6 +59,7 @@ class TcpCollectives final : Steps {
   std::vector<Peer> peers_;
   std::vector<const Send*> sends_;
   std::vector<const Receive*> receives_;
+  std::optional<Late> late_;
   std::vector<std::byte> scratch_;
   std::vector<std::byte> widened_;  // one segment of an average, in float32
   Poller poller_;

@@ -16,14 +16,19 @@ namespace {
 // A shorter message takes one stream.
 constexpr size_t kStripedBytes = 256 << 10;
 // Short chunks keep a slow stream from holding up the end of a message. Long ones cost fewer
-// system calls, so a stream that keeps up gets up to 512 KiB at a time.
+// system calls and part-filled packets, so a stream that keeps up gets up to 8 MiB at a time. For
+// 16 MiB there and back on a free link, that measured level with an uncut message, 2 MiB 6% slower,
+// and 512 KiB 12% slower.
 constexpr size_t kShortestChunk = 32 << 10;
-constexpr int kMostDoublings = 4;
+constexpr int kMostDoublings = 8;
 // A stream whose round trips take longer is not keeping up, even if it takes all that it is given:
 // the queue of a shaped flow can swallow a whole message.
 constexpr uint32_t kLaggingMicroseconds = 500;
 // A header and this much data are read in one system call.
 constexpr size_t kInboxBytes = sizeof(Chunk) + (8 << 10);
+// Up to this size a header and its data are joined, since `send` costs the kernel less than
+// `sendmsg`: 3% of a broadcast of 16 bytes. At 4 KiB there was nothing to gain.
+constexpr size_t kJoinedBytes = 1 << 10;
 // Data to be reduced passes through this much memory, which stays in the L2 cache.
 constexpr size_t kStagingBytes = 256 << 10;
 
@@ -34,6 +39,20 @@ bool lags(const Descriptor& socket) {
   socklen_t length = sizeof info;
   getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
   return info.tcpi_rtt > kLaggingMicroseconds;
+}
+
+ssize_t send_both(const Descriptor& socket, iovec (&pieces)[2], int flags) {
+  if (const size_t bytes = pieces[0].iov_len + pieces[1].iov_len; bytes <= kJoinedBytes) {
+    char joined[kJoinedBytes], *end = joined;
+    for (const iovec& piece : pieces) {
+      end = std::copy_n(static_cast<const char*>(piece.iov_base), piece.iov_len, end);
+    }
+    return ::send(socket.get(), joined, bytes, flags);
+  }
+  msghdr message{};
+  message.msg_iov = pieces;
+  message.msg_iovlen = 2;
+  return sendmsg(socket.get(), &message, flags);
 }
 
 std::byte* staging() {
@@ -139,10 +158,9 @@ void StripedConnection::write(Stream& stream) {
   const std::byte* end = outgoing_->data + header.offset + header.length;
   iovec pieces[] = {{reinterpret_cast<char*>(&stream.header + 1) - of_header, of_header},
                     {const_cast<std::byte*>(end - of_data), of_data}};
-  msghdr message{};
-  message.msg_iov = pieces;
-  message.msg_iovlen = 2;
-  const ssize_t sent = sendmsg(stream.socket.get(), &message, MSG_NOSIGNAL);
+  // A long message's head shares a packet with the chunk that follows it at once.
+  const int more = header.length == 0 && outgoing_->dealt < header.total ? MSG_MORE : 0;
+  const ssize_t sent = send_both(stream.socket, pieces, MSG_NOSIGNAL | more);
   stream.writable = sent == static_cast<ssize_t>(stream.unsent);
   if (sent < 0) return would_block() ? void() : connector_.raise_disconnect(peer_, errno);
   stream.unsent -= sent;

@@ -28,6 +28,8 @@ class StripedConnection {
   // Whether the peer's host has acknowledged all that was sent.
   bool is_delivered() const;
 
+  // The next message has probably come, so `peek` should read without waiting for a poll.
+  void expect_message() { streams_[0].readable = true; }
   // The head of the next message, once it has come.
   const Chunk* peek();
   // Begins to take that message. With a `reducer`, `to` becomes the reduction of `mine` and it.
