@@ -61,7 +61,12 @@ def one_host(ranks: int, *, mpi: bool = True) -> Launch:
 
 @contextmanager
 def several_hosts(
-    count: int = 2, *, ranks_per_host: int = 1, congestion: str | None = None, **link: object
+    count: int = 2,
+    *,
+    ranks_per_host: int = 1,
+    congestion: str | None = None,
+    env: dict[str, str] | None = None,
+    **link: object,
 ) -> Iterator[Launch]:
     """Ranks that Open MPI starts on the tests' hosts. `link` is for `Cluster`: rate="1gbit".
 
@@ -77,7 +82,9 @@ def several_hosts(
             route = f"{hosts.SUBNET} dev {hosts.INTERFACE} src {host.address}"
             host.configure(f"ip route replace {route} congctl {congestion}")
         yield lambda command: subprocess.call(
-            cluster.mpirun(command, ranks_per_host=ranks_per_host), stdin=subprocess.DEVNULL
+            cluster.mpirun(command, ranks_per_host=ranks_per_host),
+            env=env,
+            stdin=subprocess.DEVNULL,
         )
 
 

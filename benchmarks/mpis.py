@@ -50,7 +50,7 @@ class Mpi:
 
     def launch(self, ranks: int, *, pinned: bool) -> Launch:
         return lambda command: subprocess.call(
-            self._mpirun(ranks, command), env=self._environment(pinned), stdin=subprocess.DEVNULL
+            self._mpirun(ranks, command), env=self.environment(pinned), stdin=subprocess.DEVNULL
         )
 
     def version(self) -> str:
@@ -62,7 +62,7 @@ class Mpi:
         try:
             done = subprocess.run(
                 self._mpirun(1, [sys.executable, "-c", PRINT_VERSION]),
-                env=self._environment(pinned=True),
+                env=self.environment(pinned=True),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -81,7 +81,7 @@ class Mpi:
         mpirun = str(self.prefix / "bin" / "mpiexec") if self.prefix else find_mpirun()
         return [mpirun, *self.flags, "-n", str(ranks), *command]
 
-    def _environment(self, pinned: bool) -> dict[str, str]:
+    def environment(self, pinned: bool) -> dict[str, str]:
         placing = self.when_pinned if pinned else self.when_unpinned
         environ = COMMON_VARIABLES | self.variables | placing | without_launchers(os.environ)
         if self.prefix:

@@ -1,11 +1,14 @@
 """`native` across hosts against its targets, beside Gloo and Open MPI.
 
-    python benchmarks/network.py                          # everything, in about a minute
+    python benchmarks/network.py                          # everything, in about three minutes
     python benchmarks/network.py free --op all_to_all --size 1M
+    python benchmarks/network.py pinned --op round_trip --size 4K --runs 9
 
 Hosts are network namespaces. Calls are timed back to back from Python, on fp32, with mixcomm's
-default settings. The libraries take turns, and the median round counts. Needs torch, mpi4py,
-Open MPI and root. The exit status is 1 if a target is missed.
+default settings. The libraries take turns, and the median round counts. In `pinned` each rank has
+a core, Open MPI is started as in single_host.py, and the run with the median speed-up is shown.
+
+Needs torch, mpi4py, Open MPI and root. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from typing import Any
 
 import numpy as np
 from common import (
+    CALLS,
     Figures,
     check_target,
     main,
@@ -29,11 +33,17 @@ from common import (
     several_hosts,
     time_calls,
 )
+from mpis import MPIS
 from numpy.typing import NDArray
+from speed_table import SIZES as TABLE_SIZES
+from speed_table import TCP_ROWS, Row, median_runs, print_table
 
+from mixcomm._bootstrap.environment import detect
 from mixcomm._startup import init
 from mixcomm._tools.bench.adapters import AdapterSpec, closing
 from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
+from mixcomm._tools.bench.coordinator import AdapterCoordinator
+from mixcomm._tools.bench.harness import Harness
 from mixcomm._tools.bench.sizes import format_size, parse_size
 from mixcomm._tools.bench.timing import BoundCall
 
@@ -56,7 +66,25 @@ INTERFACE = "eth0"
 def compare_sizes(args: argparse.Namespace) -> Figures:
     with open_harness((OURS, GLOO, MPI), args.rounds, ROUND_SECONDS) as harness:
         return {
-            f"{op} {size}": time_calls(harness, op, size) for op in args.op for size in args.size
+            f"{op} {size}": time_calls(harness, op, size)
+            for op in args.op or OPS
+            for size in args.size or SIZES
+        }
+
+
+def compare_pinned(args: argparse.Namespace) -> Figures:
+    placement = detect()
+    assert placement is not None
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[placement.rank % len(cores)]])
+    with open_harness((OURS, MPI), args.rounds, ROUND_SECONDS) as usual:
+        # MPI_Bcast can return with data unsent, which only a later call of MPI's will send.
+        harness = Harness(usual.adapters, usual.method, None, AdapterCoordinator(usual.adapters[1]))
+        return {
+            f"{op} {size} {name}": [us]
+            for op in args.op or TCP_ROWS
+            for size in args.size or TABLE_SIZES
+            for name, us in zip(("ordinary", "mpi"), time_calls(harness, op, size), strict=True)
         }
 
 
@@ -65,8 +93,8 @@ def compare_large(args: argparse.Namespace) -> Figures:
         open_harness((OURS, GLOO, MPI), args.rounds, LINK_ROUND_SECONDS, warmups=0) as harness,
         closing(MixcommAdapter("native", harness.device, tcp_streams=1)) as unstriped,
     ):
-        among = [unstriped, *harness.adapters]
-        return {"times": time_calls(harness, "all_reduce", LARGE_BYTES, among=among)}
+        of_four = Harness([unstriped, *harness.adapters], harness.method, None, harness.coordinator)
+        return {"times": time_calls(of_four, "all_reduce", LARGE_BYTES)}
 
 
 def alone_large(args: argparse.Namespace) -> Figures:
@@ -147,6 +175,15 @@ def free(args: argparse.Namespace) -> Iterator[bool]:
         yield check_target(label, min(times[1:]) / times[0], "x", ">=", 1.0)
 
 
+def pinned(args: argparse.Namespace) -> Iterator[bool]:
+    print(f"free link, each rank on a core: the median of {args.runs} runs", flush=True)
+    mpi = MPIS["openmpi"]
+    with several_hosts(congestion=args.congestion, env=mpi.environment(pinned=True)) as launch:
+        figures = median_runs([on_ranks(compare_pinned, launch) for _ in range(args.runs)])
+    rows = {op: TCP_ROWS.get(op, Row(each=None)) for op in args.op or TCP_ROWS}
+    yield from print_table(rows, args.size or TABLE_SIZES, {mpi.title: figures}, whole=False)
+
+
 def scale(args: argparse.Namespace) -> Iterator[bool]:
     print(f"{args.hosts} hosts: the most on any rank, after each of these in turn", flush=True)
     with several_hosts(args.hosts) as launch:
@@ -157,22 +194,22 @@ def scale(args: argparse.Namespace) -> Iterator[bool]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__, (capped, limited, free, scale))
+    parser = new_parser(__doc__, (capped, limited, free, pinned, scale))
     add = parser.add_argument
-    add("--op", action="append", choices=OPS, help="for free; may be repeated")
-    add("--size", action="append", type=parse_size, help="for free, such as 4K; may be repeated")
+    add("--op", action="append", choices=CALLS, help="for free and pinned; may be repeated")
+    add("--size", action="append", type=parse_size, help="for the same, such as 4K; likewise")
+    add("--runs", type=int, default=3, help="jobs for pinned (default: 3)")
     add("--rounds", type=int, default=5, help="turns that each library takes (default: 5)")
     add("--hosts", type=int, default=16, help="for scale (default: 16)")
     add("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
     args = parser.parse_args()
-    args.op, args.size = args.op or OPS, sorted(set(args.size or SIZES))
-    if args.rounds < 1 or args.hosts < 2:
-        parser.error("--rounds must be at least 1, and --hosts at least 2")
+    args.size = sorted(set(args.size or ()))
+    if min(args.rounds, args.runs) < 1 or args.hosts < 2:
+        parser.error("--rounds and --runs must be at least 1, and --hosts at least 2")
     return args
 
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
-    sys.exit(
-        main(parse_arguments(), (compare_sizes, compare_large, alone_large, measure_resources))
-    )
+    functions = (compare_sizes, compare_pinned, compare_large, alone_large, measure_resources)
+    sys.exit(main(parse_arguments(), functions))

@@ -41,7 +41,7 @@ from common import (
     time_calls,
 )
 from mpis import MPIS, Mpi, find_mpis
-from speed_table import ROWS, Row, better_for_mpi, print_table
+from speed_table import ROWS, SIZES, Row, better_for_mpi, print_table
 
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import run_ranks
@@ -51,7 +51,6 @@ from mixcomm._tools.bench.harness import Harness
 from mixcomm._tools.bench.sizes import format_size, parse_size
 from mixcomm.communicator import Communicator
 
-SIZES = (16, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20)
 OURS, PEER = AdapterSpec("mixcomm", "native"), AdapterSpec("mpi4py", "mpi")
 SHARED = OURS._replace(shared_tensors=True)
 NO_PEER = "none"

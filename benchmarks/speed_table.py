@@ -1,7 +1,8 @@
-"""The calls that single_host.py compares with MPI, their targets, and the table that shows both."""
+"""The calls that are compared with MPI, their targets, and the table that shows both."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import geometric_mean
 
 from common import Figures, check_target
@@ -20,6 +21,7 @@ class Row:
     only_at: tuple[int, ...] = ()
 
 
+SIZES = (16, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20)
 _COLLECTIVE = Row(each=1.0, mean=1.3)
 _SHARED = Row(each=2.0, shared=True, only_at=(64 << 10, 1 << 20))
 ROWS = {
@@ -34,19 +36,25 @@ ROWS = {
     "all_reduce_shared": _SHARED,
     "all_to_all_shared": _SHARED,
 }
+TCP_ROWS = dict.fromkeys(("broadcast", "round_trip", "all_to_all_counts"), Row(each=1.0))
 _SIZE_WIDTH, _COLUMN_WIDTH = 8, 27
 
 
 def better_for_mpi(figures: Figures, others: Figures) -> Figures:
     """Those of a job's `figures` where mixcomm's lead is smaller than in the `others`."""
+    return {key: figures[key] for key in figures if _lead(key, figures) < _lead(key, others)}
 
-    def lead(job: Figures, call: str) -> float:
-        return job[f"{call} mpi"][0] / job.get(f"{call} shared", job[f"{call} ordinary"])[0]
 
-    calls = {key: key.rpartition(" ")[0] for key in figures}
+def median_runs(runs: Sequence[Figures]) -> Figures:
+    """Each call's figures from the run where mixcomm's lead is the median, or just below it."""
     return {
-        key: figures[key] for key, call in calls.items() if lead(figures, call) < lead(others, call)
+        key: sorted(runs, key=partial(_lead, key))[(len(runs) - 1) // 2][key] for key in runs[0]
     }
+
+
+def _lead(key: str, job: Figures) -> float:
+    call = key.rpartition(" ")[0]
+    return job[f"{call} mpi"][0] / job.get(f"{call} shared", job[f"{call} ordinary"])[0]
 
 
 def print_table(

@@ -1,8 +1,10 @@
 """--tcp-streams, and what `bench` and `info` say of the network."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from tests.bench.running import COMMAND, QUICK, bench, environment
 from tests.support.hosts import Cluster, unavailable
 
 INFO = [sys.executable, "-m", "mixcomm", "info"]
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "network.py"
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,16 @@ def test_info_probes_the_other_hosts(cluster, tmp_path):
     assert "no network link" not in text
     for host in json.loads((tmp_path / "info.json").read_text())["network"]["hosts"]:
         assert sum(stream["sent_bytes"] for stream in host["streams"]) > 0
+
+
+@pytest.mark.usefixtures("cluster")  # For its reason to skip.
+def test_the_script_compares_three_calls_with_open_mpi(tmp_path):
+    command = [sys.executable, SCRIPT, "pinned", "--size", "4K", "--rounds", "1", "--runs", "2"]
+    done = subprocess.run(
+        command, env=environment(tmp_path), capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout.endswith("of 3 targets met\n"), done.stdout + done.stderr
+    assert len(re.findall(r"4 KiB +[\d.]+ / [\d.]+ = ", done.stdout)) == 3
 
 
 def test_info_alone_has_no_network_link(capsys):
