@@ -70,10 +70,13 @@ class Listener {
   }
   int fd() const { return socket_.get(); }
   int port() { return ntohs(reinterpret_cast<sockaddr_in*>(address())->sin_port); }
-  void call(const std::string& bytes) {
-    const Descriptor caller(socket(address_.ss_family, SOCK_STREAM, 0));
+  // The caller says no more, but takes answers for as long as it is kept.
+  Descriptor call(const std::string& bytes) {
+    Descriptor caller(socket(address_.ss_family, SOCK_STREAM, 0));
     require(connect(caller.get(), address(), length_) == 0, "connect");
     send(caller.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+    shutdown(caller.get(), SHUT_WR);
+    return caller;
   }
   void hang_up() {
     while (Descriptor(accept(fd(), nullptr, nullptr))) {
@@ -139,10 +142,12 @@ class StreamFuzzer {
     // A real sender awaits the answer, which comes after a pass of eight packets.
     for (int i = 0; point_to_point && i < 8; ++i) script.add({Eager, 0, 0, 2, dtype, 0});
     script.add({Data, 4 * kCount});
+    std::vector<Descriptor> callers;
     for (std::string& bytes : script.streams) {
       if (!intact && draw() % 16 == 0) bytes.resize(draw() % bytes.size());
-      ours_.call(bytes);
+      callers.push_back(ours_.call(bytes));
     }
+    if (!intact && draw() % 16 == 0) callers.clear();
     const TcpConnector::Address peer{"127.0.0.1", "127.0.0.1", theirs_.port()};
     TcpConnector connector(*victim_.group, {ours_.fd()}, {peer, peer}, kStreams);
     connector.accept_from(0, Messages, 0, true);

@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "native/native.h"
 #include "native/p2p_progress.h"
 #include "native/shm/collectives.h"
 #include "runtime/engine.h"
