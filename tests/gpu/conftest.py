@@ -33,6 +33,12 @@ def stand_in(tmp_path_factory):
     return str(library)
 
 
+@pytest.fixture(scope="session")
+def real_gpu():
+    if not torch.cuda.device_count():
+        pytest.skip("there is no GPU")
+
+
 @pytest.fixture(scope="package")
 def gpu_ranks():
     """Pools that are apart from the other tests', since a simulation patches torch for good."""
@@ -50,12 +56,10 @@ def job(request, gpu_ranks):
     if gpus == "simulated":
         setup = Setup(backend, request.getfixturevalue("stand_in"), by_pointer=name != backend)
     else:
-        if not torch.cuda.device_count():
-            pytest.skip("there is no GPU")
-        if backend in NCCLS:
-            if reason := registry.BACKENDS[backend].why_missing():
-                pytest.skip(reason)
-            size = min(size, torch.cuda.device_count())  # NCCL wants a GPU for each rank.
+        request.getfixturevalue("real_gpu")
+        if backend in NCCLS and (reason := registry.BACKENDS[backend].why_missing()):
+            pytest.skip(reason)
+        size = max(2, min(size, torch.cuda.device_count()))  # Ranks that share a GPU take turns.
         setup = Setup(backend, None)
     return Job(gpu_ranks(size, mpi_ranks if backend == "mpi" else fork_ranks), setup)
 

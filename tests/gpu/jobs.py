@@ -1,16 +1,21 @@
 """Runs test functions on ranks that have GPUs, real or simulated."""
 
 import functools
+import os
+import sys
+import textwrap
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 import mixcomm
+from mixcomm._launcher.local import free_port
 from mixcomm.backends._common import cuda_mpi
 from tests.conformance.cases import COLLECTIVES
 from tests.gpu import simulation
 from tests.support.pool import COMM_TIMEOUT
+from tests.support.scripts import run_script
 
 NCCLS = ("nccl", "torch-nccl")
 
@@ -37,12 +42,42 @@ class Job:
 
 
 def prepare(world, setup):
-    global _gpu
     if setup.stand_in:
         simulation.install(setup.stand_in)
         cuda_mpi.platforms = (lambda: ["cuda"]) if setup.by_pointer else _real_platforms
-    _gpu = torch.device("cuda", world.rank % torch.cuda.device_count())
+    elif world.size > torch.cuda.device_count():
+        share_a_gpu(world.rank)
+    take_gpu(world.rank)
+
+
+def share_a_gpu(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It asks only once."""
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+
+
+def take_gpu(rank):
+    global _gpu
+    _gpu = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(_gpu)
+
+
+def run_gpu_script(source, **variables):
+    """Run `source` on two fresh interpreters, in which `rank` and its GPU, `device`, are set."""
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return run_script(_PRELUDE + textwrap.dedent(source), 2, env=variables, timeout=90)
+
+
+_PRELUDE = """
+import os, torch
+from tests.gpu import jobs
+
+rank = int(os.environ["RANK"])
+if torch.cuda.device_count() == 1:
+    jobs.share_a_gpu(rank)
+jobs.take_gpu(rank)
+device = jobs.gpu()
+"""
 
 
 _gpu = None
@@ -70,6 +105,10 @@ def _on_fresh_communicator(world, setup, timeout, function, *args):
     with _connect(setup, timeout) as comm:
         world.barrier(backend="native")
         return function(comm, *args)
+
+
+def keep_stream_busy(seconds=0.03):
+    torch.cuda._sleep(int(seconds * 1e9))
 
 
 def upload(values, dtype=None, device=None):

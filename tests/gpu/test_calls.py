@@ -10,14 +10,10 @@ import torch
 
 import mixcomm
 from tests.gpu import simulation
-from tests.gpu.jobs import NCCLS, gpu, upload
+from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy, upload
 
 on_nccl = pytest.mark.backends(*NCCLS)
 on_each_path = pytest.mark.backends(*NCCLS, "native", "mpi", "aware-mpi")
-
-
-def keep_stream_busy(seconds=0.03):
-    torch.cuda._sleep(int(seconds * 1e9))
 
 
 def ring(comm):
@@ -292,5 +288,4 @@ def test_calls_are_logged_with_the_gpus_times(job):
         ("recv", 1),
         ("send", 1),
     ]
-    if rows[0]["ranks"] > 1:
-        assert (rows[0]["late_rank"], rows[0]["wait_us"] > 50_000) == (1, True)
+    assert (rows[0]["late_rank"], rows[0]["wait_us"] > 50_000) == (1, True)

@@ -14,12 +14,6 @@ from tests.support.pool import RankPool
 pytestmark = pytest.mark.backends(*NCCLS)
 
 
-@pytest.fixture(autouse=True)
-def _a_rank_needs_a_peer(job):
-    if job.size == 1:
-        pytest.skip("it needs two GPUs")
-
-
 def failure_of(comm, call):
     """The stream must come free by itself, with the host outside mixcomm."""
     with pytest.raises(mixcomm.CommError) as caught:  # noqa: PT012
