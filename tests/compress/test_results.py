@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mixcomm.compress import CompressedAllReduce
+from mixcomm.compress._bucket import BucketAllReduce, commit_or_roll_back
 from mixcomm.compress._codecs import CODECS
 from mixcomm.compress._coder import KernelCoder
 from mixcomm.compress._costs import wire_bytes
@@ -192,6 +193,21 @@ def in_torch_operations(comm, codec):
 @pytest.mark.parametrize("codec", CODECS)
 def test_the_path_of_gpu_tensors_gives_the_same_results(pool, codec):
     pool.run(in_torch_operations, codec)
+
+
+def roll_back_outside_inference_mode(comm):
+    """As the DDP hook does after a GPU's call, which ran in that mode."""
+    bucket, coder = BucketAllReduce(comm, "int8"), TorchCoder(CODECS["int8"], torch.device("cpu"))
+    x = torch.from_numpy(noise(600, comm.rank, 0))
+    x[0] = torch.inf
+    with torch.inference_mode():
+        bucket._reduce(coder, x, None)
+    assert not commit_or_roll_back([bucket])
+    assert not bucket._errors.any()
+
+
+def test_the_errors_of_gpu_tensors_can_be_changed_between_calls(layout):
+    layout(3).run(roll_back_outside_inference_mode)
 
 
 def on_backends_and_subgroups(comm, backends):

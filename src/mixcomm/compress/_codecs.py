@@ -69,7 +69,8 @@ class Int8(Codec):
 
         values = values.where(valid, values[:, :1])
         low, high = values.aminmax(dim=1, keepdim=True)
-        step = (high - low) / 255
+        # Given a number, CUDA would multiply by its reciprocal, which can change the last bit.
+        step = (high - low) / high.new_full((), 255)
         finite = step.isfinite()
         step = step.where(finite & (step >= _SMALLEST_NORMAL), 0)
         per_step = step.reciprocal().where(step != 0, 0)

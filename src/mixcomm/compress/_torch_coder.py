@@ -28,7 +28,9 @@ class TorchCoder:
         return torch.empty(count, dtype=getattr(torch, dtype), device=self._device)
 
     def to_device(self, errors: AnyArray) -> Tensor:
-        return torch.as_tensor(errors, device=self._device)
+        # A call runs in inference mode, but the DDP hook also changes its errors between calls.
+        with torch.inference_mode(False):
+            return torch.as_tensor(errors, device=self._device)
 
     def encode(
         self,
