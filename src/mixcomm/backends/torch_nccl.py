@@ -27,6 +27,8 @@ _GROUP_VARIABLES = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # Else the watchdog sleeps for a minute after an error, and the process cannot end.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
 _serial_numbers = itertools.count()
 
