@@ -43,6 +43,7 @@ def install(libnccl_path):
     torch.empty = _empty
     c10d.is_nccl_available = lambda: True
     c10d.ProcessGroupNCCL = ProcessGroupNCCL
+    c10d.distributed_c10d.has_torch_function = lambda tensors: False  # Its calls are no kernels.
     vars(torch.cuda).update(
         Event=Event,
         Stream=Stream,
@@ -132,6 +133,9 @@ class GpuTensor(torch.Tensor):
     def get_device(self):
         return self.gpu
 
+    def new_empty(self, *size):
+        return _empty(*size, dtype=self.dtype, device=f"cuda:{self.gpu}")
+
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
@@ -176,6 +180,7 @@ class ProcessGroupNCCL:
         from nccl.bindings import nccl
 
         assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+        assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == "0"
         self._nccl, self._store, self._rank, self._size = nccl, store, rank, size
         self._lock = threading.Lock()
 

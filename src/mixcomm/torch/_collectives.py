@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mixcomm import _core
+from mixcomm.backends.registry import BACKENDS
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._dynamo import never_compiled
@@ -115,9 +116,8 @@ class Collectives:
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = DEFAULTS
     ) -> TorchWork:
         outs, x = self._only("gather", outputs or [[]]), self._only("gather", inputs)
-        return self._in_steps(
-            "gather", outs, opts, self._steps.gather, outs, x, opts.rootRank, on_gpu=x.is_cuda
-        )
+        steps = self._steps.gather
+        return self._in_steps("gather", outs, opts, steps, outs, x, opts.rootRank, inputs=[x])
 
     def gather_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> TorchWork:
         whole = out if self.comm.rank == opts.rootRank else None
@@ -173,7 +173,19 @@ class Collectives:
         return self._call([out], opts, call, out, x, send_counts=sent, recv_counts=received)
 
     def barrier(self, opts: Any = DEFAULTS) -> TorchWork:
-        return self._call([], opts, self.comm.barrier)
+        """Like torch's NCCL, a group that has started NCCL also waits for the current stream."""
+        if (gpu := self.nccl_device()) is None:
+            return self._call([], opts, self.comm.barrier)
+        from mixcomm._gpu import streams
+
+        ready = streams.mark(gpu)
+
+        def steps() -> None:
+            with torch.cuda.device(gpu):  # A worker thread would make itself a context on GPU 0.
+                streams.await_event(ready, self._context.group)
+            self.comm.barrier(backend=self._backend)
+
+        return self._in_steps("barrier", [], opts, steps)
 
     def monitored_barrier(self, opts: Any = DEFAULTS, wait_all_ranks: bool = False) -> None:
         self.issued += 1
@@ -223,6 +235,14 @@ class Collectives:
         self.comm.abort()
         self.shutdown()
 
+    def nccl_device(self) -> int | None:
+        """The GPU on which the group has started NCCL, if it has."""
+        for name, library in list(self._context.dispatcher.backends.libraries.items()):
+            if BACKENDS[name].stream_ordered:
+                backend: Any = library.backend
+                return int(backend.device)
+        return None
+
     def keep_place(self, op: str) -> None:
         """For a refused collective. Else the peers' call would be paired with the one after it."""
         self._context.engine.reject(op)
@@ -267,7 +287,7 @@ class Collectives:
         opts: Any,
         steps: Callable[..., None],
         *args: Any,
-        on_gpu: bool = False,
+        inputs: Tensors = (),
     ) -> TorchWork:
         """Run `steps`, which makes blocking calls, as the one collective `op`."""
         context, inference = self._context, torch.is_inference_mode_enabled()
@@ -276,11 +296,12 @@ class Collectives:
             with context.keeping_place(op), torch.inference_mode(inference), torch.no_grad():
                 steps(*args)
 
-        # On a GPU the steps belong on the caller's stream, and a GPU library blocks only that.
-        on_gpu = on_gpu or any(x.is_cuda for x in outputs)
-        if on_gpu or not (opts.asyncOp or opts.timeout > NO_TIME):
-            run() if on_gpu else context.run_together(run)
+        gpu = next((x.get_device() for x in (*outputs, *inputs) if x.is_cuda), None)
+        if not (opts.asyncOp or opts.timeout > NO_TIME):
+            context.run_together(run) if gpu is None else run()
             return self._track(None, outputs)
+        if gpu is not None:
+            return self._track(_on_current_stream(context.group, gpu, run), outputs, opts.timeout)
         args = _copied(args)
         context.engine.refuse_if_unusable()
         with context.keeping_place(op):
@@ -316,6 +337,17 @@ class Collectives:
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+
+def _on_current_stream(group: _core.Group, gpu: int, steps: Callable[[], None]) -> _core.Request:
+    """The steps queue work for the GPU, whose end another stream may have to wait for."""
+    from mixcomm._gpu import streams
+    from mixcomm._gpu.launch import Launch
+
+    launch = Launch(group, gpu)
+    launch.record(steps)
+    streams.share_context(gpu)
+    return _core.Request.on_stream(group, launch)
 
 
 def _copied(value: Any) -> Any:

@@ -41,7 +41,7 @@ def may_bypass(*values: Any) -> bool:
     """Whether the dispatcher has no part to play in a call with these arguments."""
     if _is_in_dispatch_mode() or _is_profiling() or _is_jit_tracing():
         return False
-    return _are_plain(values)
+    return are_plain(values)
 
 
 @uncompiled
@@ -81,14 +81,14 @@ def _kernel(tensors: Sequence[Tensor]) -> None:
     _in_progress.call(tensors)
 
 
-def _are_plain(values: Sequence[Any]) -> bool:
+def are_plain(values: Sequence[Any]) -> bool:
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             if value.is_meta:
                 return False
         elif kind is list or kind is tuple:
-            if not _are_plain(value):
+            if not are_plain(value):
                 return False
         elif issubclass(kind, Tensor):
             return False

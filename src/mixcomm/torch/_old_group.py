@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mixcomm import _torch_private as private
 from mixcomm.torch._collectives import NAME, Collectives
-from mixcomm.torch._dispatcher import dispatch
+from mixcomm.torch._dispatcher import are_plain, dispatch
 from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._lookup import find
 from mixcomm.torch._options import NO_TIME, Options
 from mixcomm.torch._work import TorchWork
 
@@ -30,6 +32,25 @@ class OldBackend(Collectives):
     """What torch's functions ask of the backend that they take out of a group."""
 
     supports_splitting = supports_coalescing = supports_shrinking = False
+    _transfers_to_come = 0
+
+    def expect_batch(self, count: int) -> None:
+        """Start the next `count` sends and receives together."""
+        if self._batch is None:  # Else the program is grouping them itself.
+            self.start_coalescing()
+            self._transfers_to_come = count
+
+    def _transfer(self, *args: Any) -> TorchWork:
+        if not (to_come := self._transfers_to_come):
+            return super()._transfer(*args)
+        self._transfers_to_come = to_come - 1
+        work = super()._transfer(*args)
+        if to_come == 1:
+            works = self._batch or []
+            request = self.end_coalescing().request
+            for each in works:
+                each.request = request
+        return work
 
     def name(self) -> str:
         return NAME
@@ -39,6 +60,22 @@ class OldBackend(Collectives):
 
     def size(self) -> int:
         return self.comm.size
+
+
+@functools.cache
+def _watch_batches() -> None:
+    private.wrap("check_batch", _group_batch)
+
+
+def _group_batch(proceed: Callable[[], Any], arguments: dict[str, Any]) -> None:
+    """`batch_isend_irecv` groups only for torch's own class, and NCCL deadlocks without that."""
+    proceed()
+    batch = arguments["p2p_op_list"]
+    tensors = [op.tensor for op in batch]
+    # A subclass may make no call at all, or several.
+    is_for_nccl = are_plain(tensors) and all(op.tensor.is_cuda and op.tag == 0 for op in batch)
+    if is_for_nccl and isinstance(backend := find(batch[0].group), OldBackend):
+        backend.expect_batch(len(batch))
 
 
 def _with_torchs_keywords(method: Callable[..., TorchWork]) -> Callable[..., TorchWork]:
@@ -60,6 +97,7 @@ class OldGroup(_ProcessGroup):  # type: ignore[misc]
         self._backend = backend
         self._store = store
         self._name = self._description = ""
+        _watch_batches()
 
     # Collectives
 
