@@ -245,6 +245,38 @@ def test_auto_starts_torch_nccl_for_the_first_gpu_tensor_or_for_a_named_device(j
     job.run(use_auto)
 
 
+def alternate_host_and_gpu(_, async_op):
+    """Each call on the host leaves a plan, which must not take the same call on the GPU."""
+    with mixcomm.init(device=gpu()) as comm:
+        dst, src = ring(comm)
+        for count in (1, 1, 2, 300):
+            counts = [count + rank for rank in range(comm.size)]
+            for make in (torch.tensor, upload):
+                x, received = make([comm.rank] * counts[comm.rank]), make([-1] * counts[src])
+                whole, ones = make([-1] * sum(counts)), make([1] * count)
+                for work in (
+                    comm.all_gather(whole, x, counts=counts, async_op=async_op),
+                    comm.all_reduce_many([ones], async_op=async_op),
+                    comm.exchange([(x, dst)], [(received, src)], async_op=async_op),
+                ):
+                    if async_op:
+                        work.wait()
+                assert whole.tolist() == np.repeat(range(comm.size), counts).tolist()
+                assert (ones.tolist(), received.tolist()) == (
+                    [comm.size] * count,
+                    [src] * counts[src],
+                )
+        return [
+            comm.stats()[name]["ops"]["all_gather"]["calls"] for name in ("native", "torch-nccl")
+        ]
+
+
+@pytest.mark.backends("torch-nccl")
+@pytest.mark.parametrize("async_op", [False, True])
+def test_the_same_calls_on_host_and_gpu_tensors_in_turn(job, async_op):
+    assert job.run(alternate_host_and_gpu, async_op) == [[4, 4]] * job.size
+
+
 def drop_a_tensor_in_flight(comm):
     x = upload([1.0] * 100)
     storage = weakref.ref(x.untyped_storage())
