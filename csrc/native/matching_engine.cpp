@@ -10,6 +10,8 @@ using Kind = Envelope::Kind;
 // These bound one pass over a channel, so that a busy peer does not starve the others.
 constexpr int kPacketsPerPass = 8;
 constexpr size_t kOfferedBytesPerPass = 1 << 20;
+// Copying this much takes about as long as the trip of a Cts and of the next packet.
+constexpr size_t kAnnouncedBytes = 16 << 10;
 
 Transfer& pop(std::deque<Transfer*>& queue) {
   Transfer& first = *queue.front();
@@ -24,7 +26,7 @@ std::byte* bytes_of_offer(Transfer& transfer) {
 // A long message moves 1.3 times as fast through 2 MiB as through 512 KiB: the writer then finds
 // lines that have left the reader's L2 cache. Many ranks get less, which bounds a rank's memory.
 size_t ring_capacity(size_t ranks) {
-  return std::bit_floor(std::max<size_t>((4 << 20) / ranks, 128 << 10));
+  return std::bit_floor(std::max<size_t>((8 << 20) / (ranks * ranks), 128 << 10));
 }
 
 // The bells come first, then a ring for each pair of ranks `low <= high`.
@@ -169,6 +171,9 @@ Envelope MatchingEngine::announcement(Transfer& send, const Route& route) const 
       send.offer = *offset;
       envelope.kind = Kind::Offer;
       envelope.payload_bytes = sizeof send.offer;
+    } else if (pending_ == 1 && buffer.bytes() > Envelope::kEagerLimit) {
+      // The receiver copies this while its Cts travels. A lone send needs no credit for it.
+      envelope.payload_bytes = kAnnouncedBytes;
     }
   }
   return envelope;
@@ -188,11 +193,13 @@ bool MatchingEngine::write(int peer) {
   for (; !route.unannounced.empty(); ++packets) {
     Transfer& send = *route.unannounced.front();
     const Envelope envelope = announcement(send, route);
-    const bool eager = envelope.kind == Kind::Eager;
-    if (!try_write(envelope, eager ? send.flat.data() : bytes_of_offer(send))) return packets > 0;
+    const bool is_offer = envelope.kind == Kind::Offer;
+    if (!try_write(envelope, is_offer ? bytes_of_offer(send) : send.flat.data()))
+      return packets > 0;
     route.unannounced.pop_front();
     send.id = route.messages_sent++;
-    (eager ? route.leaving : route.awaiting_cts[send.id]) = &send;
+    send.moved = is_offer ? 0 : envelope.payload_bytes;
+    (envelope.kind == Kind::Eager ? route.leaving : route.awaiting_cts[send.id]) = &send;
   }
   for (; !route.streaming.empty() && packets < kPacketsPerPass; ++packets) {
     Transfer& send = *route.streaming.front();
@@ -250,11 +257,19 @@ template <class ReadPayload>
 void MatchingEngine::deliver(Transfer& receive, int peer, const Envelope& envelope,
                              ReadPayload read_payload) {
   match(receive, peer, envelope);
-  read_payload(envelope.kind == Kind::Offer ? bytes_of_offer(receive) : receive.flat.data());
-  if (envelope.kind == Kind::Eager) return finish(receive);
   Route& route = routes_[peer];
   receive.id = envelope.id;
-  (envelope.kind == Kind::Rts ? route.owed_cts : route.taking).push_back(&receive);
+  if (envelope.kind == Kind::Offer) {
+    read_payload(bytes_of_offer(receive));
+    return route.taking.push_back(&receive);
+  }
+  if (envelope.kind == Kind::Rts) {
+    route.owed_cts.push_back(&receive);
+    if (envelope.payload_bytes > 0 && write(peer)) route.channel->notify();
+  }
+  read_payload(receive.flat.data());
+  receive.moved = envelope.payload_bytes;
+  if (envelope.kind == Kind::Eager) finish(receive);
 }
 
 // Throws if the two sides differ.

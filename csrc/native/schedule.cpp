@@ -207,13 +207,16 @@ void Schedule::broadcast(const Stage& call) {
 void Schedule::broadcast_by_doubling(const Stage& call) {
   const int place = place_below(call.root), leader = layout_.local_rank(carrier(call.root, host_));
   const bool leads = local_rank_ == leader;
-  const std::byte* data = call.has_output ? call.out : call.in;
+  // The output stays as it was until this rank has heard from all.
+  std::byte* const landing =
+      leads && call.has_output && hosts_ > 2 ? steps_.scratch(call.bytes) : call.out;
+  const std::byte* data = call.has_output ? landing : call.in;
   within_host({Op::Barrier});
   for (int distance = 1; leads && distance < hosts_; distance *= 2) {
     const bool gives = place < distance && place + distance < hosts_;
     const bool gets = distance <= place && place < 2 * distance;
     const Send out{carrier(call.root, host_at(distance)), data, gives ? call.bytes : 0};
-    const Receive in{carrier(call.root, host_at(-distance)), call.out, gets ? call.bytes : 0};
+    const Receive in{carrier(call.root, host_at(-distance)), landing, gets ? call.bytes : 0};
     // A root with neighbours must hear from everyone for their sake.
     if (place == 0 && local_size_ == 1 && 2 * distance >= hosts_) {
       send(out);
@@ -222,6 +225,7 @@ void Schedule::broadcast_by_doubling(const Stage& call) {
       swap(out, in);
     }
   }
+  if (landing != call.out) steps_.copy(call.out, landing, call.bytes);
   within_host({Op::Broadcast, leader, !leads, leads ? nullptr : call.out, data, call.bytes});
 }
 

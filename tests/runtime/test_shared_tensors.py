@@ -45,7 +45,8 @@ def resident_mib():
 def make_kinds(comm):
     tensor = comm.empty((comm.rank + 1, 3), torch.bfloat16)
     assert (type(tensor), tensor.dtype) == (torch.Tensor, torch.bfloat16)
-    assert tensor.shape == (comm.rank + 1, 3) and tensor.is_contiguous()
+    assert tensor.shape == (comm.rank + 1, 3)
+    assert tensor.is_contiguous()
     for dtype in (np.int16, "float64", np.dtype(ml_dtypes.bfloat16)):
         array = comm.empty(5, dtype)
         assert (type(array), array.shape, array.dtype) == (np.ndarray, (5,), dtype)
@@ -166,7 +167,8 @@ def outlive(comm):
     assert allocated_mib() == 4
     del kept["x"]
     gc.collect()
-    assert heap_files() == [] and "mixcomm-heap" not in Path("/proc/self/maps").read_text()
+    assert heap_files() == []
+    assert "mixcomm-heap" not in Path("/proc/self/maps").read_text()
 
 
 def test_a_tensor_outlives_its_peer_and_its_communicator(own_ranks):
@@ -184,7 +186,8 @@ def use_elsewhere(comm):
         other.all_reduce(x)
         comm.all_reduce(y)
     comm.all_reduce(y)
-    assert (x == 2).all() and (y == 8).all()
+    assert (x == 2).all()
+    assert (y == 8).all()
 
 
 def test_another_communicator_takes_it_as_an_ordinary_tensor(ranks):

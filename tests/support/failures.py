@@ -24,8 +24,10 @@ def interrupt_next_call():
     waiter = threading.get_ident()
 
     def is_within():
-        stack = traceback.walk_stack(sys._current_frames()[waiter])
-        return any(frame.f_globals["__name__"].startswith("mixcomm.") for frame, _ in stack)
+        top = sys._current_frames()[waiter]
+        modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(top))
+        is_in_wait = ".wait()" in traceback.extract_stack(top, 1)[0].line  # It has no frame.
+        return is_in_wait or any(name.startswith("mixcomm.") for name in modules)
 
     def watch():
         sightings = 0

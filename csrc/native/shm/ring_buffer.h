@@ -15,7 +15,7 @@ namespace mixcomm {
 struct Envelope {
   enum class Kind : uint32_t {
     Eager,  // a short message, with its data
-    Rts,    // ready to send: announces a message that stays with its sender
+    Rts,    // ready to send: announces a message that stays with its sender, but for the payload
     Cts,    // clear to send: a receive has matched message `id`
     Data,   // the next bytes of the oldest cleared message, which has `count` bytes
     // Within a host alone:

@@ -5,11 +5,16 @@
 namespace mixcomm {
 namespace {
 
-// Many ranks get smaller buffers, which bounds a rank's memory.
-size_t slot_bytes_for(int ranks) {
-  return std::max<size_t>(64 << 10, round_up((2 << 20) / ranks, kPage));
+// Buffers that are wider than the usual piece share a budget for the host, and so only a few ranks
+// get them. The pairs' also shrink below it, which bounds a rank's memory.
+size_t share_of(size_t budget, size_t sharers) { return round_up(budget / sharers, kPage); }
+size_t slot_bytes_for(size_t ranks) {
+  return std::max(ShmSegment::kUsualPiece, share_of(4 << 20, ranks * ranks));
 }
-size_t pair_bytes_for(int ranks) { return round_up((1 << 20) / ranks, kPage); }
+size_t pair_bytes_for(size_t ranks) {
+  return std::max(std::min(ShmSegment::kUsualPiece, share_of(1 << 20, ranks)),
+                  share_of(2 << 20, ranks * ranks));
+}
 
 // The cores of one host may differ, so the value of the first to come counts.
 size_t agree_on(std::atomic<size_t>& agreed, size_t mine) {

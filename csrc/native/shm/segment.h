@@ -33,6 +33,11 @@ class ShmSegment {
     Pairwise,
   };
 
+  // Two ranks were fastest with this up to 1 MiB. Wider pieces pay once they leave the reader
+  // enough steps to overlap with the writer: at 16 MiB a broadcast measured 1.35 times as fast with
+  // pieces as large as the L2 cache, and an all_to_all 1.2 times with half of it.
+  static constexpr size_t kUsualPiece = 64 << 10, kFewestPieces = 8;
+
   static size_t bytes_for(int ranks);
   ShmSegment(std::byte* memory, Group& group, const Layout& layout, bool oversubscribed);
 
@@ -78,10 +83,6 @@ class ShmSegment {
   bool all_verified() const { return verified_ == step_; }
 
  private:
-  // Two ranks were fastest with this up to 1 MiB. Wider pieces pay once they leave the reader
-  // enough steps to overlap with the writer: at 16 MiB a broadcast measured 1.35 times as fast with
-  // pieces as large as the L2 cache, and an all_to_all 1.2 times with half of it.
-  static constexpr size_t kUsualPiece = 64 << 10, kFewestPieces = 8;
   // A rank that only sends runs up to kSlots - 1 steps ahead.
   static constexpr uint64_t kSlots = 4;
   // Its peers may be as far ahead of the last header that it has verified.
