@@ -164,6 +164,19 @@ def test_fsdp_trains_as_ddp_does(world):
     world(2, fsdp_and_ddp)
 
 
+def fsdp_on_memory_of_the_group(rank):
+    model = sharded()
+    for module in (model[0], model[2], model):
+        module.set_allocate_memory_from_process_group_for_comm(True)
+    results = train(model, rank)
+    torch.manual_seed(0)
+    torch.testing.assert_close(results, fsdp(rank), rtol=0, atol=0)
+
+
+def test_fsdp_may_ask_the_group_for_memory(world):
+    world(2, fsdp_on_memory_of_the_group)
+
+
 def tensor_parallel(rank):
     from torch.distributed.tensor import parallel
 

@@ -14,8 +14,8 @@ namespace {
 // two ranks, one step measured faster at 4 KiB and two at 64 KiB; at 16 KiB they were level.
 constexpr size_t kWholeReduceBytes = 8 << 10;
 // Below this, staging a shared tensor is quicker than the second step that reading it in place
-// takes.
-constexpr size_t kDirectBytes = 8 << 10;
+// takes: an all-reduce in place measured 0.8 times as fast at 8 KiB, and 1.3 times at 16 KiB.
+constexpr size_t kDirectBytes = 16 << 10;
 // An all_to_all's input of this size goes with its counts, to all ranks, which saves a step.
 constexpr size_t kShortInputBytes = 4 << 10;
 

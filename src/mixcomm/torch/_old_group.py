@@ -34,6 +34,10 @@ class OldBackend(Collectives):
     supports_splitting = supports_coalescing = supports_shrinking = False
     _transfers_to_come = 0
 
+    def supports_tensor_alloc(self, _device: torch.device) -> bool:
+        """FSDP2 allocates at every call, for which shared tensors measured far too slow."""
+        return False
+
     def expect_batch(self, count: int) -> None:
         """Start the next `count` sends and receives together."""
         if self._batch is None:  # Else the program is grouping them itself.
