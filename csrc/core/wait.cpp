@@ -27,10 +27,13 @@ constexpr int kBriefYields = 20;
 constexpr Seconds kRation{400e-6}, kRationPeriod{0.02};
 // A yield and a look at the sockets take up to 3 µs. The rest of a longer gap went to other work.
 constexpr Seconds kLongestYield{5e-6};
+// Long beside the time slice that it costs to find the core still busy.
+constexpr Seconds kTimeWithoutYields{0.05};
 
 std::atomic<bool> sparing_cpu_quota = false;
 thread_local bool in_background = false;
 thread_local bool last_wait_slept = false;
+thread_local Clock::time_point yields_again;
 
 }  // namespace
 
@@ -51,10 +54,18 @@ SpinPolicy SpinPolicy::of_this_thread(bool oversubscribed) {
   const int yields = in_background ? kBackgroundYields : kYields;
   // Ranks that take turns would spin in vain at every turn.
   if (sparing_cpu_quota && last_wait_slept) return {0, yields, 0};
+  if (!oversubscribed && yields_again != Clock::time_point()) {
+    if (Clock::now() < yields_again) return {kSpins, 0, 0};
+    yields_again = {};
+  }
   return {oversubscribed ? 0 : kSpins, yields, oversubscribed ? kBriefYields : 0};
 }
 
 void SpinPolicy::note_sleep(bool slept) { last_wait_slept = slept; }
+
+void SpinPolicy::note_lost_core() {
+  if (!in_background) yields_again = from_now(kTimeWithoutYields);
+}
 
 void spare_cpu_quota() { sparing_cpu_quota = true; }
 

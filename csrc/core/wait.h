@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <utility>
 
 #include "core/signals.h"
 
@@ -82,6 +83,9 @@ struct SpinPolicy {
   static SpinPolicy of_this_thread(bool oversubscribed);
   // Under a CPU quota, the wait after one that slept skips its spins.
   static void note_sleep(bool slept);
+  // This thread then sleeps instead of yielding for a while. Beside a busy process each yield costs
+  // a time slice, whereas a sleeper that is woken gets its core back at once.
+  static void note_lost_core();
 };
 
 // For a process that shares a CPU quota with more ranks than it covers. A waiter that keeps an idle
@@ -90,6 +94,8 @@ void spare_cpu_quota();
 // Whether a waiter that has outlasted a brief spin may yield once more, or else should sleep.
 bool may_yield();
 
+// A yield that takes this long has given the core to something else.
+inline constexpr Seconds kLostCoreTime{0.001};
 // A sleeper looks up this often, for failures and signals.
 inline constexpr Seconds kCheckInterval{0.02};
 
@@ -133,10 +139,14 @@ void wait_until(Ready&& ready, Bell& bell, bool oversubscribed, BeforeSleep&& be
   }
   // On a busy core each yield lasts a time slice, and failures and signals would go unseen.
   const auto start = Clock::now();
+  auto before = start;
   for (int i = 0; i < policy.yields && (i < policy.brief_yields || may_yield()); ++i) {
     sched_yield();
+    const auto now = Clock::now();
+    if (!oversubscribed && now - std::exchange(before, now) > kLostCoreTime)
+      SpinPolicy::note_lost_core();
     if (ready()) return;
-    if (Clock::now() - start > kCheckInterval) break;
+    if (now - start > kCheckInterval) break;
   }
   SpinPolicy::note_sleep(true);
   do {

@@ -12,7 +12,8 @@ std::optional<double> seconds_of(nb::handle timeout) {
     throw nb::type_error(
         nb::str("timeout must be a number of seconds, not {!r}").format(timeout).c_str());
   }
-  const auto seconds = nb::cast<double>(timeout);
+  const double seconds = PyFloat_AsDouble(timeout.ptr());
+  if (PyErr_Occurred()) throw nb::python_error();
   if (!(seconds >= 0)) {
     throw nb::value_error(nb::str("timeout={} must not be negative").format(timeout).c_str());
   }
@@ -58,6 +59,7 @@ void bind_work(nb::module_& module) {
           "is_completed", [](Work& work) { return work.request->test(); },
           nb::call_guard<WithoutGil>(),
           "Whether the call has ended, well or badly; `wait` tells which.")
+      .def("__copy__", [](const Work& work) { return work; })
       .def("wait", wait, "timeout"_a = nb::none(),
            "Return or raise what the blocking call would.\n\n"
            "After `timeout` seconds it raises `TimeoutError`, and the call goes on.")

@@ -1,4 +1,4 @@
-"""The CPU quotas that cgroups set on this process, in versions 1 and 2."""
+"""The cgroups of this process, and the CPU quotas that they set, in versions 1 and 2."""
 
 import contextlib
 import os
@@ -20,11 +20,11 @@ def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
 
     A key is equal for all processes that draw on that quota, even in different containers.
     """
-    machine = _read(root / "proc/sys/kernel/random/boot_id")
+    machine = read_or_empty(root / "proc/sys/kernel/random/boot_id")
     quotas = {}
     for folder in cgroup_folders("cpu", root):
-        words = _read(folder / "cpu.max").split() or [
-            _read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        words = read_or_empty(folder / "cpu.max").split() or [
+            read_or_empty(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         ]
         # No limit is spelt "max" or -1.
         with contextlib.suppress(ValueError, ZeroDivisionError, OSError):
@@ -50,14 +50,16 @@ def cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[Path]:
     """This process's cgroup, and then those above it, as far as its mounts show them."""
     paths = {
         name: PurePosixPath(path)
-        for names, path in re.findall(r"^\d+:([^:]*):(.*)", _read(root / "proc/self/cgroup"), re.M)
+        for names, path in re.findall(
+            r"^\d+:([^:]*):(.*)", read_or_empty(root / "proc/self/cgroup"), re.M
+        )
         for name in names.split(",")
     }
     # Version 2 names no controllers, and has those that version 1 has not taken.
     is_v1 = controller in paths
     if (own := paths.get(controller if is_v1 else "")) is None:
         return
-    for top, point, kind, options in _MOUNT.findall(_read(root / "proc/self/mountinfo")):
+    for top, point, kind, options in _MOUNT.findall(read_or_empty(root / "proc/self/mountinfo")):
         if controller in options.split(",") if is_v1 else kind == "cgroup2":
             mount = root / _unescape(point)
             if (below := _locate(own, PurePosixPath(_unescape(top)), mount)) is not None:
@@ -73,7 +75,7 @@ def _locate(own: PurePosixPath, top: PurePosixPath, mount: Path) -> PurePosixPat
         hidden = top.parts.count("..") - own.parts.count("..")
         known = [part for part in own.parts[1:] if part != ".."]
         for start in mount.glob("*/" * hidden) if hidden > 0 else ():
-            if str(os.getpid()) in _read(start.joinpath(*known, "cgroup.procs")).split():
+            if str(os.getpid()) in read_or_empty(start.joinpath(*known, "cgroup.procs")).split():
                 return PurePosixPath(start.relative_to(mount), *known)
     return None
 
@@ -82,7 +84,7 @@ def _unescape(path: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

@@ -1,7 +1,7 @@
 """The Communicator: a group of ranks, and the calls among them."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -265,7 +265,7 @@ class Communicator:
         return self._transfer(outgoing, incoming, backend, async_op, is_exchange=True)
 
     @_cached(tensors=0)
-    def empty(self, shape: int | Iterable[int], dtype: Any) -> Any:
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """An uninitialised tensor that this host's other ranks reach with no copy. A collective.
 
         A torch dtype gives a torch tensor, and a NumPy dtype an array. Shapes may differ by rank.

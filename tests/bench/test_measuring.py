@@ -100,6 +100,10 @@ def test_available_memory_heeds_the_host_and_every_cgroup(tmp_path, cgroup, file
     tree = {f"sys/fs/cgroup/{name}": content for name, content in files.items()}
     tree["proc/meminfo"] = f"MemTotal: {64 << 20} kB\nMemAvailable:   {16 << 20} kB"
     tree["proc/self/cgroup"] = cgroup
+    tree["proc/self/mountinfo"] = (
+        "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
+        "31 30 0:27 /seen/only/outside /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory"
+    )
     for name, content in tree.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -83,6 +84,33 @@ def refuse_arguments(comm):
 
 def test_a_refused_call_leaves_the_communicator_working(own_ranks):
     own_ranks(2).run(refuse_arguments)
+
+
+def outgrow_the_address_space(comm):
+    comm.empty(1, np.int8)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 3000 * MIB, resource.RLIM_INFINITY))
+    with pytest.raises(CommError, match="mapping a shared tensor"):
+        comm.empty(2000 * MIB, np.int8)
+    keep_one(comm)
+    assert (kept["x"] == 3).all()
+
+
+def test_a_tensor_that_peers_cannot_map_leaves_room_for_others(own_ranks):
+    own_ranks(2).run(outgrow_the_address_space)
+
+
+def broadcast_an_ordinary_tensor(comm):
+    x = np.full(4096, comm.rank)
+    comm.broadcast(x, 0)
+    assert not x.any()
+
+
+def test_the_root_of_an_ordinary_tensor_still_returns_first(own_ranks):
+    pool = own_ranks(2)
+    pool.run(keep_one)
+    for rank in (0, 1):
+        pool.run(broadcast_an_ordinary_tensor, on=[rank])
 
 
 def allocate_or_reduce(comm):

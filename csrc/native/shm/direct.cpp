@@ -1,7 +1,5 @@
 #include "native/shm/direct.h"
 
-#include <cstring>
-
 #include "kernels/copies.h"
 
 namespace mixcomm {
@@ -54,18 +52,17 @@ bool DirectCollectives::try_run(const Stage& stage, const Signature& signature, 
 
 bool DirectCollectives::exchange_offers(const Stage& stage, const Signature& signature,
                                         std::optional<uint64_t> offset) {
-  shm_.open(ShmSegment::Path::Pairwise, sizeof(uint64_t));
-  for (int peer = 0; peer < size_; ++peer) {
-    const uint64_t offer = offset ? *offset + start_for(stage, peer, size_) : kNoOffer;
-    if (peer != rank_) std::memcpy(shm_.to(peer), &offer, sizeof offer);
+  shm_.open(ShmSegment::Path::Slot, size_ * sizeof(uint64_t));
+  auto* offers = reinterpret_cast<uint64_t*>(shm_.to(rank_));
+  for (int reader = 0; reader < size_; ++reader) {
+    offers[reader] = offset ? *offset + start_for(stage, reader, size_) : kNoOffer;
   }
   shm_.publish(signature);
+  if (!offset) return false;  // A root that only sends then still need not wait.
   shm_.await(shm_.step());
-  if (!offset) return false;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
-    uint64_t offer;
-    std::memcpy(&offer, shm_.from(peer), sizeof offer);
+    const uint64_t offer = reinterpret_cast<const uint64_t*>(shm_.from(peer))[rank_];
     if (offer == kNoOffer) return false;
     inputs_[peer] = heaps_.address(peer, offer);
   }

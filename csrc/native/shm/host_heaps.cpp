@@ -12,13 +12,16 @@ void HostHeaps::open(std::vector<Descriptor> files) {
 
 std::shared_ptr<std::byte> HostHeaps::allocate(size_t bytes) {
   used_heap_ = heap_.get();
-  return heap_->allocate(bytes);
+  std::shared_ptr<std::byte> memory = heap_->allocate(bytes);
+  statuses_[rank_].newest_end = *heap_->offset_of(memory.get()) + bytes;
+  return memory;
 }
 
 void HostHeaps::map_peers() {
   for (size_t rank = 0; rank < peers_.size(); ++rank) {
+    if (static_cast<int>(rank) == rank_) continue;
     auto& [file, mappings] = peers_[rank];
-    const size_t bytes = file ? size_of_file(file.get()) : 0;
+    const size_t bytes = statuses_[rank].newest_end;
     if (bytes <= (mappings.empty() ? 0 : mappings.back().bytes())) continue;
     bases_[rank] = mappings.emplace_back(file.get(), std::bit_ceil(bytes)).data();
   }

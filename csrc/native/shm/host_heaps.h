@@ -15,9 +15,9 @@ namespace mixcomm {
 // tensor back while a peer may still be at it, so the rank *revokes* its offers.
 class HostHeaps {
  public:
-  static size_t bytes_for(int ranks) { return round_up(ranks * sizeof(Revoked), kPage); }
+  static size_t bytes_for(int ranks) { return round_up(ranks * sizeof(Status), kPage); }
   HostHeaps(std::byte* memory, int rank, int ranks)
-      : revoked_(reinterpret_cast<Revoked*>(memory)), rank_(rank), bases_(ranks) {}
+      : statuses_(reinterpret_cast<Status*>(memory)), rank_(rank), bases_(ranks) {}
 
   // These are for the turn of an `empty`, which all ranks take at the same place in the order.
   // `files` has each rank's heap.
@@ -40,7 +40,7 @@ class HostHeaps {
   }
 
   // For good, since the group has failed.
-  void revoke() { revoked_[rank_].exchange(true); }
+  void revoke() { statuses_[rank_].revoked.exchange(true); }
   // The same, and no peer can write to these bytes any more, even if it is stopped halfway.
   void revoke_writing(std::byte* data, size_t bytes) {
     revoke();
@@ -49,18 +49,21 @@ class HostHeaps {
   // For a rank that has just read what `peer` offered: whether that may have changed meanwhile.
   bool has_revoked(int peer) const {
     std::atomic_thread_fence(std::memory_order_acquire);
-    return revoked_[peer].load(std::memory_order_relaxed);
+    return statuses_[peer].revoked.load(std::memory_order_relaxed);
   }
 
  private:
-  using Revoked = std::atomic<bool>;
+  struct Status {
+    std::atomic<bool> revoked;
+    std::atomic<uint64_t> newest_end;  // where in the heap its last allocation ends
+  };
   struct Peer {
     Descriptor file;
     // The newest is the longest. A transfer on another thread may still be using an older one.
     std::list<Mapping> mappings = {};
   };
 
-  Revoked* const revoked_;
+  Status* const statuses_;
   const int rank_;
   std::shared_ptr<Heap> heap_;
   std::vector<Peer> peers_;

@@ -9,6 +9,7 @@ namespace {
 // get them. The pairs' also shrink below it, which bounds a rank's memory.
 size_t share_of(size_t budget, size_t sharers) { return round_up(budget / sharers, kPage); }
 size_t slot_bytes_for(size_t ranks) {
+  if (ranks == 1) return ShmSegment::kUsualPiece;
   return std::max(ShmSegment::kUsualPiece, share_of(4 << 20, ranks * ranks));
 }
 size_t pair_bytes_for(size_t ranks) {

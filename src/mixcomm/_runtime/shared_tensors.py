@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ _MOST_BYTES = 2**62
 class TensorSpec:
     """A shape and a dtype. Making it raises `TypeError` or `ValueError` for a bad one."""
 
-    def __init__(self, shape: int | Iterable[int], dtype: Any) -> None:
+    def __init__(self, shape: int | Sequence[int], dtype: Any) -> None:
         self._shape = _checked_shape(shape)
         torch = sys.modules.get("torch")
         self._torch = torch if torch is not None and isinstance(dtype, torch.dtype) else None

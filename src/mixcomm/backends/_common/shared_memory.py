@@ -5,6 +5,7 @@ The functions are for a collective's turn.
 
 import ctypes
 import errno
+import functools
 import os
 from contextlib import ExitStack
 from typing import Any
@@ -23,7 +24,7 @@ def share_segment(control: ControlPlane, opened: ExitStack) -> int | None:
     def create() -> int | None:
         if group.rank != first or not others:
             return None
-        fd = _create("mixcomm", opened)
+        fd = _create("mixcomm", opened, "set MIXCOMM_BACKEND=tcp")
         os.ftruncate(fd, _core.Native.bytes_for(len(neighbours)))
         return fd
 
@@ -60,7 +61,8 @@ def _open_heaps(control: ControlPlane, heaps: _core.HostHeaps) -> None:
         return [_required(fd) for fd in fds]
 
     with ExitStack() as opened:
-        mine = control.run_on_all("creating shared memory", lambda: _create("mixcomm-heap", opened))
+        create = functools.partial(_create, "mixcomm-heap", opened, "use ordinary tensors")
+        mine = control.run_on_all("creating shared memory", create)
         control.run_on_all("sharing memory", lambda: heaps.open(swap(mine)))
 
 
@@ -69,13 +71,13 @@ def _neighbours(control: ControlPlane) -> list[int]:
     return [rank for rank, host in enumerate(control.hosts) if host == mine]
 
 
-def _create(name: str, opened: ExitStack) -> int:
+def _create(name: str, opened: ExitStack, alternative: str) -> int:
     try:
         fd = _memfd_create(name)
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSYS):
             raise
-        remedy = "allow it in the container's seccomp profile, or set MIXCOMM_BACKEND=tcp"
+        remedy = f"allow it in the container's seccomp profile, or {alternative}"
         raise RuntimeError(f"memfd_create is denied ({error.strerror}): {remedy}") from None
     opened.callback(os.close, fd)
     return fd

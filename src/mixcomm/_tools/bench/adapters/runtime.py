@@ -20,6 +20,7 @@ from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.operations import Case
 from mixcomm._tools.bench.timing import BoundCall
 from mixcomm._tools.bench.transports import Transport, backends_in_use, transport_of
+from mixcomm.errors import CommError
 
 # Gloo's barrier lets ranks go as much as a millisecond apart.
 _COORDINATOR_ORDER = {"native": 0, "gloo": 2}
@@ -100,7 +101,11 @@ class SharedTensorAdapter(MixcommAdapter):
         self.arrays += " from comm.empty"
 
     def allocate_shared(self, size: int, /) -> DeviceBytes:
-        return self._comm.empty(size, np.uint8)
+        try:
+            return self._comm.empty(size, np.uint8)
+        except CommError as error:
+            self._comm.barrier()  # It raises unless the memory alone was refused.
+            raise MemoryError(str(error)) from error
 
 
 def _keywords(case: Case, rank: int) -> dict[str, Any]:
