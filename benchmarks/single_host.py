@@ -23,6 +23,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -43,6 +44,7 @@ from common import (
 from mpis import MPIS, Mpi, find_mpis
 from speed_table import ROWS, SIZES, Row, better_for_mpi, print_table
 
+from mixcomm import _core
 from mixcomm._bootstrap.environment import detect
 from mixcomm._launcher.local import run_ranks
 from mixcomm._startup import init
@@ -118,6 +120,22 @@ def compare_dtypes(args: argparse.Namespace) -> Figures:
     return figures
 
 
+def compare_kernels(args: argparse.Namespace) -> Figures:
+    def time_with(level: str, size: int, dtype: str) -> float:
+        _core.use_kernel_level(level)
+        return time_calls(harness, "all_reduce", size, dtype)[0]
+
+    figures = {}
+    with harness_for(args, OURS) as harness:
+        for dtype, size in product(("bfloat16", "float16"), args.size):
+            turns = [
+                [time_with(level, size, dtype) for level in _core.kernel_levels()]
+                for _ in range(DTYPE_TURNS)
+            ]
+            figures[f"{dtype} {size}"] = [median(times) for times in zip(*turns, strict=True)]
+    return figures
+
+
 def measure_memory(args: argparse.Namespace) -> Figures:
     """MiB that the heaviest rank has gained since before `init`, at its peak for each size."""
     x, out = (np.ones(max(args.size) // 4 + MEMORY_RANKS, np.float32) for _ in range(2))
@@ -186,6 +204,15 @@ def bf16(args: argparse.Namespace) -> Iterator[bool]:
         yield check_target(label, half / full, "x", "<=", 1.5)
 
 
+def kernels(args: argparse.Namespace) -> Iterator[bool]:
+    levels = ", ".join(_core.kernel_levels())
+    print(f"2 ranks: microseconds for all_reduce with {levels}; the last one's time over the best")
+    for key, times in gather_figures(compare_kernels, CORES, args).items():
+        dtype, size = key.split()
+        label = f"{dtype:<15}{format_size(int(size)):>8}" + "".join(f"{us:13.2f}" for us in times)
+        yield check_target(label, times[-1] / min(times), "x", "<=", 1.1)
+
+
 def oversubscribed(args: argparse.Namespace) -> Iterator[bool]:
     mpis = find_mpis([name for name in args.peer or ["openmpi"] if name != NO_PEER], needed=True)
     rows = {
@@ -230,7 +257,7 @@ def busy_process(cores: list[int]) -> Iterator[None]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__, (speed, bf16, oversubscribed, memory, startup))
+    parser = new_parser(__doc__, (speed, bf16, kernels, oversubscribed, memory, startup))
     add = parser.add_argument
     add(
         "--op",
@@ -282,4 +309,4 @@ def check_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -
 if __name__ == "__main__":
     arguments = parse_arguments()
     with busy_process(arguments.cores) if arguments.busy and not arguments.work else nullcontext():
-        sys.exit(main(arguments, (compare_mpi, compare_dtypes, measure_memory)))
+        sys.exit(main(arguments, (compare_mpi, compare_dtypes, compare_kernels, measure_memory)))

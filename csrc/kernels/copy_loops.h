@@ -51,32 +51,5 @@ void copy_together(const Copy* copies, size_t count, size_t bytes) {
   count == 2 ? copy_streams<2>(copies, bytes) : copy_streams<3>(copies, bytes);
 }
 
-// Copies whole cache lines of the destination with `store`, and the ragged ends with memcpy.
-template <size_t kStreams, class Store>
-void copy_lines(std::byte* to, const std::byte* from, size_t bytes, Store store) {
-  if (bytes < kShortCopy) return void(std::memcpy(to, from, bytes));
-  size_t at = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
-  std::memcpy(to, from, at);
-  const size_t apart = (bytes - at) / kStreams / kCacheLine * kCacheLine;
-  for (const size_t end = at + apart; at < end; at += kCacheLine) {
-    for (size_t stream = 0; stream < kStreams; ++stream) {
-      const size_t line = at + stream * apart;
-      if (kStreams == 1) __builtin_prefetch(from + line + kPrefetchBytes);
-      for (size_t v = 0; v < kCacheLine / kVectorBytes; ++v) {
-        store(reinterpret_cast<Bits*>(to + line) + v,
-              reinterpret_cast<const Whole::Unaligned*>(from + line)[v]);
-      }
-    }
-  }
-  at += (kStreams - 1) * apart;
-  std::memcpy(to + at, from + at, bytes - at);
-}
-
-// Both halves at once keep more cache misses in flight than prefetching does: a broadcast of
-// 128 MiB measured 1.15 times as fast. Nor do they reach into lines that a peer is still writing.
-[[maybe_unused]] void copy_by_halves(std::byte* to, const std::byte* from, size_t bytes) {
-  copy_lines<2>(to, from, bytes, [](Bits* place, Bits bits) { *place = bits; });
-}
-
 }  // namespace
 }  // namespace mixcomm

@@ -15,7 +15,10 @@ std::vector<const Kernels*> find_kernels() {
   if (__builtin_cpu_supports("avx2")) sets.push_back(&kAvx2Kernels);
   // The Xeons from before VBMI2 lower their clock for AVX-512, which would slow the program.
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2")) {
-    sets.push_back(&kAvx512Kernels);
+    static Kernels avx512 = kAvx2Kernels;
+    avx512.name = "avx512";
+    avx512.find_reducer = find_avx512_reducer;
+    sets.push_back(&avx512);
   }
 #endif
   return sets;

@@ -57,7 +57,7 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512Kernels;
+Reducer find_avx512_reducer(Scalar scalar, Reduction reduction);
 
 // Those that this CPU runs, with the best last.
 std::span<const Kernels* const> available_kernels();

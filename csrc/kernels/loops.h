@@ -53,6 +53,21 @@ struct BFloat16 {
   }
 };
 
+// Rounds both vectors at once, in fewer instructions. `interleave` takes the even 16-bit lanes from
+// its first argument and the odd ones from its second.
+template <Bits (*interleave)(Bits, Bits)>
+struct BlendedBFloat16 : BFloat16 {
+  static Bits encode(const Floats* values) {
+    using Halves = Vector<uint16_t>;
+    const Bits even = (Bits)values[0], odd = (Bits)values[1];
+    const auto kept = (Halves)interleave(even >> 16, odd),
+               cut = (Halves)interleave(even, odd << 16);
+    // Up if more than a half is cut off; an odd last bit tips an exact half over.
+    const auto round_up = (Vector<int16_t>)((cut | (kept & 1)) ^ 0x8000) > 0;
+    return (Bits)(kept - (Halves)round_up);
+  }
+};
+
 // `b != b` lets a NaN win from either side, as in NumPy and torch.
 template <Reduction reduction, class V>
 V combine(V a, V b) {
@@ -185,7 +200,7 @@ void narrow(std::byte* to, const std::byte* from, size_t count, float divisor) {
 template <class Format>
 constexpr Conversions kConversions{widen<Format>, narrow<Format>};
 
-uint16_t largest_magnitude(const std::byte* from, size_t count) {
+inline uint16_t largest_magnitude(const std::byte* from, size_t count) {
   Vector<int16_t> largest{};
   for_vectors<kVectorBytes / 2>(count, [&](size_t at, auto lanes) {
     __builtin_prefetch(from + 2 * at + kPrefetchBytes);
@@ -243,7 +258,7 @@ Reducer for_complex(Reduction reduction) {
   return reduction == Prod ? multiply_complex<Real> : one_of<Plain<Real>, Sum, Avg>(reduction);
 }
 
-Reducer for_bool(Reduction reduction) {
+inline Reducer for_bool(Reduction reduction) {
   using enum Reduction;
   if (reduction == Sum || reduction == Max) reduction = BOr;
   if (reduction == Prod || reduction == Min) reduction = BAnd;

@@ -28,7 +28,8 @@ def converse(comm):
             else:
                 works.append(comm.send(x, peer, async_op=True))
         for length in lengths[peer] if peer in senders else ():
-            assert comm.recv(x := np.empty(length, np.uint8), peer) == peer
+            x = np.empty(length, np.uint8)
+            assert comm.recv(x, peer) == peer
             assert np.array_equal(x, message(turn + length, length)), (turn, length)
         for work in works:
             work.wait()

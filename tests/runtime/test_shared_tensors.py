@@ -96,7 +96,7 @@ def outgrow_the_address_space(comm):
     assert (kept["x"] == 3).all()
 
 
-def test_a_tensor_that_peers_cannot_map_leaves_room_for_others(own_ranks):
+def test_a_tensor_beyond_the_address_space_leaves_room_for_others(own_ranks):
     own_ranks(2).run(outgrow_the_address_space)
 
 
