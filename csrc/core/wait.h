@@ -142,6 +142,7 @@ void wait_until(Ready&& ready, Bell& bell, bool oversubscribed, BeforeSleep&& be
   auto before = start;
   for (int i = 0; i < policy.yields && (i < policy.brief_yields || may_yield()); ++i) {
     sched_yield();
+    if (oversubscribed && ready()) return;  // Then each call yields, and the clock would show.
     const auto now = Clock::now();
     if (!oversubscribed && now - std::exchange(before, now) > kLostCoreTime)
       SpinPolicy::note_lost_core();
