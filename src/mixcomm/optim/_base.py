@@ -1,9 +1,7 @@
-"""What the optimizers share: gathering gradients, agreeing on a step, averaging, and saving."""
+"""What the optimizers share: their parameters, ranks and saved state."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -13,17 +11,8 @@ from torch.optim.optimizer import ParamsT
 from mixcomm.communicator import Communicator
 from mixcomm.compress import CompressedAllReduce
 from mixcomm.optim import _callers, _checks, _ranks
-from mixcomm.optim._flat import FlatBuffers, FlatParam, ParamGroup, ParamRange, State
+from mixcomm.optim._flat import FlatBuffers, ParamGroup, State
 from mixcomm.optim._variance import Variance
-
-
-@dataclass(frozen=True)
-class Gradients:
-    """What this rank has found in its own gradients, which are in the `scratch` buffer."""
-
-    present: list[bool]
-    finite: bool
-    sparse: bool
 
 
 class AveragingOptimizer(torch.optim.Optimizer):
@@ -79,7 +68,7 @@ class AveragingOptimizer(torch.optim.Optimizer):
                 loss = closure()
         with torch.no_grad():
             if self._lay_out(lambda param: param.requires_grad or param.grad is not None):
-                self._advance(self._read_gradients())
+                self._take_step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,34 +104,12 @@ class AveragingOptimizer(torch.optim.Optimizer):
 
     # Steps
 
-    def _advance(self, gradients: Gradients) -> None:
+    def _take_step(self) -> None:
         raise NotImplementedError
 
-    def _read_gradients(self) -> Gradients:
-        scratch, present = self._flat.scratch, self._flat.gather_gradients()
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            scratch.div_(scale.to(scratch.device))
-        norm = math.sqrt(scratch.dot(scratch))
-        # Clipping by value can hide an overflow that the scaler saw.
-        finite = math.isfinite(norm) and not getattr(self, "found_inf", False)
-        if finite and norm > (limit := self.param_groups[0]["max_grad_norm"]) > 0:
-            scratch.mul_(limit / norm)
-        given = (entry.param.grad for entry in self._flat.entries)
-        sparse = any(grad is not None and grad.layout != torch.strided for grad in given)
-        return Gradients(present, finite, sparse)
-
-    def _agree_on_step(self, gradients: Gradients) -> list[FlatParam] | None:
-        """The parameters with a gradient on some rank, or None if all ranks skip the step."""
-        flags = [gradients.sparse, not gradients.finite, *gradients.present]
-        sparse, overflow, *present = _ranks.on_any(self._comm, flags, self._device)
-        if sparse:
-            self._refuse_sparse()
-        if overflow:
-            self._skip()
-            return None
-        if not self._ranks_compared:
-            self._warn_if_gradients_equal()
-        return [entry for entry, used in zip(self._flat.entries, present, strict=True) if used]
+    def _scaling(self) -> tuple[Tensor | None, bool]:
+        """What the gradients must be divided by, and whether a scaler has seen them overflow."""
+        return getattr(self, "grad_scale", None), bool(getattr(self, "found_inf", False))
 
     def _refuse_sparse(self) -> NoReturn:
         raise ValueError(
@@ -154,47 +121,10 @@ class AveragingOptimizer(torch.optim.Optimizer):
         if hasattr(self, "found_inf"):
             _callers.report_overflow(self)
         else:
-            _warn(f"{self._ALGORITHM} skipped a step: a rank has an inf or NaN gradient")
-
-    def _warn_if_gradients_equal(self) -> None:
-        self._ranks_compared = True
-        values = self._flat.scratch.cpu().numpy()
-        if _ranks.same_on_all(self._comm, values.data, self._device) and values.any():
-            _warn(
-                "all ranks have the same gradients. If the model is wrapped in "
-                f"DistributedDataParallel, unwrap it: {self._ALGORITHM} averages them itself, and "
-                "saves nothing if DDP has sent them in full. Otherwise the ranks read the same data"
-            )
-
-    def _update_moments_exactly(self, ranges: Sequence[ParamRange]) -> None:
-        scratch, spans = self._flat.scratch, [part.span for part in ranges]
-        self._comm.all_reduce_many([scratch[span] for span in spans], op="avg")
-        for part in ranges:
-            part.increment("step")
-            self._flat["momentum"][part.span].lerp_(
-                scratch[part.span], part.sample_weight(0, part.state["step"])
-            )
-            self._variance.update(part, scratch[part.span])
-
-    def _normalize_momentum(self, ranges: Sequence[ParamRange]) -> None:
-        """Put Adam's update in `scratch`."""
-        momentum, divisors = self._flat["momentum"], self._variance.divisors(ranges)
-        for part in ranges:
-            torch.div(momentum[part.span], divisors[part.span], out=self._flat.scratch[part.span])
-
-    def _average_in_one_bit(self) -> None:
-        """Average `scratch`. It holds values over Adam's divisor, so that all are of a size."""
-        if self._comm.size > 1:
-            self._one_bit(self._flat.scratch)
-            self._variance.mask_unused(self._flat.scratch)
+            warn(f"{self._ALGORITHM} skipped a step: a rank has an inf or NaN gradient")
 
     def _reset_errors(self) -> None:
         self._one_bit = CompressedAllReduce(self._comm, "1bit", op="avg")
-
-    def _descend(self, ranges: Sequence[ParamRange]) -> None:
-        for part in ranges:
-            for entry in part.entries:
-                entry.descend(float(part.group["lr"]), part.group["weight_decay"])
 
     # Parameters
 
@@ -268,7 +198,7 @@ class AveragingOptimizer(torch.optim.Optimizer):
             return
         foreign = (saved["rank"], saved["size"]) != (self._comm.rank, self._comm.size)
         if _ranks.on_any(self._comm, [foreign], self._device)[0]:
-            _warn(
+            warn(
                 f"{self._ALGORITHM}: the compression errors were reset, since not every one of "
                 f"the {self._comm.size} ranks loaded its own state (this is that of rank "
                 f"{saved['rank']} of {saved['size']}). Training goes on, but not bit for bit"
@@ -289,5 +219,5 @@ def _plain(option: Any) -> object:
     return [*map(_plain, option)] if isinstance(option, Sequence) else float(option)
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
-from mixcomm.optim._adam import TwoStageOptimizer
 from mixcomm.optim._flat import FlatParam, ParamRange, State
+from mixcomm.optim._two_stage import TwoStageOptimizer
 from mixcomm.optim._variance import root
 
 

@@ -9,15 +9,15 @@ from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
 from mixcomm.optim import _callers, _ranks
-from mixcomm.optim._base import AveragingOptimizer, Gradients
 from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges
+from mixcomm.optim._stepping import Gradients, SteppingOptimizer
 
 # A stretch is the local steps from one synchronization to the next. Each tensor notes the sum of
 # their learning rates, the product of their weight decays, and whether this rank has moved it.
 _NEW_STRETCH: State = {"lr_sum": 0.0, "decay": 1.0, "moved": False}
 
 
-class ZeroOneAdam(AveragingOptimizer):
+class ZeroOneAdam(SteppingOptimizer):
     """Adam on 1-bit gradients; after `var_freeze_step`, ranks communicate only every few steps.
 
     It averages the gradients over `comm` itself, so the model must not be wrapped in DDP.
@@ -25,11 +25,11 @@ class ZeroOneAdam(AveragingOptimizer):
 
     _ALGORITHM = "ZeroOneAdam"
     # The sum of this rank's updates since the start of the stretch, where "anchor" was the weights.
-    _BUFFERS = (*AveragingOptimizer._BUFFERS, "drift")
-    _SCALARS: ClassVar[State] = AveragingOptimizer._SCALARS | _NEW_STRETCH
+    _BUFFERS = (*SteppingOptimizer._BUFFERS, "drift")
+    _SCALARS: ClassVar[State] = SteppingOptimizer._SCALARS | _NEW_STRETCH
     _PROGRESS: ClassVar[State] = {"step": 0, "stretch": 0}
     _SHARED = (
-        *AveragingOptimizer._SHARED,
+        *SteppingOptimizer._SHARED,
         "var_freeze_step",
         "var_update_scaler",
         "local_step_scaler",

@@ -1,7 +1,6 @@
 """A DDP communication hook that averages gradients with a compressed all-reduce."""
 
 import warnings
-import weakref
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -10,30 +9,24 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import GradBucket, PrefixStore
+from torch.distributed import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
-from mixcomm.communicator import Communicator
 from mixcomm.compress._bucket import BucketAllReduce, commit_or_roll_back
 from mixcomm.compress._codecs import codec_named
 from mixcomm.compress._coder import HOST_DTYPES
 from mixcomm.compress._executor import Executor
 from mixcomm.compress._state import check_format
-from mixcomm.settings import load_settings
 from mixcomm.torch._dynamo import never_compiled
-from mixcomm.torch._lookup import find
+from mixcomm.torch._lookup import communicator_of
 from mixcomm.torch._work import side_stream
 from mixcomm.work import request_of
 
 FORMAT, VERSION = "mixcomm-ddp-compression", 1
 
 Names = tuple[str, ...]
-_communicators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def register_compression(
@@ -87,7 +80,7 @@ class CompressionHook:
         self._provisional = False
         """Whether `_buckets` are of that grouping."""
         self._group = ddp.process_group
-        self._comm = _communicator_of(ddp.process_group)
+        self._comm = communicator_of(ddp.process_group)
         self._executor = Executor.of(self._comm)
         self._codec = codec
         self._backend = backend
@@ -258,13 +251,3 @@ class CompressionHook:
 
     def _parts(self, names: Names, flat: Tensor) -> list[tuple[str, Tensor]]:
         return list(zip(names, torch.split(flat, [self._sizes[n] for n in names]), strict=True))
-
-
-def _communicator_of(group: dist.ProcessGroup) -> Communicator:
-    """The group's own, or for a group of Gloo or NCCL a new one with the same ranks."""
-    if collectives := find(group):
-        return collectives.comm
-    if group not in _communicators:
-        store = PrefixStore("compression", group.get_group_store())
-        _communicators[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)
-    return _communicators[group]

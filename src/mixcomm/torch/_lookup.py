@@ -6,10 +6,14 @@ from typing import Any
 import torch.distributed as dist
 
 from mixcomm import _torch_private as private
+from mixcomm._startup import connect
+from mixcomm.communicator import Communicator
+from mixcomm.settings import load_settings
 from mixcomm.torch._collectives import NAME, Collectives
 
 # By the group's id, since a WeakKeyDictionary would add a quarter to a small call.
 known: dict[int, Collectives] = {}
+_beside: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = weakref.WeakKeyDictionary()
 
 
 def collectives_of(group: dist.ProcessGroup | None) -> Collectives:
@@ -33,6 +37,16 @@ def find(group: Any) -> Collectives | None:
             weakref.finalize(group, known.pop, id(group), None).atexit = False
             return known.setdefault(id(group), backend)
     return None
+
+
+def communicator_of(group: dist.ProcessGroup) -> Communicator:
+    """The group's own, or for a group of Gloo or NCCL a new one with the same ranks."""
+    if collectives := find(group):
+        return collectives.comm
+    if group not in _beside:
+        store = dist.PrefixStore("compression", group.get_group_store())
+        _beside[group] = connect(load_settings(rank=group.rank(), size=group.size()), store)
+    return _beside[group]
 
 
 def backends_of(group: dist.ProcessGroup, kind: str | None = None) -> list[Any]:
