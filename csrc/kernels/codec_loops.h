@@ -7,14 +7,6 @@
 namespace mixcomm {
 namespace {
 
-// The CPU's own prefetcher stops at each page's end, and falls behind while a block is worked on.
-constexpr size_t kPrefetchBytes = 2048;
-
-void prefetch_beyond(const void* block, size_t offset) {
-  if (offset % 64 == 0)
-    __builtin_prefetch(static_cast<const char*>(block) + offset + kPrefetchBytes);
-}
-
 // Calls `body(index, valid)` for each block.
 template <class Body>
 [[gnu::always_inline]] inline void for_blocks(size_t count, const Body& body) {
@@ -118,13 +110,6 @@ template <class Codec, class Element>
     if (to != x) std::memcpy(x, padded, valid * Element::kSize);
   });
   return finite.passed();
-}
-
-template <class Isa, class Body>
-auto with_element(Scalar scalar, const Body& body) {
-  if (scalar == Scalar::BFloat16) return body(BFloat16<Isa>{});
-  if (scalar == Scalar::Float16) return body(typename Isa::Float16{});
-  return body(Float32{});
 }
 
 template <class Isa, class Codec>

@@ -5,31 +5,10 @@
 #include <cstring>
 
 #include "kernels/kernels.h"
-#include "python/python.h"
+#include "python/arrays.h"
 
 namespace mixcomm {
 namespace {
-
-void require(bool holds, const char* problem) {
-  if (!holds) throw nb::value_error(problem);
-}
-
-// The bytes of a contiguous array, or none for None.
-class Memory {
- public:
-  Memory(nb::handle array, int flags) {
-    if (array.is_none()) return;
-    if (PyObject_GetBuffer(array.ptr(), &view_, flags) != 0) throw nb::python_error();
-  }
-  Memory(const Memory&) = delete;
-  ~Memory() { PyBuffer_Release(&view_); }
-
-  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
-  size_t size() const { return view_.len; }
-
- private:
-  Py_buffer view_{};
-};
 
 size_t blocks_in(size_t count) { return (count + kCodecBlock - 1) / kCodecBlock; }
 
@@ -37,14 +16,6 @@ const CodecKernels& codec_named(std::string_view name) {
   const CodecKernels* codec = find_codec(name);
   require(codec, "there is no kernel for this codec");
   return *codec;
-}
-
-DType float_named(std::string_view name) {
-  const DType dtype(name, name == "float32" ? 4 : 2);
-  using enum Scalar;
-  require(dtype.scalar() == Float32 || dtype.scalar() == BFloat16 || dtype.scalar() == Float16,
-          "codecs take float32, bfloat16 and float16");
-  return dtype;
 }
 
 Feedback feedback_for(const CodecKernels& codec, size_t count, const Memory& errors,
