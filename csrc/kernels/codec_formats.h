@@ -1,9 +1,9 @@
 // What a block looks like on the wire, for each codec.
 //
 // A codec has kBytes, kFeedback, `encode(values, valid, block, errors)` and a `Reader` of a block.
-// Values from `valid` on are zeros that `encode` may change. With kFeedback, `errors` gets the
-// values less what the Reader will give. An inf or NaN among the values must come out of the
-// Reader as one or the other.
+// Values from `valid` on are zeros that `encode` may change. With kFeedback, `errors`, unless null,
+// gets the values less what the Reader will give. An inf or NaN among the values must come out of
+// the Reader as one or the other. A codec may also have `encode_stochastically`.
 #pragma once
 
 #include "kernels/codecs.h"
@@ -60,7 +60,7 @@ struct OneBit {
         const size_t v = word * kPerWord + i;
         const Ints negative = values[v] < 0;
         signs |= Isa::gather_bits(negative) << (i * kLanes);
-        write(errors, v, values[v] - with_signs((Bits)splat(scale), (Bits)negative));
+        if (errors) write(errors, v, values[v] - with_signs((Bits)splat(scale), (Bits)negative));
       }
       write(block, 1 + word, signs);
     }
@@ -77,41 +77,99 @@ struct OneBit {
   };
 };
 
-// Two floats, `base` and `step`, then a byte for each element, which is `base + byte * step`.
-template <class Isa>
-struct Int8 {
+// What is added to a block's levels before they are rounded: uniform between -1/2 and 1/2.
+// Only the first element's is drawn, and the others follow at steps of the golden ratio. Each is
+// still uniform, which is all that an unbiased result needs.
+class Dither {
+ public:
+  explicit Dither(uint32_t key) {
+    for (int round = 0; round < 2; ++round) key = (key ^ key >> 16) * 0x45d9f3b;
+    for (size_t lane = 0; lane < kLanes; ++lane) first_[lane] = lane * kGoldenRatio;
+    first_ += key ^ key >> 16;
+  }
+  Floats operator[](size_t v) const {
+    return __builtin_convertvector((Ints)(first_ + uint32_t(v * kLanes * kGoldenRatio)), Floats) *
+           0x1p-32f;
+  }
+
+ private:
+  static constexpr uint32_t kGoldenRatio = 0x9e3779b9;
+  Bits first_{};
+};
+
+// Two floats, `base` and `step`, then a level for each element, which is `base + level * step`.
+// With 4 bits, the block's first half is in the bytes' low halves, and its second in their high.
+template <class Isa, int kBits>
+struct Linear {
   static constexpr size_t kHeader = 2 * sizeof(float);
-  static constexpr size_t kBytes = kHeader + kCodecBlock;
+  static constexpr size_t kBytes = kHeader + kCodecBlock * kBits / 8;
   static constexpr bool kFeedback = true;
+  static constexpr int kTop = (1 << kBits) - 1;
+  static constexpr size_t kStored = kVectors * kBits / 8;  // vectors of bytes
+
+  // A block's range, in equal steps.
+  struct Grid {
+    float low, step, per_step;
+    bool has_zero, overflows;
+
+    Grid(Block& values, size_t valid, int steps) {
+      fill_from(values, valid, values[0][0]);
+      Floats lows = values[0], highs = values[0];
+      FiniteCheck finite;
+      for (size_t v = 0; v < kVectors; v += 2) {
+        lows = kLesser(lows, kLesser(values[v], values[v + 1]));
+        highs = kGreater(highs, kGreater(values[v], values[v + 1]));
+        finite.show(values[v]);
+        finite.show(values[v + 1]);
+      }
+      low = fold_lanes(lows, kLesser);
+      const float high = fold_lanes(highs, kGreater);
+      has_zero = low <= 0 && high >= 0;
+      step = (high - low) / steps;
+      overflows = !finite.passed() || step == kInfinity;
+      if (overflows || step < kSmallestNormal) step = 0;
+      per_step = step == 0 ? 0 : 1 / step;
+    }
+  };
+
+  template <class Level>
+  static void store(std::byte* block, const Grid& grid, float base, const Level& level) {
+    write(block, 0, grid.overflows ? kNan : base + 0.0f);
+    write(block, 1, grid.step);
+    const auto clamped = [&](size_t v) {
+      return kLesser(kGreater(level(v), Ints{}), Ints{} + kTop);
+    };
+    for (size_t v = 0; v < kStored; v += 4) {
+      Ints bytes[4];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) {
+        bytes[i] = kBits == 8 ? level(v + i) : clamped(v + i) | clamped(v + i + kStored) << 4;
+      }
+      Isa::store_clamped_bytes(block + kHeader + v * kLanes, bytes);
+    }
+  }
 
   static void encode(Block& values, size_t valid, std::byte* block, float* errors) {
-    fill_from(values, valid, values[0][0]);
-    Floats lows = values[0], highs = values[0];
-    FiniteCheck finite;
-    for (size_t v = 0; v < kVectors; v += 2) {
-      lows = kLesser(lows, kLesser(values[v], values[v + 1]));
-      highs = kGreater(highs, kGreater(values[v], values[v + 1]));
-      finite.show(values[v]);
-      finite.show(values[v + 1]);
-    }
-    const float low = fold_lanes(lows, kLesser), high = fold_lanes(highs, kGreater);
-    float step = (high - low) / 255;
-    const bool overflows = !finite.passed() || step == kInfinity;
-    if (overflows || step < kSmallestNormal) step = 0;
-    const float per_step = step == 0 ? 0 : 1 / step;
+    const Grid grid(values, valid, kTop);
     // Where zero is in range, the grid is moved by up to half a step so that zero is on it.
-    const float base = low <= 0 && high >= 0 ? round_small(low * per_step) * step : low;
-    write(block, 0, overflows ? kNan : base + 0.0f);
-    write(block, 1, step);
-    for (size_t v = 0; v < kVectors; v += 4) {
-      Ints levels[4];
-#pragma GCC unroll 4
-      for (size_t i = 0; i < 4; ++i) levels[i] = Isa::nearest((values[v + i] - base) * per_step);
-      Isa::store_clamped_bytes(block + kHeader + v * kLanes, levels);
-    }
+    const float base = grid.has_zero ? round_small(grid.low * grid.per_step) * grid.step : grid.low;
+    store(block, grid, base,
+          [&](size_t v) { return Isa::nearest((values[v] - base) * grid.per_step); });
+    if (!errors) return;
     const Reader sent{block};
-#pragma GCC unroll 8
+#pragma GCC unroll 32
     for (size_t v = 0; v < kVectors; ++v) write(errors, v, values[v] - sent[v]);
+  }
+
+  // A value that was cut off would be biased, so the grid has a step to spare for that move.
+  static void encode_stochastically(Block& values, size_t valid, std::byte* block, Dither dither) {
+    const Grid grid(values, valid, kTop - 1);
+    const bool from_zero = grid.has_zero && !grid.overflows;
+    const float origin = from_zero ? 0 : grid.low;
+    const int below = from_zero ? __builtin_ceilf(-grid.low * grid.per_step) : 0;
+    store(block, grid, origin - below * grid.step, [&](size_t v) {
+      return Isa::nearest((values[v] - origin) * grid.per_step + dither[v]) + below;
+    });
   }
 
   struct Reader {
@@ -119,7 +177,9 @@ struct Int8 {
     float base = read<float>(block, 0), step = read<float>(block, 1);
 
     Floats operator[](size_t v) const {
-      return __builtin_convertvector(Isa::load_bytes(block + kHeader, v), Floats) * step + base;
+      Ints levels = Isa::load_bytes(block + kHeader, v % kStored);
+      if constexpr (kBits == 4) levels = v < kStored ? levels & kTop : levels >> 4;
+      return __builtin_convertvector(levels, Floats) * step + base;
     }
   };
 };

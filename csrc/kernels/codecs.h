@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "core/dtype.h"
@@ -17,11 +19,12 @@ struct Deal {
   size_t stride;  // bytes from one payload to the next
 };
 
-// The accumulated rounding errors, padded with zeros to whole blocks. Both are null for a
-// codec without error feedback.
-struct Feedback {
-  float* errors;
-  float* backup;  // gets the errors as they were; aligned to a cache line
+// With `errors`, values are rounded with error feedback. Otherwise a `key` makes a codec that can
+// do so round stochastically. Otherwise they are rounded to nearest.
+struct Rounding {
+  float* errors;                // accumulated, and padded with zeros to whole blocks
+  float* backup;                // gets the errors as they were; aligned to a cache line
+  std::optional<uint32_t> key;  // block i draws from `key + i`
 };
 
 // Encodes `weight * x + errors`.
@@ -30,7 +33,7 @@ struct EncodeArgs {
   Scalar scalar;
   size_t count;
   float weight;
-  Feedback feedback;
+  Rounding rounding;
   std::byte* payloads;
   Deal deal;
 };
@@ -41,8 +44,22 @@ struct MergeArgs {
   Deal deal;
   size_t count;
   float divisor;
-  Feedback feedback;
+  Rounding rounding;
   std::byte* payload;
+};
+
+// `out = (weight * own + the payloads, in order) / divisor`, where `own` stands in for one of them.
+struct SumArgs {
+  const std::byte* payloads;
+  Deal deal;
+  size_t own_part;
+  const std::byte* own;
+  Scalar own_scalar;
+  float weight;
+  size_t count;
+  float divisor;
+  std::byte* out;
+  Scalar out_scalar;
 };
 
 struct DecodeArgs {
@@ -57,9 +74,9 @@ struct DecodeArgs {
 // A scalar is Float32, BFloat16 or Float16.
 struct CodecKernels {
   size_t block_bytes;
-  bool has_feedback;
   void (*encode)(const EncodeArgs&);
   void (*merge)(const MergeArgs&);
+  void (*sum)(const SumArgs&);
   // Returns whether all that it wrote is finite.
   bool (*decode)(const DecodeArgs&);
 };

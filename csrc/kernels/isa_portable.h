@@ -31,9 +31,9 @@ struct Portable {
     return (Bits)((word & bits) == bits);
   }
 
-  // Ties go to even, and a NaN to a negative number. Other values must be small.
+  // Ties go to even, and a NaN to -256 or less. Other values must be small.
   static Ints nearest(Floats values) {
-    return __builtin_convertvector(round_small(kGreater(values, splat(-1))), Ints);
+    return __builtin_convertvector(round_small(kGreater(values, splat(-256))), Ints);
   }
 
   static Ints load_bytes(const std::byte* from, size_t v) {

@@ -289,11 +289,31 @@ def encode_blocks(
     weight: float,
     errors: Any,
     backup: Any,
+    key: int | None,
     payloads: Any,
     parts: int,
 ) -> None: ...
 def merge_blocks(
-    codec: str, payloads: Any, count: int, divisor: float, errors: Any, backup: Any, payload: Any
+    codec: str,
+    payloads: Any,
+    count: int,
+    divisor: float,
+    errors: Any,
+    backup: Any,
+    key: int | None,
+    payload: Any,
+) -> None: ...
+def sum_blocks(
+    codec: str,
+    payloads: Any,
+    parts: int,
+    own_part: int,
+    own: Any,
+    own_dtype: str,
+    weight: float,
+    divisor: float,
+    out: Any,
+    out_dtype: str,
 ) -> None: ...
 def decode_blocks(codec: str, payloads: Any, parts: int, x: Any, dtype: str) -> bool: ...
 def with_plan_cache(

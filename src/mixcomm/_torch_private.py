@@ -22,6 +22,7 @@ _TRACING = "noticing tracers and dispatch modes"
 _HANDLES = "polling a Work"
 _COMPILING = "keeping torch.compile out of the backend at no cost"
 _SCALING = "sharing an overflow with the other ranks' GradScaler"
+_FSDP = "compression under FSDP2"
 _GLOO = "the backend gloo"
 _NCCL = "the backend torch-nccl"
 
@@ -45,6 +46,7 @@ _OBJECTS = {
     "FrameAction": (f"{_DYNAMO}:_FrameAction", _COMPILING),
     "FrameStrategy": (f"{_DYNAMO}:_FrameExecStrategy", _COMPILING),
     "set_frame_strategy": (f"{_DYNAMO}:set_code_exec_strategy", _COMPILING),
+    "without_subclasses": ("torch._C:DisableTorchFunctionSubclass", _FSDP),
     "foreach_copy": ("torch:_foreach_copy_", "packing GPU tensors"),
 }
 _ATTRIBUTES = {
@@ -58,6 +60,11 @@ _ATTRIBUTES = {
     "scale": ("_scale", _SCALING),
     "growth_tracker": ("_growth_tracker", _SCALING),
     "timeout": ("_timeout", "giving a timeout to a backend"),
+    "fsdp_state": ("_get_fsdp_state", _FSDP),
+    "fsdp_param_group": ("_fsdp_param_group", _FSDP),
+    "fsdp_param_groups": ("_fsdp_param_groups", _FSDP),
+    "fsdp_all_gather": ("_all_gather_comm", _FSDP),
+    "fsdp_reduce_scatter": ("_reduce_scatter_comm", _FSDP),
     "Options": ("_Options", _GLOO),
     "devices": ("_devices", _GLOO),
     "threads": ("_threads", _GLOO),

@@ -242,7 +242,7 @@ def test_sparse_gradients_and_uneven_inputs(run):
 def refuse_and_fail():
     with pytest.raises(TypeError, match="DistributedDataParallel, not Sequential"):
         register_compression(new_model(), "int8")
-    with pytest.raises(ValueError, match="not one of 1bit, int8, bf16, fp16"):
+    with pytest.raises(ValueError, match="not one of 1bit, int4, int8, bf16, fp16"):
         hooked("2bit")
     with pytest.raises(TypeError, match=r"0\.weight has dtype torch\.float64"):
         hooked("int8", new_model().double())

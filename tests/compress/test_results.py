@@ -18,7 +18,7 @@ from mixcomm.compress._torch_coder import TorchCoder
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool
 
-FEEDBACK = ("1bit", "int8")
+FEEDBACK = ("1bit", "int4", "int8")
 
 
 @pytest.fixture(params=[(3,), (2, 3)], ids=["one-host", "two-hosts"])
@@ -58,10 +58,12 @@ def sums_less_errors(comm, codec, op):
             missing += truth - x
         comm.all_reduce(residual := all_reduce._residual(), op=op)
         np.testing.assert_allclose(missing, residual, atol=2e-5)
-    assert 1e-3 < abs(missing).max() < {"1bit": 40, "int8": 0.2}[codec]
+    assert 1e-3 < abs(missing).max() < {"1bit": 40, "int4": 3, "int8": 0.2}[codec]
 
 
-@pytest.mark.parametrize(("codec", "op"), [("1bit", "sum"), ("1bit", "avg"), ("int8", "avg")])
+@pytest.mark.parametrize(
+    ("codec", "op"), [("1bit", "sum"), ("1bit", "avg"), ("int4", "sum"), ("int8", "avg")]
+)
 def test_outputs_sum_to_the_truth_less_the_stored_errors(pool, codec, op):
     pool.run(sums_less_errors, codec, op)
 
@@ -88,7 +90,7 @@ def test_errors_stay_bounded_and_zero_blocks_stay_zero(layout, codec):
 
 
 def dtypes_and_strides(comm, codec):
-    tolerance = {"1bit": 0.9, "int8": 0.02, "bf16": 0.01, "fp16": 0.005}[codec]
+    tolerance = {"1bit": 0.9, "int4": 0.2, "int8": 0.02, "bf16": 0.01, "fp16": 0.005}[codec]
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         whole = torch.from_numpy(noise((70, 62), comm.rank)).to(dtype)
         view, before = whole[:, ::2].T, whole.clone()
@@ -158,7 +160,7 @@ def errors_that_overflow(comm, in_torch):
     def is_finite(value):
         x = torch.full([600], value, dtype=torch.float16)
         if in_torch:
-            all_reduce._reduce(TorchCoder(CODECS["1bit"], x.device), x, None)
+            all_reduce._run(TorchCoder(CODECS["1bit"], x.device), [x], None)
         else:
             all_reduce(x)
         return bool(x.isfinite().all())
@@ -185,7 +187,7 @@ def in_torch_operations(comm, codec):
         x = torch.from_numpy(noise(5000, comm.rank, call)).to(dtype)
         x[-1] /= call != 1
         with mock.patch.object(coder, "segment_blocks", return_value=2):
-            operations._reduce(coder, theirs := x.clone(), None)
+            operations._run(coder, [theirs := x.clone()], None)
         kernels(x)
         np.testing.assert_array_equal(theirs.float(), x.float())
 
@@ -201,7 +203,7 @@ def roll_back_outside_inference_mode(comm):
     x = torch.from_numpy(noise(600, comm.rank, 0))
     x[0] = torch.inf
     with torch.inference_mode():
-        bucket._reduce(coder, x, None)
+        bucket._run(coder, [x], None)
     assert not commit_or_roll_back([bucket])
     assert not bucket._errors.any()
 

@@ -50,7 +50,7 @@ def test_the_sample_loads_on_its_own_rank_and_resets_the_others(layout, size):
 
 
 def refusals(comm):
-    with pytest.raises(ValueError, match="'2bit' is not one of 1bit, int8, bf16, fp16"):
+    with pytest.raises(ValueError, match="'2bit' is not one of 1bit, int4, int8, bf16, fp16"):
         CompressedAllReduce(comm, "2bit")
     with pytest.raises(ValueError, match="op='max'"):
         CompressedAllReduce(comm, "int8", op="max")

@@ -26,7 +26,9 @@ GRACE = 1
 
 # Ranks are forked from one process that has paid for these imports, seconds each time otherwise.
 _FORK_SERVER = multiprocessing.get_context("forkserver")
-_FORK_SERVER.set_forkserver_preload(["torch", "ml_dtypes", "hypothesis", "pytest", "mixcomm"])
+_FORK_SERVER.set_forkserver_preload(
+    ["torch", "torch.distributed.fsdp", "ml_dtypes", "hypothesis", "pytest", "mixcomm"]
+)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,10 @@ class Dispatcher:
         self._first_calls: dict[str, _core.Request] = {}
         self.backends = BackendSet(control, engine)
         self.router = Router(table, layout_of(control.hosts), self.backends.usable)
+        self.has_free_choice = self._default == "auto" and (
+            not table or bool(self.router.set_aside)
+        )
+        """Whether the user has neither named a backend nor given a table that applies."""
         for name in self._needed_at_once():
             if name in self._on_stream:
                 self._gpu.start(name)

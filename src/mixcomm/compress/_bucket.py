@@ -18,8 +18,8 @@ class BucketAllReduce(CompressedAllReduce):
         self._restore: Callable[[Flag], None] | None = None
         """Rolls the last call back, unless its argument is true."""
 
-    def _reduce(self, coder: Coder[Array], flat: Array, backend: str | None) -> Flag:
-        self._finite = super()._reduce(coder, flat, backend)
+    def _run(self, coder: Coder[Array], flats: Sequence[Array], backend: str | None) -> Flag:
+        self._finite = super()._run(coder, flats, backend)
         if self._errors is not None:
             feedback = self._feedback(coder, coder.to_device(self._errors))
             self._restore = partial(coder.restore, feedback)

@@ -24,10 +24,16 @@ class Codec(ABC):
     name: str
     block_bytes: int
     has_feedback: bool
+    needs_feedback = False
+    """Whether it is of no use without."""
 
     @abstractmethod
     def pack(self, values: "Tensor", valid: "Tensor") -> "Tensor":
         """Rows of bytes from rows of float32, which are zero wherever `valid` is false."""
+
+    def pack_stochastically(self, values: "Tensor", valid: "Tensor", key: int) -> "Tensor":  # noqa: ARG002
+        """The same without bias, if the codec is coarse enough to need that."""
+        return self.pack(values, valid)
 
     @abstractmethod
     def unpack(self, blocks: "Tensor") -> "Tensor":
@@ -37,7 +43,7 @@ class Codec(ABC):
 class OneBit(Codec):
     name = "1bit"
     block_bytes = 4 + BLOCK // 8
-    has_feedback = True
+    has_feedback = needs_feedback = True
 
     def pack(self, values: "Tensor", valid: "Tensor") -> "Tensor":
         import torch
@@ -59,30 +65,59 @@ class OneBit(Codec):
         return (-scale).where(negative, scale)
 
 
-class Int8(Codec):
-    name = "int8"
-    block_bytes = 8 + BLOCK
+class _Grid:
+    """Each block's range, in equal steps."""
+
+    def __init__(self, values: "Tensor", steps: int) -> None:
+        self.low, high = values.aminmax(dim=1, keepdim=True)
+        self.has_zero = (self.low <= 0) & (high >= 0)
+        # Given a number, CUDA would multiply by its reciprocal, which can change the last bit.
+        step = (high - self.low) / high.new_full((), steps)
+        self.finite = step.isfinite()
+        self.step = step.where(self.finite & (step >= _SMALLEST_NORMAL), 0)
+        self.per_step = self.step.reciprocal().where(self.step != 0, 0)
+
+
+class Linear(Codec):
     has_feedback = True
 
-    def pack(self, values: "Tensor", valid: "Tensor") -> "Tensor":
-        import torch
+    def __init__(self, bits: int) -> None:
+        self.name = f"int{bits}"
+        self.block_bytes = 8 + BLOCK * bits // 8
+        self._bits, self._top = bits, (1 << bits) - 1
 
+    def pack(self, values: "Tensor", valid: "Tensor") -> "Tensor":
         values = values.where(valid, values[:, :1])
-        low, high = values.aminmax(dim=1, keepdim=True)
-        # Given a number, CUDA would multiply by its reciprocal, which can change the last bit.
-        step = (high - low) / high.new_full((), 255)
-        finite = step.isfinite()
-        step = step.where(finite & (step >= _SMALLEST_NORMAL), 0)
-        per_step = step.reciprocal().where(step != 0, 0)
+        grid = _Grid(values, self._top)
         # Where zero is in range, the grid is moved by up to half a step so that zero is on it.
-        base = ((low * per_step).round() * step).where((low <= 0) & (high >= 0), low)
-        levels = ((values - base) * per_step).round_().clamp_(0, 255).nan_to_num_()
-        header = torch.cat([(base + 0).where(finite, torch.nan), step], 1)
-        return torch.cat([header.view(torch.uint8), levels.byte()], 1)
+        base = ((grid.low * grid.per_step).round() * grid.step).where(grid.has_zero, grid.low)
+        return self._store(grid, base, ((values - base) * grid.per_step).round_())
+
+    def pack_stochastically(self, values: "Tensor", valid: "Tensor", key: int) -> "Tensor":
+        values = values.where(valid, values[:, :1])
+        # A value that was cut off would be biased, so the grid has a step to spare for that move.
+        grid = _Grid(values, self._top - 1)
+        origin = grid.low.where(~grid.has_zero, 0)
+        below = (-grid.low * grid.per_step).ceil().where(grid.has_zero, 0)
+        levels = ((values - origin) * grid.per_step + _dither(values, key)).round_() + below
+        return self._store(grid, origin - below * grid.step, levels)
 
     def unpack(self, blocks: "Tensor") -> "Tensor":
-        header = _floats(blocks[:, :8])
-        return blocks[:, 8:] * header[:, 1:] + header[:, :1]
+        import torch
+
+        header, levels = _floats(blocks[:, :8]), blocks[:, 8:]
+        if self._bits == 4:
+            levels = torch.cat([levels & self._top, levels >> 4], 1)
+        return levels * header[:, 1:] + header[:, :1]
+
+    def _store(self, grid: _Grid, base: "Tensor", levels: "Tensor") -> "Tensor":
+        import torch
+
+        header = torch.cat([(base + 0).where(grid.finite, torch.nan), grid.step], 1)
+        levels = levels.clamp_(0, self._top).nan_to_num_().byte()
+        if self._bits == 4:
+            levels = levels[:, : BLOCK // 2] | levels[:, BLOCK // 2 :] << 4
+        return torch.cat([header.view(torch.uint8), levels], 1)
 
 
 class Cast(Codec):
@@ -106,14 +141,24 @@ class Cast(Codec):
 
 CODECS: dict[str, Codec] = {
     codec.name: codec
-    for codec in (OneBit(), Int8(), Cast("bf16", "bfloat16"), Cast("fp16", "float16"))
+    for codec in (OneBit(), Linear(4), Linear(8), Cast("bf16", "bfloat16"), Cast("fp16", "float16"))
 }
 
 
-def codec_named(name: object) -> Codec:
+def codec_named(name: object, argument: str = "codec") -> Codec:
     if not isinstance(name, str) or name not in CODECS:
-        raise ValueError(f"codec={name!r} is not one of {', '.join(CODECS)}")
+        raise ValueError(f"{argument}={name!r} is not one of {', '.join(CODECS)}")
     return CODECS[name]
+
+
+def stateless_codec_named(name: object, argument: str = "codec") -> Codec:
+    """For a use that has no error feedback."""
+    if (codec := codec_named(name, argument)).needs_feedback:
+        raise ValueError(
+            f"{argument}={name!r} works only with error feedback, which is not kept here: use "
+            + ", ".join(each.name for each in CODECS.values() if not each.needs_feedback)
+        )
+    return codec
 
 
 def _sum_by_halves(rows: "Tensor") -> "Tensor":
@@ -122,6 +167,17 @@ def _sum_by_halves(rows: "Tensor") -> "Tensor":
         first, second = rows.chunk(2, dim=1)
         rows = first + second
     return rows
+
+
+def _dither(like: "Tensor", key: int) -> "Tensor":
+    """The kernel's `Dither`, for each row. torch's int32 has a sign, so it works in int64."""
+    import torch
+
+    first = torch.arange(key, key + len(like), device=like.device) & 0xFFFFFFFF
+    for _ in range(2):
+        first = (first ^ first >> 16) * 0x45D9F3B & 0xFFFFFFFF
+    offsets = torch.arange(BLOCK, device=like.device) * 0x9E3779B9
+    return ((first ^ first >> 16).int()[:, None] + offsets.int()).float() * 2.0**-32
 
 
 def _bit_values(like: "Tensor") -> "Tensor":

@@ -1,4 +1,4 @@
-"""The arithmetic of a compressed all-reduce, and how it is done in host memory."""
+"""The arithmetic of the compressed collectives, and how it is done in host memory."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixcomm import _core
-from mixcomm.compress._codecs import BLOCK, Codec
+from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,12 +30,30 @@ _SEGMENT_BYTES, _LEAST_MESSAGE_BYTES = 512 << 10, 32 << 10
 
 @dataclass(frozen=True)
 class Feedback(Generic[Array]):
-    """The state of error feedback. A codec without it takes None."""
+    """The state of error feedback."""
 
     errors: Array
     """The accumulated rounding errors, padded to whole blocks."""
     backup: Array
     """It gets the errors as they were."""
+
+    def part(self, start: int, count: int) -> "Feedback[Array]":
+        span = slice(start, start + blocks_in(count) * BLOCK)
+        return Feedback(self.errors[span], self.backup[span])
+
+
+@dataclass(frozen=True)
+class Dither:
+    """Stochastic rounding. Block i draws its random numbers from `key + i`."""
+
+    key: int
+
+    def part(self, start: int, count: int) -> "Dither":  # noqa: ARG002
+        return Dither((self.key + start // BLOCK) % 2**32)
+
+
+Rounding: TypeAlias = Feedback[Array] | Dither | None
+"""None is to nearest."""
 
 
 class Coder(Protocol[Array]):
@@ -49,11 +67,14 @@ class Coder(Protocol[Array]):
     def scratch(self, purpose: str, count: int, dtype: str) -> Array:
         """Memory for the length of one call."""
 
+    def scratch_like(self, purpose: str, count: int, like: Array) -> Array:
+        """The same, with the dtype of `like`."""
+
     def to_device(self, errors: AnyArray) -> Array:
         """Errors that any coder left, where this one can use them."""
 
     def encode(
-        self, x: Array, weight: float, feedback: Feedback[Array] | None, payloads: Array, parts: int
+        self, x: Array, weight: float, rounding: Rounding[Array], payloads: Array, parts: int
     ) -> None:
         """Encode `weight * x + errors`."""
 
@@ -62,10 +83,22 @@ class Coder(Protocol[Array]):
         payloads: Array,
         count: int,
         divisor: float,
-        feedback: Feedback[Array] | None,
+        rounding: Rounding[Array],
         payload: Array,
     ) -> None:
         """Encode `count` elements of `sum(payloads) / divisor + errors`."""
+
+    def sum(
+        self,
+        payloads: Array,
+        parts: int,
+        own_part: int,
+        own: Array,
+        weight: float,
+        divisor: float,
+        out: Array,
+    ) -> None:
+        """Put `sum(payloads) / divisor` in `out`, with `weight * own` in place of one payload."""
 
     def decode(self, payloads: Array, parts: int, x: Array) -> Flag:
         """Fill `x`, and say whether it is finite."""
@@ -117,6 +150,9 @@ class KernelCoder:
     def scratch(self, purpose: str, count: int, dtype: str) -> HostArray:
         return self._memory.take(purpose, count, dtype)
 
+    def scratch_like(self, purpose: str, count: int, like: HostArray) -> HostArray:
+        return self._memory.take(purpose, count, like.dtype.name)
+
     def to_device(self, errors: AnyArray) -> HostArray:
         return on_host(errors)
 
@@ -124,22 +160,39 @@ class KernelCoder:
         self,
         x: HostArray,
         weight: float,
-        feedback: Feedback[HostArray] | None,
+        rounding: Rounding[HostArray],
         payloads: HostArray,
         parts: int,
     ) -> None:
         dtype = _DTYPE_NAMES[x.dtype]
-        _core.encode_blocks(self.codec.name, x, dtype, weight, *_arrays(feedback), payloads, parts)
+        _core.encode_blocks(
+            self.codec.name, x, dtype, weight, *_unpacked(rounding), payloads, parts
+        )
 
     def merge(
         self,
         payloads: HostArray,
         count: int,
         divisor: float,
-        feedback: Feedback[HostArray] | None,
+        rounding: Rounding[HostArray],
         payload: HostArray,
     ) -> None:
-        _core.merge_blocks(self.codec.name, payloads, count, divisor, *_arrays(feedback), payload)
+        _core.merge_blocks(self.codec.name, payloads, count, divisor, *_unpacked(rounding), payload)
+
+    def sum(
+        self,
+        payloads: HostArray,
+        parts: int,
+        own_part: int,
+        own: HostArray,
+        weight: float,
+        divisor: float,
+        out: HostArray,
+    ) -> None:
+        mine, result = (own, _DTYPE_NAMES[own.dtype]), (out, _DTYPE_NAMES[out.dtype])
+        _core.sum_blocks(
+            self.codec.name, payloads, parts, own_part, *mine, weight, divisor, *result
+        )
 
     def decode(self, payloads: HostArray, parts: int, x: HostArray) -> Flag:
         return _core.decode_blocks(self.codec.name, payloads, parts, x, _DTYPE_NAMES[x.dtype])
@@ -185,8 +238,12 @@ def new_errors(count: int) -> HostArray:
     return _aligned_zeros(4 * count).view(np.float32)
 
 
-def _arrays(feedback: Feedback[HostArray] | None) -> tuple[HostArray | None, HostArray | None]:
-    return (None, None) if feedback is None else (feedback.errors, feedback.backup)
+def _unpacked(
+    rounding: Rounding[HostArray],
+) -> tuple[HostArray | None, HostArray | None, int | None]:
+    if isinstance(rounding, Feedback):
+        return rounding.errors, rounding.backup, None
+    return None, None, rounding.key if rounding else None
 
 
 def _aligned_zeros(nbytes: int) -> HostArray:

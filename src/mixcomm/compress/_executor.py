@@ -37,7 +37,11 @@ class Executor:
         self.intra_host: Communicator | None = None
         self.peers: Communicator | None = everyone
         self.layout = ShardLayout(0, 1, parent.rank, parent.size)
-        self.host_sizes = list(Counter(self._parent.control.hosts).values())
+        self.hosts = self._parent.control.hosts
+        self.host_sizes = list(Counter(self.hosts).values())
+        # Waiting for MPI takes a core from the codec: at 10 Gbit/s, int8 took twice as long.
+        self.host_backend = "native" if self._parent.dispatcher.has_free_choice else None
+        """What carries the payloads of CPU tensors, if the call names none."""
         if len(self.host_sizes) > 1 and max(self.host_sizes) > 1:
             share, shares = parent.local_rank, min(self.host_sizes)
             self.intra_host = self._split(parent, parent.host_index, share)
@@ -53,10 +57,10 @@ class Executor:
             _executors[comm] = Executor(comm)
         return _executors[comm]
 
-    def issue(self, prepare: Callable[[], _core.Request | None]) -> _core.Request | None:
+    def issue(self, op: str, prepare: Callable[[], _core.Request | None]) -> _core.Request | None:
         """Call `prepare`, which ends in `run` or `submit`, and keep its place if it raises."""
         self._parent.group.refuse_if_unusable()
-        return self._queue.attempt(prepare, self._keep_place)
+        return self._queue.attempt(prepare, partial(self._keep_place, op))
 
     def run(self, task: Task, inline: bool = False) -> None:
         self._queue.run(partial(self._perform, task), inline)
@@ -87,14 +91,14 @@ class Executor:
             self._parent.adopt(context_of(child))
         return child
 
-    def _keep_place(self, error: BaseException) -> None:
+    def _keep_place(self, op: str, error: BaseException) -> None:
         """Else the peers' call would be paired with our next."""
-        reject = partial(self.context.engine.reject, "all_reduce")
+        reject = partial(self.context.engine.reject, op)
         if isinstance(error, Exception):
             with contextlib.suppress(MemoryError):
                 reject() if self._queue.is_idle else self.submit(reject)
                 return
-        self.context.group.abort(f"could not begin a compressed all-reduce: {error!r}")
+        self.context.group.abort(f"could not begin a compressed collective: {error!r}")
 
     def _perform(self, task: Task) -> None:
         """A task that breaks off leaves the ranks out of step."""
@@ -104,5 +108,5 @@ class Executor:
             self.context.fail(error)
             raise
         except BaseException as error:
-            self.context.group.abort(f"broke off a compressed all-reduce: {error!r}")
+            self.context.group.abort(f"broke off a compressed collective: {error!r}")
             raise

@@ -1,6 +1,6 @@
 """The same arithmetic in torch operations, for tensors on a GPU. Nothing here waits for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from mixcomm._gpu import streams
 from mixcomm._gpu.launch import Launch
 from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
-from mixcomm.compress._coder import AnyArray, Feedback, Flag
+from mixcomm.compress._coder import AnyArray, Dither, Feedback, Flag, Rounding
 
 # Each operation is a launch, so segments are long. A temporary takes 64 to 128 MiB.
 _SEGMENT_BLOCKS = 1 << 16
@@ -27,6 +27,9 @@ class TorchCoder:
     def scratch(self, purpose: str, count: int, dtype: str) -> Tensor:  # noqa: ARG002
         return torch.empty(count, dtype=getattr(torch, dtype), device=self._device)
 
+    def scratch_like(self, purpose: str, count: int, like: Tensor) -> Tensor:  # noqa: ARG002
+        return like.new_empty(count)
+
     def to_device(self, errors: AnyArray) -> Tensor:
         # A call runs in inference mode, but the DDP hook also changes its errors between calls.
         with torch.inference_mode(False):
@@ -36,11 +39,11 @@ class TorchCoder:
         self,
         x: Tensor,
         weight: float,
-        feedback: Feedback[Tensor] | None,
+        rounding: Rounding[Tensor],
         payloads: Tensor,
         parts: int,
     ) -> None:
-        blocks = self._pack(_rows(x.float() * weight), len(x), feedback)
+        blocks = self._pack(_rows(x.float() * weight), len(x), rounding)
         padded = torch.nn.functional.pad(blocks, (0, 0, 0, -len(blocks) % parts))
         self._in_tensor_order(payloads, parts).copy_(padded.view(-1, parts, blocks.shape[1]))
 
@@ -49,17 +52,29 @@ class TorchCoder:
         payloads: Tensor,
         count: int,
         divisor: float,
-        feedback: Feedback[Tensor] | None,
+        rounding: Rounding[Tensor],
         payload: Tensor,
     ) -> None:
         payload.zero_()
         if count == 0:
             return
-        blocks = payloads.view(-1, self.codec.block_bytes)
-        parts = self.codec.unpack(blocks).view(len(payloads) // len(payload), -1)[:, :count]
-        reciprocal = float(np.float32(1) / np.float32(divisor))
-        merged = self._pack(_rows(sum(parts[1:], parts[0]) * reciprocal), count, feedback)
+        parts = self._unpack(payloads, len(payloads) // len(payload), count)
+        merged = self._pack(_rows(sum(parts[1:], parts[0]) * _reciprocal(divisor)), count, rounding)
         payload[: merged.numel()] = merged.flatten()
+
+    def sum(
+        self,
+        payloads: Tensor,
+        parts: int,
+        own_part: int,
+        own: Tensor,
+        weight: float,
+        divisor: float,
+        out: Tensor,
+    ) -> None:
+        terms = self._unpack(payloads, parts, len(own))
+        total = sum([*terms[:own_part], *terms[own_part + 1 :]], own.float() * weight)
+        out.copy_(total * _reciprocal(divisor))
 
     def decode(self, payloads: Tensor, parts: int, x: Tensor) -> Flag:
         blocks = self._in_tensor_order(payloads, parts).flatten(0, 1)
@@ -83,34 +98,48 @@ class TorchCoder:
     def may_be_false(self, flag: Flag) -> bool:
         return flag is not True
 
-    def _pack(self, values: Tensor, count: int, feedback: Feedback[Tensor] | None) -> Tensor:
+    def _pack(self, values: Tensor, count: int, rounding: Rounding[Tensor]) -> Tensor:
         valid = _rows(values.new_ones(count, dtype=torch.bool))
-        if feedback is None:
+        if rounding is None:
             return self.codec.pack(values, valid)
-        feedback.backup.copy_(feedback.errors)
-        values = values + feedback.errors.view_as(values)
+        if isinstance(rounding, Dither):
+            return self.codec.pack_stochastically(values, valid, rounding.key)
+        rounding.backup.copy_(rounding.errors)
+        values = values + rounding.errors.view_as(values)
         blocks = self.codec.pack(values, valid)
-        feedback.errors.copy_((values - self.codec.unpack(blocks)).where(valid, 0).flatten())
+        rounding.errors.copy_((values - self.codec.unpack(blocks)).where(valid, 0).flatten())
         return blocks
+
+    def _unpack(self, payloads: Tensor, parts: int, count: int) -> Tensor:
+        """A row of `count` values for each payload."""
+        blocks = payloads.view(-1, self.codec.block_bytes)
+        return self.codec.unpack(blocks).view(parts, -1)[:, :count]
 
     def _in_tensor_order(self, payloads: Tensor, parts: int) -> Tensor:
         return payloads.view(parts, -1, self.codec.block_bytes).transpose(0, 1)
 
 
-def reduce_beside_caller(
-    x: Tensor, codec: Codec, reduce: Callable[[TorchCoder, Tensor], Flag], launch: Launch
+def run_beside_caller(
+    tensors: Sequence[Tensor],
+    codec: Codec,
+    run: Callable[[TorchCoder, list[Tensor]], None],
+    launch: Launch,
 ) -> streams.Event:
-    """Queue `reduce` on a stream of its own, behind the caller's, and return its end."""
-    device = x.get_device()
+    """Queue `run(coder, tensors)` on a stream of its own, behind the caller's, and return its end.
+
+    It gets them flat, and writes to the first.
+    """
+    out, device = tensors[0], tensors[0].get_device()
     stream, ready = _stream(device), streams.mark(device)
 
     def work() -> None:
         streams.wait_for(ready, device)
-        flat = x.resolve_neg().contiguous().view(-1)
-        reduce(TorchCoder(codec, x.device), flat)
-        if flat.data_ptr() != x.data_ptr():
-            x.copy_(flat.view(x.shape))
-        x.record_stream(stream)
+        flats = [x.resolve_neg().contiguous().view(-1) for x in tensors]
+        run(TorchCoder(codec, out.device), flats)
+        if flats[0].data_ptr() != out.data_ptr():
+            out.copy_(flats[0].view(out.shape))
+        for x in tensors:
+            x.record_stream(stream)
 
     streams.share_context(device)
     with streams.using(device, stream):
@@ -120,6 +149,11 @@ def reduce_beside_caller(
 @cache
 def _stream(device: int) -> "torch.cuda.Stream":
     return streams.new_stream(device, priority=0)
+
+
+def _reciprocal(divisor: float) -> float:
+    """Rounded as the kernels' is."""
+    return float(np.float32(1) / np.float32(divisor))
 
 
 def _select(flag: Flag, if_true: Tensor, if_false: Tensor) -> Tensor:
