@@ -78,7 +78,7 @@ def test_a_program_ends_soon_after_its_peer_has_died(backend):
     [
         "--backend torch-nccl,native",
         "--dist mixcomm,torch --all-reduce",
-        "--all-reduce --compress 1bit,int8,bf16,fp16",
+        "--all-reduce --compress 1bit,int4,int8,bf16,fp16",
     ],
 )
 def test_the_benchmark(flags):

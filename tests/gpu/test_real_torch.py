@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import mixcomm.torch
-from mixcomm.compress import CompressedAllReduce
+from mixcomm.compress import CompressedAllGather, CompressedAllReduce, CompressedReduceScatter
 from mixcomm.compress._codecs import CODECS
 from tests.gpu.jobs import Setup, gpu, keep_stream_busy, prepare
 from tests.optim import training
@@ -248,6 +248,21 @@ def reduce_compressed(rank, codec):
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_codec_gives_the_cpus_bits(world, codec):
     world(reduce_compressed, codec)
+
+
+def scatter_and_gather(rank, codec):
+    comm, results = mixcomm.torch.communicator(), []
+    for device in (gpu(), "cpu"):
+        x = torch.randn(2, 70_001, generator=torch.Generator().manual_seed(rank)).to(device)
+        CompressedReduceScatter(comm, codec, "avg")(x[rank], x)
+        CompressedAllGather(comm, codec)(x, x[rank])
+        results.append(x.cpu())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("codec", ["int4", "int8", "bf16"])
+def test_scatters_and_gathers_give_the_cpus_bits(world, codec):
+    world(scatter_and_gather, codec)
 
 
 def optimize(rank, name):

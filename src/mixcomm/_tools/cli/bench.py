@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(add, "--dist", help="mixcomm (the default; also mcr_dl), torch, mpi4py, deepspeed")
     add_list(add, "--backend", help="each library runs on those it has, or else on its default")
     add_list(add, "--tcp-streams", help="streams between two hosts; several counts are compared")
-    add_list(add, "--compress", help="all_reduce with codecs, beside none: 1bit, int8, bf16, fp16")
+    add_list(add, "--compress", help="all_reduce codecs beside none: 1bit, int4, int8, bf16, fp16")
     add("--shared-tensors", action="store_true", help="also time mixcomm on comm.empty's tensors")
     add("--device", choices=["cpu", "cuda", "xpu"], help="default: cpu, or cuda for NCCL")
     add("--local_rank", "--local-rank", type=int, metavar="N", help="index of this rank's device")
