@@ -1,6 +1,6 @@
 """The compressed all-reduce against its targets, beside every uncompressed backend.
 
-    python benchmarks/compression.py                      # everything, in under a minute
+    python benchmarks/compression.py                      # everything, in about a minute
     python benchmarks/compression.py fast --backend mpi
 
 Hosts are network namespaces. Calls on 16 MiB of fp32 are timed back to back from Python, taking
@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 from common import Figures, check_target, main, new_parser, on_ranks, one_host, several_hosts
@@ -30,7 +31,10 @@ from mixcomm.compress import CompressedAllReduce
 
 ELEMENTS = 4 << 20
 BACKENDS = ("native", "mpi", "gloo")
-CODECS = ("1bit", "int8", "bf16")
+CODECS: dict[str, dict[str, Any]] = {
+    **{codec: {"codec": codec} for codec in ("1bit", "int4", "int8", "bf16")},
+    "stochastic int8": {"codec": "int8", "seed": 0},
+}
 CALLS_A_ROUND = 8  # So that a link's burst allowance, which a pause refills, counts for little.
 
 
@@ -40,14 +44,14 @@ def compare_calls(args: argparse.Namespace) -> Figures:
         calls: dict[str, BoundCall] = {
             n: partial(comm.all_reduce, zeros, backend=n) for n in BACKENDS
         }
-        for codec in CODECS:
+        for name, options in CODECS.items():
             noise = np.random.default_rng(comm.rank).standard_normal(ELEMENTS, np.float32)
-            all_reduce = CompressedAllReduce(comm, codec, "avg")
-            calls[codec] = partial(all_reduce, noise, backend=args.backend)
+            all_reduce = CompressedAllReduce(comm, op="avg", **options)
+            calls[name] = partial(all_reduce, noise, backend=args.backend)
         coordinator = ControlCoordinator(comm, Host())
 
         def time_round(name: str) -> float:
-            repeats = CALLS_A_ROUND if name in ("1bit", "int8") else 3
+            repeats = 3 if name in (*BACKENDS, "bf16") else CALLS_A_ROUND
             us = HostTimer().back_to_back([calls[name]] * repeats, coordinator.spread_over_cores)
             return coordinator.max_over_ranks([us / repeats / 1e3])[0]
 
@@ -78,7 +82,7 @@ def slow(args: argparse.Namespace) -> Iterator[bool]:
 
 
 def fast(args: argparse.Namespace) -> Iterator[bool]:
-    return across(args, "10gbit", {"1bit": 2})
+    return across(args, "10gbit", {"1bit": 3, "int8": 1.8})
 
 
 def local(_args: argparse.Namespace) -> Iterator[bool]:
