@@ -1,4 +1,4 @@
-"""Trains a GPT on the bytes of a text, with DistributedDataParallel or a 1-bit optimizer."""
+"""Trains a GPT on the bytes of a text, with DDP, FSDP2 or a 1-bit optimizer."""
 
 import argparse
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import trainer
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from trainer import Job, OptionalGroup, local_part, positive
@@ -113,16 +115,34 @@ def averaging_optimizer(
     return kind(model.parameters(), args.lr, comm, weight_decay=0.01, **schedule)
 
 
+def sharded(args: argparse.Namespace, model: GPT, group: OptionalGroup) -> nn.Module:
+    mesh = DeviceMesh.from_group(group or dist.group.WORLD, "cpu")
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh)
+    if args.compress:
+        register_compression(model, args.compress, weights=args.compress_weights)
+    return model
+
+
+def replicated(args: argparse.Namespace, model: GPT, group: OptionalGroup) -> nn.Module:
+    ddp = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+    if args.compress:
+        register_compression(ddp, args.compress)
+    return ddp
+
+
 def prepare(args: argparse.Namespace, group: OptionalGroup = None) -> Job:
+    if args.shard and args.optimizer != "adam":
+        raise SystemExit(f"--optimizer {args.optimizer} needs whole weights, so drop --shard")
     if args.compress and args.optimizer != "adam":
         raise SystemExit(f"--compress is for DDP, which --optimizer {args.optimizer} does without")
+    if args.compress_weights and not (args.shard and args.compress):
+        raise SystemExit("--compress-weights needs --shard and --compress")
     torch.manual_seed(args.seed)
     text, model = Text(args, group), GPT(args)
     if args.optimizer == "adam":
-        forward = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+        forward = (sharded if args.shard else replicated)(args, model, group)
         optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
-        if args.compress:
-            register_compression(forward, args.compress)
     else:
         forward, optimizer = model, averaging_optimizer(args, model, group)
 
@@ -149,10 +169,13 @@ def text_parser(description: str | None) -> argparse.ArgumentParser:
 def new_parser() -> argparse.ArgumentParser:
     parser = text_parser(__doc__)
     optimizers = ["adam", "1bit-adam", "01-adam", "lamb", "1bit-lamb"]
+    codecs = ["int4", "int8", "bf16", "fp16"]
     add = parser.add_argument
     add("--optimizer", choices=optimizers, default="adam", help="all but adam do without DDP")
     add("--warm-up", type=positive, default=15, help="per cent of the steps before the freeze")
-    add("--compress", choices=["1bit", "int8", "bf16", "fp16"], help="a codec for DDP's gradients")
+    add("--shard", action="store_true", help="use FSDP2 in place of DDP")
+    add("--compress", choices=["1bit", *codecs], help="a codec for the gradients")
+    add("--compress-weights", choices=codecs, help="a codec for the weights that FSDP2 gathers")
     return parser
 
 

@@ -70,10 +70,26 @@ def against_one_rank(comm, name, flags):
 
 # Of 64 experts some get no token. The balancing loss is each rank's own, and so is left out.
 @pytest.mark.parametrize(
-    ("name", "flags"), [("gpt", ""), ("moe", "--balance 0 --experts 64"), ("dlrm", "")]
+    ("name", "flags"),
+    [("gpt", ""), ("gpt", "--shard"), ("moe", "--balance 0 --experts 64"), ("dlrm", "")],
 )
 def test_two_ranks_learn_what_one_does_from_both_batches(pool, name, flags):
     pool.run(against_one_rank, name, flags)
+
+
+def sharded_losses(comm):
+    join(comm)
+    losses = []
+    for flags in ("", "--compress int4", "--compress int4 --compress-weights int8"):
+        job, _ = prepare("gpt", f"--shard {flags}")
+        losses.append(load("trainer").train(job, steps=6, report_every=3).validation[6])
+    return losses
+
+
+def test_each_codec_changes_a_sharded_run_a_little(pool):
+    losses, _ = pool.run(sharded_losses)
+    assert len(set(losses)) == 3
+    assert losses == pytest.approx([losses[0]] * 3, rel=0.02)
 
 
 def bad_flags(comm, short_text):
@@ -81,6 +97,9 @@ def bad_flags(comm, short_text):
     for name, flags, text in [
         ("gpt", "--heads 3", "not a multiple of --heads"),
         ("gpt", f"--text {short_text}", "has 5 bytes, and needs at least 170"),
+        ("gpt", "--shard --optimizer lamb", "needs whole weights"),
+        ("gpt", "--compress int8 --compress-weights int8", "needs --shard and --compress"),
+        ("gpt", "--shard --compress-weights int8", "needs --shard and --compress"),
         ("moe", "--experts 3", "not a multiple of the 2 ranks"),
         ("dlrm", "--tables 1", "without one"),
     ]:
