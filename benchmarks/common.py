@@ -8,6 +8,7 @@ import argparse
 import importlib
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,8 @@ from mixcomm._tools.bench.sizes import with_bytes
 from mixcomm._tools.bench.timing import BoundCall, HostTimer
 from mixcomm.communicator import Communicator
 
+ROOT = Path(__file__).parents[1]
+INTERFACE = "eth0"  # of a test host
 LEAST_ROUND_US = 20_000
 # What `time_calls` can time: an operation, and how its `Case` differs from the usual one.
 CALLS: dict[str, tuple[OpSpec, dict[str, Any]]] = {
@@ -72,7 +75,7 @@ def several_hosts(
 
     `congestion` replaces the machine's TCP congestion control, on these hosts alone.
     """
-    if (root := str(Path(__file__).parents[1])) not in sys.path:
+    if (root := str(ROOT)) not in sys.path:
         sys.path.append(root)
     hosts = importlib.import_module("tests.support.hosts")
     if reason := hosts.unavailable():
@@ -86,6 +89,12 @@ def several_hosts(
             env=env,
             stdin=subprocess.DEVNULL,
         )
+
+
+def with_variables(launch: Launch, variables: str) -> Launch:
+    """The ranks get `variables`, as in "A=1 B=2", and never inherit mixcomm's two switches."""
+    prefix = ["env", "-u", "MIXCOMM_REPLACE", "-u", "MIXCOMM_COMPRESS", *variables.split()]
+    return lambda command: launch([*prefix, *command])
 
 
 def on_ranks(function: RankFunction, launch: Launch, *flags: object) -> Figures:
@@ -152,6 +161,22 @@ def time_interleaved(comm: Communicator, steps: Sequence[BoundCall], rounds: int
     ]
 
 
+def import_example(name: str) -> Any:
+    if (folder := str(ROOT / "examples")) not in sys.path:
+        sys.path.append(folder)
+    return importlib.import_module(name)
+
+
+def stop_preempting() -> None:
+    """Woken on a busy core, Gloo's socket thread preempts the holder of a lock and spins on it."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # New threads inherit it.
+
+
+def sent_bytes() -> int:
+    """All that this test host has sent so far, by its interface's counter."""
+    return int(Path("/sys/class/net", INTERFACE, "statistics/tx_bytes").read_text())
+
+
 def read_mib(file: str, field: str) -> float:
     return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0]) / 1024
 
@@ -161,6 +186,12 @@ def check_target(label: str, value: float, unit: str, relation: str, target: flo
     status = "met" if met else "MISSED"
     print(f"  {label:<52}{value:7.2f}{unit:<5} target {relation} {target:<4g} {status}", flush=True)
     return met
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
+    return int(text)
 
 
 def new_parser(description: str, parts: Iterable[Part]) -> argparse.ArgumentParser:

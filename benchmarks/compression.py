@@ -21,7 +21,16 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from common import Figures, check_target, main, new_parser, on_ranks, one_host, several_hosts
+from common import (
+    Figures,
+    check_target,
+    main,
+    new_parser,
+    on_ranks,
+    one_host,
+    positive,
+    several_hosts,
+)
 
 from mixcomm._startup import init
 from mixcomm._tools.bench.coordinator import ControlCoordinator
@@ -101,12 +110,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__, (slow, fast, local))
     add = parser.add_argument
     add("--backend", choices=BACKENDS, help="that carries the payloads (default: auto)")
-    add("--rounds", type=int, default=5, help="turns that each call takes (default: 5)")
+    add("--rounds", type=positive, default=5, help="turns that each call takes (default: 5)")
     add("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    return args
+    return parser.parse_args()
 
 
 if __name__ == "__main__":

@@ -8,16 +8,23 @@ two threads. The prompt is not timed, the median round counts, and all must give
 """
 
 import argparse
-import importlib
 import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import Figures, check_target, main, new_parser, on_ranks, one_host, time_interleaved
+from common import (
+    Figures,
+    check_target,
+    import_example,
+    main,
+    new_parser,
+    on_ranks,
+    one_host,
+    time_interleaved,
+)
 from torch_front import RANKS, gloo_groups, joined
 
 from mixcomm.communicator import Communicator
@@ -26,8 +33,7 @@ TARGET = 1.7
 
 
 def time_decoding(comm: Communicator, groups: list[Any], args: argparse.Namespace) -> Figures:
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    example = importlib.import_module("decode")
+    example = import_example("decode")
     sizes = example.new_parser().parse_args(args.model.split())
     model = example.Llama(sizes)
     first = model.prefill(example.random_prompt(sizes))

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 from common import (
     CALLS,
+    INTERFACE,
     Figures,
     check_target,
     main,
@@ -57,7 +58,6 @@ OURS, GLOO, MPI = (
 )
 ROUND_SECONDS = 0.03
 LINK_ROUND_SECONDS = 0.3  # Two calls or more, so that the link's burst allowance counts for little.
-INTERFACE = "eth0"
 
 
 # What the ranks do.

@@ -4,16 +4,23 @@ All train in the same two processes, in turns. A gain is in samples a second.
 """
 
 import argparse
-import importlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import Figures, check_target, main, new_parser, on_ranks, one_host, time_interleaved
+from common import (
+    Figures,
+    check_target,
+    import_example,
+    main,
+    new_parser,
+    on_ranks,
+    one_host,
+    time_interleaved,
+)
 from torch import Tensor
 from torch_front import gloo_groups, joined
 
@@ -43,15 +50,27 @@ class Unconnected(_c10d.ProcessGroup):  # type: ignore[misc]
 
     alltoall_base = all_to_all_single
 
+    def all_gather_single(self, out: Tensor, x: Tensor, *_: Any) -> Any:
+        parts = out.view(self.size(), -1)
+        return self.allreduce([part.copy_(x.flatten()) for part in parts])
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *_: Any) -> Any:
+        return self.allreduce([out.copy_(x.chunk(self.size())[self.rank()])])
+
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+
+
+def register_unconnected() -> None:
+    dist.Backend.register_backend(
+        "unconnected", lambda _store, rank, size, _timeout: Unconnected(rank, size), devices=["cpu"]
+    )
+
 
 def steps(args: argparse.Namespace) -> Figures:
     if args.bind:
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    example = importlib.import_module(args.example)
-    dist.Backend.register_backend(
-        "unconnected", lambda _store, rank, size, _timeout: Unconnected(rank, size), devices=["cpu"]
-    )
+    example = import_example(args.example)
+    register_unconnected()
     with joined() as comm:
         groups = [dist.new_group(backend="unconnected"), dist.new_group(), *gloo_groups()]
         jobs = [example.prepare(example.new_parser().parse_args([]), group) for group in groups]
