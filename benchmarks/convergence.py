@@ -7,7 +7,6 @@ there. Delete it after a change to the code.
 import argparse
 import importlib
 import itertools
-import json
 import math
 import os
 import sys
@@ -19,45 +18,70 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import Figures, check_target, main, new_parser, on_ranks, one_host, several_hosts
-from training import Unconnected
+from common import (
+    Figures,
+    check_target,
+    import_example,
+    main,
+    new_parser,
+    on_ranks,
+    positive,
+    several_hosts,
+    stop_preempting,
+)
+from runs import Curves, Method, add_run_arguments, check_losses, chosen, kept_run
+from training import register_unconnected
 
 import mixcomm.dist
 import mixcomm.torch
-
-ROOT = Path(__file__).parents[1]
-HEADER = {"format": "mixcomm-convergence", "version": 1}
 
 MODEL = "--layers 2 --width 192 --context 32"
 # A core is slow beside the link: only with the smallest batch is 70% of a step communication.
 BATCH, TIMED_BATCH = 2, 1
 # Each rate is the best of three for the uncompressed optimizer; see docs/performance.md.
-ADAM_LR, LAMB_LR = 0.001, 0.004
-METHODS = {
-    "Adam": f"--optimizer adam --lr {ADAM_LR}",
-    "1-bit Adam": f"--optimizer 1bit-adam --warm-up 10 --lr {ADAM_LR}",
-    "0/1 Adam": f"--optimizer 01-adam --lr {ADAM_LR}",
-    "Adam, int8 hook": f"--optimizer adam --compress int8 --lr {ADAM_LR}",
-    "LAMB": f"--optimizer lamb --lr {LAMB_LR}",
-    "1-bit LAMB": f"--optimizer 1bit-lamb --lr {LAMB_LR}",
+ADAM_LR, LAMB_LR = "--lr 0.001", "--lr 0.004"
+OPTIMIZERS = {
+    "1bit-adam": Method(f"--optimizer 1bit-adam --warm-up 10 {ADAM_LR}", exact="adam"),
+    "01-adam": Method(f"--optimizer 01-adam {ADAM_LR}", exact="adam", limit=2),
+    "1bit-lamb": Method(f"--optimizer 1bit-lamb {LAMB_LR}", exact="lamb", limit=2),
 }
-COMPRESSED_VARIANTS = {
-    "Adam": ["1-bit Adam", "0/1 Adam", "Adam, int8 hook"],
-    "LAMB": ["1-bit LAMB"],
+REPLICATED = {
+    "hook-int8": Method(f"--compress int8 {ADAM_LR}", exact="adam", limit=2),
+    **{
+        f"switch-{codec}": Method(ADAM_LR, f"MIXCOMM_COMPRESS={codec}", exact="adam")
+        for codec in ("int8", "int4", "bf16", "fp16")
+    },
+}
+SHARDED = {
+    f"fsdp-{codec}-{weights}": Method(
+        f"--shard --compress {codec} --compress-weights {weights} {ADAM_LR}", exact="fsdp"
+    )
+    for codec, weights in (("int8", "int8"), ("int4", "int8"), ("bf16", "bf16"), ("fp16", "fp16"))
+}
+EXACT = {
+    "adam": Method(ADAM_LR),
+    "lamb": Method(f"--optimizer lamb {LAMB_LR}"),
+    "fsdp": Method(f"--shard {ADAM_LR}"),
+}
+METHODS = EXACT | OPTIMIZERS | REPLICATED | SHARDED
+PANELS = {
+    "Exact runs": EXACT,
+    "1-bit optimizers": OPTIMIZERS,
+    "DDP": REPLICATED,
+    "FSDP2 (gradients, weights)": SHARDED,
 }
 SEEDS = range(3)
 POINTS = 10
 
 
 def flags_of(args: argparse.Namespace, method: str, seed: int, batch: int = BATCH) -> str:
-    run = f"--batch {batch} {METHODS[method]} --steps {args.steps} --seed {seed}"
+    run = f"--batch {batch} {METHODS[method].flags} --steps {args.steps} --seed {seed}"
     return f"{MODEL} {run} {args.flags}".strip()
 
 
 def new_job(flags: str, group: dist.ProcessGroup | None = None) -> Any:
     """The example, with the usual schedule of a GPT: a short linear rise, then a cosine to 10%."""
-    sys.path.append(str(ROOT / "examples"))
-    example = importlib.import_module("gpt")
+    example = import_example("gpt")
     options = example.new_parser().parse_args(flags.split())
     job = example.prepare(options, group)
 
@@ -70,8 +94,9 @@ def new_job(flags: str, group: dist.ProcessGroup | None = None) -> Any:
     return job
 
 
-def curve(flags: str, steps: int) -> Figures:
-    job, marks = new_job(flags), [steps * point // POINTS for point in range(POINTS + 1)]
+def curve(args: argparse.Namespace) -> Figures:
+    mixcomm.dist.init_process_group()
+    job, marks = new_job(args.run), [args.steps * point // POINTS for point in range(POINTS + 1)]
     values = []
     for start, end in itertools.pairwise(marks):
         for _ in range(start, end):
@@ -80,70 +105,44 @@ def curve(flags: str, steps: int) -> Figures:
     return {"step": [*marks[1:]], "loss": values}
 
 
-def new_runs(args: argparse.Namespace) -> Figures:
-    mixcomm.dist.init_process_group()
-    for flags in args.run:
-        figures = curve(flags, args.steps)
-        if dist.get_rank() == 0:
-            print(f"{flags}: {figures['loss'][-1]:.4f}", flush=True)
-            args.runs.parent.mkdir(parents=True, exist_ok=True)
-            draft = args.runs.with_suffix(".part")
-            draft.write_text(json.dumps(HEADER | {"runs": read_runs(args.runs) | {flags: figures}}))
-            draft.replace(args.runs)
-    return {}
-
-
-def read_runs(path: Path) -> dict[str, Figures]:
-    if not path.exists():
-        return {}
-    kept = json.loads(path.read_text())
-    if {key: kept.get(key) for key in HEADER} != HEADER:
-        sys.exit(f"{path} is not a file of runs in this version: delete it, or name another")
-    return dict(kept["runs"])
-
-
 def losses(args: argparse.Namespace) -> Iterator[bool]:
-    runs = read_runs(args.runs)
-    wanted = [flags_of(args, method, seed) for seed in SEEDS for method in METHODS]
-    if missing := [f"--run={flags}" for flags in wanted if flags not in runs]:
-        on_ranks(new_runs, one_host(2, mpi=False), *missing)
-        runs = read_runs(args.runs)
-    curves = {method: [runs[flags_of(args, method, seed)] for seed in SEEDS] for method in METHODS}
-    ends = {method: [run["loss"][-1] for run in curves[method]] for method in METHODS}
-    print("Final validation loss for each seed, and their mean")
-    for method, values in ends.items():
-        print(f"  {method:<18}", *(f"{value:.4f}" for value in [*values, mean(values)]), sep="  ")
-    for plain, methods in COMPRESSED_VARIANTS.items():
-        for method in methods:
-            excess = 100 * (mean(ends[method]) / mean(ends[plain]) - 1)
-            yield check_target(f"{method}: loss above {plain}'s", excess, "%", "<=", 2)
+    curves: Curves = {name: [] for name in chosen(METHODS, args.methods)}
+    for seed, name in itertools.product(SEEDS, curves):
+        flag = f"--run={flags_of(args, name, seed)}"
+        curves[name].append(kept_run(args.runs, curve, METHODS[name].variables, flag))
+    yield from check_losses(METHODS, curves)
     if args.plot:
         draw(curves, args.plot)
 
 
-def draw(curves: dict[str, list[Figures]], path: Path) -> None:
-    figure = importlib.import_module("matplotlib.figure").Figure((9, 3.4), layout="constrained")
-    for axes, plain in zip(figure.subplots(1, 2, sharey=True), COMPRESSED_VARIANTS, strict=True):
-        for method in [*COMPRESSED_VARIANTS[plain], plain]:
-            steps = curves[method][0]["step"]
-            points = list(zip(*(run["loss"] for run in curves[method]), strict=True))
-            style = {"color": "black", "linestyle": "--"} if method == plain else {}
-            (line,) = axes.plot(steps, [*map(mean, points)], label=method, **style)
+def draw(curves: Curves, path: Path) -> None:
+    """The curves would hide each other, so a compressed run is drawn against its exact one."""
+
+    def values(name: str, seed: int) -> list[float]:
+        if (exact := METHODS[name].exact) is None:
+            return curves[name][seed]["loss"]
+        pairs = zip(curves[name][seed]["loss"], values(exact, seed), strict=True)
+        return [100 * (loss / base - 1) for loss, base in pairs]
+
+    figure = importlib.import_module("matplotlib.figure").Figure((9, 6.4), layout="constrained")
+    for axes, (title, methods) in zip(figure.subplots(2, 2).flat, PANELS.items(), strict=True):
+        for name in filter(curves.__contains__, methods):
+            steps = curves[name][0]["step"]
+            points = list(zip(*(values(name, seed) for seed in SEEDS), strict=True))
+            (line,) = axes.plot(steps, [*map(mean, points)], label=name)
             band = [*map(min, points)], [*map(max, points)]
             axes.fill_between(steps, *band, color=line.get_color(), alpha=0.12, linewidth=0)
-        axes.set_xlabel("step")
+        label = "validation loss, nats a byte" if methods is EXACT else "above the exact run, %"
+        axes.set(title=title, xlabel="step", ylabel=label)
         axes.grid(alpha=0.3)
-        axes.legend()
-    figure.axes[0].set_ylabel("validation loss, nats a byte")
+        if axes.lines:
+            axes.legend()
     figure.savefig(path, dpi=100)
 
 
 def whole_runs(args: argparse.Namespace) -> Figures:
-    # Woken on a busy core, Gloo's socket thread preempts the holder of a lock and spins on it.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    dist.Backend.register_backend(
-        "unconnected", lambda _store, rank, size, _timeout: Unconnected(rank, size), devices=["cpu"]
-    )
+    stop_preempting()
+    register_unconnected()
     mixcomm.dist.init_process_group("native")
     comm = mixcomm.torch.communicator()
 
@@ -158,9 +157,9 @@ def whole_runs(args: argparse.Namespace) -> Figures:
         return [(time.perf_counter() - start) * args.steps / steps, job.validate()]
 
     return {
-        "Adam, DDP on Gloo": timed("Adam", "gloo", args.steps),
-        "silent": timed("Adam", "unconnected", math.ceil(args.steps / 5)),
-        "1-bit Adam": timed("1-bit Adam", None, args.steps),
+        "Adam, DDP on Gloo": timed("adam", "gloo", args.steps),
+        "silent": timed("adam", "unconnected", math.ceil(args.steps / 5)),
+        "1-bit Adam": timed("1bit-adam", None, args.steps),
     }
 
 
@@ -180,9 +179,9 @@ if __name__ == "__main__":
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     parser = new_parser(__doc__, [losses, times])
     add = parser.add_argument
-    add("--steps", type=int, default=1000, help="of each run (default: 1000)")
+    add("--steps", type=positive, default=1000, help="of each run (default: 1000)")
     add("--flags", default="", help='more for the example, as in --flags="--batch 8"')
-    add("--runs", type=Path, default=ROOT / "build/convergence.json", help="the file of runs")
+    add_run_arguments(parser, METHODS, "convergence.json")
     add("--plot", type=Path, metavar="FILE", help="draw the loss curves; needs the plot extra")
-    add("--run", action="append", help=argparse.SUPPRESS)
-    sys.exit(main(parser.parse_args(), [new_runs, whole_runs]))
+    add("--run", help=argparse.SUPPRESS)
+    sys.exit(main(parser.parse_args(), [curve, whole_runs]))
