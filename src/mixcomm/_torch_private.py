@@ -15,6 +15,7 @@ from typing import Any
 _C10D = "torch.distributed.distributed_c10d"
 _BINDINGS = "torch._C._distributed_c10d"
 _DYNAMO = "torch._C._dynamo.eval_frame"
+_DDP_CLASS = "torch.nn.parallel.distributed:DistributedDataParallel"
 
 _REPLACING = "MIXCOMM_REPLACE"
 _DDP = "raising mixcomm's own errors from DDP's backward pass"
@@ -23,6 +24,7 @@ _HANDLES = "polling a Work"
 _COMPILING = "keeping torch.compile out of the backend at no cost"
 _SCALING = "sharing an overflow with the other ranks' GradScaler"
 _FSDP = "compression under FSDP2"
+_TAKING_OVER = "keeping DDP from sending the gradients of a 1-bit optimizer"
 _GLOO = "the backend gloo"
 _NCCL = "the backend torch-nccl"
 
@@ -48,6 +50,11 @@ _OBJECTS = {
     "set_frame_strategy": (f"{_DYNAMO}:set_code_exec_strategy", _COMPILING),
     "without_subclasses": ("torch._C:DisableTorchFunctionSubclass", _FSDP),
     "foreach_copy": ("torch:_foreach_copy_", "packing GPU tensors"),
+    "ddp_pre_forward": (f"{_DDP_CLASS}._pre_forward", _TAKING_OVER),
+    "ddp_make_reducer": (f"{_DDP_CLASS}._ddp_init_helper", _TAKING_OVER),
+    "ddp_set_static_graph": (f"{_DDP_CLASS}._set_static_graph", _TAKING_OVER),
+    "reducer_buckets": (f"{_BINDINGS}:Reducer._get_zeros_like_grad_buckets", _TAKING_OVER),
+    "reducer_remove_hooks": (f"{_BINDINGS}:Reducer._remove_autograd_hooks", _TAKING_OVER),
 }
 _ATTRIBUTES = {
     "device_types": ("_device_types", "finding the Communicator of a group"),
@@ -59,6 +66,7 @@ _ATTRIBUTES = {
     "found_inf": ("_found_inf_per_device", _SCALING),
     "scale": ("_scale", _SCALING),
     "growth_tracker": ("_growth_tracker", _SCALING),
+    "accumulation_hooks": ("_accum_grad_hooks", _TAKING_OVER),
     "timeout": ("_timeout", "giving a timeout to a backend"),
     "fsdp_state": ("_get_fsdp_state", _FSDP),
     "fsdp_param_group": ("_fsdp_param_group", _FSDP),
@@ -74,6 +82,8 @@ _ATTRIBUTES = {
     "start_coalescing": ("_start_coalescing", _NCCL),
     "end_coalescing": ("_end_coalescing", _NCCL),
 }
+
+Wrapper = Callable[[Callable[[], Any], dict[str, Any]], Any]
 
 
 class MissingInTorchError(RuntimeError):
@@ -104,13 +114,17 @@ def has(*names: str) -> bool:
 
 
 def assign(name: str, value: Any) -> None:
-    """Change one of torch's globals."""
-    module, _, attribute = _OBJECTS[name][0].partition(":")
-    setattr(sys.modules[module], attribute, value)
+    """Change one of torch's globals, or a method of one of its classes."""
+    module, _, path = _OBJECTS[name][0].partition(":")
+    *owners, attribute = path.split(".")
+    setattr(functools.reduce(getattr, owners, sys.modules[module]), attribute, value)
 
 
-def wrap(name: str, wrapper: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:
-    """Put `wrapper(proceed, arguments)` around a function. It may change `arguments` first."""
+def wrap(name: str, wrapper: Wrapper, finish: Callable[[Any], Any] | None = None) -> None:
+    """Put `wrapper(proceed, arguments)` around a function. It may change `arguments` first.
+
+    `finish` is a decorator for the result.
+    """
     if not has(name):
         return
     original = _find(name)
@@ -122,7 +136,7 @@ def wrap(name: str, wrapper: Callable[[Callable[[], Any], dict[str, Any]], Any])
         bound.apply_defaults()
         return wrapper(lambda: original(*bound.args, **bound.kwargs), bound.arguments)
 
-    assign(name, wrapped)
+    assign(name, finish(wrapped) if finish else wrapped)
 
 
 def spelling(name: str) -> str:

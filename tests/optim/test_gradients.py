@@ -1,6 +1,7 @@
 """Gradients that are missing, late, or not finite."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -142,6 +143,24 @@ def overflow_with_scaler(comm, name, unscale):
 @pytest.mark.parametrize("unscale", [False, True])
 def test_one_ranks_overflow_makes_every_scaler_back_off(ranks, name, unscale):
     ranks(2).run(overflow_with_scaler, name, unscale)
+
+
+def overflow_with_named_scaler(comm, name):
+    """On another thread the scaler is not on the stack, so only the argument can lead to it."""
+    params, scaler = new_params(), torch.amp.GradScaler("cpu", 1024)
+    optimizer = new_optimizer(name, params, comm, scaler=scaler)
+    step = optimizer.step
+    with ThreadPoolExecutor(1) as thread:
+        optimizer.step = lambda: thread.submit(step).result()
+        for number in range(1, 15):
+            overflow = number in (2, 12) and comm.rank == 1
+            scaled_step(scaler, optimizer, params, comm, number, overflow=overflow)
+    assert scaler.get_scale() == 1024 / 4
+
+
+@each_optimizer
+def test_the_scaler_can_be_named(ranks, name):
+    ranks(2).run(overflow_with_named_scaler, name)
 
 
 def overflow_alone(comm):

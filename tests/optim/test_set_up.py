@@ -1,7 +1,5 @@
 """Finding the ranks, and refusing what cannot work."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -54,6 +52,8 @@ def refuse_arguments(comm):
         assert len(optimizer.param_groups) == 1
     with pytest.raises(TypeError, match="comm must be a mixcomm"):
         OneBitAdam(params, comm="world")
+    with pytest.raises(TypeError, match="scaler must be a"):
+        OneBitAdam(params, comm=comm, scaler=1024)
     with pytest.raises(TypeError, match="complex"):
         OneBitAdam([torch.zeros(2, dtype=torch.complex64)], comm=comm)
     with pytest.raises(ValueError, match="ranks differ"):
@@ -64,6 +64,45 @@ def refuse_arguments(comm):
 
 def test_bad_arguments_are_refused_with_the_reason(ranks):
     ranks(2).run(refuse_arguments)
+
+
+def refuse_hand_made_shards(comm, name):
+    def step_with(optimizer, params):
+        optimizer.param_groups[0]["params"] = params
+        before = snapshot(params)
+        with pytest.raises(ValueError, match="every rank must hold all the weights"):
+            train(optimizer, params, comm, [1])
+        assert torch.equal(snapshot(params), before)
+
+    for steps in (0, 9):
+        replicas = new_params()
+        optimizer = new_optimizer(name, replicas, comm)
+        train(optimizer, replicas, comm, range(1, steps + 1))
+        step_with(optimizer, new_params(seed=comm.rank))
+    step_with(new_optimizer(name, new_params(), comm), [torch.zeros(4, requires_grad=True)])
+
+    experts = new_params()
+    optimizer = new_optimizer(name, experts, comm)
+    experts[1].detach().add_(comm.rank)
+    step_with(optimizer, experts)
+
+    column = nn.Parameter(torch.arange(8.0).chunk(2)[comm.rank])
+    with pytest.raises(ValueError, match="different slices"):
+        new_optimizer(name, [column], comm)
+    assert column[0] == 4 * comm.rank
+    with pytest.raises(ValueError, match="in the names"):
+        new_optimizer(name, [(f"experts.{comm.rank}", experts[1])], comm)
+    with pytest.warns(UserWarning, match="1 of 4 parameters differ.*destroys shards"):
+        optimizer = new_optimizer(name, experts, comm)
+
+    optimizer.param_groups[0]["params"] = master_copies = new_params(seed=5)
+    train(optimizer, master_copies, comm, range(1, STEPS + 1))
+    assert equal_on_all_ranks(comm, master_copies)
+
+
+@each_optimizer
+def test_ranks_that_hold_different_weights_are_refused(ranks, name):
+    ranks(2).run(refuse_hand_made_shards, name)
 
 
 def refuse_sparse_gradient(comm, name):
@@ -113,23 +152,9 @@ def use_torch(comm, folder):
         optimizer = train_on_default_ranks(comm)
         if backend == "mixcomm":
             assert optimizer._comm is mixcomm.torch.communicator()
-            notice_ddp(comm)
             refuse_shards()
             train_gpt()
         dist.destroy_process_group()
-
-
-def notice_ddp(comm):
-    model = nn.parallel.DistributedDataParallel(nn.Linear(3, 2))
-    optimizer = OneBitAdam(model.parameters())
-    model(torch.full((1, 3), 1.0 + comm.rank)).sum().backward()
-    with pytest.warns(UserWarning, match="DistributedDataParallel, unwrap it"):
-        optimizer.step()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with model.no_sync():
-            model(torch.full((1, 3), 1.0 + comm.rank)).sum().backward()
-        OneBitAdam(model.parameters()).step()
 
 
 def refuse_shards():

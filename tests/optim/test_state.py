@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.optim.training import (
+    FREEZE,
     STEPS,
     each_optimizer,
     equal_on_all_ranks,
@@ -20,7 +21,7 @@ from tests.optim.training import (
 )
 
 # Each optimizer's state on both ranks after 14 steps, with the weights then and after step 20.
-SAMPLE = Path(__file__).with_name("state-v1.pt")
+SAMPLES = {version: Path(__file__).with_name(f"state-v{version}.pt") for version in (1, 2)}
 
 
 def dump(value):
@@ -93,8 +94,8 @@ def test_rank_0s_state_resumes_anywhere_with_a_notice(ranks, name, size):
     ranks(size).run(resume_from_rank_0, name, ranks(2).run(save_after, name, 14)[0])
 
 
-def resume_sample(comm, name):
-    sample = torch.load(SAMPLE, weights_only=True)[name][comm.rank]
+def resume_sample(comm, name, version):
+    sample = torch.load(SAMPLES[version], weights_only=True)[name][comm.rank]
     params = sample["weights"]
     optimizer = new_optimizer(name, params, comm)
     optimizer.load_state_dict(sample["state"])
@@ -103,8 +104,9 @@ def resume_sample(comm, name):
 
 
 @each_optimizer
-def test_version_1_still_resumes(ranks, name):
-    ranks(2).run(resume_sample, name)
+@pytest.mark.parametrize("version", SAMPLES)
+def test_every_version_still_resumes(ranks, name, version):
+    ranks(2).run(resume_sample, name, version)
 
 
 def resume_after_a_look(comm):
@@ -121,6 +123,47 @@ def test_looking_at_a_frozen_parameter_does_not_spoil_the_state(ranks):
     ranks(2).run(resume_after_a_look)
 
 
+def step_on_mean(adam, params, comm, steps):
+    for step in steps:
+        set_gradients(params, comm, step)
+        for param in params:
+            comm.all_reduce(param.grad, op="avg")
+        adam.step()
+
+
+def take_over(comm, name, kind, options):
+    theirs = new_params()
+    adam = kind(theirs, lr=0.02, betas=(0.8, 0.99), **options)
+    step_on_mean(adam, theirs, comm, range(1, 4))
+    weights, state = load(dump([theirs, adam.state_dict()]))
+    # ZeroOneAdam's next exact step is the fourth, and LAMB keeps Adam's steps only when frozen.
+    frozen = {"freeze_step": 3} if name == "OneBitLamb" else {}
+    optimizer = new_optimizer(name, weights, comm, **frozen)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optimizer.load_state_dict(state)
+    before = snapshot(weights)
+    step_on_mean(adam, theirs, comm, [4])
+    train(optimizer, weights, comm, [4])
+    moves = [snapshot(each) - before for each in (weights, theirs)]
+    if name == "OneBitAdam":
+        torch.testing.assert_close(*moves, rtol=0, atol=1e-6)
+    assert torch.cosine_similarity(*moves, dim=0) > 0.7
+    assert 0.7 < moves[0].norm() / moves[1].norm() < 1.3
+    train(optimizer, weights, comm, range(5, STEPS + 1))
+    assert optimizer.state[weights[0]]["step"] == STEPS
+    assert optimizer.state[weights[0]]["variance_step"] <= FREEZE
+    assert equal_on_all_ranks(comm, weights)
+
+
+@each_optimizer
+@pytest.mark.parametrize(
+    ("kind", "options"), [(torch.optim.AdamW, {"weight_decay": 0.1}), (torch.optim.Adam, {})]
+)
+def test_taking_over_from_adam(ranks, name, kind, options):
+    ranks(2).run(take_over, name, kind, options)
+
+
 def refuse_states(comm):
     params, state = load(save_after(comm, "OneBitAdam", 8))
     optimizer = new_optimizer("OneBitAdam", params, comm)
@@ -129,8 +172,11 @@ def refuse_states(comm):
     other_shape = copy.deepcopy(state)
     other_shape["state"][1]["momentum"] = torch.zeros(1)
     for bad, reason in [
-        (torch.optim.Adam(params).state_dict(), "not the state of a mixcomm optimizer"),
-        (state | {"version": 2}, "version 2.*upgrade"),
+        (torch.optim.RAdam(params).state_dict(), "not the state of a mixcomm optimizer"),
+        (torch.optim.Adam(params, weight_decay=0.1).state_dict(), "adds its weight decay"),
+        (torch.optim.AdamW(params, amsgrad=True).state_dict(), "amsgrad"),
+        (torch.optim.AdamW(params, maximize=True).state_dict(), "maximize"),
+        (state | {"version": 3}, "version 3.*upgrade"),
         (load(save_after(comm, "OneBitLamb", 1))[1], "OneBitLamb, not OneBitAdam"),
         (state | {"param_groups": state["param_groups"] * 2}, r"groups of \[4, 4\]"),
         (other_shape, r"parameter 1 has shape \(21,\)"),

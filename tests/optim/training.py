@@ -1,9 +1,12 @@
 """Small parameters, made-up gradients, and schedules that pass every stage in a few steps."""
 
+import warnings
+
 import pytest
 import torch
 
 from mixcomm import optim
+from tests.torch_front.worlds import in_new_world
 
 FREEZE = 6
 STEPS = 20
@@ -44,6 +47,12 @@ def train(optimizer, params, comm, steps):
     for step in steps:
         set_gradients(params, comm, step)
         optimizer.step()
+
+
+def in_world(comm, function, backend, *args):
+    """Call `function(comm, *args)` with a default group of torch's."""
+    with warnings.catch_warnings():
+        in_new_world(comm, lambda _: function(comm, *args), backend=backend)
 
 
 def is_local(name, step):

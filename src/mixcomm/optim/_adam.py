@@ -1,5 +1,6 @@
 """1-bit Adam (Tang et al., 2021): Adam until the variance freezes, then a compressed momentum."""
 
+from torch.amp import GradScaler
 from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
@@ -9,7 +10,7 @@ from mixcomm.optim._two_stage import TwoStageOptimizer
 class OneBitAdam(TwoStageOptimizer):
     """AdamW for `freeze_step` steps; after that ranks exchange one bit for each weight.
 
-    It averages the gradients over `comm` itself, so the model must not be wrapped in DDP.
+    It averages the gradients over `comm` itself, also if the model is wrapped in DDP.
     """
 
     _ALGORITHM = "OneBitAdam"
@@ -28,5 +29,6 @@ class OneBitAdam(TwoStageOptimizer):
         eps_inside_sqrt: bool = False,
         max_grad_norm: float = 0.0,
         amsgrad: bool = False,
+        scaler: GradScaler | None = None,
     ) -> None:
-        super().__init__(params, comm, self._options(locals()))
+        super().__init__(params, comm, scaler, self._options(locals()))

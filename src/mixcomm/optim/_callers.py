@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
 from mixcomm import _torch_private as private
 from mixcomm.communicator import Communicator
@@ -22,20 +23,21 @@ def caller(class_name: str) -> Any:
 
 
 # GradScaler hands an optimizer copies of its scale and its verdict, and takes nothing back. Its
-# other protocol, of passing itself, is deprecated and warns. So after an overflow we look it up.
-# Each rank divides by its own scale, so the weights are right even if it cannot be found.
+# other protocol, of passing itself, is deprecated and warns. Hence the optimizers' `scaler=`.
+# Programs from before that argument rely on our finding the scaler that is calling `step`.
+# Each rank divides by its own scale, so the weights are right even if there is none to be found.
 
 
-def report_overflow(optimizer: torch.optim.Optimizer) -> None:
+def report_overflow(scaler: GradScaler | None, optimizer: torch.optim.Optimizer) -> None:
     """Have the scaler back off, although the overflow may have been another rank's."""
-    if scaler := caller("GradScaler"):
+    if scaler := scaler or caller("GradScaler"):
         for found in private.get(scaler, "found_inf")(optimizer).values():
             found.fill_(1)
 
 
-def align_scalers(comm: Communicator, device: torch.device) -> None:
+def align_scalers(scaler: GradScaler | None, comm: Communicator, device: torch.device) -> None:
     """Give all ranks the lowest scale, and the longest wait before it grows."""
-    scaler = caller("GradScaler")
+    scaler = scaler or caller("GradScaler")
     held = [private.get(scaler, "scale"), private.get(scaler, "growth_tracker")] if scaler else []
     lowest = torch.tensor([float(value) for value in held] or [math.inf] * 2, device=device)
     comm.all_reduce(lowest, op="min")

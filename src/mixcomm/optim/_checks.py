@@ -1,8 +1,8 @@
-"""Refusing the options, parameters and saved states that cannot work."""
+"""Refusing the options and parameters that cannot work."""
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,6 @@ from torch import Tensor
 
 from mixcomm.optim._callers import caller
 from mixcomm.optim._flat import ParamGroup
-
-FORMAT = "mixcomm-optimizer"
-VERSION = 1
 
 _Rule = tuple[Callable[[float], bool], str]
 _NOT_NEGATIVE: _Rule = (lambda value: 0 <= value < math.inf, "0 or more")
@@ -37,7 +34,7 @@ _RULES = {
     "factor_threshold": _NOT_NEGATIVE,
 }
 _RANGES = (("min_coeff", "max_coeff"), ("factor_min", "factor_max"))
-_NOT_REPLICATED = "every rank must hold all the weights, as in plain data parallelism"
+NOT_REPLICATED = "every rank must hold all the weights, as in plain data parallelism"
 
 
 def check_options(group: ParamGroup, defaults: ParamGroup, shared: Sequence[str]) -> None:
@@ -71,16 +68,21 @@ def _check_number(name: str, value: Any, rule: _Rule) -> None:
         raise ValueError(f"{name}={value}: must be {wording}")
 
 
+def check_scaler(scaler: object) -> None:
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
+
+
 def check_parameters(params: Sequence[Tensor]) -> None:
     if not params:
         raise ValueError("the optimizer has no parameters")
     if caller("ZeroRedundancyOptimizer"):
-        raise ValueError(f"ZeroRedundancyOptimizer shards the parameters: {_NOT_REPLICATED}")
+        raise ValueError(f"ZeroRedundancyOptimizer shards the parameters: {NOT_REPLICATED}")
     if len(set(params)) != len(params):
         raise ValueError("a parameter appears twice")
     for param in params:
         if sharder := _sharder(param):
-            raise ValueError(f"a parameter is sharded ({sharder}): {_NOT_REPLICATED}")
+            raise ValueError(f"a parameter is sharded ({sharder}): {NOT_REPLICATED}")
         if param.layout != torch.strided:
             raise ValueError("a parameter is sparse: only dense tensors can be compressed")
         if param.is_complex():
@@ -97,28 +99,6 @@ def _sharder(param: Tensor) -> str | None:
     if hasattr(param, "_is_flat_param") or getattr(param, "_fsdp_flattened", False):
         return "by FSDP"
     return "by DeepSpeed ZeRO" if hasattr(param, "ds_id") else None
-
-
-def check_state(saved: Mapping[str, Any], algorithm: str, groups: Sequence[ParamGroup]) -> None:
-    if saved.get("format") != FORMAT:
-        raise ValueError(f'this is not the state of a mixcomm optimizer: no format "{FORMAT}"')
-    if saved.get("version") != VERSION:
-        raise ValueError(
-            f"the state has version {saved.get('version')}, and this mixcomm reads version "
-            f"{VERSION}: upgrade mixcomm"
-        )
-    if saved["algorithm"] != algorithm:
-        raise ValueError(f"the state is that of {saved['algorithm']}, not {algorithm}")
-    sizes = [[len(group["params"]) for group in each] for each in (saved["param_groups"], groups)]
-    if sizes[0] != sizes[1]:
-        raise ValueError(f"the state has groups of {sizes[0]} parameters, not {sizes[1]}")
-    for key, param in zip(members(saved["param_groups"]), members(groups), strict=True):
-        for value in saved["state"].get(key, {}).values():
-            if isinstance(value, Tensor) and value.shape != param.shape:
-                raise ValueError(
-                    f"parameter {key} has shape {tuple(param.shape)}, "
-                    f"but {tuple(value.shape)} in the state"
-                )
 
 
 def members(groups: Sequence[ParamGroup]) -> list[Any]:

@@ -41,8 +41,21 @@ def on_any(comm: Communicator, flags: Sequence[bool], device: torch.device) -> l
     return [bool(vote) for vote in votes.tolist()]
 
 
-def same_on_all(comm: Communicator, data: bytes | memoryview, device: torch.device) -> bool:
-    digest = zlib.crc32(data)
-    bounds = torch.tensor([digest, -digest], device=device)
+def differing(comm: Communicator, values: Sequence[int], device: torch.device) -> list[bool]:
+    """Whether each value differs between the ranks."""
+    own = torch.tensor(values, dtype=torch.int64, device=device)
+    bounds = torch.stack([own, -own])
     comm.all_reduce(bounds, op="max")
-    return not bounds.sum()
+    return bounds.sum(0).bool().tolist()
+
+
+def same_on_all(comm: Communicator, data: bytes | memoryview, device: torch.device) -> bool:
+    return not differing(comm, [zlib.crc32(data)], device)[0]
+
+
+def in_default_group(comm: Communicator, device: torch.device) -> set[int]:
+    """What torch calls these ranks, or will call them if the launcher is to number them."""
+    own = dist.get_rank() if dist.is_initialized() else comm.world_ranks[comm.rank]
+    ranks = torch.empty(comm.size, dtype=torch.int64, device=device)
+    comm.all_gather(ranks, ranks.new_tensor([own]))
+    return set(ranks.tolist())

@@ -5,22 +5,27 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
 from mixcomm.optim import _callers, _ranks
 from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges
+from mixcomm.optim._saved import Saved
 from mixcomm.optim._stepping import Gradients, SteppingOptimizer
 
 # A stretch is the local steps from one synchronization to the next. Each tensor notes the sum of
 # their learning rates, the product of their weight decays, and whether this rank has moved it.
 _NEW_STRETCH: State = {"lr_sum": 0.0, "decay": 1.0, "moved": False}
+# What a parameter's state has that differs between the ranks within a stretch.
+_LOCAL = ("momentum", "drift", "moved", "remainder")
 
 
 class ZeroOneAdam(SteppingOptimizer):
     """Adam on 1-bit gradients; after `var_freeze_step`, ranks communicate only every few steps.
 
-    It averages the gradients over `comm` itself, so the model must not be wrapped in DDP.
+    It averages the gradients over `comm` itself, also if the model is wrapped in DDP.
     """
 
     _ALGORITHM = "ZeroOneAdam"
@@ -53,8 +58,9 @@ class ZeroOneAdam(SteppingOptimizer):
         eps_inside_sqrt: bool = False,
         max_grad_norm: float = 0.0,
         amsgrad: bool = False,
+        scaler: GradScaler | None = None,
     ) -> None:
-        super().__init__(params, comm, self._options(locals()))
+        super().__init__(params, comm, scaler, self._options(locals()))
 
     @torch.no_grad()
     def synchronize(self) -> None:
@@ -84,7 +90,7 @@ class ZeroOneAdam(SteppingOptimizer):
             entries = self._flat.entries
             moved = [e.state["moved"] or p for e, p in zip(entries, gradients.present, strict=True)]
             if self._progress["stretch"] and hasattr(self, "found_inf"):
-                _callers.align_scalers(self._comm, self._device)
+                _callers.align_scalers(self._scaler, self._comm, self._device)
             if (used := self._agree_on_step(dataclasses.replace(gradients, present=moved))) is None:
                 return
             self._local_step(gradients.present, last=True)
@@ -116,8 +122,6 @@ class ZeroOneAdam(SteppingOptimizer):
         for entry in flat.entries:
             if not self._progress["stretch"]:
                 with entry.weights() as weights:
-                    if "anchor" not in entry.state:
-                        entry.state["anchor"] = torch.empty_like(weights)
                     entry.state["anchor"].copy_(weights)
             # Also where this rank does not move, since all ranks must agree on these.
             entry.state["lr_sum"] += (lr := float(entry.group["lr"]))
@@ -172,16 +176,31 @@ class ZeroOneAdam(SteppingOptimizer):
     def _before_new_layout(self) -> None:
         self.synchronize()
 
-    def _saved_extras(self) -> dict[str, Any]:
-        # Within a stretch the weights are this rank's own, and a model's file is usually rank 0's.
-        own = self._flat.entries if self._progress["stretch"] else []
-        return super()._saved_extras() | {"weights": [entry.param.detach() for entry in own]}
+    def _has_own_weights(self) -> bool:
+        return bool(self._progress["stretch"])
 
-    def _restore(self, saved: dict[str, Any]) -> None:
+    def _new_state(self, param: Tensor) -> State:
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        return super()._new_state(param) | {"anchor": param.new_zeros(param.shape, dtype=dtype)}
+
+    def _per_rank_state(self) -> State:
+        # Within a stretch the weights are this rank's own, and a model's file is usually rank 0's.
+        own = self._flat.entries if self._has_own_weights() else []
+        return super()._per_rank_state() | {
+            "weights": [entry.param.detach() for entry in own],
+            "states": [{k: v for k, v in entry.state.items() if k in _LOCAL} for entry in own],
+        }
+
+    def _restore(self, saved: Saved) -> None:
+        for index, local in zip(saved.states, saved.per_rank.get("states", ()), strict=False):
+            saved.states[index] |= local
         super()._restore(saved)
-        if saved["weights"]:
-            for entry, weights in zip(self._flat.entries, saved["weights"], strict=True):
+        if own := saved.per_rank.get("weights"):
+            for entry, weights in zip(self._flat.entries, own, strict=True):
                 entry.param.copy_(weights)
+
+    def _take_over_from_adam(self) -> None:
+        self._progress["step"] = max(entry.state["step"] for entry in self._flat.entries)
 
 
 def _variance_interval(step: int, updates_per_doubling: int) -> int:

@@ -1,15 +1,34 @@
 """Which parameters of a DDP model are averaged by their optimizer, and so not by DDP."""
 
 import weakref
+from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-averaging_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+from mixcomm.communicator import Communicator
+
+
+@dataclass
+class Claim:
+    """An optimizer's notice that it averages the gradients of its parameters over `comm`."""
+
+    comm: Communicator
+    ranks: set[int]
+    """What torch's default group calls the ranks of `comm`."""
+    waived: set[Tensor] = field(default_factory=set)
+    """The parameters that a plain optimizer has stepped since this one was last used."""
+
+
+# Oldest first.
+claims: weakref.WeakKeyDictionary[Optimizer, Claim] = weakref.WeakKeyDictionary()
+
+
+def parameters_of(optimizer: Optimizer) -> set[Tensor]:
+    return {param for group in optimizer.param_groups for param in group["params"]}
 
 
 def is_averaged_elsewhere(ddp: DistributedDataParallel) -> bool:
     """Whether a living mixcomm optimizer averages any of its parameters."""
-    held = {id(param) for param in ddp.parameters()}
-    groups = (group for optimizer in averaging_optimizers for group in optimizer.param_groups)
-    return any(id(param) in held for group in groups for param in group["params"])
+    return any(not parameters_of(optimizer).isdisjoint(ddp.parameters()) for optimizer in claims)
