@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
@@ -16,7 +17,7 @@ from mixcomm.optim._variance import root
 class OneBitLamb(TwoStageOptimizer):
     """LAMB for `freeze_step` steps; after that ranks exchange one bit for each weight.
 
-    It averages the gradients over `comm` itself, so the model must not be wrapped in DDP.
+    It averages the gradients over `comm` itself, also if the model is wrapped in DDP.
     """
 
     _ALGORITHM = "OneBitLamb"
@@ -47,8 +48,13 @@ class OneBitLamb(TwoStageOptimizer):
         eps_inside_sqrt: bool = False,
         max_grad_norm: float = 0.0,
         amsgrad: bool = False,
+        scaler: GradScaler | None = None,
     ) -> None:
-        super().__init__(params, comm, self._options(locals()))
+        super().__init__(params, comm, scaler, self._options(locals()))
+
+    def _take_over_from_adam(self) -> None:
+        """Past the freeze, the trust ratios stay at 1 and so the steps keep Adam's size."""
+        self._flat["fresh_variance"].copy_(self._flat["variance"])
 
     def _descend_warming(self, ranges: Sequence[ParamRange]) -> None:
         entries = [entry for part in ranges for entry in part.entries]
