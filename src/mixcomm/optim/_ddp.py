@@ -66,15 +66,15 @@ def _before_forward(proceed: Callable[[], Any], arguments: dict[str, Any]) -> An
 
 def _take_over(ddp: DistributedDataParallel) -> None:
     """Bring `ddp` up to date with the optimizers, which may also mean giving parameters back."""
-    claimed, current = _claimed(ddp), _taken_over.get(ddp)
+    (claimed, comm), current = _claimed(ddp), _taken_over.get(ddp)
     if claimed and _reducer.has_own_communication(ddp):
-        claimed = {}
+        claimed, comm = set(), None
         warnings.warn(
             "this DistributedDataParallel has a communication hook, so it still sends the "
             "gradients that a 1-bit optimizer then averages again. Remove the hook to save them",
             stacklevel=1,
         )
-    if claimed.keys() == (current.claimed if current else set()):
+    if (claimed, comm) == ((current.claimed, current.comm) if current else (set(), None)):
         return
     if ddp not in _reductions:
         _reductions[ddp] = _reducer.Reduction(ddp)
@@ -82,21 +82,20 @@ def _take_over(ddp: DistributedDataParallel) -> None:
     reduction.restrict(ddp, [param for param in reduction.params if param not in claimed])
     if current:
         _taken_over.pop(ddp).remove_hooks()
-    if claimed:
-        _taken_over[ddp] = LocalGradients(ddp, reduction, set(claimed), [*claimed.values()][-1])
+    if comm is not None:
+        _taken_over[ddp] = LocalGradients(ddp, reduction, claimed, comm)
 
 
-def _claimed(ddp: DistributedDataParallel) -> dict[Tensor, Communicator]:
-    """A DDP over other ranks keeps its parameters: the optimizer cannot do its work."""
-    if not claims:
-        return {}
-    ranks, held = set(dist.get_process_group_ranks(ddp.process_group)), set(ddp.parameters())
-    return {
-        param: claim.comm
-        for optimizer, claim in claims.items()
-        if claim.ranks == ranks
-        for param in (parameters_of(optimizer) & held) - claim.waived
-    }
+def _claimed(ddp: DistributedDataParallel) -> tuple[set[Tensor], Communicator | None]:
+    """The parameters that `ddp` can leave to optimizers, and the newest one's communicator."""
+    claimed: set[Tensor] = set()
+    comm = None
+    for optimizer, claim in claims.items():
+        params = parameters_of(optimizer).intersection(ddp.parameters()) - claim.waived
+        # An optimizer over other ranks cannot do this DDP's work.
+        if params and claim.ranks == set(dist.get_process_group_ranks(ddp.process_group)):
+            claimed, comm = claimed | params, claim.comm
+    return claimed, comm
 
 
 def _before_step(

@@ -27,10 +27,10 @@ class LocalGradients:
         claimed: set[Tensor],
         comm: Communicator,
     ) -> None:
-        self.params, self.claimed = set(reduction.params), claimed
+        self.params, self.claimed, self.comm = set(reduction.params), claimed, comm
         self.is_synchronized = False
         """Whether the last backward pass was one in which DDP would have averaged."""
-        self._ddp, self._reduction, self._comm = weakref.ref(ddp), reduction, comm
+        self._ddp, self._reduction = weakref.ref(ddp), reduction
         self._device = reduction.params[0].device
         self._expects_backward = self._reducer_has_started = False
         self._equalized: set[Tensor] = set()
@@ -62,15 +62,15 @@ class LocalGradients:
             return
         self._equalized |= stepped
         params = [param for param in self._reduction.params if param in stepped]
-        differing = _ranks.differing(self._comm, [*map(self._digest, params)], self._device)
+        differing = _ranks.differing(self.comm, [*map(self._digest, params)], self._device)
         for param in itertools.compress(params, differing):
-            self._comm.all_reduce(_gradient_or_zeros(param), op="avg")
+            self.comm.all_reduce(_gradient_or_zeros(param), op="avg")
 
     def _digest(self, param: Tensor) -> int:
         if param.grad is None or param.grad.is_sparse:
             return 0
         if param in self.claimed:  # It has not been averaged at all.
-            return 1 + self._comm.rank
+            return 1 + self.comm.rank
         # Scaling changes the sum of the bits, and the number of threads does not.
         return int(param.grad.flatten().view(torch.int16).sum(dtype=torch.int32))
 
@@ -113,7 +113,7 @@ class LocalGradients:
         zero = torch.zeros((), dtype=torch.float32, device=self._device)
         gradients = (zero if param.grad is None else param.grad for param in params)
         sums = torch.stack([each.sum(dtype=zero.dtype).to(zero) for each in gradients])
-        self._comm.all_reduce(sums)
+        self.comm.all_reduce(sums)
         for index in (~sums.isfinite()).nonzero().flatten().tolist():
             if not (gradient := _gradient_or_zeros(params[index])).is_sparse:
                 gradient[(0,) * gradient.dim()] = sums[index]

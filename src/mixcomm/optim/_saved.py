@@ -74,14 +74,14 @@ def read(
     sizes = [[len(group["params"]) for group in each] for each in (groups, own_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the state has groups of {sizes[0]} parameters, not {sizes[1]}")
-    keys = members(groups)
+    keys, params = members(groups), members(own_groups)
     by_key = {key: _state_of(state_dict["state"], key) for key in keys}
     if is_adams:
         groups, by_key = _adam_state.convert(groups, by_key, own_groups)
     groups[0][HEADER] = None
     # Merely looking at `state[param]` leaves an empty entry.
     states = {index: by_key[key] for index, key in enumerate(keys) if by_key.get(key)}
-    _check_shapes(states, members(own_groups))
+    _check_shapes(states, params)
     if is_adams:
         return Saved(groups, states, {}, is_adams=True)
     if label["version"] == 1:
@@ -89,13 +89,18 @@ def read(
         return Saved(groups, states, label["progress"], per_rank)
     if not header:
         raise ValueError(f'the state is damaged: its first parameter group has no "{HEADER}"')
+    # `set_state_dict` drops the state of a frozen parameter, and a dictionary that is empty.
+    if lost := [i for i in header["in_use"] if i not in states and params[i].requires_grad]:
+        raise ValueError(f"the state is damaged: it lacks the moments of parameter {lost[0]}")
     states = {index: states[index] for index in header["in_use"] if index in states}
-    # What was loaded into may hold parts of its own that the checkpoint did not replace.
-    steps = steps_of(states, header["progress"])
-    parts = {p["rank"]: p for each in header["ranks"].values() for p in each if p["steps"] == steps}
-    return Saved(
-        groups, states, header["progress"], parts.get(rank) or next(iter(parts.values()), {})
-    )
+    progress = header.get("progress", {})
+    return Saved(groups, states, progress, _part_for(rank, header, steps_of(states, progress)))
+
+
+def _part_for(rank: int, header: State, steps: str) -> State:
+    """Its own, or else any. What was loaded into may still hold a part from other steps."""
+    parts = [part for each in header["ranks"].values() for part in each if part["steps"] == steps]
+    return min(parts, key=lambda part: part["rank"] != rank, default={})
 
 
 def _state_of(states: Mapping[Any, State], key: Any) -> State:
