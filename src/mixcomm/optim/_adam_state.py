@@ -18,7 +18,7 @@ _TORCH_OPTIONS = (
 
 def is_adams(state_dict: Mapping[str, Any]) -> bool:
     """Of torch's optimizers, only Adam and AdamW have both of these options."""
-    groups = state_dict.get("param_groups")
+    groups = state_dict.get("param_groups", ())
     return bool(groups) and all({"amsgrad", "maximize"} <= group.keys() for group in groups)
 
 

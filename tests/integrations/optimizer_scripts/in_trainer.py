@@ -55,19 +55,20 @@ def train(folder, kind=None, *, as_instance=False, resume=None, recompute=False,
 
 
 def distance(one, other):
-    return (flat(one.model.parameters()) - flat(other.model.parameters())).norm()
+    return (flat(one.parameters()) - flat(other.parameters())).norm()
 
 
 adamw = train("adamw")
+halfway = LlamaForCausalLM.from_pretrained(f"adamw/checkpoint-{SAVED_AT}")
 switched = train("switched", OneBitAdam, resume="adamw", freeze_step=FREEZE)
 assert counts(switched.optimizer) == (STEPS, SAVED_AT)
-assert distance(switched, adamw) < 0.5 * distance(train("short", OneBitAdam, lr=1e-4), adamw)
+assert distance(switched.model, adamw.model) < 0.5 * distance(halfway, adamw.model)
 
 unbroken = train("unbroken", OneBitAdam, freeze_step=FREEZE)
 with pytest.warns(UserWarning, match="errors were reset"):
     resumed = train("resumed", OneBitAdam, resume="unbroken", freeze_step=FREEZE)
 assert counts(resumed.optimizer) == counts(unbroken.optimizer) == (STEPS, FREEZE)
-assert distance(resumed, unbroken) < distance(unbroken, adamw)
+assert distance(resumed.model, unbroken.model) < 0.5 * distance(halfway, adamw.model)
 
 train("lamb", OneBitLamb, as_instance=True, recompute=True, freeze_step=FREEZE)
 last = train("0-1", ZeroOneAdam, as_instance=True, var_freeze_step=FREEZE)
