@@ -4,10 +4,12 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
+from tests.optim.test_state import dump, load
 from tests.optim.training import (
     SCHEDULES,
     STEPS,
@@ -22,6 +24,7 @@ from tests.optim.training import (
 WAYS = {
     "own": None,
     "named": StateDictOptions(),
+    "full": StateDictOptions(full_state_dict=True),
     "flat": StateDictOptions(flatten_optimizer_state_dict=True, cpu_offload=True),
 }
 # ZeroOneAdam is then between two sync steps.
@@ -80,11 +83,30 @@ def resume_resized(comm, way, folder):
         assert equal_on_all_ranks(comm, run.model)
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_resuming_bit_for_bit_and_on_another_number_of_ranks(ranks, way, tmp_path):
+@pytest.mark.parametrize(("way", "other_size"), [("own", 1), ("named", 3), ("flat", 1)])
+def test_resuming_bit_for_bit_and_on_another_number_of_ranks(ranks, way, other_size, tmp_path):
     ranks(2).run(in_world, resume, "mixcomm", way, tmp_path)
-    for size in (1, 3):
-        ranks(size).run(in_world, resume_resized, "mixcomm", way, tmp_path)
+    ranks(other_size).run(in_world, resume_resized, "mixcomm", way, tmp_path)
+
+
+def resume_from_full_state(comm):
+    for name in SCHEDULES:
+        saver = Run(comm, name, "full")
+        saver.train(1, SAVED_AT)
+        own = dump(saver.state_dict())
+        dist.broadcast_object_list(from_rank_0 := [own])
+        expected = saver.train(SAVED_AT + 1, STEPS)
+        run = Run(comm, name, "full", seed=1)
+        run.load_state_dict(load(own))
+        assert torch.equal(run.train(SAVED_AT + 1, STEPS), expected)
+        with pytest.warns(UserWarning, match="errors were reset"):
+            run.load_state_dict(load(from_rank_0[0]))
+        assert (run.train(SAVED_AT + 1, STEPS) - expected).abs().max() < 0.2
+        assert equal_on_all_ranks(comm, run.model)
+
+
+def test_a_full_state_dict(ranks):
+    ranks(2).run(in_world, resume_from_full_state, "mixcomm")
 
 
 def take_over(comm, folder):

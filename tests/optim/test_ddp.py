@@ -122,6 +122,24 @@ def share_with_plain_optimizer(comm):
         ours.step()
 
 
+def share_with_sparse_optimizer(comm):
+    ddp = DDP(nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 1)))
+    table, head = ddp.module
+    ours = new_optimizer("OneBitAdam", head.parameters(), None)
+    plain = torch.optim.SparseAdam(table.parameters())
+    for _ in range(3):
+        ddp.zero_grad()
+        ddp(torch.tensor([comm.rank])).sum().backward()
+        assert not is_averaged(comm, head)
+        ours.step()
+        plain.step()
+    assert equal_on_all_ranks(comm, ddp.parameters())
+
+
+def test_ddp_still_averages_sparse_gradients(ranks):
+    ranks(2).run(in_world, share_with_sparse_optimizer, "gloo")
+
+
 @each_backend
 def test_a_plain_optimizers_parameters_stay_equal(ranks, backend):
     ranks(2).run(in_world, share_with_plain_optimizer, backend)

@@ -231,9 +231,10 @@ class AveragingOptimizer(torch.optim.Optimizer):
                 states[key] = self._new_state(param) | {
                     name: _zeros(param) for name in self._BUFFERS
                 }
-        return _saved.add_header(
-            state_dict, self._ALGORITHM, self._comm, in_use, self._progress, self._per_rank_state()
+        saved = _saved.Saved(
+            state_dict["param_groups"], in_use, self._progress, self._per_rank_state()
         )
+        return state_dict | _saved.write(saved, self._ALGORITHM, self._comm, self._device)
 
     def _per_rank_state(self) -> State:
         return {"errors": self._one_bit.state_dict() if self._laid_out else None}

@@ -67,11 +67,11 @@ def _before_forward(proceed: Callable[[], Any], arguments: dict[str, Any]) -> An
 def _take_over(ddp: DistributedDataParallel) -> None:
     """Bring `ddp` up to date with the optimizers, which may also mean giving parameters back."""
     (claimed, comm), current = _claimed(ddp), _taken_over.get(ddp)
-    if claimed and _reducer.has_own_communication(ddp):
+    if claimed and (obstacle := _reducer.obstacle(ddp)):
         claimed, comm = set(), None
         warnings.warn(
-            "this DistributedDataParallel has a communication hook, so it still sends the "
-            "gradients that a 1-bit optimizer then averages again. Remove the hook to save them",
+            f"this DistributedDataParallel {obstacle}, so it still sends the gradients that a "
+            "1-bit optimizer then averages again: no traffic is saved",
             stacklevel=1,
         )
     if (claimed, comm) == ((current.claimed, current.comm) if current else (set(), None)):

@@ -22,9 +22,7 @@ class Reduction:
     """What a DDP was made to reduce, and how. It keeps no reference to the DDP."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        # Only the buckets know which parameters required grad when the DDP was made.
-        buckets = private.reducer_buckets(ddp.reducer)
-        reduced = {param for bucket in buckets for param in bucket.parameters()}
+        reduced = _reduced_by(ddp)
         self._names: dict[Tensor, str] = {
             param: name for name, param in ddp.module.named_parameters() if param in reduced
         }
@@ -41,11 +39,7 @@ class Reduction:
         is_static = self._is_static and bool(params)
         if not params or (self._searches_graph and len(params) < len(self.params)):
             params = [*params, self._placeholder]
-        sparse = {
-            module.weight
-            for module in ddp.module.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        }
+        sparse = _with_sparse_gradients(ddp)
         names = {index: self._names.get(param, "") for index, param in enumerate(params)}
         private.reducer_remove_hooks(ddp.reducer)
         with requiring_grad(params):
@@ -71,11 +65,29 @@ class Reduction:
         return bool(self._finds_unused and not self._is_static)
 
 
-def has_own_communication(ddp: DistributedDataParallel) -> bool:
-    """Whether the program has chosen how `ddp` reduces, which may do more than average."""
-    return not hasattr(ddp, "reducer") or any(
-        private.get(ddp, hooks) for hooks in ("comm_hooks", "accumulation_hooks")
-    )
+def obstacle(ddp: DistributedDataParallel) -> str | None:
+    """Why `ddp` must go on reducing all that it does, if it must."""
+    # The program's own way of reducing may do more than average.
+    hooks = ("comm_hooks", "accumulation_hooks")
+    if not hasattr(ddp, "reducer") or any(private.get(ddp, each) for each in hooks):
+        return "has a communication hook"
+    if _with_sparse_gradients(ddp) and not all(p.requires_grad for p in ddp.parameters()):
+        return "has both sparse gradients and frozen parameters"
+    return None
+
+
+def _reduced_by(ddp: DistributedDataParallel) -> set[Tensor]:
+    """Only its buckets know which parameters required grad at first. Sparse ones do not tell."""
+    if _with_sparse_gradients(ddp):
+        return {
+            p for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
+        }
+    return {p for bucket in private.reducer_buckets(ddp.reducer) for p in bucket.parameters()}
+
+
+def _with_sparse_gradients(ddp: DistributedDataParallel) -> set[Tensor]:
+    tables = (each for each in ddp.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return {table.weight for table in tables if table.sparse}
 
 
 @contextlib.contextmanager

@@ -4,10 +4,12 @@ Version 2 is shaped by torch.distributed.checkpoint, which keeps only `state` an
 loads just the keys that a new optimizer's state has, and saves one rank's value for each key.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mixcomm.communicator import Communicator
@@ -35,24 +37,20 @@ class Saved:
     is_adams: bool = False
 
 
-def add_header(
-    state_dict: dict[str, Any],
-    algorithm: str,
-    comm: Communicator,
-    states: Mapping[int, State],
-    progress: State,
-    per_rank: State,
-) -> dict[str, Any]:
-    """`states` are those in use: the others in `state_dict` are only there to be loaded into."""
+def write(saved: Saved, algorithm: str, comm: Communicator, device: torch.device) -> dict[str, Any]:
+    """All of a state_dict but `state`, where any entry that `saved` lacks is only a blank."""
+    states, progress = saved.states, saved.progress
     label = {"format": FORMAT, "version": VERSION, "algorithm": algorithm}
-    own = per_rank | {"rank": comm.rank, "size": comm.size, "steps": steps_of(states, progress)}
+    own = saved.per_rank | {
+        "rank": comm.rank,
+        "size": comm.size,
+        "steps": steps_of(states, progress),
+    }
     has_stepped = any(state["step"] for state in states.values())
     spare = range(comm.size, _RANKS_WITH_A_KEY if has_stepped else 0)
-    # A tuple is saved whole, so a new optimizer need not foresee the shapes within it.
-    ranks = {str(comm.rank): (own,)} | {str(rank): () for rank in spare}
-    header = label | {"in_use": list(states), "progress": dict(progress), "ranks": ranks}
-    state_dict["param_groups"][0][HEADER] = header
-    return state_dict | label
+    ranks = {str(comm.rank): _pack(own, device)} | {str(rank): () for rank in spare}
+    header = label | {"in_use": json.dumps([*states]), "progress": dict(progress), "ranks": ranks}
+    return label | {"param_groups": [saved.groups[0] | {HEADER: header}, *saved.groups[1:]]}
 
 
 def steps_of(states: Mapping[int, State], progress: State) -> str:
@@ -89,18 +87,44 @@ def read(
         return Saved(groups, states, label["progress"], per_rank)
     if not header:
         raise ValueError(f'the state is damaged: its first parameter group has no "{HEADER}"')
+    in_use = json.loads(header["in_use"])
     # `set_state_dict` drops the state of a frozen parameter, and a dictionary that is empty.
-    if lost := [i for i in header["in_use"] if i not in states and params[i].requires_grad]:
+    if lost := [i for i in in_use if i not in states and params[i].requires_grad]:
         raise ValueError(f"the state is damaged: it lacks the moments of parameter {lost[0]}")
-    states = {index: states[index] for index in header["in_use"] if index in states}
+    states = {index: states[index] for index in in_use if index in states}
     progress = header.get("progress", {})
     return Saved(groups, states, progress, _part_for(rank, header, steps_of(states, progress)))
 
 
 def _part_for(rank: int, header: State, steps: str) -> State:
     """Its own, or else any. What was loaded into may still hold a part from other steps."""
-    parts = [part for each in header["ranks"].values() for part in each if part["steps"] == steps]
-    return min(parts, key=lambda part: part["rank"] != rank, default={})
+    parts = [_unpack(packed) for packed in header["ranks"].values() if packed]
+    current = [part for part in parts if part["steps"] == steps]
+    return min(current, key=lambda part: part["rank"] != rank, default={})
+
+
+def _pack(part: State, device: torch.device) -> tuple[Tensor, ...]:
+    """A description in JSON, and then its tensors, which a new optimizer need not foresee.
+
+    A checkpoint stores a tuple whole. With `full_state_dict` it does look inside, and then takes
+    nothing but tensors that it has no place for.
+    """
+    tensors: list[Tensor] = []
+
+    def refer(tensor: Tensor) -> State:
+        tensors.append(tensor)
+        return {"tensor": len(tensors)}
+
+    text = json.dumps(part, default=refer).encode()
+    return torch.tensor(list(text), dtype=torch.uint8, device=device), *tensors
+
+
+def _unpack(packed: Sequence[Tensor]) -> State:
+    def follow(value: State) -> object:
+        return packed[value["tensor"]] if "tensor" in value else value
+
+    part: State = json.loads(bytes(packed[0].tolist()), object_hook=follow)
+    return part
 
 
 def _state_of(states: Mapping[Any, State], key: Any) -> State:

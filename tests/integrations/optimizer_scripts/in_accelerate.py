@@ -37,7 +37,6 @@ def train(model, optimizer, passes):
             skipped += accelerator.sync_gradients and optimizer.step_was_skipped
             optimizer.zero_grad()
     assert is_equal_on_all_ranks(model.parameters())
-    print(loss)
     return loss, skipped
 
 
