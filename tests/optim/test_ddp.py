@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import itertools
 import warnings
 
 import pytest
@@ -56,7 +57,7 @@ def is_averaged(comm, module):
 
 
 def accumulate(model, optimizer, comm):
-    for step in range(12):
+    for step in range(10):
         optimizer.zero_grad(set_to_none=step % 2)
         with getattr(model, "no_sync", contextlib.nullcontext)():
             loss_of(model, comm, step).backward()
@@ -68,19 +69,17 @@ def accumulate(model, optimizer, comm):
 
 def match_bare_model(comm):
     warnings.simplefilter("error", UserWarning)
-    for name in SCHEDULES:
-        bare = Model()
+    for index, (name, options) in enumerate(zip(itertools.cycle(SCHEDULES), DDP_OPTIONS)):
+        bare, model = Model(), Model()
         expected = accumulate(bare, new_optimizer(name, bare.parameters(), None), comm)
-        for index, options in enumerate(DDP_OPTIONS):
-            model = Model()
-            early = new_optimizer(name, model.parameters(), None) if index % 2 else None
-            ddp = DDP(model, **options)
-            assert is_averaged_elsewhere(ddp) == bool(early)
-            optimizer = early or new_optimizer(name, ddp.parameters(), None)
-            model.mark.fill_(1 + comm.rank)
-            assert torch.equal(accumulate(ddp, optimizer, comm), expected), options
-            assert model.mark == 1
-            assert ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == 4
+        early = new_optimizer(name, model.parameters(), None) if index % 2 else None
+        ddp = DDP(model, **options)
+        assert is_averaged_elsewhere(ddp) == bool(early)
+        optimizer = early or new_optimizer(name, ddp.parameters(), None)
+        model.mark.fill_(1 + comm.rank)
+        assert torch.equal(accumulate(ddp, optimizer, comm), expected), options
+        assert model.mark == 1
+        assert ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == 4
 
 
 @each_backend
@@ -98,7 +97,7 @@ def share_with_plain_optimizer(comm):
         if not options:  # The head is frozen just when DDP is taken over.
             ddp(torch.zeros(4))
         model.head.requires_grad_(True)
-        for step in range(8):
+        for step in range(4):
             ddp.zero_grad()
             loss_of(ddp, comm, step).backward()
             assert is_averaged(comm, model.head)

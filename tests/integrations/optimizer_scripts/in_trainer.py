@@ -64,11 +64,12 @@ switched = train("switched", OneBitAdam, resume="adamw", freeze_step=FREEZE)
 assert counts(switched.optimizer) == (STEPS, SAVED_AT)
 assert distance(switched.model, adamw.model) < 0.5 * distance(halfway, adamw.model)
 
-unbroken = train("unbroken", OneBitAdam, freeze_step=FREEZE)
+# There are no residuals yet at the checkpoint, so rank 0's state is all that there is.
+unbroken = train("unbroken", OneBitAdam, freeze_step=SAVED_AT)
 with pytest.warns(UserWarning, match="errors were reset"):
-    resumed = train("resumed", OneBitAdam, resume="unbroken", freeze_step=FREEZE)
-assert counts(resumed.optimizer) == counts(unbroken.optimizer) == (STEPS, FREEZE)
-assert distance(resumed.model, unbroken.model) < 0.5 * distance(halfway, adamw.model)
+    resumed = train("resumed", OneBitAdam, resume="unbroken", freeze_step=SAVED_AT)
+assert counts(resumed.optimizer) == (STEPS, SAVED_AT)
+assert distance(resumed.model, unbroken.model) == 0
 
 train("lamb", OneBitLamb, as_instance=True, recompute=True, freeze_step=FREEZE)
 last = train("0-1", ZeroOneAdam, as_instance=True, var_freeze_step=FREEZE)
