@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from mixcomm.communicator import Communicator
 from mixcomm.optim import _callers, _ranks
 from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges
-from mixcomm.optim._saved import Saved
+from mixcomm.optim._state_format import Saved
 from mixcomm.optim._stepping import Gradients, SteppingOptimizer
 
 # A stretch is the local steps from one synchronization to the next. Each tensor notes the sum of
