@@ -13,6 +13,7 @@ from mixcomm.compress import CompressedAllReduce
 from mixcomm.optim import _callers, _checks, _ranks
 from mixcomm.optim._flat import FlatBuffers, ParamGroup, State
 from mixcomm.optim._variance import Variance
+from mixcomm.torch import _ddp_models
 
 
 class AveragingOptimizer(torch.optim.Optimizer):
@@ -42,6 +43,7 @@ class AveragingOptimizer(torch.optim.Optimizer):
         self._ranks_compared = self._comm.size == 1
         self._broadcast_parameters(self.param_groups)
         self._ready = True
+        _ddp_models.averaging_optimizers.add(self)
 
     @staticmethod
     def _options(arguments: Mapping[str, Any]) -> ParamGroup:
