@@ -8,3 +8,7 @@ def autoload() -> None:
         from mixcomm._replace import install
 
         install(backends)
+    if codecs := os.environ.get("MIXCOMM_COMPRESS"):
+        from mixcomm._switch_notices import watch
+
+        watch(codecs)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from mixcomm import _bootstrap, _core
+from mixcomm import _bootstrap, _core, _switch_notices
 from mixcomm._cgroups import cpu_quotas, is_short_of_quota
 from mixcomm._control import ControlPlane, require_same
 from mixcomm._runtime.context import start
@@ -81,6 +81,7 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         nonlocal table_problem
         table, table_problem = _share_table(control, settings)
         streams = _agree_on_streams(control, settings, table)
+        _agree_on_compression(control, settings)
         # What any rank turns on holds for all, since it takes all of them.
         log, check = map(any, zip(*control.all_gather([settings.log, settings.check]), strict=True))
         agreed = replace(_count_cores(control), tcp_streams=streams, checking=check)
@@ -93,6 +94,8 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
     if table_problem:  # Raised within the call, it would reach slower ranks as this one's failure.
         comm.close()
         raise ValueError(table_problem)
+    if settings.compress:
+        _switch_notices.note_rank(settings.compress, member.rank, member.size)
     if (reason := context.dispatcher.router.set_aside) and member.rank == 0:
         warnings.warn(f"the tuning table {settings.tuning} is not used: {reason}", stacklevel=3)
     return comm
@@ -113,6 +116,11 @@ def _agree_on_streams(control: ControlPlane, settings: Settings, table: Table | 
     advice = ": give all the same tcp_streams or MIXCOMM_TCP_STREAMS"
     require_same(dict(enumerate(map(str, counts))), "the number of TCP streams", advice)
     return counts[0]
+
+
+def _agree_on_compression(control: ControlPlane, settings: Settings) -> None:
+    values = control.all_gather(str(settings.compress or "off"))
+    require_same(dict(enumerate(values)), "MIXCOMM_COMPRESS", ": give all the same value")
 
 
 def _count_cores(control: ControlPlane) -> ControlPlane:

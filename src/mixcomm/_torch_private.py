@@ -15,8 +15,12 @@ from typing import Any
 _C10D = "torch.distributed.distributed_c10d"
 _BINDINGS = "torch._C._distributed_c10d"
 _DYNAMO = "torch._C._dynamo.eval_frame"
+_DDP_CLASS = "torch.nn.parallel.distributed:DistributedDataParallel"
+_FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
 
 _REPLACING = "MIXCOMM_REPLACE"
+_SWITCH = "MIXCOMM_COMPRESS"
+_HOOK = "compressing DDP's gradients"
 _DDP = "raising mixcomm's own errors from DDP's backward pass"
 _TRACING = "noticing tracers and dispatch modes"
 _HANDLES = "polling a Work"
@@ -39,6 +43,13 @@ _OBJECTS = {
     "graph_task_id": ("torch._C:_current_graph_task_id", _DDP),
     "autograd_node": ("torch._C:_current_autograd_node", _DDP),
     "autograd_engine": ("torch.autograd:Variable._execution_engine", _DDP),
+    "register_comm_hook": (f"{_DDP_CLASS}.register_comm_hook", _HOOK),
+    "ddp_first_forward": (f"{_DDP_CLASS}._lazy_init", _SWITCH),
+    "ddp_python_reducer": (f"{_DDP_CLASS}._register_accum_grad_hook", _SWITCH),
+    "ddp_join": (f"{_DDP_CLASS}.join_hook", _SWITCH),
+    "ddp_getstate": (f"{_DDP_CLASS}.__getstate__", _SWITCH),
+    "fsdp_first_forward": (f"{_FSDP_STATE}._init_shared_state", _SWITCH),
+    "autograd_nodes": ("torch.autograd:_get_sequence_nr", _SWITCH),
     "is_in_dispatch_mode": ("torch.utils._python_dispatch:is_in_torch_dispatch_mode", _TRACING),
     "is_jit_tracing": ("torch._C:_is_tracing", _TRACING),
     "proxy_mode": ("torch.fx.experimental.proxy_tensor:get_proxy_mode", _TRACING),
@@ -55,6 +66,11 @@ _ATTRIBUTES = {
     "op_type": ("_get_op_type", _HANDLES),
     "source_rank": ("_source_rank", "a receive from any rank"),
     "comm_hooks": ("_comm_hooks", _DDP),
+    "ddp_log": ("_get_ddp_logging_data", _HOOK),
+    "python_reducer": ("_use_python_reducer", _HOOK),
+    "divides_by_world_size": ("_divide_by_initial_world_size", _SWITCH),
+    "has_run_forward": ("_lazy_init_ran", _SWITCH),
+    "fsdp_modules": ("_modules", _SWITCH),
     "dynamo_disable": ("_torchdynamo_disable", _COMPILING),
     "found_inf": ("_found_inf_per_device", _SCALING),
     "scale": ("_scale", _SCALING),
@@ -74,6 +90,8 @@ _ATTRIBUTES = {
     "start_coalescing": ("_start_coalescing", _NCCL),
     "end_coalescing": ("_end_coalescing", _NCCL),
 }
+
+Wrapper = Callable[[Callable[[], Any], dict[str, Any]], Any]
 
 
 class MissingInTorchError(RuntimeError):
@@ -104,13 +122,17 @@ def has(*names: str) -> bool:
 
 
 def assign(name: str, value: Any) -> None:
-    """Change one of torch's globals."""
-    module, _, attribute = _OBJECTS[name][0].partition(":")
-    setattr(sys.modules[module], attribute, value)
+    """Change one of torch's globals, or a method of one of its classes."""
+    module, _, path = _OBJECTS[name][0].partition(":")
+    *owners, attribute = path.split(".")
+    setattr(functools.reduce(getattr, owners, sys.modules[module]), attribute, value)
 
 
-def wrap(name: str, wrapper: Callable[[Callable[[], Any], dict[str, Any]], Any]) -> None:
-    """Put `wrapper(proceed, arguments)` around a function. It may change `arguments` first."""
+def wrap(name: str, wrapper: Wrapper, finish: Callable[[Any], Any] | None = None) -> None:
+    """Put `wrapper(proceed, arguments)` around a function. It may change `arguments` first.
+
+    `finish` is a decorator for the result.
+    """
     if not has(name):
         return
     original = _find(name)
@@ -122,7 +144,7 @@ def wrap(name: str, wrapper: Callable[[Callable[[], Any], dict[str, Any]], Any])
         bound.apply_defaults()
         return wrapper(lambda: original(*bound.args, **bound.kwargs), bound.arguments)
 
-    assign(name, wrapped)
+    assign(name, finish(wrapped) if finish else wrapped)
 
 
 def spelling(name: str) -> str:

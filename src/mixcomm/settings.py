@@ -16,6 +16,20 @@ _PREFIX = "MIXCOMM_"
 DEFAULT_TCP_STREAMS = 8
 MOST_TCP_STREAMS = 64
 REPLACEABLE = ("gloo", "nccl", "mpi")
+SWITCH_CODECS = ("int8", "int4", "bf16", "fp16")
+SWITCH_WEIGHT_CODECS = ("int8", "bf16", "fp16")
+_OFF = ("none", "off", "0", "false", "no")
+
+
+@dataclass(frozen=True)
+class Compression:
+    """The codecs that `MIXCOMM_COMPRESS` names."""
+
+    gradients: str
+    weights: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.gradients},weights={self.weights}" if self.weights else self.gradients
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,8 @@ class Settings:
     secret: str | None = field(default=None, repr=False)
     replace: tuple[str, ...] = ()
     """torch's backends whose groups are mixcomm's. It takes effect when torch is imported."""
+    compress: Compression | None = None
+    """For every DDP or FSDP2 model on a group of mixcomm's."""
     # These have no variable: the launcher, or the program, knows them.
     rank: int | None = None
     size: int | None = None
@@ -72,6 +88,32 @@ def replaced_backends(value: str) -> tuple[str, ...]:
     return names
 
 
+def _compression(value: str) -> Compression | None:
+    words = re.findall(r"[^\s,;]+", re.sub(r"\s*=\s*", "=", value.lower()))
+    codecs = [word for word in words if not word.startswith("weights=")]
+    weights = [word.removeprefix("weights=") for word in words if word not in codecs]
+    if len(words) <= 1 and set(words) <= set(_OFF):
+        return None
+    if codecs == ["1bit"]:
+        raise ValueError(
+            "1bit needs error feedback, which a checkpoint would have to hold: use int8 or int4, "
+            "or train with mixcomm.optim.OneBitAdam"
+        )
+    if len(codecs) != 1 or codecs[0] not in SWITCH_CODECS or len(weights) > 1:
+        raise ValueError(
+            f"expected one of {', '.join(SWITCH_CODECS)} or off, "
+            "and for FSDP2's weights perhaps a second codec, as in int4,weights=int8"
+        )
+    if not weights or weights[0] in _OFF:
+        return Compression(codecs[0])
+    if weights[0] not in SWITCH_WEIGHT_CODECS:
+        raise ValueError(
+            f"weights take one of {', '.join(SWITCH_WEIGHT_CODECS)}: "
+            "with fewer bits, the model would compute with weights far from its own"
+        )
+    return Compression(codecs[0], weights[0])
+
+
 def _switch(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -97,6 +139,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "store": os.fspath,
     "secret": _text,
     "replace": replaced_backends,
+    "compress": _compression,
 }
 VARIABLES = tuple(_PREFIX + name.upper() for name in _PARSERS)
 

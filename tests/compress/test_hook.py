@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import io
+import pickle
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +15,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import mixcomm.torch
-from mixcomm.torch import register_compression
-from tests.support.pool import RankPool
+from mixcomm.optim import OneBitAdam
+from mixcomm.torch import CompressionState, compression_hook, register_compression
+from tests.support.failures import interrupt_next_call
 
 SAMPLE = Path(__file__).with_name("hook-v1.pt")
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with RankPool(2) as pool:
-        yield pool
-
-
 @pytest.fixture
-def run(pool, tmp_path):
+def run(layout, tmp_path):
+    pool = layout(2)
     return lambda job, *args, on="mixcomm": pool.run(in_group, on, tmp_path / "store", job, *args)
 
 
@@ -46,9 +45,13 @@ def new_model():
     return nn.Sequential(nn.Linear(9, 24), nn.Tanh(), nn.Linear(24, 24), nn.Linear(24, 3))
 
 
-def hooked(codec, model=None, **options):
-    ddp = DistributedDataParallel(model or new_model(), **{"bucket_cap_mb": 0.001} | options)
-    return ddp, register_compression(ddp, codec)
+def new_ddp(model=None, **options):
+    return DistributedDataParallel(model or new_model(), **{"bucket_cap_mb": 0.001} | options)
+
+
+def hooked(codec, model=None, seed=None, warmup_steps=0, **options):
+    ddp = new_ddp(model, **options)
+    return ddp, register_compression(ddp, codec, seed=seed, warmup_steps=warmup_steps)
 
 
 def gradient(model, step, rank=None):
@@ -63,15 +66,22 @@ def true_gradient(step):
     return (gradient(new_model(), step, 0) + gradient(new_model(), step, 1)) / 2
 
 
+def is_exact(model, step):
+    """Whether the step's gradient is exact. If not, it must be near."""
+    ours, truth = gradient(model, step), true_gradient(step)
+    assert (ours - truth).norm() < 0.35 * truth.norm()
+    return torch.equal(ours, truth)
+
+
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def all_residuals(hook):
-    residual = {}
-    for names, bucket in hook._buckets.items():
-        residual |= hook._parts(names, torch.from_numpy(bucket._residual()))
+    residual, feedback = {}, hook._feedback
+    for names, bucket in feedback._buckets.items():
+        residual |= feedback._parts(names, torch.from_numpy(bucket._residual()))
     flat = torch.cat([residual[name] for name, _ in new_model().named_parameters()])
     dist.all_reduce(flat)
     return flat / 2
@@ -82,7 +92,7 @@ def sum_over_regrouping(codec, options):
     total, groupings = 0, set()
     for step in range(4):
         total += gradient(ddp, step) - true_gradient(step)
-        groupings.add(tuple(hook._buckets))
+        groupings.add(tuple(hook._feedback._buckets))
     assert len(groupings) == 2
     assert total.abs().max() > 1e-4
     np.testing.assert_allclose(total, -all_residuals(hook), atol=2e-5, rtol=0)
@@ -180,19 +190,22 @@ def test_a_parameter_may_freeze_after_wrapping_and_copying_ddp_is_refused(run):
 
 
 def load_the_sample():
-    ddp, hook = hooked("1bit")
+    ddp, hook = hooked("1bit", warmup_steps=5)
     state = torch.load(SAMPLE, weights_only=True)
     notice = pytest.warns(UserWarning, match="errors were reset.*rank 0 of 2")
     with notice if dist.get_rank() else contextlib.nullcontext():
         hook.load_state_dict(state)
     kept = [each["state"]["worker_error"] is not None for each in hook.state_dict()["buckets"]]
     assert kept == [dist.get_rank() == 0] * len(state["buckets"])
+    assert hook.state_dict()["steps"] == 5  # It was saved by a run that was compressing.
     assert all(gradient(ddp, step).isfinite().all() for step in range(3))
 
     with pytest.raises(ValueError, match="version 2"):
         hook.load_state_dict(state | {"version": 2})
     with pytest.raises(ValueError, match="codec='1bit', not 'int8'"):
         hooked("int8")[1].load_state_dict(state)
+    with pytest.raises(ValueError, match="for error feedback"):
+        hooked("int8", seed=0)[1].load_state_dict(state | {"codec": "int8"})
     with pytest.raises(ValueError, match="another model"):
         hooked("1bit", nn.Linear(2, 2))[1].load_state_dict(state)
 
@@ -239,19 +252,180 @@ def test_sparse_gradients_and_uneven_inputs(run):
     run(sparse_and_uneven)
 
 
-def refuse_and_fail():
+def warm_up(seed):
+    ddp, hook = hooked("int8", seed=seed, warmup_steps=3)
+    with ddp.no_sync():
+        gradient(ddp, 0)  # It is no step.
+    assert is_exact(ddp, 0)
+    resumed, resumed_hook = hooked("int8", seed=seed, warmup_steps=3)
+    state = through_a_file(hook.state_dict())
+    if dist.get_rank() == 0:  # The other rank must learn from it when the warm-up ends.
+        resumed_hook.load_state_dict(state)
+    assert [is_exact(ddp, step) for step in range(1, 5)] == [True, True, False, False]
+    assert [is_exact(resumed, step) for step in range(1, 5)] == [True, True, False, False]
+    assert torch.equal(gradient(ddp, 5), gradient(resumed, 5))
+
+
+@pytest.mark.parametrize(("group", "seed"), [("mixcomm", None), ("mixcomm", 3), ("gloo", None)])
+def test_a_warm_up_is_exact_and_survives_a_resume(run, group, seed):
+    run(warm_up, seed, on=group)
+
+
+def round_stochastically():
+    (ddp, hook), (twin, _), (other, _) = (hooked("int4", seed=seed) for seed in (1, 1, 2))
+    first = gradient(ddp, 0)
+    assert torch.equal(first, gradient(twin, 0))
+    assert not torch.equal(first, gradient(other, 0))
+    mean, truth = sum(gradient(ddp, 0) for _ in range(64)) / 64, true_gradient(0)
+    assert (mean - truth).norm() < (first - truth).norm() / 4
+    state = hook.state_dict()
+    assert (state["steps"], state["buckets"], state["owed"]) == (65, [], {})
+    return mean.tolist()
+
+
+def test_a_seed_rounds_without_bias_or_residuals(run):
+    first, second = run(round_stochastically)
+    assert first == second
+
+
+def register_the_pair(pickled):
+    reference, hook = hooked("1bit")
+    for step in range(2):
+        gradient(reference, step)
+    state, pair_hook = pickle.loads(pickled)
+    state.load_state_dict(state.state_dict())
+    state.load_state_dict(hook.state_dict())
+    with pytest.warns(UserWarning, match="CompressionState has not been registered. Lightning"):
+        assert is_exact(new_ddp(), 0)
+    model = new_model()
+    for step in range(2, 6, 2):  # Lightning wraps its module anew for each `fit`.
+        ddp = new_ddp(model)
+        ddp.register_comm_hook(state, pair_hook)
+        for each in step, step + 1:
+            assert torch.equal(gradient(ddp, each), gradient(reference, each))
+    with pytest.raises(ValueError, match="serves another model"):
+        new_ddp().register_comm_hook(state, compression_hook)
+    with pytest.raises(TypeError, match="holds a communicator"):
+        pickle.dumps(state)
+
+
+def test_the_state_and_hook_are_made_before_the_group_and_resume(run):
+    run(register_the_pair, pickle.dumps((CompressionState("1bit"), compression_hook)))
+
+
+@pytest.mark.parametrize(
+    ("codec", "options", "kind", "message"),
+    [
+        ("2bit", {}, ValueError, "not one of 1bit, int4, int8, bf16, fp16"),
+        ("1bit", {"seed": 0}, ValueError, "works only with error feedback"),
+        ("int8", {"seed": 0.5}, TypeError, "seed=0.5: expected a whole number"),
+        ("int8", {"warmup_steps": -1}, ValueError, "warmup_steps=-1: expected 0 or more"),
+        ("int8", {"backend": "glue"}, ValueError, "glue"),
+    ],
+)
+def test_a_state_refuses_bad_options_at_once(codec, options, kind, message):
+    with pytest.raises(kind, match=message):
+        CompressionState(codec, **options)
+
+
+def refuse():
     with pytest.raises(TypeError, match="DistributedDataParallel, not Sequential"):
         register_compression(new_model(), "int8")
-    with pytest.raises(ValueError, match="not one of 1bit, int4, int8, bf16, fp16"):
-        hooked("2bit")
     with pytest.raises(TypeError, match=r"0\.weight has dtype torch\.float64"):
         hooked("int8", new_model().double())
-    ddp, _ = hooked("bf16" if dist.get_rank() else "fp16")
-    with pytest.raises(RuntimeError, match="ranks disagree on a compressed all-reduce"):
+    ddp = new_ddp()
+    with pytest.raises(ValueError, match="weights='int8' is for FSDP2"):
+        register_compression(ddp, "int8", "int8")
+    with pytest.raises(TypeError, match="give only one"):
+        register_compression(ddp, "int8", ddp=ddp)
+    register_compression(ddp=ddp, codec="int8")
+    with pytest.raises(RuntimeError, match="already has a communication hook"):
+        register_compression(ddp, "int8")
+    assert not is_exact(ddp, 0)
+
+    ddp = new_ddp()
+    ddp.register_comm_hook(None, compression_hook)
+    with pytest.raises(TypeError, match="must be a CompressionState, not NoneType"):
         gradient(ddp, 0)
+    model = new_model()
+    _optimizer = OneBitAdam(model.parameters())
+    with pytest.raises(ValueError, match="optimizer averages this model's gradients"):
+        hooked("int8", model)
+    with pytest.raises(mixcomm.MismatchError, match="rank 1: warmup_steps=1"):
+        gradient(hooked("int8", warmup_steps=dist.get_rank())[0], 0)
+
+
+def test_bad_arguments_raise(run):
+    run(refuse)
+
+
+class Checkpointed(nn.Module):
+    """All its gradients come from an inner backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = new_model()
+
+    def forward(self, x):
+        return checkpoint(self.layers, x.requires_grad_(), use_reentrant=True)
+
+
+def mismatch(model, options):
+    ddp, _ = hooked("bf16" if dist.get_rank() else "fp16", model, **options)
+    with pytest.raises(mixcomm.MismatchError, match="on a compressed all-reduce") as caught:
+        gradient(ddp, 0)
+    assert caught.value.ranks == [0, 1]
     with pytest.raises(mixcomm.MismatchError):
         mixcomm.torch.communicator().barrier()
 
 
-def test_bad_arguments_and_a_failed_call_raise(run):
-    run(refuse_and_fail)
+@pytest.mark.parametrize(
+    ("model", "options"), [(None, {}), (None, {"static_graph": True}), (Checkpointed(), {})]
+)
+def test_a_mismatch_keeps_its_type(run, model, options):
+    run(mismatch, model, options)
+
+
+def past_the_regrouping(**options):
+    """A backward pass whose first calls are those for its buckets."""
+    ddp, _ = hooked("int8", **options)
+    for step in range(2):
+        gradient(ddp, step)
+    loss = ddp(torch.ones(9)).sum()
+    return lambda: (loss.backward(), ddp)
+
+
+def wait_in_vain(options):
+    hasty, patient = dist.new_group(), dist.new_group()
+    late, interrupted = (past_the_regrouping(process_group=g, **options) for g in (hasty, patient))
+    hasty.set_timeout(timedelta(seconds=0.3))
+    if dist.get_rank() == 0:
+        with pytest.raises(mixcomm.CommTimeoutError) as caught:
+            late()
+        assert caught.value.ranks == [1]
+        interrupt_next_call()
+        with pytest.raises(KeyboardInterrupt):
+            interrupted()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("options", [{}, {"warmup_steps": 9}])
+def test_a_timeout_keeps_its_type_and_ctrl_c_is_heard(run, options):
+    run(wait_in_vain, options)
+
+
+def lose_a_peer(seed):
+    backward = past_the_regrouping(process_group=(group := dist.new_group()), seed=seed)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.destroy_process_group(group)
+    else:
+        with pytest.raises(mixcomm.PeerLostError, match="rank 1") as caught:
+            backward()
+        assert caught.value.ranks == [1]
+    dist.barrier()
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_lost_peer_keeps_its_type(run, seed):
+    run(lose_a_peer, seed)

@@ -62,16 +62,21 @@ def test_trainer(tmp_path):
     check_replaced(run_job(words, tmp_path / "mixcomm-run"), expected, ops)
 
 
-def test_accelerate(tmp_path):
-    # On CPUs it starts several ranks only through mpirun, and only if it has a host file.
-    (tmp_path / "hosts").write_text("localhost\n")
+def accelerate_launch(folder):
+    """On CPUs it starts several ranks only through mpirun, and only if it has a host file."""
+    (folder / "hosts").write_text("localhost\n")
     launcher = (
         f"accelerate launch --cpu --num_processes {RANKS} --mpirun_hostfile ../hosts "
         "--main_process_port {port}"
     )
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    return command(launcher, "accelerate"), as_root
+
+
+def test_accelerate(tmp_path):
+    words, variables = accelerate_launch(tmp_path)
     ops = {"broadcast", "all_reduce", "all_gather"}
-    for result in compare(command(launcher, "accelerate"), tmp_path, ops, **as_root):
+    for result in compare(words, tmp_path, ops, **variables):
         assert len(result["losses"]) == 30  # One a sample, without the last batch's padding
 
 

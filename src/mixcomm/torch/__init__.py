@@ -5,12 +5,14 @@ import torch.distributed as dist
 from mixcomm.communicator import Communicator
 from mixcomm.torch import _torch_version  # noqa: F401
 from mixcomm.torch._compression import register_compression
+from mixcomm.torch._hook import CompressionState, bind_states_at_registration, compression_hook
 from mixcomm.torch._joining import register
 from mixcomm.torch._lookup import collectives_of
 
-__all__ = ["communicator", "register_compression"]
+__all__ = ["CompressionState", "communicator", "compression_hook", "register_compression"]
 
 register()
+bind_states_at_registration()
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> Communicator:

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,27 @@ from mixcomm.communicator import Communicator, context_of
 _DELAY = 0.1
 
 
+@cache
+def can_wait_after_backward() -> bool:
+    return private.has("graph_task_id", "autograd_node", "autograd_engine")
+
+
+def is_within_node() -> bool:
+    """Whether this thread is computing a gradient. The callbacks at a pass's end are not."""
+    return private.autograd_node() is not None
+
+
+def after_backward(wait: Callable[[], None], also_inner: Callable[[], bool]) -> None:
+    """`wait` runs before DDP's own final step, which is queued only after the last bucket."""
+
+    def at_end_of_pass() -> None:
+        # An inner pass, as in reentrant checkpointing, ends within a node of the outer one.
+        if not is_within_node() or also_inner():
+            wait()
+
+    private.autograd_engine.queue_callback(at_end_of_pass)
+
+
 class Buckets:
     """Those of one group. `local_ranks` counts the whole job's ranks on this host."""
 
@@ -26,7 +48,7 @@ class Buckets:
         self._local_ranks = local_ranks
 
     def watch(self, ddp: Any) -> None:
-        if private.has("graph_task_id", "autograd_node", "autograd_engine"):
+        if can_wait_after_backward():
             self.models = [model for model in self.models if model()] + [weakref.ref(ddp)]
 
     def is_being_issued(self) -> bool:
@@ -52,14 +74,7 @@ class Buckets:
             self._queue.set_delay(0)
 
     def wait_after_backward(self, bucket: Tensor, wait: Callable[[], None]) -> None:
-        """`wait` runs before DDP's own final step, which is queued only after the last bucket."""
-
-        def at_end_of_pass() -> None:
-            # An inner pass, as in reentrant checkpointing, ends within a node of the outer one.
-            if private.autograd_node() is None or not self._has_overlap_to_gain(bucket):
-                wait()
-
-        private.autograd_engine.queue_callback(at_end_of_pass)
+        after_backward(wait, also_inner=lambda: not self._has_overlap_to_gain(bucket))
 
     def _has_overlap_to_gain(self, bucket: Tensor) -> bool:
         """Within a host a call is all work for the CPU, so it needs a core that backward leaves."""

@@ -21,6 +21,11 @@ def never_compiled(cls: Class) -> Class:
     return cls
 
 
+def wrap_uncompiled(name: str, wrapper: private.Wrapper) -> None:
+    """`private.wrap`, for a function of torch's that may run within a compiled step."""
+    private.wrap(name, wrapper, finish=uncompiled)
+
+
 def uncompiled(function: Function) -> Function:
     """`torch.compiler.disable`, without its wrapper or the second that importing Dynamo takes."""
     if not _CAN_SKIP_FRAMES:

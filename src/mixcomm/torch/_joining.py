@@ -17,6 +17,7 @@ from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.settings import gpu_index, load_settings
+from mixcomm.torch import _switch
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._collectives import NAME
 from mixcomm.torch._lookup import find
@@ -50,7 +51,9 @@ def _join(request: Any, chosen: dict[str, Any], world: Communicator | None) -> C
     settings = load_settings(rank=request.group_rank, size=request.group_size, **chosen)
     # A group that lists no members is a world, also if it is a second one beside the default.
     if world is None or not request.global_ranks_in_group:
-        return connect(settings, request.store)
+        comm = connect(settings, request.store)
+        _switch.follow(settings.compress)
+        return comm
     parent = context_of(world)
     inherited = {name: getattr(parent.settings, name) for name in _PG_OPTIONS}
     settings = replace(settings, **(inherited | chosen))

@@ -25,7 +25,7 @@ arguments = TrainingArguments(
     report_to="none",
 )
 trainer = Trainer(model, arguments, train_dataset=samples[:64], eval_dataset=samples[64:])
-trainer.train()
+trainer.train(resume_from_checkpoint=sys.argv[2] if sys.argv[2:] else None)
 
 history = trainer.state.log_history
 losses = [entry[key] for entry in history for key in ("loss", "eval_loss") if key in entry]

@@ -79,6 +79,7 @@ def _settings(settings: Settings) -> dict[str, Any]:
     names = [variable.removeprefix("MIXCOMM_").lower() for variable in VARIABLES]
     shown = {name: getattr(settings, name) for name in names}
     shown["secret"] = "(set)" if settings.secret else None
+    shown["compress"] = str(settings.compress) if settings.compress else None
     if math.isinf(settings.timeout):
         shown["timeout"] = None  # JSON has no infinity.
     return shown

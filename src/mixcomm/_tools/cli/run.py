@@ -5,11 +5,13 @@ import os
 import sys
 
 from mixcomm._launcher.local import run_ranks
-from mixcomm.settings import REPLACEABLE, load_settings
+from mixcomm.settings import REPLACEABLE, SWITCH_CODECS, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -np N [--replace BACKENDS] (SCRIPT | -m MODULE) [ARG ...]"
+    parser.usage = (
+        "%(prog)s -np N [--replace BACKENDS] [--compress CODECS] (SCRIPT | -m MODULE) [ARG ...]"
+    )
     parser.allow_abbrev = False
     parser.add_argument(
         "-np", "-n", type=int, required=True, metavar="N", help="the number of ranks"
@@ -19,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="BACKENDS",
         help=f"use mixcomm where the script asks torch for these: any of {', '.join(REPLACEABLE)}",
+    )
+    parser.add_argument(
+        "--compress",
+        metavar="CODECS",
+        help=f"compress the gradients of DDP and FSDP2 with one of {', '.join(SWITCH_CODECS)}; "
+        "int4,weights=int8 also compresses FSDP2's weights",
     )
     parser.add_argument(
         "-m",
@@ -42,6 +50,9 @@ def run(args: argparse.Namespace) -> int:
         if not os.path.exists(program[0]):
             raise FileNotFoundError(f"no such script: {program[0]}")
     variables = {} if args.replace is None else _replacing(",".join(args.replace))
+    if args.compress is not None:
+        setting = load_settings({}, compress=args.compress).compress
+        variables["MIXCOMM_COMPRESS"] = str(setting or "off")
     return run_ranks([sys.executable, *program], args.np, variables)
 
 
