@@ -13,7 +13,7 @@ from typing import Any
 
 from mixcomm import _torch_private as private
 from mixcomm._bootstrap.environment import detect
-from mixcomm.settings import Compression, load_settings
+from mixcomm.settings import REPLACEABLE, Compression, load_settings
 
 
 @dataclass
@@ -23,7 +23,8 @@ class _Job:
     """That of the process that joined a group. What it forks is no rank."""
     rank: int = 0
     size: int = 1
-    torch_backend: str | None = None
+    torch_backends: list[str] | None = None
+    """Those of torch's default group that `MIXCOMM_REPLACE` could replace."""
     has_own_group: bool = False
     has_compressed: bool = False
     why_left_alone: str | None = None
@@ -68,10 +69,10 @@ def say_left_alone(kind: str, reason: str) -> None:
 
 
 def _note_torch_group(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-    backend = str(arguments["backend"])
+    config = str(sys.modules["torch"].distributed.BackendConfig(arguments["backend"]))
     group, store = proceed()
-    if _job.torch_backend is None and _job.setting:
-        _job.torch_backend = backend
+    if _job.torch_backends is None and _job.setting:
+        _job.torch_backends = [name for name in REPLACEABLE if name in config]
         note_rank(_job.setting, group.rank(), group.size())
     return group, store
 
@@ -88,11 +89,10 @@ def _likely_reason() -> str:
         return "the script ran as one rank, with no process group"
     if _job.size == 1:
         return "the job had only one rank"
-    if not _job.has_own_group:
-        name = "nccl" if "nccl" in (_job.torch_backend or "") else "gloo"
-        name = "mpi" if _job.torch_backend == "mpi" else name
-        return f"none of torch's process groups was mixcomm's, so add MIXCOMM_REPLACE={name}"
-    return _job.why_left_alone or "no DDP or FSDP2 model ran on rank 0"
+    if _job.torch_backends and not _job.has_own_group:
+        names = ",".join(_job.torch_backends)
+        return f"none of torch's process groups was mixcomm's, so add MIXCOMM_REPLACE={names}"
+    return _job.why_left_alone or "no DDP or FSDP2 model ran on a group of mixcomm's"
 
 
 def _has_trained_alone() -> bool:

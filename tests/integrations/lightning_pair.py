@@ -20,7 +20,7 @@ class Compression(lightning.Callback):
     def __init__(self, state):
         self.state = state
 
-    def on_train_start(self, trainer, module):
+    def on_fit_start(self, trainer, module):
         trainer.strategy.model.register_comm_hook(self.state, compression_hook)
 
     def state_dict(self):

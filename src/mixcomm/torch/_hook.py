@@ -231,7 +231,7 @@ def _watch_first_forwards() -> None:
                 "a DDP model runs without compression_hook, and a CompressionState has not been "
                 "registered. Lightning registers ddp_comm_hook only on CUDA: elsewhere, call "
                 "trainer.strategy.model.register_comm_hook(state, compression_hook) in "
-                "on_train_start",
+                "on_fit_start",
                 stacklevel=1,
             )
 
