@@ -69,7 +69,7 @@ def true_gradient(step):
 def is_exact(model, step):
     """Whether the step's gradient is exact. If not, it must be near."""
     ours, truth = gradient(model, step), true_gradient(step)
-    assert (ours - truth).norm() < 0.35 * truth.norm()
+    assert (ours - truth).norm() < 0.05 * truth.norm()
     return torch.equal(ours, truth)
 
 

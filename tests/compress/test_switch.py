@@ -95,7 +95,7 @@ def notices_of(layout, tmp_path):
 
 
 def train_and_copy():
-    ddp, (by_hand, _) = new_ddp(), hooked("int4", seed=0)
+    ddp, (by_hand, _) = new_ddp(), hooked("int8", seed=0)
     if dist.get_rank() == 0:
         with torch.no_grad():
             ddp(torch.ones(9))  # One rank may evaluate by itself.
@@ -113,12 +113,12 @@ def train_and_copy():
     with Join([ddp]):
         if dist.get_rank():  # The other rank has no inputs.
             ours, truth = gradient(ddp, 0), gradient(new_model(), 0) / 2
-            assert 0 < (ours - truth).norm() < 0.35 * truth.norm()
+            assert 0 < (ours - truth).norm() < 0.05 * truth.norm()
 
 
 def test_every_ddp_is_compressed_and_rank_0_says_so_once(notices_of):
-    assert notices_of(train_and_copy, "int4,weights=int8") == [
-        "mixcomm: compressing DDP's gradients with int4; weights=int8 is only for FSDP2",
+    assert notices_of(train_and_copy, "int8,weights=bf16") == [
+        "mixcomm: compressing DDP's gradients with int8; weights=bf16 is only for FSDP2",
         LEFT_ALONE.format(
             "DDP", "the model already has a communication hook, and DDP takes only one"
         ),
