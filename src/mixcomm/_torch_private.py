@@ -40,6 +40,10 @@ _OBJECTS = {
     "set_pg_timeout": (f"{_C10D}:_set_pg_timeout", "changing a group's timeout"),
     "split_source": (f"{_C10D}:_get_split_source", "new groups of a world with a device_id"),
     "check_batch": (f"{_C10D}:_check_p2p_op_list", "grouping batch_isend_irecv on GPUs"),
+    "notify_join": (
+        "torch.distributed.algorithms.join:Join.notify_join_context",
+        "Join with divide_by_initial_world_size=False",
+    ),
     "graph_task_id": ("torch._C:_current_graph_task_id", _DDP),
     "autograd_node": ("torch._C:_current_autograd_node", _DDP),
     "autograd_engine": ("torch.autograd:Variable._execution_engine", _DDP),

@@ -71,11 +71,15 @@ def sparse_embedding(rank):
     return train(model, rank, inputs=lambda rank, step: values(rank + step, 3 + rank).long())
 
 
-def uneven_inputs(rank):
+def uneven_inputs(rank, **options):
     model = DistributedDataParallel(network())
-    with model.join():
+    with model.join(**options):
         losses = train(model, rank, steps=2 + 3 * rank)
     return losses + [whole(parameter) for parameter in model.parameters()]
+
+
+def mean_of_the_unjoined(rank):
+    return uneven_inputs(rank, divide_by_initial_world_size=False)
 
 
 def zero_redundancy(rank):
@@ -99,6 +103,7 @@ def reentrant_checkpoints(rank):
         no_sync,
         sparse_embedding,
         uneven_inputs,
+        mean_of_the_unjoined,
         zero_redundancy,
         reentrant_checkpoints,
     ],

@@ -1,6 +1,7 @@
 """The ProcessGroup for torch 2.8 to 2.13, where a backend in Python has to be a whole group."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -26,6 +27,8 @@ _KEYWORDS = (
     *("input", "inputs", "inputTensor", "input_tensor", "input_tensors", "input_list"),
     *("tensor", "tensors", "output_split_sizes", "input_split_sizes", "dstRank", "srcRank"),
 )
+
+_join_works: "weakref.WeakKeyDictionary[object, TorchWork]" = weakref.WeakKeyDictionary()
 
 
 class OldBackend(Collectives):
@@ -67,8 +70,16 @@ class OldBackend(Collectives):
 
 
 @functools.cache
-def _watch_batches() -> None:
+def _wrap_torch() -> None:
     private.wrap("check_batch", _group_batch)
+    private.wrap("notify_join", _keep_join_work)
+
+
+def _keep_join_work(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    """DDP's reducer keeps only the C++ half of this Work, whose `wait` would never return."""
+    if isinstance(work := proceed(), TorchWork):
+        _join_works[arguments["joinable"]] = work
+    return work
 
 
 def _group_batch(proceed: Callable[[], Any], arguments: dict[str, Any]) -> None:
@@ -101,7 +112,7 @@ class OldGroup(_ProcessGroup):  # type: ignore[misc]
         self._backend = backend
         self._store = store
         self._name = self._description = ""
-        _watch_batches()
+        _wrap_torch()
 
     # Collectives
 
