@@ -12,15 +12,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mixcomm.torch
 from mixcomm import MismatchError
-from mixcomm.torch._fsdp import FsdpCompression
+from mixcomm.torch import register_compression
 from tests.compress.test_results import assert_same_on_all
 
 SAMPLE = Path(__file__).with_name("fsdp-v1.json")
 BF16 = MixedPrecisionPolicy(torch.bfloat16)
-
-
-def register_compression(model, codec, weights=None, seed=0):
-    return FsdpCompression(model, codec, weights, None, seed)
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from mixcomm.communicator import context_of
 from mixcomm.compress._codecs import stateless_codec_named
 from mixcomm.compress._collective import CompressedCollective, checked_seed
 from mixcomm.compress._state import check_format
-from mixcomm.torch._fsdp_collectives import COMPRESSIBLE, GradientReduction, WeightGather
+from mixcomm.torch._compressible import check_gradients
+from mixcomm.torch._fsdp_collectives import GradientReduction, WeightGather
 from mixcomm.torch._lookup import communicator_of
 
 FORMAT, VERSION = "mixcomm-fsdp-compression", 1
@@ -89,12 +90,7 @@ def _check(model: Module, codec: str, weights: str | None) -> None:
         raise ValueError("this torch cannot give FSDP2 other collectives: use 2.9 or later")
     if has_custom_collectives(model):
         raise ValueError("the model already has compression, or collectives of its own")
-    for name, param in model.named_parameters():
-        if param.requires_grad and param.dtype not in COMPRESSIBLE:
-            raise TypeError(
-                f"{name} has dtype {param.dtype}, "
-                "but only float32, float16, bfloat16 can be compressed"
-            )
+    check_gradients(model.named_parameters())
 
 
 def _agree_on_groups(mesh: _Mesh, settings: str) -> _Mesh:

@@ -12,12 +12,11 @@ from mixcomm import _torch_private as private
 from mixcomm.communicator import Communicator
 from mixcomm.compress import CompressedAllGather, CompressedAllReduce, CompressedReduceScatter
 from mixcomm.compress._collective import CompressedCollective
+from mixcomm.torch._compressible import is_compressible
 from mixcomm.torch._lookup import communicator_of
 from mixcomm.torch._options import Options, reduction
 from mixcomm.torch._work import TorchWork
 from mixcomm.work import request_of
-
-COMPRESSIBLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class WeightGather:
@@ -42,7 +41,7 @@ class WeightGather:
         # again would give the backward pass other weights.
         if group is not self._group:
             return self._exact(output_tensor, input_tensor, group, async_op)
-        if input_tensor.dtype not in COMPRESSIBLE:
+        if not is_compressible(input_tensor):
             warnings.warn(
                 "mixcomm gathers the weights of a module exactly, since they are not all float32, "
                 "all bfloat16 or all float16",

@@ -20,10 +20,10 @@ from mixcomm.backends.registry import check_name
 from mixcomm.communicator import context_of
 from mixcomm.compress import CompressedAllReduce
 from mixcomm.compress._codecs import codec_named, stateless_codec_named
-from mixcomm.compress._coder import HOST_DTYPES
 from mixcomm.compress._collective import checked_seed
 from mixcomm.compress._state import check_format
 from mixcomm.torch._averaging import AveragesInFlight, BucketAverage
+from mixcomm.torch._compressible import check_gradients
 from mixcomm.torch._ddp_models import is_averaged_elsewhere
 from mixcomm.torch._dynamo import never_compiled, uncompiled, wrap_uncompiled
 from mixcomm.torch._feedback import BucketFeedback, parameters_of
@@ -201,12 +201,7 @@ def _check_model(ddp: DistributedDataParallel) -> None:
         raise ValueError('with optimize_ddp="python_reducer", DDP has no buckets to compress')
     if has_hook(ddp):
         raise HookTakenError("the model already has a communication hook, and DDP takes only one")
-    for name, param in parameters_of(ddp).items():
-        if param.requires_grad and str(param.dtype).removeprefix("torch.") not in HOST_DTYPES:
-            raise TypeError(
-                f"{name} has dtype {param.dtype}, "
-                f"but only {', '.join(HOST_DTYPES)} can be compressed"
-            )
+    check_gradients(parameters_of(ddp).items())
 
 
 def _step_count(name: str, value: Any) -> int:
