@@ -176,4 +176,5 @@ NB_MODULE(_core, module) {
   bind_plan_cache(module);
   bind_codecs(module);
   bind_tracing(module);
+  bind_adam(module);
 }

@@ -27,6 +27,7 @@ void bind_plans(nb::module_& module);
 void bind_plan_cache(nb::module_& module);
 void bind_codecs(nb::module_& module);
 void bind_tracing(nb::module_& module);
+void bind_adam(nb::module_& module);
 
 // A reference to `object` that any thread may drop, with or without the GIL.
 std::shared_ptr<void> keep_alive(nb::handle object);

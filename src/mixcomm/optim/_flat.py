@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,19 +27,35 @@ class FlatParam:
     span: slice
     scratch: Tensor
 
+    @property
+    def rounds(self) -> bool:
+        return self.param.element_size() < 4
+
+    def remainder(self) -> Tensor:
+        """What rounding has taken from a 16-bit parameter.
+
+        A master copy instead would undo whatever the program writes to the parameter between steps.
+        """
+        held: Tensor | None = self.state.get("remainder")
+        remainder = torch.zeros_like(self.scratch) if held is None else held.float().contiguous()
+        self.state["remainder"] = remainder
+        return remainder
+
+    def copy_gradient(self) -> None:
+        """Fill `scratch`, with zeros for want of a dense gradient."""
+        gradient = self.param.grad
+        if gradient is not None and gradient.layout == torch.strided:
+            self.scratch.copy_(gradient)
+        else:
+            self.scratch.zero_()
+
     @contextlib.contextmanager
     def weights(self) -> Iterator[Tensor]:
-        """The weights to change in place, in fp32 at least.
-
-        A 16-bit parameter keeps what rounding took from it, not a master copy, which would undo
-        whatever the program writes to the parameter between steps.
-        """
-        if self.param.element_size() >= 4:
+        """The weights to change in place, in fp32 at least."""
+        if not self.rounds:
             yield self.param
             return
-        if "remainder" not in self.state:
-            self.state["remainder"] = torch.zeros_like(self.scratch)
-        exact = self.state["remainder"].add_(self.param)
+        exact = self.remainder().add_(self.param)
         yield exact
         exact.sub_(self.param.copy_(exact))
 
@@ -70,6 +87,15 @@ class ParamRange:
         beta = float(self.group["betas"][moment])
         return (1 - beta) / (1 - beta**sample if self.group["bias_correction"] else 1)
 
+    def sample_weights(self) -> tuple[float, float]:
+        """Those of the value that was last counted, in both moments."""
+        first, second = self.state["step"], self.state["variance_step"]
+        return self.sample_weight(0, first), self.sample_weight(1, second)
+
+    def next_beta1(self) -> float:
+        """The weight that the momentum keeps in the step that is not yet counted."""
+        return 1 - self.sample_weight(0, self.state["step"] + 1)
+
 
 def contiguous_ranges(entries: Iterable[FlatParam]) -> list[ParamRange]:
     def kind(entry: FlatParam) -> tuple[int, ...]:
@@ -99,10 +125,9 @@ class FlatBuffers:
     ) -> None:
         ends = list(itertools.accumulate((param.numel() for param, _, _ in params), initial=0))
         self.length = ends[-1]
-        self.scratch = params[0][0].new_zeros(
-            self.length + -self.length % BLOCK, dtype=torch.float32
-        )
-        self._buffers = {name: torch.zeros_like(self.scratch) for name in names}
+        padded, device = self.length + -self.length % BLOCK, params[0][0].device
+        self.scratch = zeros(padded, device)
+        self._buffers = {name: zeros(padded, device) for name in names}
         self.entries = []
         for (param, group, state), bounds in zip(params, itertools.pairwise(ends), strict=True):
             span = slice(*bounds)
@@ -116,19 +141,6 @@ class FlatBuffers:
     def __getitem__(self, name: str) -> Tensor:
         return self._buffers[name]
 
-    def gather_gradients(self) -> list[bool]:
-        """Fill `scratch`, with zeros for want of a dense gradient. Returns which were present."""
-        present = []
-        for entry in self.entries:
-            gradient = entry.param.grad
-            if gradient is not None and gradient.layout == torch.strided:
-                entry.scratch.copy_(gradient)
-            else:
-                entry.scratch.zero_()
-            present.append(gradient is not None)
-        self.scratch[self.length :].zero_()
-        return present
-
     def zero_outside(self, ranges: Sequence[ParamRange]) -> None:
         """Zero the rest of `scratch`."""
         start = 0
@@ -136,3 +148,9 @@ class FlatBuffers:
             self.scratch[start : part.span.start].zero_()
             start = part.span.stop
         self.scratch[start:].zero_()
+
+
+def zeros(count: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # NumPy asks for huge pages, which are far cheaper to fault in.
+        return torch.from_numpy(np.zeros(count, np.float32))
+    return torch.zeros(count, dtype=torch.float32, device=device)

@@ -9,37 +9,49 @@ import torch
 from mixcomm.optim import _ranks
 from mixcomm.optim._base import AveragingOptimizer, warn
 from mixcomm.optim._flat import FlatParam, ParamRange
+from mixcomm.optim._passes import Passes
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What this rank has found in its own gradients, which are in the `scratch` buffer."""
+    """What this rank has found in its own gradients."""
 
     present: list[bool]
     finite: bool
     sparse: bool
+    norm: float
 
 
 class SteppingOptimizer(AveragingOptimizer):
+    @property
+    def _passes(self) -> Passes:
+        return self._variance.passes
+
+    @property
+    def _local_limit(self) -> int:
+        """The update that one rank must send to make a full step by itself."""
+        return self._comm.size
+
     def _take_step(self) -> None:
         self._advance(self._read_gradients())
 
     def _advance(self, gradients: Gradients) -> None:
         raise NotImplementedError
 
-    def _read_gradients(self) -> Gradients:
-        scratch, present = self._flat.scratch, self._flat.gather_gradients()
+    def _read_gradients(self, frozen: Sequence[ParamRange] = ()) -> Gradients:
+        """Put them in `scratch`, or within `frozen` the local updates that they lead to."""
         scale, overflowed = self._scaling()
-        if scale is not None:
-            scratch.div_(scale.to(scratch.device))
-        norm = math.sqrt(scratch.dot(scratch))
-        # Clipping by value can hide an overflow that the scaler saw.
-        finite = math.isfinite(norm) and not overflowed
-        if finite and norm > (limit := self.param_groups[0]["max_grad_norm"]) > 0:
-            scratch.mul_(limit / norm)
-        given = (entry.param.grad for entry in self._flat.entries)
-        sparse = any(grad is not None and grad.layout != torch.strided for grad in given)
-        return Gradients(present, finite, sparse)
+        max_norm = float(self.param_groups[0]["max_grad_norm"])
+        self._flat.scratch[self._flat.length :].zero_()
+        norm = self._passes.read_gradients(scale, max_norm, frozen, self._local_limit)
+        given = [entry.param.grad for entry in self._flat.entries]
+        return Gradients(
+            present=[grad is not None for grad in given],
+            # Clipping by value can hide an overflow that the scaler saw.
+            finite=math.isfinite(norm) and not overflowed,
+            sparse=any(grad is not None and grad.layout != torch.strided for grad in given),
+            norm=norm,
+        )
 
     def _agree_on_step(self, gradients: Gradients) -> list[FlatParam] | None:
         """The parameters with a gradient on some rank, or None if all ranks skip the step."""
@@ -51,28 +63,30 @@ class SteppingOptimizer(AveragingOptimizer):
             self._skip()
             return None
         if not self._ranks_compared:
-            self._warn_if_gradients_equal()
+            self._warn_if_gradients_equal(gradients.norm)
         return [entry for entry, used in zip(self._flat.entries, present, strict=True) if used]
 
-    def _warn_if_gradients_equal(self) -> None:
+    def _warn_if_gradients_equal(self, norm: float) -> None:
         self._ranks_compared = True
-        values = self._flat.scratch.cpu().numpy()
-        if _ranks.same_on_all(self._comm, values.data, self._device) and values.any():
+        if not _ranks.same_on_all(self._comm, norm.hex().encode(), self._device) or not norm:
+            return
+        if _ranks.same_on_all(self._comm, self._flat.scratch.cpu().numpy().data, self._device):
             warn(
                 "all ranks have the same gradients. If the model is wrapped in "
                 f"DistributedDataParallel, unwrap it: {self._ALGORITHM} averages them itself, and "
                 "saves nothing if DDP has sent them in full. Otherwise the ranks read the same data"
             )
 
-    def _update_moments_exactly(self, ranges: Sequence[ParamRange]) -> None:
-        scratch, spans = self._flat.scratch, [part.span for part in ranges]
-        self._comm.all_reduce_many([scratch[span] for span in spans], op="avg")
+    def _update_moments_exactly(
+        self, ranges: Sequence[ParamRange], *, descend: bool = False
+    ) -> None:
+        """Unless it descends by Adam's update, it leaves that in `scratch`."""
+        self._comm.all_reduce_many([self._flat.scratch[part.span] for part in ranges], op="avg")
         for part in ranges:
             part.increment("step")
-            self._flat["momentum"][part.span].lerp_(
-                scratch[part.span], part.sample_weight(0, part.state["step"])
-            )
-            self._variance.update(part, scratch[part.span])
+            part.increment("variance_step")
+            self._variance.expire(part)
+        self._passes.exact_step(ranges, descend=descend)
 
     def _normalize_momentum(self, ranges: Sequence[ParamRange]) -> None:
         """Put Adam's update in `scratch`."""
@@ -84,9 +98,7 @@ class SteppingOptimizer(AveragingOptimizer):
         """Average `scratch`. It holds values over Adam's divisor, so that all are of a size."""
         if self._comm.size > 1:
             self._one_bit(self._flat.scratch)
-            self._variance.mask_unused(self._flat.scratch)
+            self._passes.mask_unused()
 
     def _descend(self, ranges: Sequence[ParamRange]) -> None:
-        for part in ranges:
-            for entry in part.entries:
-                entry.descend(float(part.group["lr"]), part.group["weight_decay"])
+        self._passes.descend(ranges)

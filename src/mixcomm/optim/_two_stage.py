@@ -1,54 +1,64 @@
 """The step of 1-bit Adam and LAMB: exact until the variance freezes, and then compressed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from mixcomm.optim._flat import ParamRange, contiguous_ranges
-from mixcomm.optim._stepping import Gradients, SteppingOptimizer
+from mixcomm.optim._flat import FlatParam, ParamRange, contiguous_ranges
+from mixcomm.optim._stepping import SteppingOptimizer
 
 
 class TwoStageOptimizer(SteppingOptimizer):
     """Each parameter warms up for its own first `freeze_step` steps, however late it joins."""
 
-    def _advance(self, gradients: Gradients) -> None:
-        if (used := self._agree_on_step(gradients)) is None:
-            return
-        warming: list[ParamRange] = []
-        frozen: list[ParamRange] = []
-        for part in contiguous_ranges(used):
-            is_frozen = part.state["step"] >= part.group["freeze_step"]
-            (frozen if is_frozen and not part.group.get("non_freeze") else warming).append(part)
-        if warming:
-            self._update_moments_exactly(warming)
-            self._normalize_momentum(warming)
-            self._descend_warming(warming)
-        if frozen:
-            self._average_momentum(frozen)
-            self._descend_frozen(frozen)
+    # A subclass that needs a tensor's whole update before it moves a weight defines these two.
+    # Otherwise the pass that makes the update also descends.
+    _descend_warming: Callable[[Sequence[ParamRange]], None]
+    _descend_frozen: Callable[[Sequence[ParamRange]], None]
 
-    def _average_momentum(self, ranges: Sequence[ParamRange]) -> None:
-        scratch, momentum = self._flat.scratch, self._flat["momentum"]
-        self._flat.zero_outside(ranges)
-        self._variance.initialize_late(scratch)
-        divisors = self._variance.divisors(ranges)
-        limit = self._comm.size  # What one rank must send to make a full step by itself.
-        for part in ranges:
-            part.increment("step")
-            local = scratch[part.span].lerp_(
-                momentum[part.span], 1 - part.sample_weight(0, part.state["step"])
-            )
-            local.div_(divisors[part.span]).clamp_(-limit, limit)
+    def _take_step(self) -> None:
+        # Nothing but `scratch` changes until the ranks agree on the step, so the pass that checks
+        # the gradients also makes the local updates, except where a variance may yet be missing.
+        ready = self._variance.settled([*filter(_is_frozen, self._flat.entries)])
+        if (used := self._agree_on_step(self._read_gradients(contiguous_ranges(ready)))) is None:
+            return
+        frozen = [*filter(_is_frozen, used)]
+        if warming := contiguous_ranges(entry for entry in used if not _is_frozen(entry)):
+            self._warm_up(warming)
+        if ranges := contiguous_ranges(frozen):
+            self._flat.zero_outside(ranges)
+            self._variance.initialize_late(self._flat.scratch)
+            done = set(ready)
+            waiting = contiguous_ranges(entry for entry in frozen if entry not in done)
+            self._passes.local_updates(waiting, self._local_limit)
+            for part in ranges:
+                part.increment("step")
+            self._follow_mean_update(ranges)
+
+    def _warm_up(self, ranges: Sequence[ParamRange]) -> None:
+        if hasattr(self, "_descend_warming"):
+            self._update_moments_exactly(ranges)
+            self._descend_warming(ranges)
+        else:
+            self._update_moments_exactly(ranges, descend=True)
+
+    def _follow_mean_update(self, ranges: Sequence[ParamRange]) -> None:
+        if not hasattr(self, "_descend_frozen"):
+            if self._comm.size > 1:
+                self._one_bit(self._flat.scratch)
+            self._passes.frozen_step(ranges)
+            return
         self._average_in_one_bit()
+        divisors = self._variance.divisors(ranges)
         for part in ranges:
-            self._set_momentum(part, scratch[part.span].clamp_(-1, 1), divisors[part.span])
+            update = self._flat.scratch[part.span].clamp_(-1, 1)
+            self._set_momentum(part, update, divisors[part.span])
+        self._descend_frozen(ranges)
 
     def _set_momentum(self, part: ParamRange, update: Tensor, divisors: Tensor) -> None:
         torch.mul(update, divisors, out=self._flat["momentum"][part.span])
 
-    def _descend_warming(self, ranges: Sequence[ParamRange]) -> None:
-        self._descend(ranges)
 
-    def _descend_frozen(self, ranges: Sequence[ParamRange]) -> None:
-        self._descend(ranges)
+def _is_frozen(entry: FlatParam) -> bool:
+    return entry.state["step"] >= entry.group["freeze_step"] and not entry.group.get("non_freeze")

@@ -1,0 +1,201 @@
+"""The passes of a step in host memory, where each is one kernel of csrc/kernels/adam.h."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixcomm import _core
+from mixcomm.optim._flat import BLOCK, FlatParam, ParamRange
+from mixcomm.optim._passes import Passes, clip_factor
+
+_T = TypeVar("_T")
+_Array = NDArray[Any]
+
+_DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+# The most weights in one call of a kernel, and the fewest for a thread. They take about 1 ms,
+# and starting a thread takes a tenth of that.
+_PIECE = 1 << 20
+
+
+class KernelPasses(Passes):
+    """The bits depend neither on the CPU, nor on the threads, nor on a tensor's strides."""
+
+    def read_gradients(
+        self, scale: Tensor | None, max_norm: float, frozen: Sequence[ParamRange], limit: float
+    ) -> float:
+        gradients = {entry: _gradient(entry) for entry in self._flat.entries}
+        parts = {entry: part for part in frozen for entry in part.entries}
+        divisor = 1.0 if scale is None else float(scale)
+
+        def measure() -> Iterator[partial[float]]:
+            for entry, gradient in gradients.items():
+                yield partial(_core.adam_sum_squares, _values(entry), (*gradient, divisor, 1))
+
+        def store(factor: float) -> Iterator[partial[float]]:
+            for entry, gradient in gradients.items():
+                scaled = (*gradient, divisor, factor)
+                if part := parts.get(entry):
+                    yield self._local_update(entry, scaled, part, limit)
+                else:
+                    yield partial(_core.adam_copy_gradient, _values(entry), scaled)
+
+        if not max_norm:
+            return _norm(_run(store(1)))
+        norm = _norm(_run(measure()))
+        _run(store(clip_factor(norm, max_norm)))
+        return norm
+
+    def local_updates(self, ranges: Sequence[ParamRange], limit: float) -> None:
+        _run(
+            self._local_update(entry, (_values(entry), "float32", 1, 1), part, limit)
+            for part in ranges
+            for entry in part.entries
+        )
+
+    def exact_step(self, ranges: Sequence[ParamRange], *, descend: bool) -> None:
+        def kernel(entry: FlatParam, part: ParamRange, weights: Any) -> partial[None]:
+            moments, alphas = self._moments(entry), part.sample_weights()
+            return partial(_core.adam_exact_step, _values(entry), moments, *alphas, weights)
+
+        if descend:
+            self._descend_by(kernel, ranges)
+        else:
+            _run(kernel(entry, part, None) for part in ranges for entry in part.entries)
+
+    def frozen_step(self, ranges: Sequence[ParamRange]) -> None:
+        def kernel(entry: FlatParam, _: ParamRange, weights: Any) -> partial[None]:
+            return partial(_core.adam_frozen_step, _values(entry), self._moments(entry), weights)
+
+        self._descend_by(kernel, ranges)
+
+    def descend(self, ranges: Sequence[ParamRange]) -> None:
+        self._descend_by(
+            lambda entry, _, weights: partial(_core.adam_descend, _values(entry), weights), ranges
+        )
+
+    def find_first_gradients(self, gradients: Tensor) -> Tensor:
+        blocks = self._unused_blocks()
+        found = torch.empty_like(blocks, dtype=torch.uint8)
+        self._run_on_blocks(_core.adam_find_first_gradients, gradients, blocks, found)
+        return found
+
+    def mask_unused(self) -> None:
+        self._run_on_blocks(_core.adam_mask_unused, self._flat.scratch, self._unused_blocks())
+
+    def _moments(self, entry: FlatParam) -> tuple[_Array, _Array, float, bool]:
+        momentum, variance = (self._flat[name].numpy() for name in ("momentum", "variance"))
+        eps, inside = float(entry.group["eps"]), bool(entry.group["eps_inside_sqrt"])
+        return momentum[entry.span], variance[entry.span], eps, inside
+
+    def _local_update(
+        self, entry: FlatParam, gradient: Any, part: ParamRange, limit: float
+    ) -> partial[float]:
+        moments, beta1 = self._moments(entry), part.next_beta1()
+        return partial(_core.adam_local_update, _values(entry), gradient, moments, beta1, limit)
+
+    def _descend_by(
+        self,
+        kernel: Callable[[FlatParam, ParamRange, Any], partial[None]],
+        ranges: Sequence[ParamRange],
+    ) -> None:
+        """`kernel` changes the weights that it is given. Given None, it stores their update."""
+        calls, changed, left = [], [], []
+        for part in ranges:
+            rate = float(part.group["lr"])
+            decay_rate = rate * float(part.group["weight_decay"])
+            for entry in part.entries:
+                if _suits_kernels(entry.param, entry):
+                    remainder = _array(entry.remainder()) if entry.rounds else None
+                    weights = (*_typed(entry.param), remainder, rate, 1 - decay_rate)
+                    calls.append(kernel(entry, part, weights))
+                    changed.append(entry.param)
+                else:
+                    calls.append(kernel(entry, part, None))
+                    left.append((entry, rate, decay_rate))
+        torch.autograd.graph.increment_version(changed)
+        _run(calls)
+        for entry, rate, decay_rate in left:
+            entry.scratch.mul_(rate)  # By itself, since torch fuses a multiply-add on some CPUs.
+            entry.descend(1, decay_rate)
+
+    def _run_on_blocks(self, kernel: Callable[..., None], values: Tensor, *rows: Tensor) -> None:
+        """`rows` have an element for each block."""
+        arrays = values.numpy(), self._flat["variance"].numpy()
+        pieces = zip(*(torch.split(row, _PIECE // BLOCK) for row in rows), strict=True)
+        calls = [partial(kernel, *arrays, *map(_array, piece)) for piece in pieces]
+        _in_parallel(calls, len(rows[0]) * BLOCK)
+
+
+def _run(calls: Iterable[partial[_T]]) -> list[_T]:
+    """Each call's arrays are equally long, and its first argument is one of them."""
+    pieces, weights = [], 0
+    for call in calls:
+        weights += (count := len(call.args[0]))
+        if count <= _PIECE:
+            pieces.append(call)
+            continue
+        for start in range(0, count, _PIECE):
+            pieces.append(partial(call.func, *_cut(call.args, slice(start, start + _PIECE))))
+    return _in_parallel(pieces, weights)
+
+
+def _in_parallel(calls: Sequence[Callable[[], _T]], weights: int) -> list[_T]:
+    """On as many threads as torch's own operations would take."""
+    threads = min(torch.get_num_threads(), weights // _PIECE)
+    if threads <= 1:
+        return [call() for call in calls]
+    with ThreadPoolExecutor(threads, "mixcomm-step") as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def _cut(argument: Any, piece: slice) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(_cut(member, piece) for member in argument)
+    return argument[piece] if isinstance(argument, np.ndarray) else argument
+
+
+def _norm(squares: Iterable[float]) -> float:
+    """Infinite if its square is too large for the variance."""
+    total = sum(squares)
+    return math.inf if total > _LARGEST_FLOAT32 else math.sqrt(total)
+
+
+def _gradient(entry: FlatParam) -> tuple[_Array, str]:
+    gradient = entry.param.grad
+    if gradient is not None and _suits_kernels(gradient, entry):
+        return _typed(gradient)
+    entry.copy_gradient()
+    return _typed(entry.scratch)
+
+
+def _suits_kernels(tensor: Tensor, entry: FlatParam) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.dtype in _DTYPES
+        and tensor.layout == torch.strided
+        and tensor.shape == entry.scratch.shape
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
+
+
+def _values(entry: FlatParam) -> _Array:
+    return _array(entry.scratch)
+
+
+def _typed(tensor: Tensor) -> tuple[_Array, str]:
+    return _array(tensor), _DTYPES[tensor.dtype]
+
+
+def _array(tensor: Tensor) -> _Array:
+    """A flat view. NumPy has no bfloat16, and only kernels look at the values."""
+    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()
+    return plain.numpy().reshape(-1)
