@@ -24,6 +24,12 @@ struct WholeVector {
   Floats store(void* array, Floats values) const {
     return Element::store(static_cast<std::byte*>(array) + first * Element::kSize, 0, values);
   }
+  // For an array that the pass does not read. Past the cache, a store need not fetch its line.
+  template <class Isa>
+  void overwrite(float* array, Floats values) const {
+    if (reinterpret_cast<uintptr_t>(array) % kVectorBytes) return write(array + first, 0, values);
+    Isa::store_past_cache(array + first, values);
+  }
 };
 
 struct PartialVector {
@@ -43,6 +49,10 @@ struct PartialVector {
     std::memcpy(static_cast<std::byte*>(array) + first * Element::kSize, padded,
                 count * Element::kSize);
     return kept;
+  }
+  template <class Isa>
+  void overwrite(float* array, Floats values) const {
+    store(array, values);
   }
 };
 
@@ -85,6 +95,7 @@ double read_gradient(const Gradient gradient, size_t count, const Use& use) {
       });
       total += fold_lanes(sums + other_sums, kPlus);
     }
+    Isa::finish_stores();
     return total;
   });
 }
@@ -115,8 +126,9 @@ struct AdamLoops {
   }
 
   [[gnu::flatten]] static double copy_gradient(Gradient gradient, std::span<float> out) {
-    return read_gradient<Isa>(gradient, out.size(),
-                              [=](auto place, Floats values) { place.store(out.data(), values); });
+    return read_gradient<Isa>(gradient, out.size(), [=](auto place, Floats values) {
+      place.template overwrite<Isa>(out.data(), values);
+    });
   }
 
   [[gnu::flatten]] static double local_update(Gradient gradient, Moments moments, float beta1,
@@ -124,7 +136,7 @@ struct AdamLoops {
     return read_gradient<Isa>(gradient, out.size(), [=](auto place, Floats values) {
       const Floats momentum = lerp(values, place.load(moments.momentum), beta1);
       const Floats update = momentum / divisor<Isa>(place.load(moments.variance), moments);
-      place.store(out.data(), clamp(update, limit));
+      place.template overwrite<Isa>(out.data(), clamp(update, limit));
     });
   }
 
@@ -146,9 +158,10 @@ struct AdamLoops {
     apply<Isa>(values, weights, [=](auto place) {
       const Floats variance = place.load(moments.variance);
       const Floats update = clamp(variance == 0 ? Floats{} : place.load(values.data()), 1);
-      place.store(moments.momentum, update * divisor<Isa>(variance, moments));
+      place.template overwrite<Isa>(moments.momentum, update * divisor<Isa>(variance, moments));
       return update;
     });
+    Isa::finish_stores();
   }
 
   [[gnu::flatten]] static void descend(std::span<float> updates, Weights weights) {

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from mixcomm.compress._coder import new_errors
 
 ParamGroup = dict[str, Any]
 State = dict[str, Any]
@@ -151,6 +152,6 @@ class FlatBuffers:
 
 
 def zeros(count: int, device: torch.device) -> Tensor:
-    if device.type == "cpu":  # NumPy asks for huge pages, which are far cheaper to fault in.
-        return torch.from_numpy(np.zeros(count, np.float32))
+    if device.type == "cpu":  # NumPy asks for huge pages, and these start at a cache line.
+        return torch.from_numpy(new_errors(count))
     return torch.zeros(count, dtype=torch.float32, device=device)

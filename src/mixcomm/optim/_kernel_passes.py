@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +37,7 @@ class KernelPasses(Passes):
 
         def measure() -> Iterator[partial[float]]:
             for entry, gradient in gradients.items():
-                yield partial(_core.adam_sum_squares, _values(entry), (*gradient, divisor, 1))
+                yield partial(_core.adam_sum_squares, self._values(entry), (*gradient, divisor, 1))
 
         def store(factor: float) -> Iterator[partial[float]]:
             for entry, gradient in gradients.items():
@@ -45,7 +45,7 @@ class KernelPasses(Passes):
                 if part := parts.get(entry):
                     yield self._local_update(entry, scaled, part, limit)
                 else:
-                    yield partial(_core.adam_copy_gradient, _values(entry), scaled)
+                    yield partial(_core.adam_copy_gradient, self._values(entry), scaled)
 
         if not max_norm:
             return _norm(_run(store(1)))
@@ -55,7 +55,7 @@ class KernelPasses(Passes):
 
     def local_updates(self, ranges: Sequence[ParamRange], limit: float) -> None:
         _run(
-            self._local_update(entry, (_values(entry), "float32", 1, 1), part, limit)
+            self._local_update(entry, (self._values(entry), "float32", 1, 1), part, limit)
             for part in ranges
             for entry in part.entries
         )
@@ -63,7 +63,7 @@ class KernelPasses(Passes):
     def exact_step(self, ranges: Sequence[ParamRange], *, descend: bool) -> None:
         def kernel(entry: FlatParam, part: ParamRange, weights: Any) -> partial[None]:
             moments, alphas = self._moments(entry), part.sample_weights()
-            return partial(_core.adam_exact_step, _values(entry), moments, *alphas, weights)
+            return partial(_core.adam_exact_step, self._values(entry), moments, *alphas, weights)
 
         if descend:
             self._descend_by(kernel, ranges)
@@ -72,13 +72,15 @@ class KernelPasses(Passes):
 
     def frozen_step(self, ranges: Sequence[ParamRange]) -> None:
         def kernel(entry: FlatParam, _: ParamRange, weights: Any) -> partial[None]:
-            return partial(_core.adam_frozen_step, _values(entry), self._moments(entry), weights)
+            moments = self._moments(entry)
+            return partial(_core.adam_frozen_step, self._values(entry), moments, weights)
 
         self._descend_by(kernel, ranges)
 
     def descend(self, ranges: Sequence[ParamRange]) -> None:
         self._descend_by(
-            lambda entry, _, weights: partial(_core.adam_descend, _values(entry), weights), ranges
+            lambda entry, _, weights: partial(_core.adam_descend, self._values(entry), weights),
+            ranges,
         )
 
     def find_first_gradients(self, gradients: Tensor) -> Tensor:
@@ -90,8 +92,16 @@ class KernelPasses(Passes):
     def mask_unused(self) -> None:
         self._run_on_blocks(_core.adam_mask_unused, self._flat.scratch, self._unused_blocks())
 
+    @cached_property
+    def _buffers(self) -> tuple[_Array, _Array, _Array]:
+        flat = self._flat
+        return flat.scratch.numpy(), flat["momentum"].numpy(), flat["variance"].numpy()
+
+    def _values(self, entry: FlatParam) -> _Array:
+        return self._buffers[0][entry.span]
+
     def _moments(self, entry: FlatParam) -> tuple[_Array, _Array, float, bool]:
-        momentum, variance = (self._flat[name].numpy() for name in ("momentum", "variance"))
+        _, momentum, variance = self._buffers
         eps, inside = float(entry.group["eps"]), bool(entry.group["eps_inside_sqrt"])
         return momentum[entry.span], variance[entry.span], eps, inside
 
@@ -99,7 +109,9 @@ class KernelPasses(Passes):
         self, entry: FlatParam, gradient: Any, part: ParamRange, limit: float
     ) -> partial[float]:
         moments, beta1 = self._moments(entry), part.next_beta1()
-        return partial(_core.adam_local_update, _values(entry), gradient, moments, beta1, limit)
+        return partial(
+            _core.adam_local_update, self._values(entry), gradient, moments, beta1, limit
+        )
 
     def _descend_by(
         self,
@@ -187,15 +199,11 @@ def _suits_kernels(tensor: Tensor, entry: FlatParam) -> bool:
     )
 
 
-def _values(entry: FlatParam) -> _Array:
-    return _array(entry.scratch)
-
-
 def _typed(tensor: Tensor) -> tuple[_Array, str]:
     return _array(tensor), _DTYPES[tensor.dtype]
 
 
 def _array(tensor: Tensor) -> _Array:
     """A flat view. NumPy has no bfloat16, and only kernels look at the values."""
-    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()
-    return plain.numpy().reshape(-1)
+    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+    return plain.numpy().reshape(-1)  # With grad mode off, as in a step, this needs no `detach`.
