@@ -160,11 +160,27 @@ def step_before_backward(comm, name):
         train(optimizer, params, comm, [step])
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+    assert all(t.untyped_storage().resizable() for p in params for t in (p, p.grad))
 
 
 @each_optimizer
-def test_autograd_notices_a_step(ranks, name):
+def test_a_step_is_an_in_place_operation_like_any_other(ranks, name):
     ranks(2).run(step_before_backward, name)
+
+
+def test_threads_do_not_race_for_parameters_that_share_memory():
+    memory, state = torch.zeros(2000), {"step": 1, "variance_step": 1}
+    flat = FlatBuffers(
+        [(param, PLAIN, dict(state)) for param in (memory[:1500], memory[500:])],
+        ["momentum", "variance"],
+    )
+    flat.scratch.fill_(-100)
+    with (
+        kernels(_core.kernel_level(), threads=4),
+        mock.patch.object(_kernel_passes, "ThreadPoolExecutor", side_effect=AssertionError),
+    ):
+        Variance(flat, None).passes.descend(contiguous_ranges(flat.entries))
+    assert memory.tolist() == [1] * 500 + [2] * 1000 + [1] * 500
 
 
 def overflow_the_variance(comm):

@@ -1,5 +1,6 @@
 """The passes of a step in host memory, where each is one kernel of csrc/kernels/adam.h."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixcomm import _core
+from mixcomm._buffers import readable
 from mixcomm.optim._flat import BLOCK, FlatParam, ParamRange
 from mixcomm.optim._passes import Passes, clip_factor
 
@@ -37,11 +39,12 @@ class KernelPasses(Passes):
 
         def measure() -> Iterator[partial[float]]:
             for entry, gradient in gradients.items():
-                yield partial(_core.adam_sum_squares, self._values(entry), (*gradient, divisor, 1))
+                scaled = (*_typed(gradient), divisor, 1)
+                yield partial(_core.adam_sum_squares, self._values(entry), scaled)
 
         def store(factor: float) -> Iterator[partial[float]]:
             for entry, gradient in gradients.items():
-                scaled = (*gradient, divisor, factor)
+                scaled = (*_typed(gradient), divisor, factor)
                 if part := parts.get(entry):
                     yield self._local_update(entry, scaled, part, limit)
                 else:
@@ -133,7 +136,7 @@ class KernelPasses(Passes):
                     calls.append(kernel(entry, part, None))
                     left.append((entry, rate, decay_rate))
         torch.autograd.graph.increment_version(changed)
-        _run(calls)
+        _run(calls, in_order=_share_memory(changed))
         for entry, rate, decay_rate in left:
             entry.scratch.mul_(rate)  # By itself, since torch fuses a multiply-add on some CPUs.
             entry.descend(1, decay_rate)
@@ -142,11 +145,11 @@ class KernelPasses(Passes):
         """`rows` have an element for each block."""
         arrays = values.numpy(), self._flat["variance"].numpy()
         pieces = zip(*(torch.split(row, _PIECE // BLOCK) for row in rows), strict=True)
-        calls = [partial(kernel, *arrays, *map(_array, piece)) for piece in pieces]
+        calls = [partial(kernel, *arrays, *map(Tensor.numpy, piece)) for piece in pieces]
         _in_parallel(calls, len(rows[0]) * BLOCK)
 
 
-def _run(calls: Iterable[partial[_T]]) -> list[_T]:
+def _run(calls: Iterable[partial[_T]], *, in_order: bool = False) -> list[_T]:
     """Each call's arrays are equally long, and its first argument is one of them."""
     pieces, weights = [], 0
     for call in calls:
@@ -156,7 +159,7 @@ def _run(calls: Iterable[partial[_T]]) -> list[_T]:
             continue
         for start in range(0, count, _PIECE):
             pieces.append(partial(call.func, *_cut(call.args, slice(start, start + _PIECE))))
-    return _in_parallel(pieces, weights)
+    return _in_parallel(pieces, 0 if in_order else weights)
 
 
 def _in_parallel(calls: Sequence[Callable[[], _T]], weights: int) -> list[_T]:
@@ -166,6 +169,11 @@ def _in_parallel(calls: Sequence[Callable[[], _T]], weights: int) -> list[_T]:
         return [call() for call in calls]
     with ThreadPoolExecutor(threads, "mixcomm-step") as pool:
         return list(pool.map(lambda call: call(), calls))
+
+
+def _share_memory(tensors: Iterable[Tensor]) -> bool:
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
 
 
 def _cut(argument: Any, piece: slice) -> Any:
@@ -180,12 +188,12 @@ def _norm(squares: Iterable[float]) -> float:
     return math.inf if total > _LARGEST_FLOAT32 else math.sqrt(total)
 
 
-def _gradient(entry: FlatParam) -> tuple[_Array, str]:
+def _gradient(entry: FlatParam) -> Tensor:
     gradient = entry.param.grad
     if gradient is not None and _suits_kernels(gradient, entry):
-        return _typed(gradient)
+        return gradient
     entry.copy_gradient()
-    return _typed(entry.scratch)
+    return entry.scratch
 
 
 def _suits_kernels(tensor: Tensor, entry: FlatParam) -> bool:
@@ -204,6 +212,6 @@ def _typed(tensor: Tensor) -> tuple[_Array, str]:
 
 
 def _array(tensor: Tensor) -> _Array:
-    """A flat view. NumPy has no bfloat16, and only kernels look at the values."""
-    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-    return plain.numpy().reshape(-1)  # With grad mode off, as in a step, this needs no `detach`.
+    """A flat view that lasts as long as `tensor`, whose `numpy()` would forbid resizing it."""
+    memory = _core.Contiguous(readable(tensor, "a parameter")).view()
+    return np.frombuffer(memory, np.float32 if tensor.dtype == torch.float32 else np.uint16)
