@@ -22,8 +22,8 @@ _Array = NDArray[Any]
 
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-# The most weights in one call of a kernel, and the fewest for a thread. They take about 1 ms,
-# and starting a thread takes a tenth of that.
+# The most weights in one call of a kernel, and the fewest for a thread. A pass over them took
+# 0.6 ms on an EPYC core, which is many times what it costs to make the call.
 _PIECE = 1 << 20
 
 
