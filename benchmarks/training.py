@@ -35,6 +35,13 @@ _c10d: Any = torch._C._distributed_c10d
 class Unconnected(_c10d.ProcessGroup):  # type: ignore[misc]
     """Waits for nobody, and takes its own data for the peers'. Only its time means anything."""
 
+    def setGroupName(self, name: str) -> None:
+        """torch keeps the name in a group's backend, and this has none. A device mesh needs it."""
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
     def allreduce(self, tensors: list[Tensor], *_: Any, **__: Any) -> Any:
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(tensors)
