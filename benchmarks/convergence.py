@@ -28,6 +28,7 @@ from common import (
     positive,
     several_hosts,
     stop_preempting,
+    with_variables,
 )
 from runs import Curves, Method, add_run_arguments, check_losses, chosen, kept_run
 from training import register_unconnected
@@ -165,7 +166,7 @@ def whole_runs(args: argparse.Namespace) -> Figures:
 
 def times(args: argparse.Namespace) -> Iterator[bool]:
     with several_hosts(rate="1gbit") as launch:
-        figures = on_ranks(whole_runs, launch)
+        figures = on_ranks(whole_runs, with_variables(launch, ""))
     silent, _ = figures.pop("silent")
     print(f"{args.steps} steps on 1 Gbit/s; with no communication Adam would take {silent:.1f} s")
     for method, (seconds, loss) in figures.items():
