@@ -16,8 +16,11 @@ _C10D = "torch.distributed.distributed_c10d"
 _BINDINGS = "torch._C._distributed_c10d"
 _DYNAMO = "torch._C._dynamo.eval_frame"
 _DDP_CLASS = "torch.nn.parallel.distributed:DistributedDataParallel"
+_FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
 
 _REPLACING = "MIXCOMM_REPLACE"
+_SWITCH = "MIXCOMM_COMPRESS"
+_HOOK = "compressing DDP's gradients"
 _DDP = "raising mixcomm's own errors from DDP's backward pass"
 _TRACING = "noticing tracers and dispatch modes"
 _HANDLES = "polling a Work"
@@ -38,9 +41,20 @@ _OBJECTS = {
     "set_pg_timeout": (f"{_C10D}:_set_pg_timeout", "changing a group's timeout"),
     "split_source": (f"{_C10D}:_get_split_source", "new groups of a world with a device_id"),
     "check_batch": (f"{_C10D}:_check_p2p_op_list", "grouping batch_isend_irecv on GPUs"),
+    "notify_join": (
+        "torch.distributed.algorithms.join:Join.notify_join_context",
+        "Join with divide_by_initial_world_size=False",
+    ),
     "graph_task_id": ("torch._C:_current_graph_task_id", _DDP),
     "autograd_node": ("torch._C:_current_autograd_node", _DDP),
     "autograd_engine": ("torch.autograd:Variable._execution_engine", _DDP),
+    "register_comm_hook": (f"{_DDP_CLASS}.register_comm_hook", _HOOK),
+    "ddp_first_forward": (f"{_DDP_CLASS}._lazy_init", _SWITCH),
+    "ddp_python_reducer": (f"{_DDP_CLASS}._register_accum_grad_hook", _SWITCH),
+    "ddp_join": (f"{_DDP_CLASS}.join_hook", _SWITCH),
+    "ddp_getstate": (f"{_DDP_CLASS}.__getstate__", _SWITCH),
+    "fsdp_first_forward": (f"{_FSDP_STATE}._init_shared_state", _SWITCH),
+    "autograd_nodes": ("torch.autograd:_get_sequence_nr", _SWITCH),
     "is_in_dispatch_mode": ("torch.utils._python_dispatch:is_in_torch_dispatch_mode", _TRACING),
     "is_jit_tracing": ("torch._C:_is_tracing", _TRACING),
     "proxy_mode": ("torch.fx.experimental.proxy_tensor:get_proxy_mode", _TRACING),
@@ -62,6 +76,11 @@ _ATTRIBUTES = {
     "op_type": ("_get_op_type", _HANDLES),
     "source_rank": ("_source_rank", "a receive from any rank"),
     "comm_hooks": ("_comm_hooks", _DDP),
+    "ddp_log": ("_get_ddp_logging_data", _HOOK),
+    "python_reducer": ("_use_python_reducer", _HOOK),
+    "divides_by_world_size": ("_divide_by_initial_world_size", _SWITCH),
+    "has_run_forward": ("_lazy_init_ran", _SWITCH),
+    "fsdp_modules": ("_modules", _SWITCH),
     "dynamo_disable": ("_torchdynamo_disable", _COMPILING),
     "found_inf": ("_found_inf_per_device", _SCALING),
     "scale": ("_scale", _SCALING),
