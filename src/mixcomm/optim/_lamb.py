@@ -56,7 +56,8 @@ class OneBitLamb(TwoStageOptimizer):
         """Past the freeze, the trust ratios stay at 1 and so the steps keep Adam's size."""
         self._flat["fresh_variance"].copy_(self._flat["variance"])
 
-    def _descend_warming(self, ranges: Sequence[ParamRange]) -> None:
+    def _warm_up(self, ranges: Sequence[ParamRange]) -> None:
+        self._update_moments_exactly(ranges)
         entries = [entry for part in ranges for entry in part.entries]
         norms = self._from_rank_0(
             [[_norm(entry.param), _norm(_decayed(entry))] for entry in entries]
@@ -73,13 +74,22 @@ class OneBitLamb(TwoStageOptimizer):
             state["fresh_variance"].copy_(state["variance"])
             entry.descend(float(group["lr"]) * coeff)
 
+    def _follow_mean_update(self, ranges: Sequence[ParamRange]) -> None:
+        """A trust ratio needs a tensor's whole update, so no pass can also move the weights."""
+        self._average_in_one_bit()
+        divisors = self._variance.divisors(ranges)
+        for part in ranges:
+            update = self._flat.scratch[part.span].clamp_(-1, 1)
+            self._set_momentum(part, update, divisors[part.span])
+        self._descend_frozen(ranges)
+
     def _set_momentum(self, part: ParamRange, update: Tensor, divisors: Tensor) -> None:
         """First track the variance of the gradients that would have led to the new momentum."""
         alpha, beta2 = part.sample_weight(0, part.state["step"]), part.group["betas"][1]
         implied = self._flat["momentum"][part.span].mul_(alpha - 1).addcmul_(update, divisors)
         fresh = self._flat["fresh_variance"][part.span]
         fresh.mul_(beta2).addcmul_(implied, implied, value=(1 - beta2) / alpha**2)
-        super()._set_momentum(part, update, divisors)
+        torch.mul(update, divisors, out=self._flat["momentum"][part.span])
 
     def _descend_frozen(self, ranges: Sequence[ParamRange]) -> None:
         entries, figures = [], []

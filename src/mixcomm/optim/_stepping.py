@@ -32,12 +32,6 @@ class SteppingOptimizer(AveragingOptimizer):
         """The update that one rank must send to make a full step by itself."""
         return self._comm.size
 
-    def _take_step(self) -> None:
-        self._advance(self._read_gradients())
-
-    def _advance(self, gradients: Gradients) -> None:
-        raise NotImplementedError
-
     def _read_gradients(self, frozen: Sequence[ParamRange] = ()) -> Gradients:
         """Put them in `scratch`, or within `frozen` the local updates that they lead to."""
         scale, overflowed = self._scaling()
@@ -72,9 +66,8 @@ class SteppingOptimizer(AveragingOptimizer):
             return
         if _ranks.same_on_all(self._comm, self._flat.scratch.cpu().numpy().data, self._device):
             warn(
-                "all ranks have the same gradients. If the model is wrapped in "
-                f"DistributedDataParallel, unwrap it: {self._ALGORITHM} averages them itself, and "
-                "saves nothing if DDP has sent them in full. Otherwise the ranks read the same data"
+                "all ranks have the same gradients. Either they read the same data, or the "
+                f"gradients have been sent in full already, and {self._ALGORITHM} saves nothing"
             )
 
     def _update_moments_exactly(
@@ -99,6 +92,3 @@ class SteppingOptimizer(AveragingOptimizer):
         if self._comm.size > 1:
             self._one_bit(self._flat.scratch)
             self._passes.mask_unused()
-
-    def _descend(self, ranges: Sequence[ParamRange]) -> None:
-        self._passes.descend(ranges)

@@ -1,9 +1,6 @@
 """The step of 1-bit Adam and LAMB: exact until the variance freezes, and then compressed."""
 
-from collections.abc import Callable, Sequence
-
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
 from mixcomm.optim._flat import FlatParam, ParamRange, contiguous_ranges
 from mixcomm.optim._stepping import SteppingOptimizer
@@ -11,11 +8,6 @@ from mixcomm.optim._stepping import SteppingOptimizer
 
 class TwoStageOptimizer(SteppingOptimizer):
     """Each parameter warms up for its own first `freeze_step` steps, however late it joins."""
-
-    # A subclass that needs a tensor's whole update before it moves a weight defines these two.
-    # Otherwise the pass that makes the update also descends.
-    _descend_warming: Callable[[Sequence[ParamRange]], None]
-    _descend_frozen: Callable[[Sequence[ParamRange]], None]
 
     def _take_step(self) -> None:
         # Nothing but `scratch` changes until the ranks agree on the step, so the pass that checks
@@ -37,27 +29,13 @@ class TwoStageOptimizer(SteppingOptimizer):
             self._follow_mean_update(ranges)
 
     def _warm_up(self, ranges: Sequence[ParamRange]) -> None:
-        if hasattr(self, "_descend_warming"):
-            self._update_moments_exactly(ranges)
-            self._descend_warming(ranges)
-        else:
-            self._update_moments_exactly(ranges, descend=True)
+        self._update_moments_exactly(ranges, descend=True)
 
     def _follow_mean_update(self, ranges: Sequence[ParamRange]) -> None:
-        if not hasattr(self, "_descend_frozen"):
-            if self._comm.size > 1:
-                self._one_bit(self._flat.scratch)
-            self._passes.frozen_step(ranges)
-            return
-        self._average_in_one_bit()
-        divisors = self._variance.divisors(ranges)
-        for part in ranges:
-            update = self._flat.scratch[part.span].clamp_(-1, 1)
-            self._set_momentum(part, update, divisors[part.span])
-        self._descend_frozen(ranges)
-
-    def _set_momentum(self, part: ParamRange, update: Tensor, divisors: Tensor) -> None:
-        torch.mul(update, divisors, out=self._flat["momentum"][part.span])
+        """Average the local updates, and take the step and the new momentum from the result."""
+        if self._comm.size > 1:
+            self._one_bit(self._flat.scratch)
+        self._passes.frozen_step(ranges)
 
 
 def _is_frozen(entry: FlatParam) -> bool:

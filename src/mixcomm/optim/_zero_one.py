@@ -13,7 +13,7 @@ from mixcomm.communicator import Communicator
 from mixcomm.optim import _callers, _ranks
 from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges
 from mixcomm.optim._state_format import Saved
-from mixcomm.optim._stepping import Gradients, SteppingOptimizer
+from mixcomm.optim._stepping import SteppingOptimizer
 
 # A stretch is the local steps from one synchronization to the next. Each tensor notes the sum of
 # their learning rates, the product of their weight decays, and whether this rank has moved it.
@@ -70,7 +70,8 @@ class ZeroOneAdam(SteppingOptimizer):
             moved = _ranks.on_any(self._comm, [e.state["moved"] for e in entries], self._device)
             self._end_stretch([entry for entry, flag in zip(entries, moved, strict=True) if flag])
 
-    def _advance(self, gradients: Gradients) -> None:
+    def _take_step(self) -> None:
+        gradients = self._read_gradients()
         step, options = self._progress["step"] + 1, self.param_groups[0]
         late = step - options["var_freeze_step"]
         if late <= 0:
@@ -114,7 +115,7 @@ class ZeroOneAdam(SteppingOptimizer):
                 momentum[part.span].lerp_(gradient, part.sample_weight(0, part.state["step"]))
         self._normalize_momentum(ranges)
         self._flat.scratch.clamp_(-1, 1)
-        self._descend(ranges)
+        self._passes.descend(ranges)
 
     def _local_step(self, moving: Sequence[bool], *, last: bool = False) -> None:
         """The last step of a stretch leaves the weights to `_end_stretch`."""
@@ -140,7 +141,7 @@ class ZeroOneAdam(SteppingOptimizer):
             for entry in part.entries:
                 entry.state["moved"] = True
         if not last:
-            self._descend(ranges)
+            self._passes.descend(ranges)
 
     def _end_stretch(self, moved: Sequence[FlatParam]) -> None:
         """Replace each rank's own updates by their average, which is also the new momentum."""
