@@ -58,7 +58,7 @@ def follow_reference(comm, name, options):
 
     params[1].detach().zero_()  # As a bias starts.
     groups = [{"params": params[:2], "weight_decay": 0.1}, {"params": params[2:], "lr": 0.003}]
-    with mock.patch("mixcomm.optim._base.CompressedAllReduce", Recording):
+    with mock.patch("mixcomm.optim._set_up.CompressedAllReduce", Recording):
         optimizer = new_optimizer(name, groups, comm, **options)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
         reference = REFERENCES[name](comm, optimizer, compress)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mixcomm import _core
+from mixcomm._buffers import readable
 from mixcomm.communicator import Communicator
 from mixcomm.optim import _ranks
 from mixcomm.optim._checks import NOT_REPLICATED
@@ -60,6 +62,7 @@ def require_telling(comm: Communicator, swapped_in: Sequence[Tensor]) -> None:
 def _differing(comm: Communicator, params: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     if comm.size == 1:
         return []
-    contents = (p.detach().cpu().contiguous().view(-1).view(torch.uint8) for p in params)
-    digests = [zlib.crc32(each.numpy().data) for each in contents]
+    # `numpy()` would forbid resizing a parameter.
+    contents = (_core.Contiguous(readable(p.detach().cpu(), "a parameter")) for p in params)
+    digests = [zlib.crc32(each.view()) for each in contents]
     return list(itertools.compress(params, _ranks.differing(comm, digests, device)))
