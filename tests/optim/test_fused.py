@@ -120,7 +120,7 @@ def check_torch_operations(comm, name):
     with torch_operations():
         test_rules.follow_reference(comm, name, test_rules.UNUSUAL)
         test_gradients.train_embedding(comm, name, 0)
-        test_state.resume_sample(comm, name)
+        test_state.resume_sample(comm, name, 1)
 
 
 @each_optimizer
