@@ -62,6 +62,7 @@ _OBJECTS = {
     "FrameAction": (f"{_DYNAMO}:_FrameAction", _COMPILING),
     "FrameStrategy": (f"{_DYNAMO}:_FrameExecStrategy", _COMPILING),
     "set_frame_strategy": (f"{_DYNAMO}:set_code_exec_strategy", _COMPILING),
+    "fsdp_reduce": ("torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce", _FSDP),
     "without_subclasses": ("torch._C:DisableTorchFunctionSubclass", _FSDP),
     "foreach_copy": ("torch:_foreach_copy_", "packing GPU tensors"),
     "ddp_pre_forward": (f"{_DDP_CLASS}._pre_forward", _TAKING_OVER),

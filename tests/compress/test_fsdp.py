@@ -1,5 +1,6 @@
 """Compression under a real FSDP2, on one host and on several."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
 import mixcomm.torch
 from mixcomm import MismatchError
@@ -209,6 +212,57 @@ def mixed_dtypes(comm):
 
 def test_weights_of_several_dtypes_are_gathered_exactly(run):
     run((2,), mixed_dtypes)
+
+
+class Masked(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        torch.manual_seed(0)
+        self.mask = nn.Parameter(torch.tensor([value, 0.0] * 2), requires_grad=False)
+        self.unused, self.scale = nn.Parameter(torch.ones(7)), nn.Parameter(torch.ones(4))
+        self.weight = nn.Parameter(torch.randn(4, 9))
+
+    def forward(self, x):
+        return (x @ self.weight.T + self.mask).softmax(1) + 1e4 * self.scale
+
+
+def large_neighbours(comm):
+    for value in -1e4, -torch.inf:
+        exact, model = (fully_shard(Masked(value), mesh=new_mesh(2)) for _ in range(2))
+        register_compression(model, "int8", "int8")
+        with pytest.warns(match="hold an inf") if value == -torch.inf else contextlib.nullcontext():
+            for each in exact, model:
+                each(torch.eye(9)[comm.rank :])[:, 1].sum().backward()
+        assert error(model.weight.grad.full_tensor(), exact.weight.grad.full_tensor()) < 0.03
+
+
+def test_a_large_parameter_or_gradient_does_not_spoil_its_neighbours(run):
+    run((2,), large_neighbours)
+
+
+def tensor_parallel(comm):
+    mesh = init_device_mesh("cpu", (2, 3), mesh_dim_names=("data", "tensor"))
+    plan = {"2": ColwiseParallel(), "3": RowwiseParallel()}
+
+    def new_model(width):
+        torch.manual_seed(0)
+        layers = nn.Linear(9, 7), nn.Tanh(), nn.Linear(7, width), nn.Linear(width, 3)
+        return parallelize_module(nn.Sequential(*layers), mesh["tensor"], plan)
+
+    register_compression(fully := fully_shard(new_model(6), mesh=mesh["data"]), "int4", "int8")
+    _pre_dp_module_transform(plain := new_model(6))
+    ddp = nn.parallel.DistributedDataParallel(plain, process_group=mesh["data"].get_group())
+    register_compression(ddp, "int4", seed=0)
+    for model in fully, ddp:
+        model(torch.eye(9)[comm.rank // 3 :]).square().sum().backward()
+    assert_same_on_all(comm, fully[0].weight.grad.full_tensor())
+    assert_same_on_all(comm, plain[0].weight.grad)
+    with pytest.raises(ValueError, match="unevenly: pad it to a multiple of 3"):
+        register_compression(fully_shard(new_model(5), mesh=mesh["data"]), "int8")
+
+
+def test_tensor_parallel_ranks_keep_equal_replicas(run):
+    run((3, 3), tensor_parallel)
 
 
 def refusals(comm):

@@ -349,8 +349,8 @@ def refuse():
         gradient(ddp, 0)
     model = new_model()
     _optimizer = OneBitAdam(model.parameters())
-    with pytest.raises(ValueError, match="optimizer averages this model's gradients"):
-        hooked("int8", model)
+    with pytest.warns(UserWarning, match="has a communication hook.* no traffic is saved"):
+        assert not is_exact(hooked("int8", model)[0], 0)
     with pytest.raises(mixcomm.MismatchError, match="rank 1: warmup_steps=1"):
         gradient(hooked("int8", warmup_steps=dist.get_rank())[0], 0)
 

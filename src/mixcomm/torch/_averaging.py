@@ -1,5 +1,7 @@
 """How the DDP hook starts a bucket's average, and how its end or failure gets back to DDP."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -21,14 +23,15 @@ class BucketAverage:
         # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
         self.future: Future[Tensor] = self._ended.then(lambda done: done.wait())
         self._work: Work | dist.Work | None = None
+        self._after: Callable[[], None] | None = None
 
     def start_exact(self, group: dist.ProcessGroup) -> None:
         work = dist.all_reduce(self.buffer.div_(group.size()), group=group, async_op=True)
         self._work, self.future = work, work.get_future().then(lambda done: done.wait()[0])
 
-    def follow(self, work: Work) -> None:
-        """End with the call that is averaging `buffer` in place."""
-        self._work = work
+    def follow(self, work: Work, after: Callable[[], None] | None = None) -> None:
+        """End with the call that is averaging `buffer`, or a copy that `after` brings back."""
+        self._work, self._after = work, after
         if self.buffer.is_cuda:
             # The future notes this stream's position, and the backward pass is not held up.
             with torch.cuda.stream(side_stream(self.buffer.device)):
@@ -39,6 +42,8 @@ class BucketAverage:
     def finish(self) -> None:
         try:
             self.wait()
+            if self._after:
+                self._after()
         except Exception as error:
             self._ended.set_exception(error)  # type: ignore[arg-type]  # torch says Tensor
         else:

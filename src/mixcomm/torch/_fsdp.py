@@ -43,13 +43,18 @@ class FsdpCompression:
         for mesh, members in by_mesh.items():
             shards, replicas = _agree_on_groups(mesh, f"codec={codec!r}, weights={weights!r}")
             all_gather, reduce_scatter = _collectives_of(members[0][1])
-            reduction = GradientReduction(reduce_scatter, shards, replicas, codec, backend, seed)
+            # Replicas draw different numbers. Ranks that differ along any other axis must not.
+            own_seed = seed * mesh.replicas.size() + mesh.replicas.rank() if mesh.replicas else seed
+            reduction = GradientReduction(
+                reduce_scatter, shards, replicas, codec, backend, own_seed
+            )
             self._collectives += reduction.collectives
-            if weights and shards:
-                all_gather = WeightGather(all_gather, shards, weights, backend)
-            for module, _ in members:
-                module.set_custom_all_gather(all_gather)
+            for module, param_group in members:
                 module.set_custom_reduce_scatter(reduction)
+                if weights and shards:
+                    module.set_custom_all_gather(
+                        WeightGather(all_gather, param_group.fsdp_params, shards, weights, backend)
+                    )
 
     def state_dict(self) -> dict[str, Any]:
         """How far the random numbers have come, which is the same on all ranks."""
@@ -91,6 +96,21 @@ def _check(model: Module, codec: str, weights: str | None) -> None:
     if has_custom_collectives(model):
         raise ValueError("the model already has compression, or collectives of its own")
     check_gradients(model.named_parameters())
+    for _, param_group in _sharded_modules(model):
+        for param in param_group.fsdp_params:
+            _check_even(param.sharded_param, _mesh_of(param_group))
+
+
+def _check_even(param: Any, mesh: _Mesh) -> None:
+    """Tensor-parallel ranks round their replicated parameters alike only if their buffers match."""
+    for axis, placement in enumerate(param.placements):
+        if placement.is_shard() and param.shape[placement.dim] % param.device_mesh.size(axis):
+            own = {rank for group in mesh if group for rank in dist.get_process_group_ranks(group)}
+            if not own.issuperset(dist.get_process_group_ranks(param.device_mesh.get_group(axis))):
+                raise ValueError(
+                    f"tensor parallelism splits a parameter of shape {tuple(param.shape)} "
+                    f"unevenly: pad it to a multiple of {param.device_mesh.size(axis)}"
+                )
 
 
 def _agree_on_groups(mesh: _Mesh, settings: str) -> _Mesh:

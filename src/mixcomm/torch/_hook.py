@@ -4,7 +4,7 @@ import copy
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -22,9 +22,9 @@ from mixcomm.compress import CompressedAllReduce
 from mixcomm.compress._codecs import codec_named, stateless_codec_named
 from mixcomm.compress._collective import checked_seed
 from mixcomm.compress._state import check_format
+from mixcomm.torch._alignment import BlockAlignment
 from mixcomm.torch._averaging import AveragesInFlight, BucketAverage
 from mixcomm.torch._compressible import check_gradients
-from mixcomm.torch._ddp_models import is_averaged_elsewhere
 from mixcomm.torch._dynamo import never_compiled, uncompiled, wrap_uncompiled
 from mixcomm.torch._feedback import BucketFeedback, parameters_of
 from mixcomm.torch._lookup import communicator_of
@@ -136,7 +136,10 @@ class CompressionState:
         elif self._feedback:
             self._feedback.start(bucket, average)
         else:
-            average.follow(self._all_reduce(average.buffer, backend=self._backend, async_op=True))
+            alignment = BlockAlignment(param.numel() for param in bucket.parameters())
+            padded = alignment.pad(average.buffer)
+            work = self._all_reduce(padded, backend=self._backend, async_op=True)
+            average.follow(work, partial(alignment.unpad, padded, average.buffer))
         if self._feedback and bucket.is_last():
             self._feedback.reduce_deferred()
         self._in_flight.wait_before_ddp(average, bucket.is_last())
@@ -195,8 +198,6 @@ def bind_states_at_registration() -> None:
 
 
 def _check_model(ddp: DistributedDataParallel) -> None:
-    if is_averaged_elsewhere(ddp):
-        raise ValueError("a mixcomm optimizer averages this model's gradients, and compresses them")
     if getattr(ddp, private.spelling("python_reducer"), False):
         raise ValueError('with optimize_ddp="python_reducer", DDP has no buckets to compress')
     if has_hook(ddp):

@@ -20,6 +20,7 @@ from mixcomm._bootstrap.environment import detect
 from mixcomm.settings import Compression
 from mixcomm.torch import _fsdp
 from mixcomm.torch._compression import register_compression
+from mixcomm.torch._ddp_models import is_averaged_elsewhere
 from mixcomm.torch._dynamo import wrap_uncompiled
 from mixcomm.torch._hook import HookTakenError
 from mixcomm.torch._lookup import find
@@ -88,6 +89,8 @@ def _compress_ddp(ddp: DistributedDataParallel, setting: Compression) -> str:
     _check_groups([ddp.process_group])
     if not _divides_by_world_size(ddp):
         raise ValueError(_JOIN)
+    if is_averaged_elsewhere(ddp):
+        raise ValueError("a mixcomm optimizer averages this model's gradients, and compresses them")
     register_compression(ddp, setting.gradients, seed=_SEED)
     _switched.add(ddp)
     unused = f"; weights={setting.weights} is only for FSDP2" if setting.weights else ""
