@@ -4,6 +4,7 @@
 """
 
 import atexit
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -35,12 +36,14 @@ _job = _Job()
 
 def watch(value: str) -> None:
     """For a script that may never come near mixcomm."""
-    if (setting := load_settings({"MIXCOMM_COMPRESS": value}).compress) is None:
+    if not sys.modules["torch"].distributed.is_available():
         return
-    _job.setting = setting
-    atexit.register(_say_if_unused)
-    if sys.modules["torch"].distributed.is_available():
-        private.wrap("new_group_helper", _note_torch_group)
+    private.wrap("new_group_helper", _note_torch_group)
+    # An error here would break `import torch`, so it is left to the first group.
+    with contextlib.suppress(ValueError):
+        _job.setting = load_settings({"MIXCOMM_COMPRESS": value}).compress
+    if _job.setting:
+        atexit.register(_say_if_unused)
 
 
 def note_rank(setting: Compression, rank: int, size: int) -> None:
@@ -69,6 +72,7 @@ def say_left_alone(kind: str, reason: str) -> None:
 
 
 def _note_torch_group(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    load_settings({"MIXCOMM_COMPRESS": os.environ.get("MIXCOMM_COMPRESS", "")})
     config = str(sys.modules["torch"].distributed.BackendConfig(arguments["backend"]))
     group, store = proceed()
     if _job.torch_backends is None and _job.setting:

@@ -1,6 +1,9 @@
 """`MIXCOMM_COMPRESS` under the frameworks and their launchers, and the DDP hook under Lightning."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -152,3 +155,15 @@ ALONE = "import torch; torch.ones(1, requires_grad=True).exp().backward()"
 def test_only_rank_0_says_that_nothing_was_compressed(tmp_path, launcher, source, reason):
     (notice,) = notices(run_source(launcher, source, tmp_path))
     assert notice.startswith(NOTHING + reason)
+
+
+def test_a_bad_value_does_not_break_importing_torch():
+    source = (
+        "import torch.distributed as dist; print('imported');"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+    )
+    environ = os.environ | {"MIXCOMM_COMPRESS": "1bit"}
+    command = [sys.executable, "-c", source]
+    result = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=TIMEOUT)
+    assert result.stdout == "imported\n"
+    assert "1bit needs error feedback" in result.stderr.splitlines()[-1]
