@@ -234,3 +234,31 @@ def overflow(comm):
 @each_backend
 def test_all_ranks_see_one_ranks_overflow_after_backward(ranks, backend):
     ranks(2).run(in_world, overflow, backend)
+
+
+def leak_local_gradients(comm):
+    def train(keeps_averaging):
+        ddp, other = DDP(Model(), find_unused_parameters=True), DDP(Model())
+        if keeps_averaging:
+            ddp.register_comm_hook(None, allreduce_hook)
+        optimizers = [
+            new_optimizer("OneBitAdam", ddp.parameters(), None),
+            torch.optim.SGD(other.parameters(), 0.1),
+        ]
+        for step in range(9):
+            (loss_of(ddp, comm, step) + loss_of(other, comm, step)).backward()
+            if step >= 4:
+                nn.utils.clip_grad_norm_([*ddp.parameters(), *other.parameters()], 0.01)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            assert copy.deepcopy(ddp).find_unused_parameters
+
+    with pytest.raises(ValueError, match=r"different weights in 4 of 8 .* allreduce_hook"):
+        train(keeps_averaging=False)
+    with pytest.warns(UserWarning, match="communication hook|same gradients"):
+        train(keeps_averaging=True)
+
+
+def test_weights_that_drift_apart_later_are_caught(ranks):
+    ranks(2).run(in_world, leak_local_gradients, "mixcomm")

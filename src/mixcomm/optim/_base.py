@@ -20,11 +20,11 @@ class AveragingOptimizer(SavingOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        _ddp.renew_claim(self)
         with torch.no_grad():
             if self._lay_out(_trains) and not self._is_only_initializing():
                 self._require_replicas()
                 self._take_step()
+        _ddp.renew_claim(self)
         return loss
 
     def _take_step(self) -> None:

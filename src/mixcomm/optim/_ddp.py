@@ -38,6 +38,22 @@ def claim(optimizer: Optimizer, comm: Communicator, device: torch.device) -> Non
 def renew_claim(optimizer: Optimizer) -> None:
     if optimizer in claims:  # A framework's wrapper may be running the optimizer's methods.
         claims[optimizer].waived.clear()
+        claims[optimizer].models.clear()
+
+
+def other_replicas(optimizer: Optimizer) -> list[Tensor]:
+    """The parameters that DDP should keep equal, unless the optimizer's local gradients leak."""
+    claim = claims.get(optimizer)
+    if claim is None or not any(ddp in _taken_over for ddp in claim.models):
+        return []
+    claimed = set().union(*map(parameters_of, claims))
+    return [
+        param
+        for ddp in claim.models
+        if _has_ranks(ddp, claim) and not _reducer.obstacle(ddp)
+        for name, param in ddp.module.named_parameters()
+        if param.requires_grad and param not in claimed and name not in ddp.parameters_to_ignore
+    ]
 
 
 def has_shared_overflows(optimizer: Optimizer) -> bool:
@@ -52,6 +68,7 @@ def has_shared_overflows(optimizer: Optimizer) -> bool:
 def _watch_torch() -> None:
     if private.has(*_reducer.PRIVATE_NAMES, "autograd_node", "autograd_engine"):
         private.wrap("ddp_pre_forward", _before_forward, uncompiled)
+        private.wrap("ddp_getstate", _copy_as_it_was)
         register_optimizer_step_pre_hook(uncompiled(_before_step))
 
 
@@ -61,7 +78,14 @@ def _before_forward(proceed: Callable[[], Any], arguments: dict[str, Any]) -> An
         _take_over(ddp)
         if ddp in _taken_over:
             _taken_over[ddp].expect_backward()
+        for each in claims.values():
+            each.models[ddp] = None
     return proceed()
+
+
+def _copy_as_it_was(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    reduction = _reductions.get(arguments["self"])
+    return proceed() | reduction.options if reduction else proceed()
 
 
 def _take_over(ddp: DistributedDataParallel) -> None:
@@ -93,9 +117,13 @@ def _claimed(ddp: DistributedDataParallel) -> tuple[set[Tensor], Communicator | 
     for optimizer, claim in claims.items():
         params = parameters_of(optimizer).intersection(ddp.parameters()) - claim.waived
         # An optimizer over other ranks cannot do this DDP's work.
-        if params and claim.ranks == set(dist.get_process_group_ranks(ddp.process_group)):
+        if params and _has_ranks(ddp, claim):
             claimed, comm = claimed | params, claim.comm
     return claimed, comm
+
+
+def _has_ranks(ddp: DistributedDataParallel, claim: Claim) -> bool:
+    return claim.ranks == set(dist.get_process_group_ranks(ddp.process_group))
 
 
 def _before_step(

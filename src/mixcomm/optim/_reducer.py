@@ -52,6 +52,11 @@ class Reduction:
             hook, state = hooks.pop()
             ddp.register_comm_hook(state, hook)
 
+    @property
+    def options(self) -> dict[str, bool]:
+        """DDP's attributes, as they were before `restrict`."""
+        return {"find_unused_parameters": self._finds_unused, "static_graph": self._is_static}
+
     def report_none_used(self, ddp: DistributedDataParallel) -> None:
         """A reducer starts at its first gradient, and other ranks may be waiting for this one."""
         if self._searches_graph and ddp.find_unused_parameters:
@@ -70,7 +75,7 @@ def obstacle(ddp: DistributedDataParallel) -> str | None:
     # The program's own way of reducing may do more than average.
     hooks = ("comm_hooks", "accumulation_hooks")
     if not hasattr(ddp, "reducer") or any(private.get(ddp, each) for each in hooks):
-        return "has a communication hook"
+        return "has a communication hook, from the program or from MIXCOMM_COMPRESS"
     if _with_sparse_gradients(ddp) and not all(p.requires_grad for p in ddp.parameters()):
         return "has both sparse gradients and frozen parameters"
     return None

@@ -44,7 +44,9 @@ def require_equal(comm: Communicator, params: Sequence[Tensor], device: torch.de
         raise ValueError(
             f"the ranks hold different weights in {len(differing)} of {len(params)} parameters, "
             f"the first of shape {tuple(differing[0].shape)}. They are sharded, as by ZeRO, or "
-            f"were written to on some ranks alone: {NOT_REPLICATED}. {_ADVICE}"
+            f"were written to on some ranks alone: {NOT_REPLICATED}. {_ADVICE}. Under DDP, `grad` "
+            "and its norm are each rank's own: if the program needs their average, register "
+            "torch's allreduce_hook"
         )
 
 

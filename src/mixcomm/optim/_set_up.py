@@ -14,6 +14,9 @@ from mixcomm.optim import _checks, _ddp, _ranks, _replicas, _state_format
 from mixcomm.optim._flat import FlatBuffers, ParamGroup, State
 from mixcomm.optim._variance import Variance
 
+# A comparison takes about as long as a step of the optimizer.
+_MOST_STEPS_UNCOMPARED = 256
+
 
 class ReplicatedOptimizer(torch.optim.Optimizer):
     """All its ranks hold the same parameters, with the same options."""
@@ -42,7 +45,7 @@ class ReplicatedOptimizer(torch.optim.Optimizer):
         self._laid_out: list[object] = []
         self._replicas: set[Tensor] = set()
         """The parameters that the program gave us, unlike any that were put in their place."""
-        self._weights_compared = False
+        self._steps_in_layout = self._next_comparison = 0
         self._progress = dict(self._PROGRESS)
         super().__init__(params, options)
         _checks.check_parameters(_checks.members(self.param_groups))
@@ -85,13 +88,16 @@ class ReplicatedOptimizer(torch.optim.Optimizer):
         self._replicas.update(params)
 
     def _require_replicas(self) -> None:
-        """Whatever shards the parameters may do so at any time before they first take a step."""
-        if self._weights_compared or self._has_own_weights():
+        """At the first step, since parameters may be sharded until then, and ever more rarely."""
+        self._steps_in_layout += 1
+        if self._steps_in_layout < self._next_comparison or self._has_own_weights():
             return
         params = [entry.param for entry in self._flat.entries]
-        _replicas.require_equal(self._comm, params, self._device)
-        _replicas.require_telling(self._comm, [p for p in params if p not in self._replicas])
-        self._weights_compared = True
+        _replicas.require_equal(self._comm, params + _ddp.other_replicas(self), self._device)
+        if not self._next_comparison:
+            _replicas.require_telling(self._comm, [p for p in params if p not in self._replicas])
+        steps = self._steps_in_layout
+        self._next_comparison = steps + min(steps, _MOST_STEPS_UNCOMPARED)
 
     def _has_own_weights(self) -> bool:
         return False
@@ -123,7 +129,7 @@ class ReplicatedOptimizer(torch.optim.Optimizer):
             )
             self._variance = Variance(self._flat, self._comm)
             self._reset_errors()
-            self._laid_out, self._weights_compared = layout, False
+            self._laid_out, self._steps_in_layout, self._next_comparison = layout, 0, 0
         return bool(chosen)
 
     def _new_state(self, param: Tensor) -> State:

@@ -19,6 +19,10 @@ class Claim:
     """What torch's default group calls the ranks of `comm`."""
     waived: set[Tensor] = field(default_factory=set)
     """The parameters that a plain optimizer has stepped since this one was last used."""
+    models: weakref.WeakKeyDictionary[DistributedDataParallel, None] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """Those that have run since then, in order."""
 
 
 # Oldest first.
