@@ -1,8 +1,8 @@
 // What a block looks like on the wire, for each codec.
 //
-// A codec has kBytes, kFeedback, `encode(values, valid, block, errors)` and a `Reader` of a block.
-// Values from `valid` on are zeros that `encode` may change. With kFeedback, `errors`, unless null,
-// gets the values less what the Reader will give. An inf or NaN among the values must come out of
+// A codec has kBytes, kFeedback, `encode(values, valid, block, keep)` and a `Reader` of a block.
+// Values from `valid` on are zeros that `encode` may change. With kFeedback, `keep(v, error)` is
+// given each vector less what the Reader will give. An inf or NaN among the values must come out of
 // the Reader as one or the other. A codec may also have `encode_stochastically`.
 #pragma once
 
@@ -50,7 +50,7 @@ struct OneBit {
     return (Floats)(scale ^ (signs & 0x80000000));
   }
 
-  static void encode(Block& values, size_t valid, std::byte* block, float* errors) {
+  static void encode(Block& values, size_t valid, std::byte* block, const auto& keep) {
     const float scale = root_mean_square(values, valid);
     write(block, 0, scale);
     for (size_t word = 0; word < kCodecBlock / 32; ++word) {
@@ -60,7 +60,7 @@ struct OneBit {
         const size_t v = word * kPerWord + i;
         const Ints negative = values[v] < 0;
         signs |= Isa::gather_bits(negative) << (i * kLanes);
-        if (errors) write(errors, v, values[v] - with_signs((Bits)splat(scale), (Bits)negative));
+        keep(v, values[v] - with_signs((Bits)splat(scale), (Bits)negative));
       }
       write(block, 1 + word, signs);
     }
@@ -149,16 +149,15 @@ struct Linear {
     }
   }
 
-  static void encode(Block& values, size_t valid, std::byte* block, float* errors) {
+  static void encode(Block& values, size_t valid, std::byte* block, const auto& keep) {
     const Grid grid(values, valid, kTop);
     // Where zero is in range, the grid is moved by up to half a step so that zero is on it.
     const float base = grid.has_zero ? round_small(grid.low * grid.per_step) * grid.step : grid.low;
     store(block, grid, base,
           [&](size_t v) { return Isa::nearest((values[v] - base) * grid.per_step); });
-    if (!errors) return;
     const Reader sent{block};
 #pragma GCC unroll 32
-    for (size_t v = 0; v < kVectors; ++v) write(errors, v, values[v] - sent[v]);
+    for (size_t v = 0; v < kVectors; ++v) keep(v, values[v] - sent[v]);
   }
 
   // A value that was cut off would be biased, so the grid has a step to spare for that move.
@@ -190,7 +189,7 @@ struct Cast {
   static constexpr size_t kBytes = kCodecBlock * Element::kSize;
   static constexpr bool kFeedback = false;
 
-  static void encode(Block& values, size_t, std::byte* block, float*) {
+  static void encode(Block& values, size_t, std::byte* block, const auto&) {
     for (size_t v = 0; v < kVectors; ++v) Element::store(block, v, values[v]);
   }
 
