@@ -58,18 +58,16 @@ template <class Isa, class Codec, class Source>
                                         const Rounding& rounding, std::byte* block) {
   Block values;
   if (Codec::kFeedback && rounding.errors) {
-    float* const errors = rounding.errors + index * kCodecBlock;
-    float* const backup = rounding.backup + index * kCodecBlock;
+    const float* const errors = rounding.errors + index * kCodecBlock;
+    float* const updated = rounding.updated + index * kCodecBlock;
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) values[v] = source(v) + read<Floats>(errors, v);
     fill_from(values, valid, 0);
-    // Here the traffic overlaps the arithmetic: in the loop above, encoding took a fifth longer.
     Codec::encode(values, valid, block, [&](size_t v, Floats error) {
-      prefetch_beyond(errors, v * kVectorBytes);
-      Isa::store_past_cache(backup + v * kLanes, read<Floats>(errors, v));
-      write(errors, v, error);
+      prefetch_beyond(errors, v * kVectorBytes);  // here, so that it overlaps the arithmetic
+      Isa::store_past_cache(updated + v * kLanes, error);
     });
-    for (size_t i = valid; i < kCodecBlock; ++i) errors[i] = 0;
+    for (size_t i = valid; i < kCodecBlock; ++i) updated[i] = 0;
     return;
   }
 #pragma GCC unroll 8

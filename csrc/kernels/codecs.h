@@ -22,8 +22,8 @@ struct Deal {
 // With `errors`, values are rounded with error feedback. Otherwise a `key` makes a codec that can
 // do so round stochastically. Otherwise they are rounded to nearest.
 struct Rounding {
-  float* errors;                // accumulated, and padded with zeros to whole blocks
-  float* backup;                // gets the errors as they were; aligned to a cache line
+  const float* errors;          // accumulated, and padded with zeros to whole blocks
+  float* updated;               // gets the new errors; aligned to a cache line
   std::optional<uint32_t> key;  // block i draws from `key + i`
 };
 

@@ -21,13 +21,13 @@ const CodecKernels& codec_named(std::string_view name) {
 
 using Key = std::optional<uint32_t>;
 
-Rounding rounding_for(size_t count, const Memory& errors, const Memory& backup, Key key) {
+Rounding rounding_for(size_t count, const Memory& errors, const Memory& updated, Key key) {
   if (!errors.data()) return {nullptr, nullptr, key};
   const size_t bytes = blocks_in(count) * kCodecBlock * sizeof(float);
-  require(errors.size() >= bytes && backup.size() >= bytes, "the errors are too short");
-  require(count == 0 || reinterpret_cast<uintptr_t>(backup.data()) % kCacheLine == 0,
-          "the backup is not aligned");
-  return {reinterpret_cast<float*>(errors.data()), reinterpret_cast<float*>(backup.data()), key};
+  require(errors.size() >= bytes && updated.size() >= bytes, "the errors are too short");
+  require(count == 0 || reinterpret_cast<uintptr_t>(updated.data()) % kCacheLine == 0,
+          "the updated errors are not aligned");
+  return {reinterpret_cast<float*>(errors.data()), reinterpret_cast<float*>(updated.data()), key};
 }
 
 Deal deal_for(const CodecKernels& codec, size_t count, const Memory& payloads, size_t parts) {
@@ -45,14 +45,14 @@ void clear_last_blocks(const CodecKernels& codec, std::byte* payloads, Deal deal
 }
 
 void encode(std::string_view name, nb::handle x_array, std::string_view dtype_name, float weight,
-            nb::handle errors_array, nb::handle backup_array, Key key, nb::handle payloads_array,
+            nb::handle errors_array, nb::handle updated_array, Key key, nb::handle payloads_array,
             size_t parts) {
   const CodecKernels& codec = codec_named(name);
   const DType dtype = float_named(dtype_name);
   const Memory x(x_array, PyBUF_SIMPLE), payloads(payloads_array, PyBUF_WRITABLE);
-  const Memory errors(errors_array, PyBUF_WRITABLE), backup(backup_array, PyBUF_WRITABLE);
+  const Memory errors(errors_array, PyBUF_WRITABLE), updated(updated_array, PyBUF_WRITABLE);
   const size_t count = x.size() / dtype.size();
-  const Rounding rounding = rounding_for(count, errors, backup, key);
+  const Rounding rounding = rounding_for(count, errors, updated, key);
   const Deal deal = deal_for(codec, count, payloads, parts);
   WithoutGil released;
   clear_last_blocks(codec, payloads.data(), deal);
@@ -60,15 +60,15 @@ void encode(std::string_view name, nb::handle x_array, std::string_view dtype_na
 }
 
 void merge(std::string_view name, nb::handle payloads_array, size_t count, float divisor,
-           nb::handle errors_array, nb::handle backup_array, Key key, nb::handle payload_array) {
+           nb::handle errors_array, nb::handle updated_array, Key key, nb::handle payload_array) {
   const CodecKernels& codec = codec_named(name);
   const Memory payloads(payloads_array, PyBUF_SIMPLE), payload(payload_array, PyBUF_WRITABLE);
-  const Memory errors(errors_array, PyBUF_WRITABLE), backup(backup_array, PyBUF_WRITABLE);
+  const Memory errors(errors_array, PyBUF_WRITABLE), updated(updated_array, PyBUF_WRITABLE);
   const size_t stride = payload.size();
   require(stride >= std::max<size_t>(blocks_in(count), 1) * codec.block_bytes &&
               payloads.size() >= stride && payloads.size() % stride == 0,
           "the payloads do not fit the tensor");
-  const Rounding rounding = rounding_for(count, errors, backup, key);
+  const Rounding rounding = rounding_for(count, errors, updated, key);
   WithoutGil released;
   clear_last_blocks(codec, payload.data(), {1, stride});
   codec.merge({payloads.data(),
@@ -119,9 +119,9 @@ bool decode(std::string_view name, nb::handle payloads_array, size_t parts, nb::
 void bind_codecs(nb::module_& module) {
   using namespace nb::literals;
   module.def("encode_blocks", encode, "codec"_a, "x"_a, "dtype"_a, "weight"_a, "errors"_a.none(),
-             "backup"_a.none(), "key"_a.none(), "payloads"_a, "parts"_a);
+             "updated"_a.none(), "key"_a.none(), "payloads"_a, "parts"_a);
   module.def("merge_blocks", merge, "codec"_a, "payloads"_a, "count"_a, "divisor"_a,
-             "errors"_a.none(), "backup"_a.none(), "key"_a.none(), "payload"_a);
+             "errors"_a.none(), "updated"_a.none(), "key"_a.none(), "payload"_a);
   module.def("sum_blocks", sum, "codec"_a, "payloads"_a, "parts"_a, "own_part"_a, "own"_a,
              "own_dtype"_a, "weight"_a, "divisor"_a, "out"_a, "out_dtype"_a);
   module.def("decode_blocks", decode, "codec"_a, "payloads"_a, "parts"_a, "x"_a, "dtype"_a);

@@ -304,7 +304,7 @@ def encode_blocks(
     dtype: str,
     weight: float,
     errors: Any,
-    backup: Any,
+    updated: Any,
     key: int | None,
     payloads: Any,
     parts: int,
@@ -315,7 +315,7 @@ def merge_blocks(
     count: int,
     divisor: float,
     errors: Any,
-    backup: Any,
+    updated: Any,
     key: int | None,
     payload: Any,
 ) -> None: ...

@@ -79,6 +79,7 @@ def through_a_file(state):
 
 
 def all_residuals(hook):
+    hook._end_step()
     residual, feedback = {}, hook._feedback
     for names, bucket in feedback._buckets.items():
         residual |= feedback._parts(names, torch.from_numpy(bucket._residual()))

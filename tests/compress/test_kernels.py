@@ -40,6 +40,8 @@ def all_passes(coder, x, view, parts, rounding):
         coder.encode(view(x), 0.5, sent, view(payloads), parts)
         coder.merge(view(payloads), owned, 3, reduced, view(merged))
         finite = bool(coder.decode(view(payloads), parts, view(out)))
+        for old, updated in zip(errors[:2], errors[2:], strict=True):
+            old.copy_(updated)
     sums = torch.empty(owned // 2, dtype=x.dtype)
     coder.sum(view(payloads), parts, 1, view(x[: len(sums)]), 0.5, 7, view(sums))
     return finite, out, [payloads, merged, sums, *errors, torch.as_tensor(coder.widen(view(x)))]

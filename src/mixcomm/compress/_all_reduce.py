@@ -1,7 +1,7 @@
 """`CompressedAllReduce`: argument checks, and the errors that it keeps between calls."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,10 +15,8 @@ from mixcomm.compress._coder import (
     AnyArray,
     Array,
     Coder,
-    Feedback,
     Flag,
     HostArray,
-    Rounding,
     new_errors,
     on_host,
 )
@@ -54,6 +52,7 @@ class CompressedAllReduce(CompressedCollective):
             super().__init__(comm, stateless_codec_named(codec), checked_op(op), checked_seed(seed))
         self._count: int | None = None
         self._errors: AnyArray | None = None
+        self._spares = self._executor.memory
 
     def __call__(self, x: Tensor, *, backend: str | None = None, async_op: bool = False) -> Any:
         """Replace `x` on every rank with the same estimate of the reduction of all ranks' `x`.
@@ -89,25 +88,23 @@ class CompressedAllReduce(CompressedCollective):
             self._count = buffer.count
         return [buffer]
 
-    def _run(self, coder: Coder[Array], flats: Sequence[Array], backend: str | None) -> Flag:
+    def _run(self, coder: Coder[Array], flats: Sequence[Array], backend: str | None) -> None:
         (x,) = flats
         if self._comm.size == 1:
-            return True
-        rounding = self._rounding(coder, len(x))
-        return AllReduceCall(self._executor, coder, rounding, self._op, backend).run(x)
+            return
+        if self._codec.has_feedback and self._seed is None:
+            if self._errors is None:
+                self._errors = new_errors(self._executor.layout.errors_needed(len(x)))
+            feedback = coder.feedback(self._errors, self._spares)
+            self._errors = feedback.errors
+            finite = AllReduceCall(self._executor, coder, feedback, self._op, backend).run(x)
+            self._conclude(partial(coder.commit, feedback, self._spares), finite)
+        else:
+            dither = self._dither() if self._codec.has_feedback else None
+            AllReduceCall(self._executor, coder, dither, self._op, backend).run(x)
 
-    def _rounding(self, coder: Coder[Array], count: int) -> Rounding[Array]:
-        if not self._codec.has_feedback:
-            return None
-        if self._seed is not None:
-            return self._dither()
-        if self._errors is None:
-            self._errors = new_errors(self._executor.layout.errors_needed(count))
-        self._errors = errors = coder.to_device(self._errors)
-        return self._feedback(coder, errors)
-
-    def _feedback(self, coder: Coder[Array], errors: Array) -> Feedback[Array]:
-        return Feedback(errors, coder.scratch("backup", len(errors), "float32"))
+    def _conclude(self, commit: Callable[[Flag], AnyArray], finite: Flag) -> None:
+        self._errors = commit(finite)
 
     def _residual(self) -> HostArray | None:
         """This rank's errors as an input: reducing all ranks' gives what the results still lack."""

@@ -1,6 +1,6 @@
 """One compressed all-reduce: encode, scatter, merge, gather, decode."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
@@ -24,25 +24,19 @@ class AllReduceCall(Generic[Array]):
     """Of both stages, as `ShardLayout.stages` has them."""
     op: str
     backend: str | None
-    _updated: list[Feedback[Array]] = field(default_factory=list)
 
     def run(self, x: Array) -> Flag:
-        """Reduce `x` in place. Unless all of the result is finite, the errors stay as they were."""
-        finite: Flag = False
-        try:
-            if self.executor.intra_host is None:
-                finite = self._among_peers(x, x, as_means=False)
-            else:
-                finite = self._hierarchical(self.executor.intra_host, x)
-            if (
-                isinstance(self.rounding, Feedback)
-                and _is_float16(x)
-                and self.coder.may_be_false(finite)
-            ):
-                self._clip_errors(self.rounding, finite)
-        finally:
-            for feedback in self._updated:
-                self.coder.restore(feedback, unless=finite)
+        """Reduce `x` in place, and say whether all of the result is finite."""
+        if self.executor.intra_host is None:
+            finite = self._among_peers(x, x, as_means=False)
+        else:
+            finite = self._hierarchical(self.executor.intra_host, x)
+        if (
+            isinstance(self.rounding, Feedback)
+            and _is_float16(x)
+            and self.coder.may_be_false(finite)
+        ):
+            self._clip_errors(self.rounding, finite)
         return finite
 
     def _clip_errors(self, feedback: Feedback[Array], finite: Flag) -> None:
@@ -51,10 +45,10 @@ class AllReduceCall(Generic[Array]):
         So if finite inputs gave a result that is not, they are cut to fill half the range at most.
         """
         inputs_finite = self._true_on_all(
-            self.executor.everyone, self.coder.is_finite(feedback.errors)
+            self.executor.everyone, self.coder.is_finite(feedback.updated)
         )
         terms = 2 if self.op == "avg" else self.executor.layout.peers + 1
-        self.coder.clip(feedback.backup, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
+        self.coder.clip(feedback.errors, _LARGEST_FLOAT16 / 2 / terms, when=inputs_finite > finite)
 
     def _true_on_all(self, ranks: Communicator, flag: Flag) -> Flag:
         vote = self.coder.scratch("vote", 1, "uint8")
@@ -96,7 +90,6 @@ class AllReduceCall(Generic[Array]):
             values = x[span := span_of(segment)]
             rounding = self._part(span.start, len(values))
             coder.encode(values, weight, rounding, segment.outgoing, peers.size)
-            self._note_update(rounding)
             return pipeline.scatter(segment)
 
         def merge(segment: Segment[Array]) -> Work | None:
@@ -106,7 +99,6 @@ class AllReduceCall(Generic[Array]):
                 pipeline.encode(self._weighted_mean(segment, owned), 1, None, merged)
             else:
                 coder.merge(segment.incoming, owned, divisor, rounding, merged)
-            self._note_update(rounding)
             return pipeline.gather(segment)
 
         def decode(segment: Segment[Array]) -> None:
@@ -130,10 +122,6 @@ class AllReduceCall(Generic[Array]):
 
     def _part(self, start: int, count: int) -> Rounding[Array]:
         return self.rounding and self.rounding.part(start, count)
-
-    def _note_update(self, rounding: Rounding[Array]) -> None:
-        if isinstance(rounding, Feedback):
-            self._updated.append(rounding)
 
 
 def _is_float16(x: AnyArray) -> bool:

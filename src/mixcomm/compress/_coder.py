@@ -34,12 +34,12 @@ class Feedback(Generic[Array]):
 
     errors: Array
     """The accumulated rounding errors, padded to whole blocks."""
-    backup: Array
-    """It gets the errors as they were."""
+    updated: Array
+    """It gets the new errors, so that a call which must not count leaves the old ones."""
 
     def part(self, start: int, count: int) -> "Feedback[Array]":
         span = slice(start, start + blocks_in(count) * BLOCK)
-        return Feedback(self.errors[span], self.backup[span])
+        return Feedback(self.errors[span], self.updated[span])
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,6 @@ class Coder(Protocol[Array]):
 
     def scratch_like(self, purpose: str, count: int, like: Array) -> Array:
         """The same, with the dtype of `like`."""
-
-    def to_device(self, errors: AnyArray) -> Array:
-        """Errors that any coder left, where this one can use them."""
 
     def encode(
         self, x: Array, weight: float, rounding: Rounding[Array], payloads: Array, parts: int
@@ -112,8 +109,11 @@ class Coder(Protocol[Array]):
     def is_finite(self, x: Array) -> Flag:
         """Whether all of `x`, which is float32, is finite."""
 
-    def restore(self, feedback: Feedback[Array], unless: Flag) -> None:
-        """Put the errors back as they were."""
+    def feedback(self, errors: AnyArray, spares: "ScratchPool") -> Feedback[Array]:
+        """For errors that any coder left. In host memory, `spares` has room for the new ones."""
+
+    def commit(self, feedback: Feedback[Array], spares: "ScratchPool", when: Flag) -> Array:
+        """The errors to go on with: the updated ones, or else the old."""
 
     def clip(self, errors: Array, limit: float, when: Flag) -> None:
         """Bring the errors within `limit` of zero."""
@@ -135,6 +135,15 @@ class ScratchPool:
             area = self._areas[purpose] = _aligned_zeros(nbytes)
         return area[:nbytes].view(dtype)
 
+    def keep(self, purpose: str, instead_of: HostArray) -> HostArray:
+        """What was last taken, for good. An array of the area's size is swapped for it."""
+        taken = self.take(purpose, len(instead_of), instead_of.dtype.name)
+        if taken.nbytes < len(self._areas[purpose]):
+            instead_of[:] = taken
+            return instead_of
+        self._areas[purpose] = instead_of.view(np.uint8)
+        return taken
+
     def release(self) -> None:
         self._areas.clear()
 
@@ -152,9 +161,6 @@ class KernelCoder:
 
     def scratch_like(self, purpose: str, count: int, like: HostArray) -> HostArray:
         return self._memory.take(purpose, count, like.dtype.name)
-
-    def to_device(self, errors: AnyArray) -> HostArray:
-        return on_host(errors)
 
     def encode(
         self,
@@ -217,9 +223,11 @@ class KernelCoder:
     def is_finite(self, x: HostArray) -> Flag:
         return bool(np.isfinite(x).all())
 
-    def restore(self, feedback: Feedback[HostArray], unless: Flag) -> None:
-        if not unless:
-            feedback.errors[:] = feedback.backup
+    def feedback(self, errors: AnyArray, spares: ScratchPool) -> Feedback[HostArray]:
+        return Feedback(on_host(errors), spares.take("errors", len(errors), "float32"))
+
+    def commit(self, feedback: Feedback[HostArray], spares: ScratchPool, when: Flag) -> HostArray:
+        return spares.keep("errors", instead_of=feedback.errors) if when else feedback.errors
 
     def clip(self, errors: HostArray, limit: float, when: Flag) -> None:
         if when:
@@ -242,7 +250,7 @@ def _unpacked(
     rounding: Rounding[HostArray],
 ) -> tuple[HostArray | None, HostArray | None, int | None]:
     if isinstance(rounding, Feedback):
-        return rounding.errors, rounding.backup, None
+        return rounding.errors, rounding.updated, None
     return None, None, rounding.key if rounding else None
 
 

@@ -51,7 +51,7 @@ class CompressedCollective:
         op = f", op={self._op}" if self._op else ""
         return f"<mixcomm.compress.{type(self).__name__}: {self._codec.name}{op}>"
 
-    def _run(self, coder: Coder[Array], flats: Sequence[Array], backend: str | None) -> object:
+    def _run(self, coder: Coder[Array], flats: Sequence[Array], backend: str | None) -> None:
         raise NotImplementedError
 
     def _issue(

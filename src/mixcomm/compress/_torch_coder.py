@@ -10,7 +10,7 @@ from torch import Tensor
 from mixcomm._gpu import streams
 from mixcomm._gpu.launch import Launch
 from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
-from mixcomm.compress._coder import AnyArray, Dither, Feedback, Flag, Rounding
+from mixcomm.compress._coder import AnyArray, Dither, Feedback, Flag, Rounding, ScratchPool
 
 # Each operation is a launch, so segments are long. A temporary takes 64 to 128 MiB.
 _SEGMENT_BLOCKS = 1 << 16
@@ -29,11 +29,6 @@ class TorchCoder:
 
     def scratch_like(self, purpose: str, count: int, like: Tensor) -> Tensor:  # noqa: ARG002
         return like.new_empty(count)
-
-    def to_device(self, errors: AnyArray) -> Tensor:
-        # A call runs in inference mode, but the DDP hook also changes its errors between calls.
-        with torch.inference_mode(False):
-            return torch.as_tensor(errors, device=self._device)
 
     def encode(
         self,
@@ -89,8 +84,14 @@ class TorchCoder:
     def is_finite(self, x: Tensor) -> Flag:
         return x.isfinite().all()
 
-    def restore(self, feedback: Feedback[Tensor], unless: Flag) -> None:
-        feedback.errors.copy_(_select(unless, feedback.errors, feedback.backup))
+    def feedback(self, errors: AnyArray, spares: ScratchPool) -> Feedback[Tensor]:  # noqa: ARG002
+        # A call runs in inference mode, but the DDP hook also changes its errors between calls.
+        with torch.inference_mode(False):
+            errors = torch.as_tensor(errors, device=self._device)
+        return Feedback(errors, torch.empty_like(errors))
+
+    def commit(self, feedback: Feedback[Tensor], spares: ScratchPool, when: Flag) -> Tensor:  # noqa: ARG002
+        return feedback.errors.copy_(_select(when, feedback.updated, feedback.errors))
 
     def clip(self, errors: Tensor, limit: float, when: Flag) -> None:
         errors.copy_(_select(when, errors.clamp(-limit, limit), errors))
@@ -104,10 +105,9 @@ class TorchCoder:
             return self.codec.pack(values, valid)
         if isinstance(rounding, Dither):
             return self.codec.pack_stochastically(values, valid, rounding.key)
-        rounding.backup.copy_(rounding.errors)
         values = values + rounding.errors.view_as(values)
         blocks = self.codec.pack(values, valid)
-        rounding.errors.copy_((values - self.codec.unpack(blocks)).where(valid, 0).flatten())
+        rounding.updated.copy_((values - self.codec.unpack(blocks)).where(valid, 0).flatten())
         return blocks
 
     def _unpack(self, payloads: Tensor, parts: int, count: int) -> Tensor:
