@@ -52,8 +52,9 @@ def check_compressed(job, expected, steps):
     model_bytes = sum(weight.nbytes for weight in ours[0]["weights"].values())
     payloads = sizes_of(job, "all_to_all")
     assert len(payloads) == steps
-    # The smallest model is little more than one block, and is padded to two.
-    assert payloads.max() <= max(model_bytes / 3.7, RANKS * 2 * 264)
+    # Each parameter has blocks of its own, and each rank gets equally many.
+    blocks = sum(-(-weight.numel() // 256) for weight in ours[0]["weights"].values())
+    assert payloads.max() <= 264 * (blocks + RANKS - 1)
     assert sizes_of(job, "all_reduce").max(initial=0) < model_bytes / 10
 
 
