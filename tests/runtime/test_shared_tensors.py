@@ -138,6 +138,7 @@ def read_in_place(comm):
         before = resident_mib()
         call(comm, x, torch.empty_like(x))
         assert resident_mib() - before >= 4, name
+        comm.barrier()  # Freeing a tensor takes its pages from a peer that is still counting them.
         del x
         comm.barrier()
 
