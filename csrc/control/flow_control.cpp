@@ -70,16 +70,36 @@ void FlowControl::await_receipts() {
   }
 }
 
-void FlowControl::set_sending(int peer, BackendId backend, int tag, bool sending) {
+void FlowControl::set_pending(int peer, BackendId backend, int tag, bool pending) {
   const std::pair key(peer, subject_of(backend, tag));
   std::lock_guard lock(mutex_);
-  sending ? sending_.insert(key) : sending_.erase(sending_.find(key));
+  pending ? pending_.insert(key) : pending_.erase(pending_.find(key));
 }
 
-bool FlowControl::is_sending_to_us(int peer, BackendId backend, int tag) {
+bool FlowControl::has_call_pending(int peer, BackendId backend, int tag) {
   query(peer, subject_of(backend, tag));
   await_receipt(peer);
-  return !peers_[peer].owes_receipt() && peers_[peer].is_sending;
+  return !peers_[peer].owes_receipt() && peers_[peer].is_pending;
+}
+
+void FlowControl::await_peers(BackendId backend, const Calls& calls) {
+  const Deadline deadline(group_.watchdog().timeout());
+  const auto is_behind = [&](int rank) {
+    const Peer& peer = peers_[rank];
+    const auto sent = calls.sent.find(rank);
+    if (!calls.last_collective && sent == calls.sent.end()) return false;
+    if (rank == group_.rank() || group_.presence(rank) == Presence::Left) return false;
+    if (has_call_pending(rank, backend, 0) || peer.owes_receipt()) return true;
+    if (group_.presence(rank) == Presence::Closing) return false;
+    return (calls.last_collective && !precedes(*calls.last_collective, peer.collectives)) ||
+           (sent != calls.sent.end() && peer.matched < sent->second);
+  };
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    while (!group_.failed() && !deadline.passed() && is_behind(rank)) {
+      group_.failure().await([] { return false; }, kAskAgainAfter);
+      check_signals();
+    }
+  }
 }
 
 void FlowControl::on_frame(int from, const Frame& frame) {
@@ -87,16 +107,20 @@ void FlowControl::on_frame(int from, const Frame& frame) {
   std::string_view payload = frame.payload;
   if (frame.type == Frame::Type::CountQuery) {
     const Query query = take<Query>(payload).value_or(Query{});
+    // One that is still being launched is not yet pending, so it does not count as made.
+    const uint32_t collectives = group_.history().next() - group_.waits().collective().has_value();
     std::unique_lock lock(mutex_);
-    const Receipt receipt{query.number, peer.received, peer.received_cost,
-                          sending_.contains({from, query.subject})};
+    const bool is_pending = pending_.contains({from, query.subject}) ||
+                            pending_.contains({Dependency::kAnyPeer, query.subject});
+    const Receipt receipt{query.number, peer.received, peer.received_cost, collectives, is_pending};
     lock.unlock();
     Frame answer{Frame::Type::Receipt, to_wire(receipt)};
     from == group_.rank() ? on_frame(from, answer) : group_.channel().send(from, std::move(answer));
   } else if (const auto receipt = take<Receipt>(payload)) {
     peer.matched = receipt->messages;
     peer.matched_cost = receipt->cost;
-    peer.is_sending = receipt->is_sending;
+    peer.collectives = receipt->collectives;
+    peer.is_pending = receipt->is_pending;
     // Two threads' queries may overtake each other.
     peer.answered = std::max(peer.answered.load(), receipt->query);
     group_.failure().notify();

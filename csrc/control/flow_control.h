@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -21,6 +23,12 @@ class FlowControl {
   // What it takes to hold a message, beside its data.
   static constexpr uint64_t kOverhead = 256;
 
+  // How far this rank's calls on one backend reach.
+  struct Calls {
+    std::optional<uint32_t> last_collective;
+    std::map<int, uint64_t> sent;  // by peer, as of the last send to it
+  };
+
   explicit FlowControl(Group& group);
 
   // `cost` is the credit that the message uses, and the same at both ends. Returns whether it may
@@ -33,9 +41,13 @@ class FlowControl {
   // For a closing rank: waits briefly for its messages to be matched, and raises if a peer has
   // closed without matching them.
   void await_receipts();
-  // A library does not say whether a receive has been matched, so a closing rank asks the sender.
-  void set_sending(int peer, BackendId backend, int tag, bool sending);
-  bool is_sending_to_us(int peer, BackendId backend, int tag);
+  // A library does not say whether its peer is through with a call, so a closing rank asks. That
+  // goes for sends on the host, and for all calls on a GPU. A collective's `peer` is negative.
+  void set_pending(int peer, BackendId backend, int tag, bool pending);
+  bool has_call_pending(int peer, BackendId backend, int tag);
+  // Waits, up to the timeout, until the peers have made their side of `calls`, and have finished
+  // all that they have begun on `backend`.
+  void await_peers(BackendId backend, const Calls& calls);
 
   void on_frame(int from, const Frame& frame);
 
@@ -47,15 +59,16 @@ class FlowControl {
     uint64_t subject;  // a backend and a tag
   };
   struct Receipt {
-    uint64_t query, messages, cost;
-    uint64_t is_sending;  // on the query's subject
+    uint64_t query, messages, cost, collectives;
+    uint64_t is_pending;  // on the query's subject
   };
   struct Peer {
     std::atomic<uint64_t> sent = 0, sent_cost = 0, received = 0, received_cost = 0;
     std::atomic<uint64_t> queries = 0;
     // From its latest receipt.
     std::atomic<uint64_t> answered = 0, matched = 0, matched_cost = 0;
-    std::atomic<bool> is_sending = false;
+    std::atomic<uint32_t> collectives = 0;
+    std::atomic<bool> is_pending = false;
     std::atomic<Clock::time_point> refused_at = {};
 
     bool has_credit() const { return sent_cost - matched_cost <= kCredit; }
@@ -69,7 +82,7 @@ class FlowControl {
   const Clock::time_point created_ = Clock::now();
   std::vector<Peer> peers_;
   std::mutex mutex_;
-  std::multiset<std::pair<int, uint64_t>> sending_;
+  std::multiset<std::pair<int, uint64_t>> pending_;
 };
 
 }  // namespace mixcomm

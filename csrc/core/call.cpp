@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/hash.h"
+#include "core/parts.h"
 
 namespace mixcomm {
 namespace {
@@ -81,6 +82,19 @@ void set_all_to_all_parts(Call& call, int rank, size_t ranks) {
 }
 
 }  // namespace
+
+bool Call::is_in_place(int rank, int ranks) const {
+  switch (signature.op) {
+    case Op::AllGather:
+    case Op::Gather:
+      return in->data == out->data + Parts(counts, signature, ranks)[rank].offset;
+    case Op::ReduceScatter:
+    case Op::Scatter:
+      return out->data == in->data + Parts(counts, signature, ranks)[rank].offset;
+    default:
+      return in->data == out->data && counts.empty();
+  }
+}
 
 void Call::set_sizes(int rank, int ranks) {
   switch (signature.op) {

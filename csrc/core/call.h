@@ -22,6 +22,9 @@ struct Call {
   // them, and completes the signature. Throws std::invalid_argument.
   void set_sizes(int rank, int ranks);
 
+  // Whether one of its two flat tensors is exactly this rank's part of the other, or all of it.
+  bool is_in_place(int rank, int ranks) const;
+
   // The GPU that holds its tensors, or -1.
   int device() const {
     if (!fused.empty()) return fused.front().device;

@@ -90,6 +90,11 @@ void set_sizes(Call& call, const Group& group, nb::handle counts, nb::handle rec
   call.set_sizes(group.rank(), group.size());
 }
 
+bool clobbers_input(const Call& call, const Group& group) {
+  return call.out && call.in && call.in->overlaps(*call.out) &&
+         (call.signature.op == Op::AllToAll || !call.is_in_place(group.rank(), group.size()));
+}
+
 std::vector<Call> fuse(nb::handle tensors, Reduction reduction, size_t bucket_bytes,
                        const std::function<std::optional<Buffer>(size_t)>& check) {
   std::vector<Call> calls;
@@ -147,6 +152,7 @@ void bind_calls(nb::module_& module) {
       .def("__init__", make_call, "op"_a, "out"_a = nb::none(), "x"_a = nb::none(),
            "reduction"_a = "none", "root"_a = Signature::kNoRoot)
       .def("set_sizes", set_sizes, "group"_a, "counts"_a.none(), "recv_counts"_a.none())
+      .def("clobbers_input", clobbers_input)
       .def_static(
           "fuse",
           [](nb::list tensors, std::string_view op, size_t bucket_bytes, nb::callable check) {

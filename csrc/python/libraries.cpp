@@ -90,23 +90,28 @@ class LibraryBackend final : public Backend {
     return Request::all_of(group_, std::move(requests));
   }
 
-  // For a stream-ordered library: watches the collective that is about to be launched.
-  std::shared_ptr<Request> watch_collective(nb::handle launch, std::string text, bool holds_host) {
-    return requests_->add(
-        launch, {std::move(text), {}, group_->history().last().number, !holds_host}, true);
+  // For a stream-ordered library, in a collective's turn. `launch` is the call's `Operation`, and
+  // `queue` puts it on a stream.
+  std::shared_ptr<Request> launch_collective(Engine& engine, nb::handle launch, nb::handle queue) {
+    const Signature call = group_->history().last();
+    nb::list entries;
+    if (auto entry = engine.take_entry()) entries.append(std::move(*entry));
+    return watch_and_queue(launch, {{}, {}, call, call.op != Op::Barrier}, queue, entries);
   }
 
-  // The same for sends and receives. Whoever sees them end must end their entries.
-  std::pair<std::shared_ptr<Request>, std::vector<CallRecorder::Entry>> watch_transfers(
-      nb::handle launch, std::string text, Messages sends, Messages receives) {
+  // The same for sends and receives.
+  std::shared_ptr<Request> launch_transfers(Messages sends, Messages receives, nb::handle launch,
+                                            nb::handle queue) {
     std::vector<Transfer> transfers = as_transfers(std::move(sends), std::move(receives));
     begin(transfers);
-    std::vector<CallRecorder::Entry> entries;
+    nb::list entries;
     for (Transfer& transfer : transfers) {
-      if (transfer.entry) entries.push_back(*std::exchange(transfer.entry, std::nullopt));
+      transfer.buffer.owner.reset();  // `launch` holds the tensors, for as long as it must.
+      if (transfer.entry) entries.append(*std::exchange(transfer.entry, std::nullopt));
     }
-    return {requests_->add(launch, {std::move(text), std::move(transfers), {}, true}, true),
-            entries};
+    std::string text = transfers.size() == 1 ? "" : "exchange";
+    return watch_and_queue(launch, {std::move(text), std::move(transfers), {}, true}, queue,
+                           entries);
   }
 
   bool works_in_place(Op) const override { return false; }
@@ -129,6 +134,16 @@ class LibraryBackend final : public Backend {
 
   void call_method(const char* name) {
     in_python(*group_, [&] { object_in(library_).attr(name)(); });
+  }
+
+  // In this order, since the library may hold up the host. `queue` takes the log's `entries`,
+  // which whoever sees the launch end must end.
+  std::shared_ptr<Request> watch_and_queue(nb::handle launch, PolledRequests::Description what,
+                                           nb::handle queue, nb::handle entries) {
+    std::shared_ptr<Request> request = requests_->add(launch, std::move(what), true);
+    const WithoutGil released;
+    call_library(*group_, id(), cancellable_, kGraceTime, [&] { queue(entries); });
+    return request;
   }
 
   std::shared_ptr<Request> post_one(std::vector<Transfer>& one, bool async) {
@@ -232,8 +247,9 @@ void bind_libraries(nb::module_& module) {
                     engine.adopt(backend);
                     return backend;
                   })
-      .def("watch_collective", &LibraryBackend::watch_collective)
-      .def("watch_transfers", &LibraryBackend::watch_transfers);
+      .def("launch_collective", &LibraryBackend::launch_collective)
+      .def("launch_transfers", &LibraryBackend::launch_transfers);
+  module.def("leak", [](nb::handle object) { object.inc_ref(); });
   module.def("reduce_locally", reduce_locally);
   module.def("spare_cpu_quota", spare_cpu_quota);
   module.def("may_yield", may_yield);

@@ -36,6 +36,7 @@ struct Key {
   struct Tensor {
     std::optional<Scalar> scalar;  // none for None
     bool readonly = false;
+    int device = -1;
     bool operator==(const Tensor&) const = default;
   };
   // The keywords' names, then the other arguments, all compared by value.
@@ -127,8 +128,8 @@ bool read_tensors(Key& key, Operands& operands) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i] == Py_None) continue;
     Buffer& buffer = (i == 0 ? call.out : call.in).emplace();
-    if (!read_plain_tensor(tensors[i], buffer)) return false;
-    key.tensors[i] = {buffer.dtype.scalar(), buffer.readonly};
+    if (!read_plain_tensor_anywhere(tensors[i], buffer)) return false;
+    key.tensors[i] = {buffer.dtype.scalar(), buffer.readonly, buffer.device};
     key.hash = mix(key.hash, static_cast<size_t>(buffer.dtype.scalar()));
   }
   if (tensors.size() == 1) call.in = call.out;

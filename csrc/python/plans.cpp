@@ -27,22 +27,39 @@ std::shared_ptr<Request> submit(Engine& engine, Call& call, Backend& backend) {
   return submit_to(*engine.queue(), [&] { return engine.submit(std::move(call), backend); });
 }
 
-class Collective final : public Plan {
+class Routed : public Plan {
  public:
-  Collective(const Call& first, Route route, bool async)
+  Routed(const Call& first, Route route)
       : signature_(first.signature),
         writes_(first.out.has_value()),
         reads_(first.in.has_value()),
-        route_(std::move(route)),
-        async_(async) {}
+        route_(std::move(route)) {}
 
-  nb::object run(Engine& engine, Operands& operands) const override {
+ protected:
+  // Completes `operands.call`, and returns its backend if that is running.
+  Backend* prepare(Engine& engine, Operands& operands) const {
     Call& call = operands.call;
     call.signature = signature_;
     if (!writes_) call.out.reset();
     if (!reads_) call.in.reset();
     set_sizes(call, *engine.group(), operands.counts, operands.recv_counts);
-    Backend* backend = backend_for(route_, call.signature);
+    return backend_for(route_, call.signature);
+  }
+
+ private:
+  const Signature signature_;
+  const bool writes_, reads_;
+  const Route route_;
+};
+
+class Collective final : public Routed {
+ public:
+  Collective(const Call& first, Route route, bool async)
+      : Routed(first, std::move(route)), async_(async) {}
+
+  nb::object run(Engine& engine, Operands& operands) const override {
+    Call& call = operands.call;
+    Backend* backend = prepare(engine, operands);
     if (!backend) return {};
     if (async_) {
       keep_tensors(call, operands.tensors);
@@ -63,9 +80,49 @@ class Collective final : public Plan {
     }
   }
 
-  const Signature signature_;
-  const bool writes_, reads_;
-  const Route route_;
+  const bool async_;
+};
+
+// A collective that a GPU library takes on the program's tensors as they are.
+class Launch final : public Routed {
+ public:
+  // `launch` queues the call and returns its request. It takes the tensors, and for an all_to_all
+  // then the counts received and sent.
+  Launch(const Call& first, Route route, Backend& backend, nb::handle launch, bool async)
+      : Routed(first, std::move(route)),
+        backend_(backend),
+        launch_(keep_alive(launch)),
+        async_(async) {}
+
+  nb::object run(Engine& engine, Operands& operands) const override {
+    Call& call = operands.call;
+    if (prepare(engine, operands) != &backend_) return {};
+    const Op op = call.signature.op;
+    if (op != Op::AllToAll && !call.counts.empty()) return {};
+    if (call.signature.count == 0 && call.counts.empty()) return {};
+    if (clobbers_input(call, *engine.group())) return {};
+
+    call.signature.backend = backend_.id();
+    nb::object request;
+    const auto launch = [&] {
+      const nb::handle function = object_in(launch_), out = operands.tensors.front(),
+                       in = operands.tensors.back();
+      request =
+          op == Op::AllToAll ? function(out, in, call.recv_counts, call.counts) : function(out, in);
+    };
+    {
+      const WithoutGil released;
+      engine.run(call, [&] { in_python(*engine.group(), launch); }, Queue::Kind::Inline);
+    }
+    backend_.count(call);
+    if (!async_) return nb::none();
+    return nb::cast(
+        Work{nb::cast<Request&>(request).shared_from_this(), nb::borrow(operands.communicator)});
+  }
+
+ private:
+  Backend& backend_;
+  const std::shared_ptr<void> launch_;
   const bool async_;
 };
 
@@ -211,6 +268,13 @@ void bind_plans(nb::module_& module) {
             return planned<Collective>(result, call, std::move(route), async);
           },
           "result"_a.none(), "call"_a, "route"_a, "async_op"_a)
+      .def_static(
+          "launch",
+          [](nb::object result, const Call& call, Route route, Backend& backend,
+             nb::callable launch, bool async) {
+            return planned<Launch>(result, call, std::move(route), backend, launch, async);
+          },
+          "result"_a.none(), "call"_a, "route"_a, "backend"_a, "launch"_a, "async_op"_a)
       .def_static(
           "all_reduce_many",
           [](nb::object result, std::string_view op, size_t bucket_bytes, Route route, bool async) {

@@ -31,7 +31,7 @@ class PolledRequests::Polled final : public Operation {
         is_small_(!owner_->on_stream_ &&
                   description.transfers[0].buffer.bytes() <= kMostBytesUnderGil),
         description_(std::move(description)) {
-    set_sending(true);
+    set_pending(true);
     // A receive on a stream cannot be withdrawn, so it counts as matched.
     for (Transfer& transfer : description_.transfers) {
       if (!owner_->on_stream_ || transfer.sending) continue;
@@ -45,10 +45,11 @@ class PolledRequests::Polled final : public Operation {
   bool is_stream_ordered() const override { return is_stream_ordered_; }
   std::optional<int> source() const override { return source_; }
 
-  void wait_on_stream() override {
+  void wait_on_stream(Tensors tensors) override {
     in_python(group_, [&] {
+      static const nb::handle method = interned("wait_on_stream");
       if (const std::shared_ptr<void> operation = operation_) {
-        object_in(operation).attr("wait_on_stream")();
+        object_in(operation).attr(method)(tensors == Tensors::Release);
       }
     });
   }
@@ -99,7 +100,7 @@ class PolledRequests::Polled final : public Operation {
     const Transfer& receive = description_.transfers[0];
     const std::vector<int> peers = group_.membership().candidates(receive.dependency(nullptr));
     return std::ranges::any_of(peers, [&](int peer) {
-      return group_.flow().is_sending_to_us(peer, owner_->backend_, receive.tag);
+      return group_.flow().has_call_pending(peer, owner_->backend_, receive.tag);
     });
   }
 
@@ -164,7 +165,7 @@ class PolledRequests::Polled final : public Operation {
 
   void succeed(Request& request) {
     if (request.is_done()) return;
-    set_sending(false);
+    set_pending(false);
     for (Transfer& transfer : description_.transfers) {
       if (is_receive_) {
         source_ = transfer.peer == Transfer::kAnyPeer ? source_.value_or(0) : transfer.peer;
@@ -189,7 +190,7 @@ class PolledRequests::Polled final : public Operation {
       // The group has its failure already.
     }
     if (request.is_done()) return;
-    set_sending(false);
+    set_pending(false);
     for (Transfer& transfer : description_.transfers) transfer.end(group_, false);
     if (owner_->on_stream_) group_.failure().mark_affected();
     leak(operation_);
@@ -198,10 +199,15 @@ class PolledRequests::Polled final : public Operation {
     retire();
   }
 
-  void set_sending(bool sending) {
-    if (owner_->on_stream_ || is_receive_) return;
-    const Transfer& send = description_.transfers[0];
-    group_.flow().set_sending(send.peer, owner_->backend_, send.tag, sending);
+  // Tells a closing peer whether this call still needs it.
+  void set_pending(bool pending) {
+    const auto set = [&](int peer, int tag) {
+      group_.flow().set_pending(peer, owner_->backend_, tag, pending);
+    };
+    if (is_collective_) set(Transfer::kAnyPeer, 0);
+    for (const Transfer& transfer : description_.transfers) {
+      if (!is_receive_) set(transfer.peer, transfer.tag);
+    }
   }
 
   void retire() {
@@ -211,10 +217,11 @@ class PolledRequests::Polled final : public Operation {
   }
 
   Dependency collective() const {
-    return {.kind = Dependency::Kind::Collective, .number = *description_.collective};
+    return {.kind = Dependency::Kind::Collective, .number = description_.collective->number};
   }
 
   std::string describe() const {
+    if (is_collective_) return description_.collective->describe();
     const std::string& text = description_.text;
     return (text.empty() ? description_.transfers[0].describe() : text) + " on " +
            backend_info(owner_->backend_).name;
@@ -228,7 +235,8 @@ class PolledRequests::Polled final : public Operation {
     if (description_.collective) add(collective());
     for (const Transfer& transfer : description_.transfers) add(transfer.dependency(nullptr));
     if (peers.empty()) return;
-    StalledTransfer stalled{describe(), {peers.begin(), peers.end()}, description_.collective};
+    StalledTransfer stalled{describe(), {peers.begin(), peers.end()}, std::nullopt};
+    if (is_collective_) stalled.collective = description_.collective->number;
     slot.emplace(group_.waits(), std::move(stalled), blocks);
   }
 
@@ -261,8 +269,12 @@ std::shared_ptr<Request> PolledRequests::on_stream(std::shared_ptr<Group> group,
 
 std::shared_ptr<Request> PolledRequests::add(nb::handle operation, Description description,
                                              bool async) {
-  if (on_stream_) poll();  // So that the tensors of earlier calls go as early as they can.
   std::lock_guard lock(mutex_);
+  if (description.collective) launched_.last_collective = description.collective->number;
+  for (const Transfer& transfer : description.transfers) {
+    if (!on_stream_ || !transfer.sending) continue;
+    launched_.sent[transfer.peer] = group_->flow().sent(transfer.peer);
+  }
   const uint64_t id = next_id_++;
   const auto request = in_flight_[id] = std::make_shared<Request>(
       group_, std::make_unique<Polled>(shared_from_this(), id, operation, std::move(description)));
@@ -318,6 +330,11 @@ void PolledRequests::flush() {
     Polled& polled = Polled::of(*request);
     if (!polled.is_receive()) polled.wait(*request, Deadline(std::nullopt));
   }
+  // The data of a kernel that has ended may still be here, and closing the library would drop it.
+  std::unique_lock lock(mutex_);
+  const FlowControl::Calls launched = launched_;
+  lock.unlock();
+  group_->flow().await_peers(backend_, launched);
 }
 
 void PolledRequests::abandon_all() {

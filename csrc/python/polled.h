@@ -17,9 +17,9 @@ namespace mixcomm {
 class PolledRequests : public std::enable_shared_from_this<PolledRequests> {
  public:
   struct Description {
-    std::string text;                 // if empty, that of the first transfer
+    std::string text;                 // if empty, that of the collective or the first transfer
     std::vector<Transfer> transfers;  // they have begun
-    std::optional<uint32_t> collective = std::nullopt;
+    std::optional<Signature> collective = std::nullopt;
     bool is_stream_ordered = false;
   };
 
@@ -51,6 +51,7 @@ class PolledRequests : public std::enable_shared_from_this<PolledRequests> {
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Request>> in_flight_;
   uint64_t next_id_ = 0;
+  FlowControl::Calls launched_;  // on a stream
   std::shared_ptr<ProgressThread::Source> source_;
   Backoff backoff_;
 };

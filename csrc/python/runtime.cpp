@@ -83,6 +83,9 @@ void bind_request(nb::module_& module) {
       .def("finish_if_brief", &Request::finish_if_brief, ReleaseGil())
       .def("wait", wait_for, "timeout"_a = nb::none())
       .def(
+          "wait_for_future", [](Request& request) { request.wait(std::nullopt, Tensors::Keep); },
+          ReleaseGil())
+      .def(
           "on_done",
           [](Request& request, nb::callable callback, nb::handle on_overtaken) {
             Callback both{as_callback(callback), as_callback(on_overtaken)};
@@ -172,7 +175,6 @@ void bind_engine(nb::module_& module) {
              });
            })
       .def("perform", &Engine::perform, ReleaseGil())
-      .def("take_entry", &Engine::take_entry)
       .def("check_library_calls", &Engine::check_library_calls)
       .def("reject",
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })

@@ -96,7 +96,9 @@ bool has_memory(const TensorType& type, PyObject* object, const Buffer& buffer) 
 bool read_tensor(const TensorType& type, PyObject* object, Buffer& buffer) {
   dltensor view;
   if (type.api->view(object, &view) != 0) return false;
-  if (view.device.device_type != nb::device::cpu::value || view.dtype.lanes != 1) return false;
+  const auto [kind, index] = view.device;
+  const bool on_gpu = kind == nb::device::cuda::value || kind == nb::device::rocm::value;
+  if ((kind != nb::device::cpu::value && !on_gpu) || view.dtype.lanes != 1) return false;
   int64_t count = 1;
   for (int axis = view.ndim - 1; axis >= 0; --axis) {
     if (view.strides && view.shape[axis] != 1 && view.strides[axis] != count) return false;
@@ -106,6 +108,7 @@ bool read_tensor(const TensorType& type, PyObject* object, Buffer& buffer) {
   if (scalar == Scalar::Opaque) return false;
   buffer.data = static_cast<std::byte*>(view.data) + view.byte_offset;
   buffer.count = count;
+  buffer.device = on_gpu ? index : -1;
   buffer.dtype = DType(scalar);
   if (!has_memory(type, object, buffer)) return false;
   // DLPack has no word for these.
@@ -181,6 +184,10 @@ Buffer from_dlpack(nb::capsule capsule) {
 }  // namespace
 
 bool read_plain_tensor(PyObject* object, Buffer& buffer) {
+  return read_plain_tensor_anywhere(object, buffer) && buffer.device < 0;
+}
+
+bool read_plain_tensor_anywhere(PyObject* object, Buffer& buffer) {
   const auto known = std::ranges::find(tensor_types, Py_TYPE(object), &TensorType::type);
   const bool read = known != tensor_types.end()
                         ? read_tensor(*known, object, buffer)

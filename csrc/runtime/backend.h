@@ -58,6 +58,10 @@ class Backend {
     counters.calls.fetch_add(1, std::memory_order_relaxed);
     counters.bytes.fetch_add(bytes, std::memory_order_relaxed);
   }
+  void count(const Call& call) {
+    count(call.signature.op,
+          std::max(call.in ? call.in->bytes() : 0, call.out ? call.out->bytes() : 0));
+  }
 
  protected:
   // Counts and records transfers that are about to start, and decides whether sends are eager.

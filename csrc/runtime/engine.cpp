@@ -1,26 +1,9 @@
 #include "runtime/engine.h"
 
 #include "control/agreement.h"
-#include "core/parts.h"
 
 namespace mixcomm {
 namespace {
-
-// Whether the input may stay where it is although the output overlaps it.
-bool is_in_place(const Call& call, int rank, int size) {
-  const Signature& signature = call.signature;
-  const std::byte *in = call.in->data, *out = call.out->data;
-  switch (signature.op) {
-    case Op::AllGather:
-    case Op::Gather:
-      return in == out + Parts(call.counts, signature, size)[rank].offset;
-    case Op::ReduceScatter:
-    case Op::Scatter:
-      return out == in + Parts(call.counts, signature, size)[rank].offset;
-    default:
-      return in == out && call.counts.empty();
-  }
-}
 
 // Whether the call takes less time than handing it to a worker, once all ranks are in it.
 bool is_brief(const Call& call) {
@@ -145,14 +128,14 @@ void Engine::move_data(const Call& call, Backend& backend) {
   if (call.in) {
     const bool clobbered =
         !one_tensor && call.out && call.out->is_flat() && call.in->overlaps(*call.out) &&
-        !(backend.works_in_place(op) && is_in_place(call, group_->rank(), group_->size()));
+        !(backend.works_in_place(op) && call.is_in_place(group_->rank(), group_->size()));
     in = Flat::for_reading(*call.in, clobbered);
   }
   if (call.out && !one_tensor) out = Flat::for_writing(*call.out);
   const Flat& result = one_tensor ? in : out;
   backend.run({call, call.out ? result.data() : nullptr, in.data()});
   if (call.out) result.write_back(*call.out);
-  backend.count(op, std::max(call.in ? call.in->bytes() : 0, call.out ? call.out->bytes() : 0));
+  backend.count(call);
 }
 
 void Engine::reduce_fused(const Call& call, Backend& backend) {

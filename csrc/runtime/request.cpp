@@ -53,8 +53,8 @@ class AllOf final : public Operation {
   bool is_stream_ordered() const override {
     return std::ranges::any_of(parts_, &Request::is_stream_ordered);
   }
-  void wait_on_stream() override {
-    for (const auto& part : parts_) part->wait();
+  void wait_on_stream(Tensors tensors) override {
+    for (const auto& part : parts_) part->wait(std::nullopt, tensors);
   }
   std::optional<int> source() const override {
     return parts_.empty() ? std::nullopt : parts_.front()->source();
@@ -126,11 +126,11 @@ bool Request::finish_if_brief() {
   return test();
 }
 
-bool Request::wait(std::optional<Seconds> limit) {
+bool Request::wait(std::optional<Seconds> limit, Tensors tensors) {
   group_->refuse_forked_child();
   group_->waits().note_caller();
   if (!is_done() && !limit && operation_->is_stream_ordered()) {
-    operation_->wait_on_stream();
+    operation_->wait_on_stream(tensors);
     if (!is_done() && !(group_->failed() && test())) return true;
   }
   try {

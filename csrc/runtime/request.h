@@ -27,6 +27,10 @@ struct Callback {
   std::function<void()> on_overtaken = nullptr;
 };
 
+// What a wait on a GPU stream does with the call's tensors. torch reuses freed memory in the order
+// of the program's stream, so they can go as soon as that one waits.
+enum class Tensors : bool { Release, Keep };
+
 // What moves a request on: a queue, a transport or a library. It ends the request by calling
 // `succeed`, `fail` or `abandon`.
 class Operation {
@@ -46,7 +50,7 @@ class Operation {
   virtual void set_deadline(Request& request, Seconds limit);
   // For work on a GPU stream: a wait without a limit holds up the current stream, not the host.
   virtual bool is_stream_ordered() const { return false; }
-  virtual void wait_on_stream() {}
+  virtual void wait_on_stream(Tensors) {}
   virtual std::optional<int> source() const { return std::nullopt; }
 };
 
@@ -64,7 +68,7 @@ class Request final : public std::enable_shared_from_this<Request> {
   // Whether it has ended, well or badly. Never blocks, and never throws the call's failure.
   bool test();
   // Throws the call's failure. Returns false if `limit` passes first.
-  bool wait(std::optional<Seconds> limit = std::nullopt);
+  bool wait(std::optional<Seconds> limit = std::nullopt, Tensors tensors = Tensors::Release);
   // `test`, for a caller that needs the result but must not wait for a peer's program. It runs a
   // small collective here, which saves two hand-offs, if all ranks turn out to be ready for it.
   // Otherwise a worker takes it up at once, as those peers may now be waiting.

@@ -19,9 +19,10 @@ def is_in_use() -> bool:
 
 @cache
 def adapt() -> None:
-    """Wrap the two functions that would pass over such a group."""
+    """Wrap the functions that would pass over such a group."""
     if is_in_use():
         private.wrap("new_group_helper", _warn_of_other_backends)
+        private.wrap("new_group_helper", _bind_device)
         private.wrap("set_pg_timeout", _set_timeout)
 
 
@@ -35,6 +36,16 @@ def _warn_of_other_backends(proceed: Callable[[], Any], arguments: dict[str, Any
             stacklevel=2,
         )
     return proceed()
+
+
+def _bind_device(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    """torch gives `device_id` to a group of its own, which it then drops for ours."""
+    group, store = proceed()
+    device = arguments["device_id"]
+    if device is not None and isinstance(group, dist.ProcessGroup) and group.name() == NAME:
+        group.bound_device_id = device
+        private.get(group, "get_backend")(device).eager_connect_single_device(device)
+    return group, store
 
 
 def _set_timeout(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:

@@ -54,6 +54,8 @@ def _new_group(
         if "nccl" in replaced:  # Gloo and MPI have no use for them either.
             warnings.warn("mixcomm replaces nccl, and does not apply its pg_options", stacklevel=2)
         arguments["backend_options"] = None
+    if is_whole and replaced == ["gloo"]:
+        arguments["device_id"] = None  # Groups inherit it, but Gloo's are for the CPU: no NCCL.
     is_default = asked == "nccl" and arguments["timeout"] == dist.constants.default_pg_nccl_timeout
     if is_default and os.environ.get("MIXCOMM_TIMEOUT"):
         arguments["timeout"] = dist.default_pg_timeout  # the one that gives way to the variable
@@ -65,7 +67,9 @@ def _new_group(
         private.world.pg_map[group] = asked, store
         private.world.pg_backend_config[group] = str(config)
         lookup = importlib.import_module("mixcomm.torch._lookup")
-        lookup.collectives_of(group).replaces_gloo = "gloo" in replaced
+        collectives = lookup.collectives_of(group)
+        collectives.replaces = set(replaced)
+        collectives.pairs.always = "nccl" in replaced and arguments["device_id"] is None
     return group, store
 
 

@@ -352,8 +352,7 @@ class Communicator:
             work = Work(dispatcher.submit(call, chosen), self)
         else:
             dispatcher.run(call, chosen)
-        route = dispatcher.route(name, call.op, call.nbytes)
-        return _core.Plan.collective(work, call, route, bool(async_op))
+        return dispatcher.plan(work, call, name, chosen, bool(async_op))
 
     def _transfer(
         self,

@@ -1,8 +1,8 @@
 """Work that has been put on a stream: whether it has ended, and when it ran."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 
@@ -14,11 +14,21 @@ from mixcomm.backends.base import Backend, Operation
 # Seconds. An idle stream reaches an event in microseconds.
 _LONGEST_WAIT = 0.005
 
+Entries = Sequence[_core.Entry]
+
 
 class Launch(Operation):
-    """It keeps `tensors` alive. A kernel of `backend` that waits for a lost rank spins for ever,
-    so cancelling aborts that.
+    """It keeps `tensors` alive until it ends or the program waits for it.
+
+    A kernel of `backend` that waits for a lost rank spins for ever, so cancelling aborts that.
     """
+
+    stream: streams.Stream | None = None
+    ended: streams.Event | None = None
+    is_captured = False
+    """Whether it has gone into a CUDA graph, and so runs only when that is replayed."""
+    _entries: Entries = ()
+    _began: streams.Event | None = None
 
     def __init__(
         self,
@@ -29,24 +39,47 @@ class Launch(Operation):
     ) -> None:
         self._group, self._device, self._backend = group, device, backend
         self._tensors = tensors
-        self._entries: Sequence[_core.Entry] = ()
-        self._began: streams.Event | None = None
-        self._ended: streams.Event | None = None
 
     def record(
-        self, work: Callable[[], None], entries: Sequence[_core.Entry] = ()
+        self,
+        work: Callable[[], object],
+        beside: streams.Stream | None = None,
+        after: "Launch | None" = None,
+        entries: Entries = (),
     ) -> streams.Event:
-        """Have `work` queue itself on the current stream, timed if the log has `entries` for it."""
-        self._entries = entries
-        self._began = _stamp(self._device) if entries else None
-        work()
-        self._ended = _stamp(self._device) if entries else streams.mark(self._device)
-        return self._ended
+        """Have `work` queue itself on the current stream, or behind that on the one `beside` it.
+
+        It also follows the launch `after`, and is timed if the log has `entries` for it.
+        """
+        stream = caller = streams.current()
+        if caller.device_index != self._device:
+            with torch.cuda.device(self._device):
+                return self.record(work, beside, after, entries)
+        self.is_captured = torch.cuda.is_current_stream_capturing()
+        if beside is not None and beside != caller:
+            (stream := beside).wait_stream(caller)
+            streams.make_current(stream)
+        try:
+            # A graph cannot wait for what is outside it. Within it, NCCL keeps its calls in order.
+            if after and after.ended and after.stream != stream and not self.is_captured:
+                after.ended.wait(stream)
+            if entries:
+                self._begin_entries(entries, stream)
+            work()
+            self.stream, self.ended = stream, streams.mark_on(stream, self._began is not None)
+            return self.ended
+        finally:
+            if stream is not caller:
+                streams.make_current(caller)
 
     def test(self) -> bool:
+        if self.is_captured:  # Its event cannot be queried.
+            return self.stream is not None and not streams.is_capturing(self.stream)
         # In this order, since an aborted kernel ends too.
-        if self._ended and self._ended.query() and not self._group.failed:
-            self._end_entries(self._ended)
+        if self.ended and self.ended.query() and not self._group.failed:
+            self._tensors = None
+            if self._began:
+                self._end_entries(self._began, self.ended)
             return True
         if self._backend and not self._group.failed:
             self._backend.check_async_error()
@@ -55,9 +88,11 @@ class Launch(Operation):
     def wait(self, timeout: float) -> bool:
         return poll(self.test, timeout)
 
-    def wait_on_stream(self) -> None:
-        if self._ended:
-            streams.wait_for(self._ended, self._device)
+    def wait_on_stream(self, release_tensors: bool) -> None:
+        if self.ended and (stream := streams.current(self._device)) != self.stream:
+            self.ended.wait(stream)
+        if release_tensors:
+            self._tensors = None
 
     def cancel(self) -> None:
         for entry in self._entries:
@@ -65,13 +100,19 @@ class Launch(Operation):
         if self._backend:
             self._backend.abort()
 
-    def _end_entries(self, ended: streams.Event) -> None:
+    def _begin_entries(self, entries: Entries, stream: streams.Stream) -> None:
+        if self.is_captured:
+            for entry in entries:
+                entry.end(True)
+        else:
+            self._entries, self._began = entries, streams.mark_on(stream, timed=True)
+
+    def _end_entries(self, began: streams.Event, ended: streams.Event) -> None:
         """The GPU's times become the host's through an event that both have seen."""
-        if self._began is None:
-            return
-        now = _stamp(_idle_stream(self._device))
-        since_start = self._began.elapsed_time(now) if poll(now.query, _LONGEST_WAIT) else None
-        duration = round(self._began.elapsed_time(ended) * 1e6)
+        _, idle = streams.unblocked(self._device)
+        now = streams.mark_on(idle, timed=True)
+        since_start = began.elapsed_time(now) if poll(now.query, _LONGEST_WAIT) else None
+        duration = round(began.elapsed_time(ended) * 1e6)
         entered = time.monotonic_ns() - (
             duration if since_start is None else round(since_start * 1e6)
         )
@@ -79,11 +120,22 @@ class Launch(Operation):
             entry.end_at(entered, entered + duration)
 
 
-def _stamp(where: "int | torch.cuda.Stream") -> streams.Event:
-    stream = torch.cuda.current_stream(where) if isinstance(where, int) else where
-    return streams.mark_on(stream, timed=True)
+class LaunchOrder:
+    """One communicator's calls into GPU libraries on one GPU, each behind the one before.
 
+    As in torch, a blocking call runs on the caller's stream, and any other on the communicator's.
+    """
 
-@cache
-def _idle_stream(device: int) -> "torch.cuda.Stream":
-    return streams.new_stream(device)
+    def __init__(self, device: int) -> None:
+        self.stream = streams.new_stream(device)
+        self._last: Launch | None = None
+        self._lock = threading.RLock()  # Any thread may send, but NCCL takes one at a time.
+        streams.share_context(device)
+
+    def queue(
+        self, launch: Launch, work: Callable[[], object], async_op: bool, entries: Entries
+    ) -> None:
+        with self._lock:
+            launch.record(work, self.stream if async_op else None, self._last, entries)
+            if not launch.is_captured:
+                self._last = launch

@@ -21,8 +21,8 @@ class Packer:
         self._memory = GpuMemory(device)
         self._copies: list[tuple[Tensor, Tensor]] = []
 
-    def collective(self, call: Call) -> tuple[Tensor | None, Tensor | None]:
-        """The call's `out` and `x`, which overlap only in a reduction of one tensor."""
+    def collective(self, call: Call, in_place: bool = False) -> tuple[Tensor | None, Tensor | None]:
+        """The call's `out` and `x`. They overlap only `in_place`, or to reduce one tensor."""
         if fused := call.fused:
             bucket = self._update([buffer.owner for buffer in fused])
             return bucket, bucket
@@ -31,7 +31,7 @@ class Packer:
             both = _flat(out.owner) if _is_flat(out.owner) else self._update([out.owner])
             return both, both
         target = None if out is None else self._target(out)
-        return target, None if x is None else self._source(x, [out] if out else [])
+        return target, None if x is None else self._source(x, [out] if out and not in_place else [])
 
     def messages(
         self, sends: Sequence[Message], receives: Sequence[Message]

@@ -1,62 +1,44 @@
-"""The process's own streams on each GPU, apart from the program's own."""
+"""Streams and events. torch's classes for any accelerator cost far less than `torch.cuda`'s."""
 
 import contextlib
+import ctypes
 import threading
 from collections.abc import Iterator
 from functools import cache
-from typing import Protocol
 
 import torch
+from torch import Event, Stream
 
 from mixcomm import _core
 from mixcomm.backends._common.polling import poll
 
+__all__ = ["Event", "Stream"]
+
 # torch deals streams out in turn from a pool for each priority, so two may be one. Programs and
 # torch's NCCL take other priorities: a copy queued behind a kernel of theirs could deadlock.
 _PRIORITY = -2
+_RELAXED_CAPTURE_MODE = 2  # in CUDA's enum and in HIP's
 
-_launching = threading.RLock()
-_making = threading.RLock()  # `cache` alone would let two threads each make a pair.
+_making = threading.RLock()  # `cache` alone would let two threads each make a stream.
 
-
-class Event(Protocol):
-    """`torch.cuda.Event`, which has few type annotations."""
-
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-    def elapsed_time(self, end: "Event", /) -> float: ...
+current = torch.accelerator.current_stream
+make_current = torch.accelerator.set_stream
 
 
 def mark(device: int) -> Event:
     """An event for all that the calling thread's stream has been given so far."""
-    return mark_on(torch.cuda.current_stream(device))
+    return mark_on(current(device))
 
 
-def mark_on(stream: "torch.cuda.Stream", timed: bool = False) -> Event:
-    blank = torch.cuda.Event(enable_timing=True) if timed else None  # type: ignore[no-untyped-call]
-    event: Event = stream.record_event(blank)
+def mark_on(stream: Stream, timed: bool = False) -> Event:
+    event = Event(enable_timing=True) if timed else Event()
+    event.record(stream)
     return event
 
 
 def wait_for(event: Event, device: int) -> None:
     """Hold up the current stream, not the host."""
-    torch.cuda.current_stream(device).wait_event(event)  # type: ignore[arg-type]
-
-
-@cache
-def share_context(device: int) -> None:
-    """Give the progress thread a context on the GPU.
-
-    It would make one on GPU 0 to poll an event, and UCX fails on a thread that has none.
-    """
-
-    def enter() -> None:
-        torch.cuda.set_device(device)
-        mark(device)  # torch may skip the call above for GPU 0, but not this one.
-
-    _core.add_poll(enter)
+    event.wait(current(device))
 
 
 def await_event(event: Event, group: _core.Group) -> None:
@@ -65,26 +47,36 @@ def await_event(event: Event, group: _core.Group) -> None:
     group.check()
 
 
-@contextlib.contextmanager
-def launching(device: int, after: Event) -> Iterator[None]:
-    """Queue calls of GPU libraries.
+def is_capturing(stream: Stream) -> bool:
+    """Whether work that is given to `stream` goes into a CUDA graph."""
+    with using(stream):
+        return torch.cuda.is_current_stream_capturing()
 
-    All communicators and libraries share the stream. Their kernels wait for peers while they
-    hold part of the GPU, so ranks that started two in different orders could deadlock.
+
+@cache
+def share_context(device: int) -> None:
+    """Let the progress thread query the GPU's events.
+
+    Without a context it would make one on GPU 0, and UCX fails on a thread that has none. In the
+    default capture mode, each query would break a graph that another thread is capturing.
     """
-    with _making:
-        stream, _ = _streams(device)
-    with _launching, using(device, stream):
-        wait_for(after, device)
-        yield
+
+    def enter() -> None:
+        torch.cuda.set_device(device)
+        mark(device)  # torch may skip the call above for GPU 0, but not this one.
+        # torch has no binding for this, but has loaded the runtime for all to see.
+        name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
+        getattr(ctypes.CDLL(None), name)(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
+
+    _core.add_poll(enter)
 
 
 @contextlib.contextmanager
 def copying(device: int) -> Iterator[None]:
     """Queue local work, which is finished on leaving. This stream never waits for another."""
-    with _making:
-        _, stream = _streams(device)
-    with using(device, stream):
+    stream, _ = unblocked(device)
+    # Only in inference mode may a tensor that was made in it be written.
+    with using(stream), torch.inference_mode():
         try:
             yield
         finally:
@@ -92,17 +84,35 @@ def copying(device: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def using(device: int, stream: "torch.cuda.Stream") -> Iterator[None]:
-    # Only in inference mode may a tensor that was made in it be written.
-    with torch.cuda.device(device), torch.cuda.stream(stream), torch.inference_mode():
-        yield
+def using(stream: Stream) -> Iterator[None]:
+    """`torch.cuda.stream`, which also makes the stream's GPU the current one."""
+    before = current(stream.device_index)
+    with torch.cuda.device(stream.device_index):
+        make_current(stream)
+        try:
+            yield
+        finally:
+            make_current(before)
 
 
-def new_stream(device: int, priority: int = _PRIORITY) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(device, priority=priority)  # type: ignore[no-untyped-call]
+def new_stream(device: int, priority: int = _PRIORITY) -> Stream:
+    """One that may be made to wait for other ranks."""
+    reserved = unblocked(device)
+    while (stream := _from_pool(device, priority)) in reserved:
+        pass
+    return stream
+
+
+def unblocked(device: int) -> tuple[Stream, Stream]:
+    """Two streams that wait for nothing: one for copies, and one that stays idle."""
+    with _making:
+        return _unblocked(device)
 
 
 @cache
-def _streams(device: int) -> "tuple[torch.cuda.Stream, torch.cuda.Stream]":
-    """For launching, and for copying."""
-    return new_stream(device), new_stream(device)
+def _unblocked(device: int) -> tuple[Stream, Stream]:
+    return _from_pool(device, _PRIORITY), _from_pool(device, _PRIORITY)
+
+
+def _from_pool(device: int, priority: int) -> Stream:
+    return Stream(torch.device("cuda", device), priority=priority)

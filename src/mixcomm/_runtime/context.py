@@ -52,6 +52,20 @@ class Context:
 
         return self.engine.run_body(_core.Call("empty"), "none", in_turn)
 
+    def start_gpu_backends(self, device: int) -> None:
+        """A collective: start on `device` what calls on GPU tensors need, so that any can be next."""
+        if not (names := self.dispatcher.gpu_backends()):
+            return
+
+        def in_turn() -> None:
+            for name in names:
+                self.dispatcher.gpu.start(name, device)
+
+        with self.keeping_place("init"):
+            for name in names:
+                self.dispatcher.choose(name, "pt2pt", device, None)
+        self.engine.run_body(_core.Call("init"), "none", in_turn, inline=True)
+
     def split(self, color: int | None, key: int) -> "Context | None":
         return self.run_together(lambda: self._split(color, key))
 

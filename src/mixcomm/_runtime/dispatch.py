@@ -37,7 +37,7 @@ class Dispatcher:
         """Whether the user has neither named a backend nor given a table that applies."""
         for name in self._needed_at_once():
             if name in self._on_stream:
-                self._gpu.start(name)
+                self.gpu.start(name)
             else:
                 self.backends.start(name)
 
@@ -49,7 +49,7 @@ class Dispatcher:
             name = self.router.choose(op, "cpu" if device < 0 else "cuda", nbytes)
         self.backends.require(name)
         if device >= 0:
-            self._gpu.check(device, name)
+            self.gpu.check(device, name)
         elif name in self._on_stream and nbytes != 0:
             raise ValueError(
                 f"backend {name!r} takes only GPU tensors: move these to the GPU, "
@@ -64,16 +64,44 @@ class Dispatcher:
         in_shared_memory = small_calls_take == "native" and len(set(self._control.hosts)) == 1
         return _LOCAL_BUCKET_BYTES if in_shared_memory else _BUCKET_BYTES
 
-    def route(self, name: str | None, op: str, nbytes: int | None) -> "_core.Route":
-        """What `choose` gives for CPU tensors of each size, as far as a plan can use it."""
+    def route(
+        self, name: str | None, op: str, nbytes: int | None, device: str = "cpu"
+    ) -> "_core.Route":
+        """What `choose` gives for tensors of each size, as far as a plan can use it."""
         name = self._default if name is None else name
-        ranges = self.router.ranges(op, "cpu", nbytes) if name == "auto" else [(None, name)]
-        running = self.backends.running
-        return [(end, None if to in self._on_stream else running.get(to)) for end, to in ranges]
+        ranges = self.router.ranges(op, device, nbytes) if name == "auto" else [(None, name)]
+        running, on_gpu = self.backends.running, device != "cpu"
+        return [
+            (end, running.get(to) if (to in self._on_stream) == on_gpu else None)
+            for end, to in ranges
+        ]
+
+    def plan(
+        self, result: object, call: _core.Call, name: str | None, chosen: str, async_op: bool
+    ) -> object:
+        """The `result` of a collective, within the plan that repeats it if there is one."""
+        if call.device < 0:
+            route = self.route(name, call.op, call.nbytes)
+            return _core.Plan.collective(result, call, route, async_op)
+        route = self.route(name, call.op, call.nbytes, "cuda")
+        return self.gpu.plan(result, call, chosen, route, async_op) or result
+
+    def gpu_backends(self) -> list[str]:
+        """The stream-ordered backends that calls which name none can lead to."""
+        names = self.router.backends("cuda") if self._default == "auto" else {self._default}
+        return sorted(names & self._on_stream)
+
+    def nccl_device(self) -> int | None:
+        """The GPU on which a stream-ordered backend has been started, if any has."""
+        for name, library in list(self.backends.libraries.items()):
+            if name in self._on_stream:
+                backend: Any = library.backend
+                return int(backend.device)
+        return None
 
     def run(self, call: _core.Call, name: str) -> None:
         if call.device >= 0 or name in self._on_stream:
-            self._gpu.run(call, name)
+            self.gpu.run(call, name)
         elif backend := self.backends.running.get(name):
             self._engine.run(call, backend)
         else:
@@ -82,7 +110,7 @@ class Dispatcher:
     def submit(self, call: _core.Call, name: str) -> _core.Request:
         backend = self.backends.running.get(name)
         if call.device >= 0 or name in self._on_stream:
-            request = self._gpu.submit(call, name)
+            request = self.gpu.submit(call, name)
         elif backend:
             return self._engine.submit(call, backend)
         else:
@@ -106,7 +134,7 @@ class Dispatcher:
         if name not in self.backends.running:
             raise ValueError(
                 f"a send or receive cannot start backend {name!r}, which takes all ranks: "
-                f"name it in init(backends=[{name!r}])"
+                f"name it in init(backends=[{name!r}]), or make a collective on it first"
             )
         if library := self.backends.libraries.get(name):
             library.check_messages(sends, receives)
@@ -121,7 +149,7 @@ class Dispatcher:
         async_op: bool,
     ) -> _core.Request:
         if device >= 0 or name in self._on_stream:
-            return self._gpu.post(sends, receives, name, async_op)
+            return self.gpu.post(sends, receives, name, async_op)
         return self.backends.running[name].post(sends, receives, async_op)
 
     def stats(self) -> dict[str, Any]:
@@ -136,7 +164,7 @@ class Dispatcher:
         return {**stats, "routes": routes_to_json(self.router.routes)}
 
     @cached_property
-    def _gpu(self) -> "GpuDispatcher":
+    def gpu(self) -> "GpuDispatcher":
         from mixcomm._runtime.gpu_dispatch import GpuDispatcher
 
         return GpuDispatcher(self._control, self._engine, self.backends)

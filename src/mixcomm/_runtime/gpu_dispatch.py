@@ -9,6 +9,7 @@ from mixcomm import _core
 from mixcomm._buffers import Message
 from mixcomm._control import ControlPlane
 from mixcomm._gpu import streams
+from mixcomm._gpu.launch import Launch, LaunchOrder
 from mixcomm._runtime import gpu_staging
 from mixcomm._runtime.backend_set import BackendSet
 from mixcomm._runtime.gpu_launch import StreamLauncher
@@ -26,7 +27,7 @@ class GpuDispatcher:
         self._engine = engine
         self._backends = backends
         self._launchers: dict[str, StreamLauncher] = {}
-        self._last_launch: streams.Event | None = None
+        self._orders: dict[int, LaunchOrder] = {}
 
     def check(self, device: int, name: str) -> None:
         """Raise `ValueError` if a tensor on `device` cannot go to the backend now."""
@@ -37,9 +38,8 @@ class GpuDispatcher:
                 f"a tensor is on cuda:{device}, but this communicator uses cuda:{expected} "
                 f"for {name}: init(device=) chooses the GPU"
             )
-        with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                raise ValueError("a call cannot be captured in a CUDA graph")
+        if not (launcher and launcher.capturable):
+            _refuse_capture(device, "only torch-nccl's calls can be, and not a group's first")
 
     def start(self, name: str, device: int = -1) -> StreamLauncher:
         """Start a stream-ordered backend on `device`, or on the default GPU if that is negative."""
@@ -48,19 +48,42 @@ class GpuDispatcher:
             self._backends.start(name, device)
             _devices_in_use.append(device)
             library = self._backends.libraries[name]
-            self._launchers[name] = StreamLauncher(library, self._engine, device)
+            self._launchers[name] = StreamLauncher(library, self._engine, self._order(device))
         return self._launchers[name]
 
     def run(self, call: _core.Call, name: str) -> None:
         if BACKENDS[name].stream_ordered:
-            self._launch(call, name).wait()
+            self._launch(call, name, async_op=False).wait()
         else:
             self._engine.run_body(call, name, self._on_host(call, name))
 
     def submit(self, call: _core.Call, name: str) -> _core.Request:
         if BACKENDS[name].stream_ordered:
-            return self._launch(call, name)
+            return self._launch(call, name, async_op=True)
         return self._engine.submit_body(call, name, self._on_host(call, name))
+
+    def submit_steps(self, steps: Callable[[], None], device: int) -> _core.Request:
+        """Make the blocking calls of `steps` beside the caller's stream, as one call would be."""
+        launch = Launch(self._control.group, device, tensors=steps)
+        launch.record(steps, beside=self._order(device).stream)
+        return _core.Request.on_stream(self._control.group, launch)
+
+    def plan(
+        self, result: object, call: _core.Call, name: str, route: "_core.Route", async_op: bool
+    ) -> _core.Plan | None:
+        launcher = self._launchers.get(name)
+        return launcher and launcher.plan(result, call, route, async_op)
+
+    def catching_up(self, device: int) -> Callable[[], None]:
+        """What holds up the host for the current stream, and for the collectives before its turn."""
+        ready = streams.mark(device)
+
+        def wait() -> None:
+            launched = [each.last_collective for each in list(self._launchers.values())]
+            for event in filter(None, (ready, *launched)):
+                streams.await_event(event, self._control.group)
+
+        return wait
 
     def post(
         self, sends: Sequence[Message], receives: Sequence[Message], name: str, async_op: bool
@@ -68,7 +91,7 @@ class GpuDispatcher:
         group = self._control.group
         group.refuse_if_unusable()
         if BACKENDS[name].stream_ordered:
-            return self._launchers[name].post(sends, receives)
+            return self._launchers[name].post(sends, receives, async_op)
         # Here and now, so that messages keep their order.
         streams.await_event(streams.mark((*sends, *receives)[0][0].device), group)
         # Labels are put on by the host.
@@ -76,38 +99,35 @@ class GpuDispatcher:
         backend = self._backends.running[name]
         return gpu_staging.post(group, backend, library, sends, receives, async_op)
 
-    def _launch(self, call: _core.Call, name: str) -> _core.Request:
+    def _launch(self, call: _core.Call, name: str, async_op: bool) -> _core.Request:
         """The caller waits for the call's turn: a worker could reorder it with other groups'."""
-        self._engine.refuse_if_unusable()
-        launcher = self._launchers.get(name)
-        device = launcher.device if launcher else self._resolve(call.device)
-        # A barrier may be the call that finds out that there is no GPU.
-        ready = streams.mark(device) if launcher or call.device >= 0 else None
+        if call.op == "barrier" and (launcher := self._launchers.get(name)):
+            _refuse_capture(launcher.device, "it is a barrier, which the host waits for")
 
         def launch() -> _core.Request:
-            launcher = self.start(name, device)
-            request, self._last_launch = launcher.launch(call, ready or streams.mark(device))
-            return request
+            return self.start(name, call.device).launch(call, async_op)
 
         return self._engine.run_body(call, name, launch, inline=True)
 
     def _on_host(self, call: _core.Call, name: str) -> Callable[[], None]:
         self._engine.refuse_if_unusable()
-        ready = streams.mark(call.device)
+        await_tensors = self.catching_up(call.device)
+        staged = None if self._takes_pointers(name) else gpu_staging.staged(call)
 
         def perform() -> None:
             backend = self._backends.start(name)
             # A worker thread would otherwise make itself a context on GPU 0.
             with torch.cuda.device(call.device):
-                # An earlier collective on a GPU library may still be writing the same tensors.
-                for event in filter(None, (ready, self._last_launch)):
-                    streams.await_event(event, self._control.group)
+                await_tensors()
                 if library := self._takes_pointers(name):
                     gpu_staging.perform_by_pointer(call, library)
-                else:
-                    gpu_staging.perform_staged(call, self._engine, backend)
+                elif staged:
+                    staged(self._engine, backend)
 
         return perform
+
+    def _order(self, device: int) -> LaunchOrder:
+        return self._orders.get(device) or self._orders.setdefault(device, LaunchOrder(device))
 
     def _takes_pointers(self, name: str) -> Library | None:
         library = self._backends.libraries.get(name)
@@ -125,3 +145,9 @@ class GpuDispatcher:
         hosts, rank = self._control.hosts, self._control.group.rank
         # A launcher may show each rank only its own GPU.
         return hosts[:rank].count(hosts[rank]) % max(1, torch.cuda.device_count())
+
+
+def _refuse_capture(device: int, reason: str) -> None:
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError(f"this call cannot be captured in a CUDA graph: {reason}")

@@ -1,6 +1,6 @@
 """GPU tensors on the backends that run on the host: through pinned memory, or by pointer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,13 +15,32 @@ from mixcomm._runtime.steps import steps_for
 from mixcomm.backends._common.gpu_memory import GpuMemory
 
 
-def perform_staged(call: _core.Call, engine: _core.Engine, backend: _core.Backend) -> None:
-    """Carry out `call`, whose tensors are ready, on host copies."""
+def staged(call: _core.Call) -> Callable[[_core.Engine, _core.Backend], None]:
+    """What carries out `call` on host copies, once its tensors are ready.
+
+    Pinning memory can wait for a running kernel, which may be waiting for a rank that is waiting
+    for this call. So it is done here and now, before the program can launch a later one.
+    """
+    if call.op in ("all_reduce", "reduce"):
+        host_x = _pinned(call.nbytes or 0)
+        host_out = host_x if call.out or call.fused else None
+    else:
+        host_out, host_x = (buffer and _pinned(buffer.nbytes) for buffer in (call.out, call.x))
+    return partial(_perform_staged, call, host_out, host_x)
+
+
+def _perform_staged(
+    call: _core.Call,
+    host_out: Tensor | None,
+    host_x: Tensor | None,
+    engine: _core.Engine,
+    backend: _core.Backend,
+) -> None:
     packer, like = Packer(call.device), call.out or call.x or call.fused[0]
     with streams.copying(call.device):
         out, x = packer.collective(call)
-        host_x = None if x is None else _download(x)
-    host_out = host_x if out is x else None if out is None else _pinned(len(out))
+        if x is not None and host_x is not None:
+            host_x.copy_(x, non_blocking=True)
     buffers = (None if data is None else as_host_buffer(data, like) for data in (host_out, host_x))
     engine.perform(call.with_buffers(*buffers), backend)
     if out is not None and host_out is not None:

@@ -44,7 +44,10 @@ def _parts(counts: Sequence[int], call: Call, size: int) -> Parts:
 
 def _own_reduction(call: Call, parts: Parts, backend: Backend[Bytes]) -> Steps | None:
     """The library's own reduction, if it has one that serves."""
-    dtype, op, root = call.dtype, "sum" if call.reduction == "avg" else call.reduction, call.root
+    dtype, op, root = call.dtype, call.reduction, call.root
+    divides = op == "avg" and not backend.can_reduce(dtype, op)
+    if divides:
+        op = "sum"
     if op in ("band", "bor", "bxor") and dtype != "bool":
         dtype = "uint8"
     if op == "sum":
@@ -66,7 +69,7 @@ def _own_reduction(call: Call, parts: Parts, backend: Backend[Bytes]) -> Steps |
         if out is not None:
             backend.memory.divide(out, dtype, backend.size)
 
-    return average if call.reduction == "avg" else reduce
+    return average if divides else reduce
 
 
 def _fallback_reduction(call: Call, parts: Parts, backend: Backend[Bytes]) -> Steps:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common.memory import ITEMSIZES
-from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
+from mixcomm.backends._common.nccl_base import NcclBackend, Transfers, to_each
 from mixcomm.backends._common.polling import poll
+from mixcomm.backends.base import Parts
 
 # 2.14 brought communicators that do not block, which are the only ones safe to abort.
 _OLDEST_VERSION = 21400
@@ -57,6 +58,9 @@ class Nccl(NcclBackend):
 
     def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None:
         self._call(nccl.reduce_scatter, x.data_ptr(), out.data_ptr(), *_reduction(out, dtype, op))
+
+    def all_to_all(self, out: Tensor, x: Tensor, received: Parts, sent: Parts, even: bool) -> None:  # noqa: ARG002
+        self.post(to_each(x, sent), to_each(out, received))
 
     def post_group(self, sends: Transfers, receives: Transfers) -> None:
         def as_one_group(comm: Any, stream: int) -> None:

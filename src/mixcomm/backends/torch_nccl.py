@@ -4,19 +4,19 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as c10d
 from torch import Tensor
 
+from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
 from mixcomm.backends._common.process_group import (
     NO_TIMEOUT,
-    OPS,
     ControlStore,
     ProcessGroupBackend,
 )
@@ -36,6 +36,7 @@ _serial_numbers = itertools.count()
 class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
     # torch's communicators block while they connect, and cannot always be aborted there.
     cancellable = False
+    capturable = True
     reduce_spares_inputs = True
 
     @classmethod
@@ -60,6 +61,7 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         options = kind.Options()
         private.put(options, timeout=NO_TIMEOUT)
         options.group_name = f"mixcomm-{next(_serial_numbers)}"
+        options.global_ranks_in_group = self.group.world_ranks  # for torch's messages
         self._store = ControlStore(self.group, "torch-nccl")
         self._aborting = threading.RLock()
         self._aborted = False
@@ -77,14 +79,20 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         if work is not None:
             work.wait()
 
+    def direct_call(self, call: _core.Call) -> Callable[..., object] | None:
+        reduction = "sum" if call.reduction == "none" else call.reduction  # torch knows the dtype.
+        if call.op in ("barrier", "gather", "scatter") or not self.can_reduce(
+            call.dtype, reduction
+        ):
+            return None
+        return self.collective(call.op, call.reduction, call.root)
+
     def all_gather_evenly(self, out: Tensor, x: Tensor) -> None:
-        self.finish(private.get(self.process_group, "all_gather")(out, x))
+        self.finish(self.collective("all_gather")(out, x))
 
     def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None:
-        options: Any = c10d.ReduceScatterOptions()
-        options.reduceOp = OPS[op]
         tensors = self.tensor(out, dtype), self.tensor(x, dtype)
-        self.finish(private.get(self.process_group, "reduce_scatter")(*tensors, options))
+        self.finish(self.collective("reduce_scatter", op)(*tensors))
 
     def post_group(self, sends: Transfers, receives: Transfers) -> None:
         group = self.process_group
@@ -105,9 +113,21 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
 
     def abort(self) -> None:
         with self._aborting:
-            if not self._aborted:
-                self._aborted = True
+            if self._aborted:
+                return
+            self._aborted = True
+            if not self.is_in_graph:
                 self.process_group.abort()
+                return
+            # NCCL stops its kernels at once, but returns only when all their graphs are deleted.
+            _core.leak(self)
+            if self.group.failed:
+                threading.Thread(target=self.process_group.abort, daemon=True).start()
+
+    def close(self) -> None:
+        super().close()
+        if not self.is_in_graph:
+            del self.process_group  # This joins torch's watchdog, which may still use the store.
 
 
 @contextlib.contextmanager

@@ -142,12 +142,12 @@ def run_beside_caller(
             x.record_stream(stream)
 
     streams.share_context(device)
-    with streams.using(device, stream):
+    with streams.using(stream), torch.inference_mode():
         return launch.record(work)
 
 
 @cache
-def _stream(device: int) -> "torch.cuda.Stream":
+def _stream(device: int) -> streams.Stream:
     return streams.new_stream(device, priority=0)
 
 

@@ -295,7 +295,7 @@ def barrier(
             raise ValueError(f"device_ids={device_ids} must name one GPU of this host")
         with torch.cuda.device(device_ids[0]):
             return barrier(group, async_op, timeout=timeout, backend=backend)
-    if not async_op and timeout is None and may_bypass() and calls.nccl_device() is None:
+    if not async_op and timeout is None and may_bypass() and calls.gpu_to_await() is None:
         return calls.comm.barrier(backend=backend)
     return _run(calls.on(backend).barrier, Options(async_op, timeout=timeout or NO_TIME))
 

@@ -35,8 +35,6 @@ def init_process_group(
 ) -> None:
     """Make torch's default group, on mixcomm. `backend` takes the calls that name none."""
     options = _with_backend(pg_options, backend)
-    if device_id is not None:
-        options.setdefault("device", device_id)
     if init_method is None and store is None and rank == world_size == -1:
         if not all(map(os.environ.get, _VARIABLES)):
             discover(timeout)

@@ -23,7 +23,7 @@ def send(
     if (calls := joined(group)) is None:
         return
     peer = peer_in(group, "dst", dst, group_dst)
-    if may_bypass(tensor):
+    if _is_for_communicator(tensor):
         calls.comm.send(tensor, peer, tag=tag, backend=backend)
     else:
         dispatch(calls.on(backend).send, [tensor], peer, tag).wait()
@@ -42,7 +42,7 @@ def recv(
     if (calls := joined(group)) is None:
         return -1
     peer = None if src is None and group_src is None else peer_in(group, "src", src, group_src)
-    if may_bypass(tensor):
+    if _is_for_communicator(tensor):
         sender = calls.comm.recv(tensor, peer, tag=tag, backend=backend)
     else:
         (work := dispatch(calls.on(backend).recv, [tensor], peer, tag)).wait()
@@ -79,6 +79,11 @@ def irecv(
         return None
     peer = None if src is None and group_src is None else peer_in(group, "src", src, group_src)
     return dispatch(calls.on(backend).recv, [tensor], peer, tag)
+
+
+def _is_for_communicator(tensor: Tensor) -> bool:
+    """One on a GPU may belong on a pair's communicator, which the backend knows."""
+    return may_bypass(tensor) and not getattr(tensor, "is_cuda", False)
 
 
 _STARTERS: dict[Any, Callable[..., Any]] = {

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from mixcomm.communicator import Communicator
 from mixcomm.torch._backward import after_backward, can_wait_after_backward, is_within_node
 from mixcomm.torch._dynamo import never_compiled
-from mixcomm.torch._work import side_stream
+from mixcomm.torch._work import on_side_stream
 from mixcomm.work import Work, request_of
 
 
@@ -17,8 +17,8 @@ from mixcomm.work import Work, request_of
 class BucketAverage:
     """The average of one bucket in one step. DDP waits on `future`."""
 
-    def __init__(self, buffer: Tensor) -> None:
-        self.buffer = buffer
+    def __init__(self, buffer: Tensor, comm: Communicator) -> None:
+        self.buffer, self._comm = buffer, comm
         self._ended: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
         self.future: Future[Tensor] = self._ended.then(lambda done: done.wait())
@@ -33,8 +33,7 @@ class BucketAverage:
         """End with the call that is averaging `buffer`, or a copy that `after` brings back."""
         self._work, self._after = work, after
         if self.buffer.is_cuda:
-            # The future notes this stream's position, and the backward pass is not held up.
-            with torch.cuda.stream(side_stream(self.buffer.device)):
+            with on_side_stream(self._comm, self.buffer.get_device()):
                 self.finish()
         else:
             request_of(work).on_done(self.finish)

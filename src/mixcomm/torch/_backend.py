@@ -14,6 +14,7 @@ from mixcomm.settings import Settings
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._collectives import NAME, Collectives
 from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._pairs import Pairs
 from mixcomm.torch._subgroup import subgroup
 
 _Base: Any = private.Backend
@@ -26,9 +27,9 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
     supports_splitting = True
     batch_is_on_gpu = False
 
-    def __init__(self, comm: Communicator, local_ranks: int) -> None:
+    def __init__(self, comm: Communicator, local_ranks: int, store: dist.Store) -> None:
         _Base.__init__(self, comm.rank, comm.size)
-        Collectives.__init__(self, comm, Buckets(comm, local_ranks))
+        Collectives.__init__(self, comm, Buckets(comm, local_ranks), Pairs(comm, store))
         self._local_ranks = local_ranks
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             _wrapped.add(self)
@@ -52,11 +53,14 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
         # The other parts of the split may have been given the same store.
         store = dist.PrefixStore(f"{ranks[0]}", store)
         comm = subgroup(context_of(self.comm), ranks, self._settings(options), store)
-        return Backend(comm, self._local_ranks)
+        part = Backend(comm, self._local_ranks, store)
+        if (device := self.bound_device_id) is not None:
+            part.eager_connect_single_device(device)
+        return part
 
     def merge(self, store: dist.Store, options: Any, rank: int, size: int) -> "Backend":
         comm = connect(replace(self._settings(options), rank=rank, size=size), store)
-        return Backend(comm, max(self._local_ranks, comm.local_size))
+        return Backend(comm, max(self._local_ranks, comm.local_size), store)
 
     def shutdown(self) -> None:
         _wrapped.discard(self)

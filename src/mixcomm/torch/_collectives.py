@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from mixcomm import _core
-from mixcomm.backends.registry import BACKENDS
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._monitoring import monitored_barrier
 from mixcomm.torch._options import DEFAULTS, NO_TIME, reduction
+from mixcomm.torch._pairs import Pairs
 from mixcomm.torch._steps import Steps
 from mixcomm.torch._work import TorchWork, joint_work
 from mixcomm.work import request_of
@@ -32,12 +32,16 @@ alive: "weakref.WeakSet[Collectives]" = weakref.WeakSet()
 class Collectives:
     """The methods of a `c10d.Backend`, on plain tensors. All calls go to `backend`, if given."""
 
-    def __init__(self, comm: Communicator, buckets: Buckets, backend: str | None = None) -> None:
+    def __init__(
+        self, comm: Communicator, buckets: Buckets, pairs: Pairs, backend: str | None = None
+    ) -> None:
         self.comm = comm
         self.buckets = buckets
+        self.pairs = pairs
         self.issued = 0
         """The number of collectives so far."""
-        self.replaces_gloo = False
+        self.replaces: set[str] = set()
+        """The backends of torch's that the group stands in for."""
         self._backend = backend
         self._context = context_of(comm)
         self._steps = Steps(comm, backend)
@@ -52,7 +56,7 @@ class Collectives:
         if backend is None:
             return self
         if backend not in self._routed:
-            self._routed[backend] = Collectives(self.comm, self.buckets, backend)
+            self._routed[backend] = Collectives(self.comm, self.buckets, self.pairs, backend)
         return self._routed[backend]
 
     # Collectives
@@ -173,16 +177,13 @@ class Collectives:
         return self._call([out], opts, call, out, x, send_counts=sent, recv_counts=received)
 
     def barrier(self, opts: Any = DEFAULTS) -> TorchWork:
-        """Like torch's NCCL, a group that has started NCCL also waits for the current stream."""
-        if (gpu := self.nccl_device()) is None:
+        if (gpu := self.gpu_to_await()) is None:
             return self._call([], opts, self.comm.barrier)
-        from mixcomm._gpu import streams
-
-        ready = streams.mark(gpu)
+        await_gpu = self._context.dispatcher.gpu.catching_up(gpu)
 
         def steps() -> None:
             with torch.cuda.device(gpu):  # A worker thread would make itself a context on GPU 0.
-                streams.await_event(ready, self._context.group)
+                await_gpu()
             self.comm.barrier(backend=self._backend)
 
         return self._in_steps("barrier", [], opts, steps)
@@ -191,17 +192,17 @@ class Collectives:
         self.issued += 1
         own, usual = opts.timeout, self._context.group.timeout
         seconds = own.total_seconds() if own > NO_TIME else usual
-        if self.replaces_gloo and self.comm.rank != 0:
+        if "gloo" in self.replaces and self.comm.rank != 0:
             seconds = max(seconds, usual)  # There rank 0 alone keeps the time, and may be late.
         monitored_barrier(self.comm, seconds, wait_all_ranks, self._backend)
 
     # Sends and receives
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> TorchWork:
-        return self._transfer(self.comm.send, self._sends, tensors, dst, tag)
+        return self._transfer(Communicator.send, self._sends, tensors, dst, tag)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> TorchWork:
-        return self._transfer(self.comm.recv, self._receives, tensors, src, tag)
+        return self._transfer(Communicator.recv, self._receives, tensors, src, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> TorchWork:
         return self.recv(tensors, None, tag)
@@ -214,11 +215,18 @@ class Collectives:
         batch, sends, receives = self._batch or [], self._sends, self._receives
         self._batch, self._sends, self._receives = None, [], []
         if sends or receives:
+            # As in torch, a batch that is a group's first call on a GPU takes all its ranks.
+            if self._backend is None and self._context.dispatcher.nccl_device() is None:
+                self.eager_connect_single_device((sends or receives)[0][0].device)
             work = self.comm.exchange(sends, receives, backend=self._backend, async_op=True)
             batch.append(TorchWork(request_of(work), [], self.comm))
         return joint_work(batch, self.comm)
 
     # The group itself
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """torch's word for starting NCCL now, which it does for `device_id=`."""
+        self._context.start_gpu_backends(device.index)
 
     def set_timeout(self, timeout: timedelta) -> None:
         if timeout <= NO_TIME:
@@ -229,19 +237,19 @@ class Collectives:
 
     def shutdown(self) -> None:
         alive.discard(self)
+        self.pairs.close()
         self.comm.close()
 
     def abort(self) -> None:
         self.comm.abort()
         self.shutdown()
 
-    def nccl_device(self) -> int | None:
-        """The GPU on which the group has started NCCL, if it has."""
-        for name, library in list(self._context.dispatcher.backends.libraries.items()):
-            if BACKENDS[name].stream_ordered:
-                backend: Any = library.backend
-                return int(backend.device)
-        return None
+    def gpu_to_await(self) -> int | None:
+        """The GPU that a barrier waits for, as it does on torch's NCCL and does not on Gloo."""
+        if (gpu := self._context.dispatcher.nccl_device()) is not None:
+            return gpu
+        is_in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        return torch.cuda.current_device() if is_in_use and self.replaces != {"gloo"} else None
 
     def keep_place(self, op: str) -> None:
         """For a refused collective. Else the peers' call would be paired with the one after it."""
@@ -300,12 +308,13 @@ class Collectives:
         if not (opts.asyncOp or opts.timeout > NO_TIME):
             context.run_together(run) if gpu is None else run()
             return self._track(None, outputs)
-        if gpu is not None:
-            return self._track(_on_current_stream(context.group, gpu, run), outputs, opts.timeout)
         args = _copied(args)
         context.engine.refuse_if_unusable()
-        with context.keeping_place(op):
-            request = context.queue.submit(run)
+        if gpu is not None:
+            request = context.dispatcher.gpu.submit_steps(run, gpu)
+        else:
+            with context.keeping_place(op):
+                request = context.queue.submit(run)
         return self._track(request, outputs, opts.timeout)
 
     def _track(
@@ -332,22 +341,16 @@ class Collectives:
             # Started one by one, a send in NCCL would hold up the receive behind it.
             deferred.append((x, peer))
         else:
-            request = request_of(call(x, peer, tag=tag, backend=self._backend, async_op=True))
+            comm, rank = self.comm, peer
+            if x.is_cuda and peer is not None and tag == 0 and self._backend is None:
+                comm, rank = self.pairs.route(peer, x.get_device())
+            request = request_of(call(comm, x, rank, tag=tag, backend=self._backend, async_op=True))
         work = TorchWork(request, [x], self.comm)
+        if deferred is self._receives:
+            work.source = peer
         if self._batch is not None:
             self._batch.append(work)
         return work
-
-
-def _on_current_stream(group: _core.Group, gpu: int, steps: Callable[[], None]) -> _core.Request:
-    """The steps queue work for the GPU, whose end another stream may have to wait for."""
-    from mixcomm._gpu import streams
-    from mixcomm._gpu.launch import Launch
-
-    launch = Launch(group, gpu)
-    launch.record(steps)
-    streams.share_context(gpu)
-    return _core.Request.on_stream(group, launch)
 
 
 def _copied(value: Any) -> Any:

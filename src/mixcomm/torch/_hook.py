@@ -130,7 +130,7 @@ class CompressionState:
         if self._last_index is None:
             self._begin_step()
         self._last_index = bucket.index()
-        average = BucketAverage(bucket.buffer())
+        average = BucketAverage(bucket.buffer(), self._comm)
         if average.buffer.is_sparse or self._steps < self._warmup_steps:
             average.start_exact(self._group)
         elif self._feedback:

@@ -22,6 +22,7 @@ from mixcomm.torch._backward import Buckets
 from mixcomm.torch._collectives import NAME
 from mixcomm.torch._lookup import find
 from mixcomm.torch._old_group import OldBackend, OldGroup
+from mixcomm.torch._pairs import Pairs
 from mixcomm.torch._subgroup import subgroup
 
 _PG_OPTIONS = ("backend", "backends", "device")
@@ -40,11 +41,12 @@ def _create(request: Any, pg_options: Any) -> Any:
     comm = _join(request, _read_options(request, pg_options), world.comm if world else None)
     local_ranks = max(comm.local_size, world.comm.local_size if world else 0)
     if _old_torch.is_in_use() or not private.has("Backend"):
-        return OldGroup(OldBackend(comm, Buckets(comm, local_ranks)), request.store)
+        backend = OldBackend(comm, Buckets(comm, local_ranks), Pairs(comm, request.store))
+        return OldGroup(backend, request.store)
     from mixcomm.torch import _backend, _patches
 
     _patches.apply()
-    return _backend.Backend(comm, local_ranks)
+    return _backend.Backend(comm, local_ranks, request.store)
 
 
 def _join(request: Any, chosen: dict[str, Any], world: Communicator | None) -> Communicator:

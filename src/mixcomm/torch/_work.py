@@ -2,12 +2,11 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -19,6 +18,9 @@ from mixcomm.torch._backward import Buckets
 from mixcomm.torch._dynamo import never_compiled
 
 _init_work = dist.Work.__init__
+_side_streams: "weakref.WeakKeyDictionary[Communicator, dict[int, Any]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _Probe(threading.local):
@@ -34,6 +36,8 @@ class TorchWork(dist.Work):
 
     buckets: Buckets | None = None
     """Set if the call is one of them."""
+    source: int | None = None
+    """Set for a receive that names its sender."""
     _future: Any = None
     _completion: _core.Request | None = None
 
@@ -79,7 +83,9 @@ class TorchWork(dist.Work):
 
     def source_rank(self) -> int:
         self.wait()
-        source = None if self.request is None else self.request.source
+        source = self.source
+        if source is None and self.request is not None:
+            source = self.request.source
         if source is None:
             raise RuntimeError("only a receive has a source rank")
         return source
@@ -107,22 +113,23 @@ class TorchWork(dist.Work):
 
     def _start_future(self, gpus: list[Any]) -> None:
         ended: Any = Future(devices=gpus)
-        # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
-        self._future = ended.then(lambda done: done.wait())
+        on_stream = self.request is None or self.request.is_stream_ordered
 
-        def complete() -> None:
+        def complete() -> bool:
             if not gpus:
                 return self._report_to(ended)
-            # The future notes this stream's position, and the caller's own is not held up.
-            with torch.cuda.stream(side_stream(gpus[0])):
+            with on_side_stream(self._comm, gpus[0].index):
                 return self._report_to(ended)
 
+        # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
+        # On a GPU it would hold up a stream from the program's pool, so it is left out if it can be.
+        self._future = ended if on_stream and complete() else ended.then(lambda done: done.wait())
         is_bucket = self.buckets is not None and self.buckets.is_being_issued()
         if self.buckets is not None and is_bucket:
             self.buckets.wait_after_backward(self.outputs[0], self._wait_before_ddp)
-        if self.request is None or self.request.is_stream_ordered:
-            complete()
-        elif self.buckets is not None and is_bucket:
+        if self.request is None or on_stream:
+            return
+        if self.buckets is not None and is_bucket:
             with self.buckets.held_back(self.outputs[0]):
                 self._complete_in_turn(self.request, complete)
         else:
@@ -135,7 +142,7 @@ class TorchWork(dist.Work):
             with contextlib.suppress(CommError):  # A later call's failure, which that call raises.
                 self._completion.wait()
 
-    def _complete_in_turn(self, request: _core.Request, complete: Callable[[], None]) -> None:
+    def _complete_in_turn(self, request: _core.Request, complete: Callable[[], object]) -> None:
         future, queue = self._future, context_of(self._comm).queue
 
         def on_overtaken() -> None:
@@ -144,13 +151,16 @@ class TorchWork(dist.Work):
 
         self._completion = request.on_done(complete, on_overtaken)
 
-    def _report_to(self, future: Any) -> None:
+    def _report_to(self, future: Any) -> bool:
+        """Whether the call has succeeded."""
         try:
-            self.wait()
+            if self.request is not None:
+                self.request.wait_for_future()
         except Exception as error:
             future.set_exception(error)
-        else:
-            future.set_result(list(self.outputs))
+            return False
+        future.set_result(list(self.outputs))
+        return True
 
 
 def joint_work(works: Sequence[TorchWork], comm: Communicator) -> TorchWork:
@@ -170,6 +180,13 @@ def work_within(holder: dist.Work) -> TorchWork | None:
     return found[0] if found else None
 
 
-@cache
-def side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+def on_side_stream(comm: Communicator, device: int) -> contextlib.AbstractContextManager[None]:
+    """For ending a future, which notes the stream's position. The caller's is not held up.
+
+    Each group has its own, or its futures would wait for other groups' calls too.
+    """
+    from mixcomm._gpu import streams
+
+    if device not in (own := _side_streams.setdefault(comm, {})):
+        own[device] = streams.new_stream(device)
+    return streams.using(own[device])

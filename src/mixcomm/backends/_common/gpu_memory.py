@@ -47,11 +47,17 @@ class GpuMemory:
         for part in range(1, parts):
             _COMBINE[op](total, rows[part], out=total)
         if op == "avg":
-            (torch.view_as_real(total) if total.is_complex() else total).div_(parts)
+            _divide(torch.view_as_real(total) if total.is_complex() else total, parts)
         if flip:
             total.bitwise_xor_(torch.iinfo(kind).min)
         if narrow:
             result.copy_(total)
 
     def divide(self, x: Tensor, dtype: str, divisor: int) -> None:
-        x.view(getattr(torch, dtype)).div_(divisor)
+        _divide(x.view(getattr(torch, dtype)), divisor)
+
+
+def _divide(x: Tensor, divisor: int) -> None:
+    """For a number, CUDA would multiply by its rounded reciprocal. 16 bits do not show that."""
+    is_exact = divisor.bit_count() == 1 or x.itemsize == 2
+    x.div_(divisor if is_exact else x.new_full((), divisor))

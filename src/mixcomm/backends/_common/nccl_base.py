@@ -1,19 +1,19 @@
 """What `nccl` and `torch-nccl` share: NCCL's limits, and the operations that it lacks."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from mixcomm import _core
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common import nccl_sockets
 from mixcomm.backends._common.gpu_memory import GpuMemory
-from mixcomm.backends._common.polling import poll
 from mixcomm.backends.base import Backend, Operation, Parts, Transfer, is_even, split
 
-# Seconds that a closing rank stays for slower ones: its last data may not have left the host.
-_LINGER = 5.0
+_WATCH_INTERVAL = 0.1  # seconds, as for torch's watchdog
 
 Transfers = Sequence[Transfer[Tensor]]
 
@@ -23,9 +23,13 @@ class NcclBackend(Backend[Tensor]):
 
     max_tag = 0
     any_source = False
+    capturable: ClassVar[bool] = False
+    """Whether its calls can go into a CUDA graph."""
+    is_in_graph = False
 
     def __init__(self, control: ControlPlane) -> None:
         self.device = control.settings.device or 0
+        self._is_closed = False
         super().__init__(control, GpuMemory(self.device))
 
     @classmethod
@@ -46,8 +50,28 @@ class NcclBackend(Backend[Tensor]):
     @abstractmethod
     def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None: ...
 
+    def direct_call(self, call: _core.Call) -> Callable[..., object] | None:  # noqa: ARG002
+        """What makes calls like this one on contiguous tensors of the program's, of any size."""
+        return None
+
+    def note_capture(self) -> None:
+        """Replays are no calls of ours, so nothing else would end one that waits for a dead rank."""
+
+        def watch() -> float | None:
+            if self.group.failed:
+                self.abort()
+            return None if self.group.failed or self._is_closed else _WATCH_INTERVAL
+
+        if not self.is_in_graph:
+            self.is_in_graph = True
+            _core.add_poll(watch)
+
     def can_reduce(self, dtype: str, op: str) -> bool:
         """16-bit floats are left to NCCL although it rounds at each step: GPUs train on them."""
+        if op == "avg":
+            # NCCL multiplies by the reciprocal first, which is exact only for a power of two.
+            is_exact = self.size > 1 and self.size.bit_count() == 1
+            return is_exact and dtype in ("bfloat16", "float32", "float64")
         if dtype in ("float16", "bfloat16", "float32", "float64"):
             return op in ("sum", "prod")
         return dtype in ("int8", "uint8", "int32", "int64") and op in ("sum", "prod", "min", "max")
@@ -59,7 +83,7 @@ class NcclBackend(Backend[Tensor]):
         if is_even(parts):
             self.all_gather_evenly(out, x)
         else:
-            self.post([Transfer(x, peer) for peer in range(self.size)], _to_each(out, parts))
+            self.post([Transfer(x, peer) for peer in range(self.size)], to_each(out, parts))
 
     def reduce_scatter(self, out: Tensor, x: Tensor, parts: Parts, dtype: str, op: str) -> None:
         if is_even(parts):
@@ -67,8 +91,11 @@ class NcclBackend(Backend[Tensor]):
         else:
             super().reduce_scatter(out, x, parts, dtype, op)
 
-    def all_to_all(self, out: Tensor, x: Tensor, received: Parts, sent: Parts, even: bool) -> None:  # noqa: ARG002
-        self.post(_to_each(x, sent), _to_each(out, received))
+    def gather(self, out: Tensor | None, x: Tensor, parts: Parts, root: int) -> None:
+        self.post([Transfer(x, root)], [] if out is None else to_each(out, parts))
+
+    def scatter(self, out: Tensor, x: Tensor | None, parts: Parts, root: int) -> None:
+        self.post([] if x is None else to_each(x, parts), [Transfer(out, root)])
 
     def post(self, sends: Transfers, receives: Transfers) -> list[Operation]:
         for out, x in zip(self._own(receives), self._own(sends), strict=True):
@@ -78,16 +105,8 @@ class NcclBackend(Backend[Tensor]):
             self.post_group(sends, receives)
         return []
 
-    def flush(self) -> None:
-        group, key = self.group, f"{type(self).__name__}/finished/"
-        group.set_value(f"{key}{self.rank}", b"")
-
-        def has_finished(rank: int) -> bool:
-            return group.has_left(rank) or group.get_value(f"{key}{rank}", False) is not None
-
-        poll(lambda: group.failed or all(map(has_finished, range(self.size))), _LINGER)
-
     def close(self) -> None:
+        self._is_closed = True
         self.abort()
 
     def _own(self, transfers: Transfers) -> list[Tensor]:
@@ -97,5 +116,5 @@ class NcclBackend(Backend[Tensor]):
         return [each for each in transfers if each.peer != self.rank and len(each.data)]
 
 
-def _to_each(whole: Tensor, parts: Parts) -> Transfers:
+def to_each(whole: Tensor, parts: Parts) -> Transfers:
     return [Transfer(part, peer) for peer, part in enumerate(split(whole, parts))]
