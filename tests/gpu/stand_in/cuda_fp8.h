@@ -1,1 +1,0 @@
-// nccl.h includes this, but uses nothing from it.
