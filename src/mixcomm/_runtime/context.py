@@ -53,7 +53,7 @@ class Context:
         return self.engine.run_body(_core.Call("empty"), "none", in_turn)
 
     def start_gpu_backends(self, device: int) -> None:
-        """A collective: start on `device` what calls on GPU tensors need, so that any can be next."""
+        """A collective: start on `device` what GPU tensors need, so that a send can be next."""
         if not (names := self.dispatcher.gpu_backends()):
             return
 

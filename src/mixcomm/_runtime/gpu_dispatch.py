@@ -72,10 +72,10 @@ class GpuDispatcher:
         self, result: object, call: _core.Call, name: str, route: "_core.Route", async_op: bool
     ) -> _core.Plan | None:
         launcher = self._launchers.get(name)
-        return launcher and launcher.plan(result, call, route, async_op)
+        return launcher.plan(result, call, route, async_op) if launcher else None
 
     def catching_up(self, device: int) -> Callable[[], None]:
-        """What holds up the host for the current stream, and for the collectives before its turn."""
+        """A wait of the host's, for the stream as it is now and for the collectives before it."""
         ready = streams.mark(device)
 
         def wait() -> None:

@@ -21,11 +21,11 @@ def staged(call: _core.Call) -> Callable[[_core.Engine, _core.Backend], None]:
     Pinning memory can wait for a running kernel, which may be waiting for a rank that is waiting
     for this call. So it is done here and now, before the program can launch a later one.
     """
-    if call.op in ("all_reduce", "reduce"):
-        host_x = _pinned(call.nbytes or 0)
-        host_out = host_x if call.out or call.fused else None
-    else:
-        host_out, host_x = (buffer and _pinned(buffer.nbytes) for buffer in (call.out, call.x))
+    host_out, host_x = None, _pinned(call.x.nbytes) if call.x else None
+    if call.fused:
+        host_out = host_x = _pinned(call.nbytes or 0)
+    elif call.out:
+        host_out = host_x if call.op in ("all_reduce", "reduce") else _pinned(call.out.nbytes)
     return partial(_perform_staged, call, host_out, host_x)
 
 

@@ -122,7 +122,7 @@ class TorchWork(dist.Work):
                 return self._report_to(ended)
 
         # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
-        # On a GPU it would hold up a stream from the program's pool, so it is left out if it can be.
+        # On a GPU that holds up a stream from the program's pool, so it is avoided.
         self._future = ended if on_stream and complete() else ended.then(lambda done: done.wait())
         is_bucket = self.buckets is not None and self.buckets.is_being_issued()
         if self.buckets is not None and is_bucket:

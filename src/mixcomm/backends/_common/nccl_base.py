@@ -55,7 +55,7 @@ class NcclBackend(Backend[Tensor]):
         return None
 
     def note_capture(self) -> None:
-        """Replays are no calls of ours, so nothing else would end one that waits for a dead rank."""
+        """A replay is no call of ours, so only this ends one that waits for a dead rank."""
 
         def watch() -> float | None:
             if self.group.failed:
