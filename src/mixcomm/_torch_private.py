@@ -29,10 +29,12 @@ _SCALING = "sharing an overflow with the other ranks' GradScaler"
 _FSDP = "compression under FSDP2"
 _TAKING_OVER = "keeping DDP from sending the gradients of a 1-bit optimizer"
 _GLOO = "the backend gloo"
+_STREAMS = "calls on GPU tensors"
 _NCCL = "the backend torch-nccl"
 
 _OBJECTS = {
     "Backend": (f"{_BINDINGS}:Backend", "a backend within torch's own ProcessGroup"),
+    "AllgatherOptions": (f"{_BINDINGS}:AllgatherOptions", "torch's own backends"),
     "OpType": (f"{_BINDINGS}:OpType", _HANDLES),
     "world": (f"{_C10D}:_world", _REPLACING),
     "new_group_helper": (f"{_C10D}:_new_process_group_helper", _REPLACING),
@@ -65,6 +67,9 @@ _OBJECTS = {
     "fsdp_reduce": ("torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce", _FSDP),
     "without_subclasses": ("torch._C:DisableTorchFunctionSubclass", _FSDP),
     "foreach_copy": ("torch:_foreach_copy_", "packing GPU tensors"),
+    "current_device": ("torch._C:_accelerator_getDeviceIndex", _STREAMS),
+    "current_stream": ("torch._C:_accelerator_getStream", _STREAMS),
+    "set_stream": ("torch._C:_accelerator_setStream", _STREAMS),
     "ddp_pre_forward": (f"{_DDP_CLASS}._pre_forward", _TAKING_OVER),
     "ddp_make_reducer": (f"{_DDP_CLASS}._ddp_init_helper", _TAKING_OVER),
     "ddp_set_static_graph": (f"{_DDP_CLASS}._set_static_graph", _TAKING_OVER),
@@ -100,6 +105,7 @@ _ATTRIBUTES = {
     "all_gather": ("_allgather_base", "all_gather on torch's backends"),
     "reduce_scatter": ("_reduce_scatter_base", _NCCL),
     "start_coalescing": ("_start_coalescing", _NCCL),
+    "await_watchdog": ("_wait_for_pending_works", _NCCL),
     "end_coalescing": ("_end_coalescing", _NCCL),
 }
 

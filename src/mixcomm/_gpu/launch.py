@@ -51,10 +51,10 @@ class Launch(Operation):
 
         It also follows the launch `after`, and is timed if the log has `entries` for it.
         """
-        stream = caller = streams.current()
-        if caller.device_index != self._device:
+        if streams.current_device() != self._device:
             with torch.cuda.device(self._device):
                 return self.record(work, beside, after, entries)
+        stream = caller = streams.current(self._device)
         self.is_captured = torch.cuda.is_current_stream_capturing()
         if beside is not None and beside != caller:
             (stream := beside).wait_stream(caller)

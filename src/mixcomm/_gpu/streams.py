@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
 from torch import Event, Stream
 
 from mixcomm import _core
+from mixcomm import _torch_private as private
 from mixcomm.backends._common.polling import poll
 
 __all__ = ["Event", "Stream"]
@@ -21,8 +22,11 @@ _RELAXED_CAPTURE_MODE = 2  # in CUDA's enum and in HIP's
 
 _making = threading.RLock()  # `cache` alone would let two threads each make a stream.
 
-current = torch.accelerator.current_stream
-make_current = torch.accelerator.set_stream
+# torch's public wrappers of these take longer than the calls.
+current: Callable[[int], Stream] = private.current_stream
+current_device: Callable[[], int] = private.current_device
+make_current: Callable[[Stream], None] = private.set_stream
+"""It also makes the stream's GPU the current one."""
 
 
 def mark(device: int) -> Event:
@@ -86,13 +90,14 @@ def copying(device: int) -> Iterator[None]:
 @contextlib.contextmanager
 def using(stream: Stream) -> Iterator[None]:
     """`torch.cuda.stream`, which also makes the stream's GPU the current one."""
-    before = current(stream.device_index)
-    with torch.cuda.device(stream.device_index):
-        make_current(stream)
-        try:
-            yield
-        finally:
-            make_current(before)
+    # In this order, so that the GPU that was current is the last to be set.
+    before = current(stream.device_index), current(current_device())
+    make_current(stream)
+    try:
+        yield
+    finally:
+        for each in before:
+            make_current(each)
 
 
 def new_stream(device: int, priority: int = _PRIORITY) -> Stream:

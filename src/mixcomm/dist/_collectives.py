@@ -352,5 +352,6 @@ def _run(method: Callable[..., Any], opts: Options, *arguments: Any) -> Any:
     work = dispatch(method, *arguments, opts)
     if opts.asyncOp:
         return work
-    work.wait()
+    if work is not None:
+        work.wait()
     return None

@@ -24,6 +24,8 @@ from mixcomm.work import request_of
 NAME = "mixcomm"
 
 Tensors = Sequence[Tensor]
+Result = TorchWork | None
+"""As on torch's NCCL, a blocking collective on a GPU may have no Work."""
 
 alive: "weakref.WeakSet[Collectives]" = weakref.WeakSet()
 
@@ -61,7 +63,7 @@ class Collectives:
 
     # Collectives
 
-    def allreduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> TorchWork:
+    def allreduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> Result:
         x, (op, factor) = self._only("all_reduce", tensors), reduction(opts)
         if x.is_sparse:
             steps = self._steps.sparse_all_reduce
@@ -71,76 +73,73 @@ class Collectives:
         if self.buckets.models and self.buckets.is_being_issued():
             with self.buckets.held_back(x):
                 work = self._call([x], opts, self.comm.all_reduce, x, op=op)
-            work.buckets = self.buckets
+            if work is not None:
+                work.buckets = self.buckets
             return work
         return self._call([x], opts, self.comm.all_reduce, x, op=op)
 
     allreduce_sparse = allreduce
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> TorchWork:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> Result:
         op, factor = reduction(opts)
         if factor is not None:
             steps = self._steps.premultiplied_sum
             return self._in_steps("all_reduce", tensors, opts, steps, tensors, factor)
         return self._call(tensors, opts, self.comm.all_reduce_many, tensors, op=op)
 
-    def reduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> TorchWork:
+    def reduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> Result:
         x, (op, factor) = self._only("reduce", tensors), reduction(opts)
         if factor is not None:
             steps = self._steps.premultiplied_reduce
             return self._in_steps("reduce", [x], opts, steps, x, opts.rootRank, factor)
         return self._call([x], opts, self.comm.reduce, x, opts.rootRank, op=op)
 
-    def broadcast(self, tensors: Tensors, opts: Any = DEFAULTS) -> TorchWork:
+    def broadcast(self, tensors: Tensors, opts: Any = DEFAULTS) -> Result:
         x = self._only("broadcast", tensors)
         return self._call([x], opts, self.comm.broadcast, x, opts.rootRank)
 
     def allgather(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = DEFAULTS
-    ) -> TorchWork:
+    ) -> Result:
         outs, x = self._only("all_gather", outputs), self._only("all_gather", inputs)
         return self._in_steps("all_gather", outs, opts, self._steps.all_gather, outs, x)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = DEFAULTS
-    ) -> TorchWork:
+    ) -> Result:
         outs = [out for of_one_rank in outputs for out in of_one_rank]
         steps = self._steps.all_gather_each
         return self._in_steps("all_gather", outs, opts, steps, outputs, inputs)
 
-    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> TorchWork:
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> Result:
         return self._call([out], opts, self.comm.all_gather, out, x)
 
     def all_gather_single_coalesced(
         self, outs: Tensors, xs: Tensors, opts: Any = DEFAULTS
-    ) -> TorchWork:
+    ) -> Result:
         return self._call_each("all_gather", outs, xs, opts)
 
-    def gather(
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = DEFAULTS
-    ) -> TorchWork:
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Result:
         outs, x = self._only("gather", outputs or [[]]), self._only("gather", inputs)
         steps = self._steps.gather
         return self._in_steps("gather", outs, opts, steps, outs, x, opts.rootRank, inputs=[x])
 
-    def gather_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> TorchWork:
+    def gather_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> Result:
         whole = out if self.comm.rank == opts.rootRank else None
         return self._call([out], opts, self.comm.gather, whole, x, opts.rootRank)
 
-    def scatter(
-        self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = DEFAULTS
-    ) -> TorchWork:
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = DEFAULTS) -> Result:
         out, xs = self._only("scatter", outputs), self._only("scatter", inputs or [[]])
         return self._in_steps("scatter", [out], opts, self._steps.scatter, out, xs, opts.rootRank)
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = DEFAULTS
-    ) -> TorchWork:
+    ) -> Result:
         out, xs = self._only("reduce_scatter", outputs), self._only("reduce_scatter", inputs)
         steps = self._steps.reduce_scatter
         return self._in_steps("reduce_scatter", [out], opts, steps, out, xs, *reduction(opts))
 
-    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> TorchWork:
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = DEFAULTS) -> Result:
         op, factor = reduction(opts)
         if factor is not None:
             return self.reduce_scatter_single_coalesced([out], [x], opts)
@@ -148,14 +147,14 @@ class Collectives:
 
     def reduce_scatter_single_coalesced(
         self, outs: Tensors, xs: Tensors, opts: Any = DEFAULTS
-    ) -> TorchWork:
+    ) -> Result:
         op, factor = reduction(opts)
         if factor is not None:
             steps = self._steps.premultiplied_reduce_scatter
             return self._in_steps("reduce_scatter", outs, opts, steps, outs, xs, factor)
         return self._call_each("reduce_scatter", outs, xs, opts, op=op)
 
-    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = DEFAULTS) -> TorchWork:
+    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = DEFAULTS) -> Result:
         return self._in_steps("all_to_all", outs, opts, self._steps.all_to_all, outs, xs)
 
     def all_to_all_single(
@@ -165,7 +164,7 @@ class Collectives:
         output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int],
         opts: Any = DEFAULTS,
-    ) -> TorchWork:
+    ) -> Result:
         """It always passes counts: a rank with even parts cannot know that all others have."""
         try:
             sent = _elements(input_split_sizes, x, "input", self.comm.size)
@@ -176,7 +175,7 @@ class Collectives:
         call = self.comm.all_to_all
         return self._call([out], opts, call, out, x, send_counts=sent, recv_counts=received)
 
-    def barrier(self, opts: Any = DEFAULTS) -> TorchWork:
+    def barrier(self, opts: Any = DEFAULTS) -> Result:
         if (gpu := self.gpu_to_await()) is None:
             return self._call([], opts, self.comm.barrier)
         await_gpu = self._context.dispatcher.gpu.catching_up(gpu)
@@ -267,7 +266,7 @@ class Collectives:
 
     def _call(
         self, outputs: Tensors, opts: Any, call: Callable[..., Any], *args: Any, **named: Any
-    ) -> TorchWork:
+    ) -> Result:
         if self._backend is not None:
             named["backend"] = self._backend
         timeout = opts.timeout
@@ -275,11 +274,12 @@ class Collectives:
             named["async_op"] = True
             return self._track(request_of(call(*args, **named)), outputs, timeout)
         call(*args, **named)
+        if outputs and outputs[0].is_cuda:
+            self.issued += 1
+            return None
         return self._track(None, outputs)
 
-    def _call_each(
-        self, op: str, /, outs: Tensors, xs: Tensors, opts: Any, **named: Any
-    ) -> TorchWork:
+    def _call_each(self, op: str, /, outs: Tensors, xs: Tensors, opts: Any, **named: Any) -> Result:
         call = partial(getattr(self.comm, op), **named, backend=self._backend)
         with self._context.keeping_place(op):
             pairs = list(zip(outs, xs, strict=True))

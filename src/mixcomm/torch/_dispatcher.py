@@ -63,7 +63,7 @@ def dispatch(method: Any, *args: Any) -> TorchWork:
         _operator(method.__name__)(list(_tensors_in(args)))
     finally:
         _in_progress.call = outer
-    return works[0] if len(works) == 1 else joint_work(works, method.__self__.comm)
+    return works[0] if len(works) == 1 else joint_work([*filter(None, works)], method.__self__.comm)
 
 
 @cache

@@ -30,13 +30,13 @@ class Pairs:
 
         Both ends agree: a rank that makes a pair stays here until its peer has made it too.
         """
-        rank = self._comm.rank
+        rank, dispatcher = self._comm.rank, self._context.dispatcher
         if peer not in self._made:
-            dispatcher = self._context.dispatcher
+            if not self.always and dispatcher.nccl_device() is not None:
+                return self._comm, peer
             name = dispatcher.choose(None, "pt2pt", device, None)
-            is_needed = self.always or name not in dispatcher.backends.running
             is_peer = peer != rank and peer in range(self._comm.size)
-            if not (is_needed and is_peer and name in dispatcher.gpu_backends()):
+            if not (is_peer and name in dispatcher.gpu_backends()):
                 return self._comm, peer
             with self._making[peer]:
                 if peer not in self._made:

@@ -30,7 +30,7 @@ _OPTIONS: dict[str, Any] = {
     "all_reduce": c10d.AllreduceOptions,
     "reduce": c10d.ReduceOptions,
     "broadcast": c10d.BroadcastOptions,
-    "all_gather": c10d.distributed_c10d.AllgatherOptions,  # type: ignore[attr-defined]
+    "all_gather": private.AllgatherOptions,
     "reduce_scatter": c10d.ReduceScatterOptions,
     "all_to_all": c10d.AllToAllOptions,
 }
