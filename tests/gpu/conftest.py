@@ -1,47 +1,38 @@
-"""Each test here runs on simulated GPUs, and on real ones where there are any."""
+"""These tests run unchanged on real GPUs and on the stand-in. With neither, most are left out."""
 
 import contextlib
 import functools
-import importlib.util
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
 from mixcomm.backends import registry
-from tests.gpu.jobs import NCCLS, Job, Setup
+from tests.gpu import worlds
+from tests.gpu.jobs import JOBS, NCCLS, ON_STAND_IN, Job, Setup, is_mpi_aware
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool, fork_ranks
 
-BACKENDS = (*NCCLS, "native", "gloo", "mpi")
-JOBS = [f"simulated-{name}" for name in (*BACKENDS, "aware-mpi")] + [f"real-{n}" for n in BACKENDS]
+
+@pytest.fixture(scope="session")
+def any_gpu():
+    """Marks a test that needs a GPU, for which the stand-in will do."""
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    """The path of the stand-in for libnccl, compiled against NVIDIA's header."""
-    if torch.version.cuda or torch.version.hip:
-        pytest.skip("this torch has loaded the real NCCL, so GPUs cannot be simulated")
-    (package,) = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
-    source = Path(__file__).with_name("stand_in")
-    library = tmp_path_factory.mktemp("nccl") / "libnccl.so.2"
-    flags = ["-std=c++20", "-fwrapv", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2"]
-    paths = [f"-I{source}", f"-I{package}/include", source / "libnccl.cpp", "-o", library]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, *paths], check=True, timeout=100)
-    return str(library)
+def real_gpu(any_gpu):
+    if ON_STAND_IN:
+        pytest.skip("it needs a real GPU")
 
 
 @pytest.fixture(scope="session")
-def real_gpu():
-    if not torch.cuda.device_count():
-        pytest.skip("there is no GPU")
+def stand_in(any_gpu):
+    if not ON_STAND_IN:
+        pytest.skip("it needs the stand-in, which can be made to fail")
 
 
 @pytest.fixture(scope="package")
-def gpu_ranks():
-    """Pools that are apart from the other tests', since a simulation patches torch for good."""
+def gpu_ranks(any_gpu):
+    """`gpu_ranks(size, launch)` is a pool that is apart from the other folders'."""
     with contextlib.ExitStack() as stack:
         yield functools.cache(
             lambda size, launch: stack.enter_context(RankPool(size, launch=launch))
@@ -50,35 +41,44 @@ def gpu_ranks():
 
 @pytest.fixture(scope="package", params=JOBS)
 def job(request, gpu_ranks):
-    gpus, _, name = request.param.partition("-")
-    backend = name.removeprefix("aware-")
-    size = 2 if backend == "mpi" else 3  # MPI spins while it waits.
-    if gpus == "simulated":
-        setup = Setup(backend, request.getfixturevalue("stand_in"), by_pointer=name != backend)
-    else:
-        request.getfixturevalue("real_gpu")
-        if backend in NCCLS and (reason := registry.BACKENDS[backend].why_missing()):
-            pytest.skip(reason)
-        size = max(2, min(size, torch.cuda.device_count()))  # Ranks that share a GPU take turns.
-        setup = Setup(backend, None)
-    return Job(gpu_ranks(size, mpi_ranks if backend == "mpi" else fork_ranks), setup)
+    backend = request.param.removeprefix("aware-")
+    setup = Setup(backend, by_pointer=backend != request.param)
+    if backend in NCCLS and (reason := registry.BACKENDS[backend].why_missing()):
+        pytest.skip(reason)
+    if backend != "mpi":
+        # Ranks that share a real GPU take turns on it.
+        size = 3 if ON_STAND_IN else max(2, min(4, torch.cuda.device_count()))
+        return Job(gpu_ranks(size, fork_ranks), setup)
+    pytest.importorskip("mpi4py")
+    pool = gpu_ranks(2, mpi_ranks)  # MPI spins while it waits.
+    if setup.by_pointer and not all(pool.run(is_mpi_aware)):
+        pytest.skip("this MPI is not GPU-aware")
+    return Job(pool, setup)
+
+
+@pytest.fixture
+def world(job, gpu_ranks, record_property):
+    """Two ranks that run each function in a new torch.distributed world, on the job's backend."""
+    return worlds.World(gpu_ranks(2, fork_ranks), job.setup, record_property)
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "backends(*names): the backends that a GPU test is for")
+    config.addinivalue_line("markers", "backends(*names): the jobs that a GPU test is for")
+    config.addinivalue_line("markers", "feature(name): its row in the table of scripts/test-gpu")
 
 
 def pytest_collection_modifyitems(items):
-    """Drop the jobs that a test is not meant for, which as skips would bury the real ones."""
+    """Drop what is not meant to run, which as skips would bury those that matter."""
 
     def is_meant(item):
-        job = item.callspec.params.get("job") if hasattr(item, "callspec") else None
-        if job not in JOBS:
+        if "any_gpu" not in getattr(item, "fixturenames", ()):
             return True
-        gpus, _, name = job.partition("-")
-        marker = item.get_closest_marker("backends")
-        if marker and name not in marker.args:
+        if not torch.cuda.device_count():
             return False
-        return getattr(item.module, "is_meant_for", lambda *_: True)(item, gpus, name)
+        name = item.callspec.params.get("job") if hasattr(item, "callspec") else None
+        marker = item.get_closest_marker("backends")
+        if name and marker and name not in marker.args:
+            return False
+        return getattr(item.module, "is_meant_for", lambda *_: True)(item, name)
 
     items[:] = filter(is_meant, items)

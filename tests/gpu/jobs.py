@@ -1,5 +1,6 @@
-"""Runs test functions on ranks that have GPUs, real or simulated."""
+"""Runs test functions on ranks that have GPUs, real ones or the stand-in's."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -13,18 +14,18 @@ import mixcomm
 from mixcomm._launcher.local import free_port
 from mixcomm.backends._common import cuda_mpi
 from tests.conformance.cases import COLLECTIVES
-from tests.gpu import simulation
 from tests.support.pool import COMM_TIMEOUT
 from tests.support.scripts import run_script
 
 NCCLS = ("nccl", "torch-nccl")
+JOBS = (*NCCLS, "native", "gloo", "mpi", "aware-mpi")
+ON_STAND_IN = "CUDA_STAND_IN" in os.environ
 
 
 @dataclass(frozen=True)
 class Setup:
     backend: str
-    stand_in: str | None  # The path of libnccl's stand-in, where the GPUs are simulated.
-    by_pointer: bool = False  # Whether to take a simulation's MPI for a CUDA-aware one.
+    by_pointer: bool = False  # Whether MPI is given GPU memory, and not pinned copies.
 
 
 class Job:
@@ -42,23 +43,28 @@ class Job:
 
 
 def prepare(world, setup):
-    if setup.stand_in:
-        simulation.install(setup.stand_in)
-        cuda_mpi.platforms = (lambda: ["cuda"]) if setup.by_pointer else _real_platforms
-    elif world.size > torch.cuda.device_count():
-        share_a_gpu(world.rank)
-    take_gpu(world.rank)
+    cuda_mpi.platforms = _aware_platforms if setup.by_pointer else list
+    take_gpu(world.rank, world.size)
 
 
-def share_a_gpu(rank):
-    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It asks only once."""
-    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+def is_mpi_aware(world):
+    take_gpu(world.rank, world.size)
+    with mixcomm.init(backend="mpi"):
+        return bool(_aware_platforms())
 
 
-def take_gpu(rank):
+def take_gpu(rank, size):
     global _gpu
+    if size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It asks only once.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
     _gpu = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(_gpu)
+
+
+def break_the_network():
+    """Makes every NCCL communicator of this process report an error, on the stand-in."""
+    ctypes.CDLL(None).standInBreakNetwork()
 
 
 def run_gpu_script(source, **variables):
@@ -73,15 +79,14 @@ import os, torch
 from tests.gpu import jobs
 
 rank = int(os.environ["RANK"])
-if torch.cuda.device_count() == 1:
-    jobs.share_a_gpu(rank)
-jobs.take_gpu(rank)
+jobs.take_gpu(rank, 2)
 device = jobs.gpu()
 """
 
 
 _gpu = None
-_real_platforms = cuda_mpi.platforms
+# Any MPI can read the stand-in's GPU memory.
+_aware_platforms = (lambda: ["cuda"]) if ON_STAND_IN else cuda_mpi.platforms
 
 
 def gpu():
@@ -112,8 +117,7 @@ def keep_stream_busy(seconds=0.03):
 
 
 def upload(values, dtype=None, device=None):
-    host = torch.as_tensor(values, dtype=dtype)
-    return torch.empty(host.shape, dtype=host.dtype, device=device or gpu()).copy_(host)
+    return torch.as_tensor(values, dtype=dtype).to(device or gpu())
 
 
 class Uploading:

@@ -3,13 +3,14 @@
 import os
 import time
 import weakref
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import mixcomm
-from tests.gpu import simulation
 from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy, upload
 
 on_nccl = pytest.mark.backends(*NCCLS)
@@ -166,8 +167,6 @@ def count_pinned_buffers(comm):
 
 @pytest.mark.backends("mpi", "aware-mpi")
 def test_only_an_mpi_that_is_not_aware_gets_copies(job):
-    if not job.setup.stand_in:
-        pytest.skip("that depends on the site's MPI")
     assert job.run(count_pinned_buffers) == [0 if job.setup.by_pointer else 3] * job.size
 
 
@@ -184,12 +183,19 @@ def test_mpi_must_be_aware_on_every_rank(job):
     assert job.run(count_pinned_buffers_with_one_unaware_rank) == [3] * job.size
 
 
-def leave_a_transfer_to_the_threads(comm):
-    x, (dst, src) = upload([1.0]), ring(comm)
-    work = comm.exchange([(x, dst)], [(x, src)], async_op=True)
-    while "mixcomm-poll-py" not in simulation.threads_with_a_gpu:
-        time.sleep(0.01)
-    work.wait()
+def leave_a_transfer_to_the_threads(_):
+    threads, set_device = set(), torch.cuda.set_device
+
+    def noting(device):
+        threads.add(Path("/proc/thread-self/comm").read_text().strip())
+        set_device(device)
+
+    with mock.patch("torch.cuda.set_device", noting), mixcomm.init(backend="mpi") as comm:
+        x, (dst, src) = upload([1.0]), ring(comm)
+        work = comm.exchange([(x, dst)], [(x, src)], async_op=True)
+        while "mixcomm-poll-py" not in threads:
+            time.sleep(0.01)
+        work.wait()
 
 
 @pytest.mark.backends("aware-mpi")
@@ -300,6 +306,7 @@ def log_a_late_gpu(comm):
     """All hosts are on time, but rank 1's GPU is busy."""
     x, (dst, src) = upload([1.0] * 3), ring(comm)
     comm.all_reduce(x)
+    comm.exchange([(x, dst)], [(upload([0.0] * 3), src)])  # NCCL connects the neighbours.
     torch.cuda.current_stream().synchronize()
     comm.logging = True
     keep_stream_busy(0.4 * (comm.rank == 1))

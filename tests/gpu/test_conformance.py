@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 
 from tests.conformance.cases import Planner
 from tests.conformance.test_aliasing import *  # noqa: F403
@@ -14,7 +13,7 @@ from tests.conformance.test_groups import *  # noqa: F403
 from tests.conformance.test_ops import *  # noqa: F403
 from tests.conformance.test_point_to_point import *  # noqa: F403
 from tests.conformance.test_random import *  # noqa: F403
-from tests.gpu.jobs import NCCLS, Uploading
+from tests.gpu.jobs import NCCLS, ON_STAND_IN, Uploading
 from tests.support.backends import BACKENDS, Backend
 
 # NCCL runs a process's calls one after another, so these would wait for each other for ever.
@@ -28,7 +27,8 @@ NEED_OVERLAP = {
     "test_polling_is_enough_to_finish",
     "test_sends_do_not_queue_behind_collectives",
 }
-# A simulation is slow. `nccl` takes the suite, and the others what sets them apart from it.
+# To save time, some backends take only what sets them apart from one that takes the whole suite.
+WHOLE_SUITE = ("nccl",) if ON_STAND_IN else (*NCCLS, "native")
 SAMPLES = {
     "torch-nccl": ("test_async", "test_exchange_with_everyone"),
     "native": (
@@ -44,15 +44,13 @@ SAMPLES = {
 }
 
 
-def is_meant_for(item, gpus, name):
+def is_meant_for(item, name):
     test = item.originalname
     if name in NCCLS and (test in NEED_OVERLAP or item.callspec.params.get("op") == "send_recv"):
         return False
-    if gpus == "real":
-        return torch.cuda.device_count() > 0  # The other files say so, in fewer skips.
-    if name == "nccl":
-        return test != "test_sizes_around_boundaries"  # The stand-in has no such boundaries.
-    return test in SAMPLES[name]
+    if ON_STAND_IN and test == "test_sizes_around_boundaries":  # It has no such boundaries.
+        return False
+    return name in WHOLE_SUITE or test in SAMPLES[name]
 
 
 @pytest.fixture(scope="package")

@@ -7,8 +7,14 @@ import pytest
 import torch
 
 import mixcomm
-from tests.gpu import simulation
-from tests.gpu.jobs import NCCLS, Job, on_shared_communicator, upload
+from tests.gpu.jobs import (
+    NCCLS,
+    ON_STAND_IN,
+    Job,
+    break_the_network,
+    on_shared_communicator,
+    upload,
+)
 from tests.support.pool import RankPool
 
 pytestmark = pytest.mark.backends(*NCCLS)
@@ -78,27 +84,27 @@ def receive_from_each_other(comm):
 @pytest.mark.backends("nccl")
 def test_a_deadlock_times_out(job):
     # The timeout also limits connecting, which takes real GPUs a while.
-    timeout = 1.5 if job.setup.stand_in else 20
+    timeout = 1.5 if ON_STAND_IN else 20
     for kind, _, message in job.run_fresh(receive_from_each_other, timeout=timeout):
         assert kind == "CommTimeoutError"
         assert "recv(float32[1]) on nccl" in message
 
 
-def break_the_network(comm):
+def receive_on_a_broken_network(comm):
+    x = upload([1.0])
+    comm.exchange([(x, (comm.rank - 1) % comm.size)], [(x, (comm.rank + 1) % comm.size)])
     comm.barrier()
 
     def call():
         if comm.rank == 0:
-            simulation.libnccl.standInBreakNetwork()
+            break_the_network()
         comm.recv(upload([1.0]), (comm.rank + 1) % comm.size)
 
     return failure_of(comm, call)
 
 
-def test_nccl_reports_an_error(job):
-    if not job.setup.stand_in:
-        pytest.skip("only the stand-in can be made to fail")
-    for kind, ranks, message in job.run_fresh(break_the_network):
+def test_nccl_reports_an_error(job, stand_in):
+    for kind, ranks, message in job.run_fresh(receive_on_a_broken_network):
         assert (kind, ranks) == ("CommError", [0])
         assert f"{job.setup.backend} failed on rank 0" in message
 

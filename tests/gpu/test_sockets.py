@@ -8,7 +8,8 @@ import pytest
 import mixcomm
 from mixcomm.backends._common import nccl_sockets
 from mixcomm.settings import MOST_TCP_STREAMS, Settings
-from tests.gpu.jobs import NCCLS, gpu
+from tests.gpu.jobs import NCCLS, gpu, take_gpu
+from tests.support.pool import RankPool
 
 INTERFACE, THREADS, SOCKETS = "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"
 
@@ -55,14 +56,15 @@ def test_nccls_own_files_win(configured, tmp_path, name):
     assert configured(before, interface="eth1", tcp_streams=8) == {INTERFACE: "=eth1"}
 
 
-def start_with_settings(_, backend):
+def start_with_settings(world, backend):
+    take_gpu(world.rank, world.size)
     with mock.patch.dict(os.environ, MIXCOMM_TCP_STREAMS="6", MIXCOMM_INTERFACE="lo"):
+        os.environ.pop(INTERFACE, None)
         mixcomm.init(backend=backend, device=gpu()).close()
         return [os.environ.get(name) for name in (INTERFACE, THREADS, SOCKETS)]
 
 
 @pytest.mark.backends(*NCCLS)
 def test_starting_nccl_passes_the_settings_on(job):
-    if not job.setup.stand_in:
-        pytest.skip("a real NCCL keeps the settings for the rest of the process")
-    assert job.run(start_with_settings, job.setup.backend) == [["=lo", "3", "2"]] * job.size
+    with RankPool(2) as pool:  # NCCL keeps the settings for the rest of the process.
+        assert pool.run(start_with_settings, job.setup.backend) == [["=lo", "3", "2"]] * 2

@@ -24,8 +24,7 @@ def test_a_job_on_host_tensors_loads_nothing_for_gpus():
 
 def reduce_where_rank_1_has_a_cpu_torch(world):
     has = mock.patch.object(probes, "_torch_has", return_value=world.rank != 1)
-    drivers = mock.patch.object(probes, "_DRIVERS", ["/dev/null"])
-    with has, drivers, mixcomm.init() as comm:
+    with has, mixcomm.init() as comm:
         assert "torch-nccl" not in comm.backends
         x = upload([1.0])
         with pytest.raises(mixcomm.CommError) as caught:

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -18,6 +19,11 @@ constexpr size_t kMemory = size_t{8} << 30;
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 
+int visible_devices() {
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+  return !list || std::strchr(list, ',') ? kDevices : *list != '\0';
+}
+
 }  // namespace
 
 cudaError_t stand_in::fail(cudaError_t error) { return last_error = error; }
@@ -27,7 +33,7 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 cudaError_t cudaPeekAtLastError() { return last_error; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kDevices;
+  *count = visible_devices();
   return cudaSuccess;
 }
 
@@ -37,7 +43,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  if (device < 0 || device >= kDevices) return fail(cudaErrorInvalidDevice);
+  if (device < 0 || device >= visible_devices()) return fail(cudaErrorInvalidDevice);
   current_device = device;
   return cudaSuccess;
 }

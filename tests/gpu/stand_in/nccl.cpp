@@ -3,7 +3,8 @@
 // A call only queues a kernel, and a non-blocking communicator does so only once it has been
 // polled. The first collective, and the first message to or from a peer, wait on the host for the
 // peers' matching calls. A communicator's kernels run in order, whatever their streams, so messages
-// overlap only within a group. A kernel whose peer is gone waits until it is aborted.
+// overlap only within a group. A kernel whose peer is gone waits until it is aborted. Two ranks
+// of one host cannot share a GPU.
 #include <nccl.h>
 
 #include <cstring>
@@ -68,12 +69,20 @@ ncclResult_t finish_if_blocking(ncclComm_t comm) {
   return result;
 }
 
+// Tells the current GPU from those of other ranks, whose hosts NCCL_HOSTID may name.
+size_t gpu_hash() {
+  int device;
+  cudaGetDevice(&device);
+  const char* host = std::getenv("NCCL_HOSTID");
+  return std::hash<std::string>()(host ? host : "") + device;
+}
+
 ncclResult_t create(ncclComm_t* created, std::string name, int rank, int size, bool is_blocking) {
-  const auto mesh = std::make_shared<Mesh>(name, rank, size);
-  *created = new ncclComm{
-      {},   mesh,        rank,
-      size, is_blocking, [mesh] {
-                            return mesh->connect_some() ? ncclSuccess : ncclInProgress; }};
+  const auto mesh = std::make_shared<Mesh>(name, rank, size, gpu_hash());
+  *created = new ncclComm{{}, mesh, rank, size, is_blocking, [mesh] {
+                            if (!mesh->connect_some()) return ncclInProgress;
+                            return mesh->shares_its_gpu ? ncclInvalidUsage : ncclSuccess;
+                          }};
   std::lock_guard{all_mutex}, all_comms.push_back(*created);
   return finish_if_blocking(*created);
 }

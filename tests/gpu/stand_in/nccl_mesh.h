@@ -30,8 +30,8 @@ struct Transfer {
 // A socket for each peer, channel and direction.
 class Mesh {
  public:
-  Mesh(std::string name, int rank, int size)
-      : name(std::move(name)), rank(rank), size(size), incoming_(size * kChannels, -1) {
+  Mesh(std::string name, int rank, int size, size_t gpu)
+      : name(std::move(name)), rank(rank), size(size), gpu_(gpu), incoming_(size * kChannels, -1) {
     const sockaddr_un address = address_of(rank);
     if (bind(listener_, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
         listen(listener_, size * kChannels) != 0) {
@@ -55,12 +55,15 @@ class Mesh {
         close(fd);
         return false;
       }
-      const int slot = rank * kChannels + outgoing_.size() % kChannels;
-      send(fd, &slot, sizeof slot, MSG_NOSIGNAL);
+      const Hello hello{size_t(rank), outgoing_.size() % kChannels, gpu_};
+      send(fd, &hello, sizeof hello, MSG_NOSIGNAL);
       outgoing_.push_back(fd);
     }
-    for (int fd, slot; (fd = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC)) >= 0;) {
-      if (recv(fd, &slot, sizeof slot, MSG_WAITALL) == sizeof slot) incoming_[slot] = fd;
+    for (int fd; (fd = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC)) >= 0;) {
+      Hello hello;
+      if (recv(fd, &hello, sizeof hello, MSG_WAITALL) != sizeof hello) continue;
+      incoming_[hello.rank * kChannels + hello.channel] = fd;
+      shares_its_gpu |= hello.gpu == gpu_ && hello.rank != size_t(rank);
     }
     return std::ranges::count(incoming_, -1) == 0;
   }
@@ -107,8 +110,13 @@ class Mesh {
   const std::string name;
   const int rank, size;
   std::atomic<bool> is_aborted = false;
+  bool shares_its_gpu = false;
 
  private:
+  struct Hello {
+    size_t rank, channel, gpu;
+  };
+
   sockaddr_un address_of(int whose) const {
     sockaddr_un address{AF_UNIX, {}};
     std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "nccl-stand-in-%zx-%d",
@@ -116,6 +124,7 @@ class Mesh {
     return address;
   }
 
+  const size_t gpu_;
   const int listener_ = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   std::vector<int> outgoing_, incoming_;
 };

@@ -11,6 +11,7 @@ It needs a build of torch for CUDA 13, and compiles three libraries the first ti
 - liboperators.so runs torch's CPU kernels on those streams, in place of its CUDA kernels.
 
 The command and all its children get them, and find their folder in CUDA_STAND_IN. Triton is hidden.
+CUDA_VISIBLE_DEVICES=0 leaves one GPU.
 """
 
 import hashlib
