@@ -57,6 +57,11 @@ def is_capturing(stream: Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def refuse_capture(device: int, reason: str) -> None:
+    if is_capturing(current(device)):
+        raise ValueError(f"this call cannot be captured in a CUDA graph: {reason}")
+
+
 @cache
 def share_context(device: int) -> None:
     """Let the progress thread query the GPU's events.

@@ -39,7 +39,9 @@ class GpuDispatcher:
                 f"for {name}: init(device=) chooses the GPU"
             )
         if not (launcher and launcher.capturable):
-            _refuse_capture(device, "only torch-nccl's calls can be, and not a group's first")
+            streams.refuse_capture(
+                device, "only torch-nccl's calls can be, and not a group's first"
+            )
 
     def start(self, name: str, device: int = -1) -> StreamLauncher:
         """Start a stream-ordered backend on `device`, or on the default GPU if that is negative."""
@@ -102,7 +104,7 @@ class GpuDispatcher:
     def _launch(self, call: _core.Call, name: str, async_op: bool) -> _core.Request:
         """The caller waits for the call's turn: a worker could reorder it with other groups'."""
         if call.op == "barrier" and (launcher := self._launchers.get(name)):
-            _refuse_capture(launcher.device, "it is a barrier, which the host waits for")
+            streams.refuse_capture(launcher.device, "it is a barrier, which the host waits for")
 
         def launch() -> _core.Request:
             return self.start(name, call.device).launch(call, async_op)
@@ -145,9 +147,3 @@ class GpuDispatcher:
         hosts, rank = self._control.hosts, self._control.group.rank
         # A launcher may show each rank only its own GPU.
         return hosts[:rank].count(hosts[rank]) % max(1, torch.cuda.device_count())
-
-
-def _refuse_capture(device: int, reason: str) -> None:
-    with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():
-            raise ValueError(f"this call cannot be captured in a CUDA graph: {reason}")
