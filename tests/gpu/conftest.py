@@ -9,7 +9,6 @@ import torch
 from mixcomm.backends import registry
 from tests.gpu import worlds
 from tests.gpu.jobs import JOBS, NCCLS, ON_STAND_IN, Job, Setup, is_mpi_aware
-from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool, fork_ranks
 
 
@@ -45,12 +44,12 @@ def job(request, gpu_ranks):
     setup = Setup(backend, by_pointer=backend != request.param)
     if backend in NCCLS and (reason := registry.BACKENDS[backend].why_missing()):
         pytest.skip(reason)
-    if backend != "mpi":
-        # Ranks that share a real GPU take turns on it.
-        size = 3 if ON_STAND_IN else max(2, min(4, torch.cuda.device_count()))
-        return Job(gpu_ranks(size, fork_ranks), setup)
-    pytest.importorskip("mpi4py")
-    pool = gpu_ranks(2, mpi_ranks)  # MPI spins while it waits.
+    # Ranks that share a real GPU take turns on it, and MPI spins while it waits.
+    size = 3 if ON_STAND_IN else max(2, min(4, torch.cuda.device_count()))
+    if backend == "mpi":
+        size = 2
+        pytest.importorskip("mpi4py")
+    pool = gpu_ranks(size, setup.launch)
     if setup.by_pointer and not all(pool.run(is_mpi_aware)):
         pytest.skip("this MPI is not GPU-aware")
     return Job(pool, setup)

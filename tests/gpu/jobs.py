@@ -14,7 +14,8 @@ import mixcomm
 from mixcomm._launcher.local import free_port
 from mixcomm.backends._common import cuda_mpi
 from tests.conformance.cases import COLLECTIVES
-from tests.support.pool import COMM_TIMEOUT
+from tests.support.mpi_ranks import mpi_ranks
+from tests.support.pool import COMM_TIMEOUT, RankPool, fork_ranks
 from tests.support.scripts import run_script
 
 NCCLS = ("nccl", "torch-nccl")
@@ -27,6 +28,10 @@ class Setup:
     backend: str
     by_pointer: bool = False  # Whether MPI is given GPU memory, and not pinned copies.
 
+    @property
+    def launch(self):
+        return mpi_ranks if self.backend == "mpi" else fork_ranks
+
 
 class Job:
     """Like a RankPool whose communicator has the setup's backend as its default."""
@@ -38,8 +43,9 @@ class Job:
         return self.pool.run(on_shared_communicator, self.setup, function, *args, **options)
 
     def run_fresh(self, function, *args, timeout=COMM_TIMEOUT):
-        """The function gets a communicator that it may wreck."""
-        return self.pool.run(_on_fresh_communicator, self.setup, timeout, function, *args)
+        """The function gets new processes and a communicator, which it may wreck."""
+        with RankPool(self.size, launch=self.setup.launch) as pool:
+            return pool.run(_on_fresh_communicator, self.setup, timeout, function, *args)
 
 
 def prepare(world, setup):

@@ -183,14 +183,14 @@ def test_mpi_must_be_aware_on_every_rank(job):
     assert job.run(count_pinned_buffers_with_one_unaware_rank) == [3] * job.size
 
 
-def leave_a_transfer_to_the_threads(_):
+def leave_a_transfer_to_the_threads(comm):
     threads, set_device = set(), torch.cuda.set_device
 
     def noting(device):
         threads.add(Path("/proc/thread-self/comm").read_text().strip())
         set_device(device)
 
-    with mock.patch("torch.cuda.set_device", noting), mixcomm.init(backend="mpi") as comm:
+    with mock.patch("torch.cuda.set_device", noting):
         x, (dst, src) = upload([1.0]), ring(comm)
         work = comm.exchange([(x, dst)], [(x, src)], async_op=True)
         while "mixcomm-poll-py" not in threads:
@@ -200,7 +200,7 @@ def leave_a_transfer_to_the_threads(_):
 
 @pytest.mark.backends("aware-mpi")
 def test_the_thread_that_polls_an_aware_mpi_has_a_gpu_context(job):
-    job.run(leave_a_transfer_to_the_threads, timeout=20)
+    job.run_fresh(leave_a_transfer_to_the_threads)
 
 
 def pass_what_nccl_lacks(comm, name):

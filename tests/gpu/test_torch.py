@@ -51,9 +51,6 @@ def call_everything(rank, async_op):
     call(dist.scatter, blanks(6), rows() if rank else None, 1)
     gathered = rows() if rank else []
     call(dist.gather, values(rank, 6), gathered or None, 1)
-    objects = [None, None]
-    dist.all_gather_object(objects, {"rank": rank})
-    assert objects == [{"rank": 0}, {"rank": 1}]
     return [*results, *gathered]
 
 
@@ -61,6 +58,16 @@ def call_everything(rank, async_op):
 @each_mode
 def test_collectives(world, async_op):
     world.assert_like_nccl(call_everything, async_op)
+
+
+def gather_objects(rank):
+    objects = [None, None]
+    dist.all_gather_object(objects, {"rank": rank})
+    assert objects == [{"rank": 0}, {"rank": 1}]
+
+
+def test_objects(world):
+    world.run(gather_objects)
 
 
 def read_through_a_future(rank):
