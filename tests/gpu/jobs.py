@@ -73,11 +73,11 @@ def break_the_network():
     ctypes.CDLL(None).standInBreakNetwork()
 
 
-def run_gpu_script(source, **variables):
+def run_gpu_script(source, *, timeout=90, **variables):
     """Run `source` on two fresh interpreters, in which `rank` and its GPU, `device`, are set."""
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
-    return run_script(_PRELUDE + textwrap.dedent(source), 2, env=variables, timeout=90)
+    return run_script(_PRELUDE + textwrap.dedent(source), 2, env=variables, timeout=timeout)
 
 
 _PRELUDE = """

@@ -14,7 +14,7 @@ from tests.gpu.jobs import ON_STAND_IN
 # For tests without a `feature` marker.
 FEATURES = {
     "test_calls": "Calls and their order",
-    "test_compression": "Codecs against the CPU's",
+    "test_compression": "Codecs and optimizers against the CPU's",
     "test_conformance": "Conformance",
     "test_failures": "Failures",
     "test_graphs": "CUDA graphs",

@@ -49,7 +49,7 @@ def test_a_call_follows_the_callers_stream_and_the_stream_follows_it(job, async_
 
 def run_ahead_of_the_gpu(comm):
     x = upload([1.0])
-    comm.barrier()  # NCCL's first kernel connects, which does hold up the host.
+    comm.all_reduce(upload([1.0]))  # The first such kernel connects, which does hold up the host.
     keep_stream_busy(0.4)
     comm.all_reduce(x)
     work = comm.all_reduce(x, async_op=True)

@@ -97,7 +97,6 @@ def optimize(rank, name):
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
-@pytest.mark.feature("1-bit optimizers")
 @training.each_optimizer
 def test_a_one_bit_optimizer_follows_its_run_on_the_cpu(world, name):
     world.run(optimize, name)

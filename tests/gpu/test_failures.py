@@ -1,5 +1,6 @@
 """A kernel that waits for a peer that will not come must be aborted, and the cause named."""
 
+import re
 import signal
 import time
 
@@ -31,6 +32,13 @@ def failure_of(comm, call):
 
 
 def meet(comm):
+    comm.barrier()
+
+
+def connect_to_the_next(comm):
+    """Else a receive would wait on the host for NCCL to connect, and not on the GPU."""
+    x = upload([1.0])
+    comm.exchange([(x, (comm.rank - 1) % comm.size)], [(x, (comm.rank + 1) % comm.size)])
     comm.barrier()
 
 
@@ -77,23 +85,24 @@ def test_ranks_disagree(job):
         assert f"all_reduce(float32[1], op=sum) on {job.setup.backend}" in message
 
 
-def receive_from_each_other(comm):
+def receive_from_each_other(comm, is_connected):
+    if is_connected:
+        connect_to_the_next(comm)
     return failure_of(comm, lambda: comm.recv(upload([1.0]), (comm.rank + 1) % comm.size))
 
 
 @pytest.mark.backends("nccl")
-def test_a_deadlock_times_out(job):
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_a_deadlock_times_out(job, is_connected):
     # The timeout also limits connecting, which takes real GPUs a while.
     timeout = 1.5 if ON_STAND_IN else 20
-    for kind, _, message in job.run_fresh(receive_from_each_other, timeout=timeout):
+    for kind, _, message in job.run_fresh(receive_from_each_other, is_connected, timeout=timeout):
         assert kind == "CommTimeoutError"
-        assert "recv(float32[1]) on nccl" in message
+        assert re.search(r"recv\(float32\[1\].*\) on nccl", message)
 
 
 def receive_on_a_broken_network(comm):
-    x = upload([1.0])
-    comm.exchange([(x, (comm.rank - 1) % comm.size)], [(x, (comm.rank + 1) % comm.size)])
-    comm.barrier()
+    connect_to_the_next(comm)
 
     def call():
         if comm.rank == 0:

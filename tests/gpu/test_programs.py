@@ -1,7 +1,5 @@
 """Whole programs on GPUs, from their first import to their exit."""
 
-import time
-
 import pytest
 
 from tests.gpu.jobs import NCCLS, run_gpu_script
@@ -45,36 +43,36 @@ FAILING = """
     for step in range(100):
         if (rank, step) == (0, 3):
             time.sleep(0.3)
-            print("failing at", time.time(), flush=True)
             {fault}
         comm.all_reduce(x)
         torch.cuda.synchronize()
 """
 
 
-def assert_ended_soon_and_cleanly(victim, result, error):
+def run_with_fault(job, fault):
+    # The timeout is shorter than the minute for which torch's watchdog would hold a process.
+    source = FAILING.format(fault=fault)
+    return run_gpu_script(source, timeout=55, MIXCOMM_BACKEND=job.setup.backend)
+
+
+def assert_ended_cleanly(result, error):
     assert result.returncode == 1, result.stderr
     assert error in result.stderr
     assert "INTERNAL ASSERT" not in result.stderr
-    # torch's watchdog would hold the process for a minute.
-    assert time.time() - float(victim.stdout.split()[-1]) < 45, result.stderr
 
 
 @pytest.mark.feature("Failures")
 @pytest.mark.backends(*NCCLS)
 def test_a_program_ends_soon_after_its_peer_has_died(job):
-    source = FAILING.format(fault="os.kill(os.getpid(), 9)")
-    victim, survivor = run_gpu_script(source, MIXCOMM_BACKEND=job.setup.backend)
-    assert_ended_soon_and_cleanly(victim, survivor, "PeerLostError")
+    _, survivor = run_with_fault(job, "os.kill(os.getpid(), 9)")
+    assert_ended_cleanly(survivor, "PeerLostError")
 
 
 @pytest.mark.feature("Failures")
 @pytest.mark.backends("torch-nccl")
 def test_every_rank_ends_soon_after_an_error_of_nccls(job, stand_in):
-    source = FAILING.format(fault="jobs.break_the_network()")
-    results = run_gpu_script(source, MIXCOMM_BACKEND=job.setup.backend)
-    for result in results:
-        assert_ended_soon_and_cleanly(results[0], result, "torch-nccl failed on rank 0")
+    for result in run_with_fault(job, "jobs.break_the_network()"):
+        assert_ended_cleanly(result, "torch-nccl failed on rank 0")
 
 
 @pytest.mark.feature("`mixcomm bench`")

@@ -1,5 +1,7 @@
 """Training on GPUs, with its weights and its peak of memory beside those on torch's "nccl"."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mixcomm.torch import register_compression
 from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy
+from tests.optim import training
 from tests.torch_front.models import whole
 
-LAYERS, WIDTH, STEPS = 4, 256, 3
+LAYERS, WIDTH = 4, 256
 # The allocator rounds sizes up, and mixcomm keeps a few bytes of its own for barriers.
 SAME_MEMORY = 1.05
 # How far each codec may take the weights from the exact ones, as a share of their whole change.
@@ -31,14 +34,14 @@ def batch(rank, step):
     return torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(100 * rank + step))
 
 
-def train(model, rank, find_gradients=None):
+def train(model, rank, optimizer=None, steps=3, find_gradients=None):
     """How the weights have changed. The host runs ahead of the GPU, as it does in a real job."""
 
     def weights():
         return torch.cat([whole(param).cpu().flatten() for param in model.parameters()])
 
-    before, optimizer = weights(), torch.optim.SGD(model.parameters(), lr=1)
-    for x in [batch(rank, step).to(gpu()) for step in range(STEPS)]:
+    before, optimizer = weights(), optimizer or torch.optim.SGD(model.parameters(), lr=1)
+    for x in [batch(rank, step).to(gpu()) for step in range(steps)]:
         keep_stream_busy()
         optimizer.zero_grad()
         find_gradients(x) if find_gradients else model(x).square().mean().backward()
@@ -67,7 +70,17 @@ def train_a_pipeline(rank):
 
     model = network()
     schedule = Schedule1F1B(PipelineStage(model, rank, 2, gpu()), 4, nn.functional.mse_loss)
-    return train(model, rank, lambda x: schedule.step(target=x) if rank else schedule.step(x))
+
+    def run_schedule(x):
+        schedule.step(target=x) if rank else schedule.step(x)
+
+    return train(model, rank, find_gradients=run_schedule)
+
+
+def train_with_one_bit(rank, name):
+    model = network()
+    optimizer = training.new_optimizer(name, model.parameters(), None, lr=1e-3)
+    return assert_same_on_both(train(model, rank, optimizer, steps=training.FREEZE + 4))
 
 
 def assert_same_on_both(change):
@@ -110,3 +123,17 @@ def test_compressed_ddp_stays_near_the_exact_weights(world, codec):
 def test_compressed_fsdp2_stays_near_the_exact_weights(world, codecs):
     difference, _ = world.train_beside_nccl(train_fsdp2, *codecs)
     assert 0 < difference < MOST_ERROR[codecs[0]]
+
+
+@pytest.mark.feature("DDP with `int8`")
+def test_compression_gives_the_same_in_a_world_on_nccl(world):
+    world.assert_like_nccl(train_ddp, "int8")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.feature(f"`{n}`")) for n in training.SCHEDULES]
+)
+def test_a_one_bit_optimizer_gives_the_same_in_a_world_on_nccl(world, name):
+    difference, memory = world.train_beside_nccl(functools.partial(train_with_one_bit, name=name))
+    assert difference == 0
+    assert memory < SAME_MEMORY

@@ -2,6 +2,7 @@
 // asks for.
 #include <cuda.h>
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -19,7 +20,12 @@ constexpr size_t kMemory = size_t{8} << 30;
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 
+// A process that has asked for a device leaves its forked children none.
+bool is_bad_fork = false;
+
 int visible_devices() {
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { is_bad_fork = true; });
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
   return !list || std::strchr(list, ',') ? kDevices : *list != '\0';
 }
@@ -38,6 +44,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDevice(int* device) {
+  if (is_bad_fork) return fail(cudaErrorInitializationError);
   *device = current_device;
   return cudaSuccess;
 }
