@@ -56,6 +56,7 @@ def drop_the_input_of_a_future(rank, as_list):
         torch.full([1], 9.0, device=gpu())
         future.wait()
         assert out.tolist() == [1, 2]
+        del future
 
 
 @pytest.mark.parametrize("as_list", [False, True])
@@ -210,12 +211,10 @@ def test_a_replaced_world_has_torchs_order_of_sends_and_starts_no_nccl_for_gloo(
     assert total.item() == 4
     early.wait() if early else dist.send(x + 5, 0)
     assert x.item() == (1 if rank else 6)
-    dist.destroy_process_group()
 
-    dist.init_process_group("nccl", device_id=device)
     for name in ("nccl", "gloo"):
-        started = mixcomm.torch.communicator(dist.new_group(backend=name)).stats()
-        assert ("torch-nccl" in started) == (name == "nccl")
+        group = dist.new_group(backend=name, device_id=device)
+        assert ("torch-nccl" in mixcomm.torch.communicator(group).stats()) == (name == "nccl")
     dist.destroy_process_group()
     """
     for result in run_gpu_script(source, MIXCOMM_REPLACE="nccl,gloo"):
