@@ -83,7 +83,6 @@ bool FlowControl::has_call_pending(int peer, BackendId backend, int tag) {
 }
 
 void FlowControl::await_peers(BackendId backend, const Calls& calls) {
-  const Deadline deadline(group_.watchdog().timeout());
   const auto is_behind = [&](int rank) {
     const Peer& peer = peers_[rank];
     const auto sent = calls.sent.find(rank);
@@ -95,7 +94,10 @@ void FlowControl::await_peers(BackendId backend, const Calls& calls) {
            (sent != calls.sent.end() && peer.matched < sent->second);
   };
   for (int rank = 0; rank < group_.size(); ++rank) {
-    while (!group_.failed() && !deadline.passed() && is_behind(rank)) {
+    std::optional<Waits::Watch> watch;
+    while (!group_.failed() && is_behind(rank)) {
+      const std::string what = "close() on " + backend_info(backend).name;
+      if (!watch) watch.emplace(group_.waits(), StalledTransfer{what, {rank}}, true);
       group_.failure().await([] { return false; }, kAskAgainAfter);
       check_signals();
     }

@@ -45,8 +45,7 @@ class FlowControl {
   // goes for sends on the host, and for all calls on a GPU. A collective's `peer` is negative.
   void set_pending(int peer, BackendId backend, int tag, bool pending);
   bool has_call_pending(int peer, BackendId backend, int tag);
-  // Waits, up to the timeout, until the peers have made their side of `calls`, and have finished
-  // all that they have begun on `backend`.
+  // Waits until the peers have made their side of `calls`, and ended all that is on `backend`.
   void await_peers(BackendId backend, const Calls& calls);
 
   void on_frame(int from, const Frame& frame);

@@ -1,5 +1,6 @@
 """What waits for what, and how long tensors live. torch's own "nccl" is the reference."""
 
+import contextlib
 import time
 
 import pytest
@@ -8,7 +9,15 @@ import torch.distributed as dist
 
 import mixcomm.dist
 import mixcomm.torch
-from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy, prepare, run_gpu_script, upload
+from tests.gpu.jobs import (
+    NCCLS,
+    ON_STAND_IN,
+    gpu,
+    keep_stream_busy,
+    prepare,
+    run_gpu_script,
+    upload,
+)
 from tests.gpu.worlds import MIB
 from tests.torch_front import worlds
 
@@ -246,3 +255,20 @@ def close_before_a_late_rank(world, setup, op):
 def test_a_closing_rank_stays_until_its_data_has_arrived(job, op):
     closed, *received = job.pool.run(close_before_a_late_rank, job.setup, op)
     assert closed > (max(received) if op == "broadcast" else received[0])
+
+
+def close_on_a_rank_that_waits_for_this_one(comm):
+    x = upload([1.0])
+    comm.broadcast(x, 0)
+    with comm.split(0) as other:
+        if comm.rank == 0:
+            comm.broadcast(x, 0)
+            with pytest.raises(mixcomm.CommError, match="rank 1"):
+                comm.close()
+        other.barrier(backend="native")
+    with contextlib.suppress(mixcomm.CommError):
+        comm.close()
+
+
+def test_it_raises_if_the_data_is_never_taken(job):
+    job.run_fresh(close_on_a_rank_that_waits_for_this_one, timeout=3 if ON_STAND_IN else 20)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mixcomm.dist._groups import AnyGroup, joined, or_world, peer_in
+from mixcomm.torch._collectives import is_on_gpu
 from mixcomm.torch._dispatcher import dispatch, may_bypass
 
 
@@ -83,7 +84,7 @@ def irecv(
 
 def _is_for_communicator(tensor: Tensor) -> bool:
     """One on a GPU may belong on a pair's communicator, which the backend knows."""
-    return may_bypass(tensor) and not getattr(tensor, "is_cuda", False)
+    return may_bypass(tensor) and not is_on_gpu(tensor)
 
 
 _STARTERS: dict[Any, Callable[..., Any]] = {

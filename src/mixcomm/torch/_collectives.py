@@ -274,7 +274,7 @@ class Collectives:
             named["async_op"] = True
             return self._track(request_of(call(*args, **named)), outputs, timeout)
         call(*args, **named)
-        if outputs and outputs[0].is_cuda:
+        if outputs and is_on_gpu(outputs[0]):
             self.issued += 1
             return None
         return self._track(None, outputs)
@@ -337,12 +337,13 @@ class Collectives:
         tag: int,
     ) -> TorchWork:
         x, request = self._only(None, tensors), None
-        if self._batch is not None and x.is_cuda and peer is not None and tag == 0:
+        is_for_nccl = is_on_gpu(x) and tag == 0
+        if self._batch is not None and is_for_nccl and peer is not None:
             # Started one by one, a send in NCCL would hold up the receive behind it.
             deferred.append((x, peer))
         else:
             comm, rank = self.comm, peer
-            if x.is_cuda and peer is not None and tag == 0 and self._backend is None:
+            if is_for_nccl and peer is not None and self._backend is None:
                 comm, rank = self.pairs.route(peer, x.get_device())
             request = request_of(call(comm, x, rank, tag=tag, backend=self._backend, async_op=True))
         work = TorchWork(request, [x], self.comm)
@@ -351,6 +352,11 @@ class Collectives:
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+
+def is_on_gpu(x: object) -> bool:
+    """`mixcomm.dist` also passes arrays."""
+    return getattr(x, "is_cuda", False)
 
 
 def _copied(value: Any) -> Any:
