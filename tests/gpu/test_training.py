@@ -1,6 +1,7 @@
 """Training on GPUs, with its weights and its peak of memory beside those on torch's "nccl"."""
 
 import functools
+import zlib
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from mixcomm.torch import register_compression
-from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy
+from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy, upload
 from tests.optim import training
 from tests.torch_front.models import whole
 
@@ -84,9 +85,9 @@ def train_with_one_bit(rank, name):
 
 
 def assert_same_on_both(change):
-    first = change.to(gpu())
-    dist.broadcast(first, 0)
-    assert torch.equal(first.cpu(), change)
+    checksum = zlib.crc32(change.numpy())
+    dist.broadcast(first := upload([checksum]), 0)
+    assert first.item() == checksum
     return change
 
 

@@ -78,7 +78,8 @@ def _to_numpy(value):
 
 
 def _measure(rank, train, *args):
-    train(rank, *args)  # What stays for good, such as cuBLAS's workspaces, is no part of a peak.
+    # cuBLAS's workspaces stay for good, and are no part of a peak.
+    torch.nn.Linear(8, 8, device=gpu())(torch.ones(8, 8, device=gpu())).sum().backward()
     torch.cuda.synchronize()
     gc.collect()
     before = torch.cuda.memory_allocated()
