@@ -17,75 +17,70 @@ FEATURES = {
     "test_compression": "Codecs and optimizers against the CPU's",
     "test_conformance": "Conformance",
     "test_failures": "Failures",
-    "test_graphs": "CUDA graphs",
     "test_nccl_plugin": "The NCCL network plugin",
     "test_sockets": "NCCL's network settings",
     "test_stand_in": "The stand-in's idea of CUDA",
-    "test_streams": "Streams and memory",
     "test_torch": "`torch.distributed`",
     "test_triton": "Triton kernels",
     "test_without_gpu": "Jobs without NCCL",
 }
-COLUMNS = [
-    "Feature",
-    "Backend",
-    "Result",
-    'Weights beside `"nccl"`',
-    'Peak memory, and `"nccl"`\'s',
-]
+COLUMNS = ["Feature", "Backend", "Result", 'Weights beside `"nccl"`', 'Peak memory beside `"nccl"`']
 
 
 @dataclass
 class Outcome:
-    row: tuple[str, str]
     result: str = "not run (the run ended first)"
-    measured: dict[str, str] = field(default_factory=dict)
+    # The test's user properties, which pytest-xdist brings from its workers.
+    cells: dict[str, str] = field(default_factory=dict)
 
 
-_outcomes = {}
-
-
-def pytest_collectreport(report):
-    if not report.passed:
-        _outcomes[report.nodeid] = Outcome((_feature_of(report.nodeid), ""), _result_of(report))
+_outcomes = defaultdict(Outcome)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Should time run out, it is some of the many conformance tests that go."""
+    # Should time run out, it is some of the many conformance tests that go.
     items.sort(key=lambda item: item.path.stem == "test_conformance")
+    for item in items:
+        if marker := item.get_closest_marker("feature"):
+            item.user_properties.append(("feature", marker.args[0]))
+        if job := hasattr(item, "callspec") and item.callspec.params.get("job"):
+            item.user_properties.append(("backend", f"`{job}`"))
+        _outcomes[item.nodeid].cells.update(item.user_properties)
 
 
-def pytest_collection_finish(session):
-    for item in session.items:
-        marker = item.get_closest_marker("feature")
-        job = item.callspec.params.get("job") if hasattr(item, "callspec") else None
-        feature = marker.args[0] if marker else _feature_of(item.path)
-        _outcomes[item.nodeid] = Outcome((feature, f"`{job}`" if job else ""))
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(ids):
+    _outcomes.update({name: Outcome() for name in ids if name not in _outcomes})
+
+
+def pytest_collectreport(report):
+    if not report.passed:
+        _outcomes[report.nodeid].result = _result_of(report)
 
 
 def pytest_runtest_logreport(report):
     outcome = _outcomes[report.nodeid]
-    outcome.measured.update(report.user_properties)
+    outcome.cells.update(report.user_properties)
     if report.when == "call" or not report.passed:
         outcome.result = _result_of(report)
 
 
-def pytest_unconfigure():
-    rows = defaultdict(list)
-    for outcome in _outcomes.values():
-        rows[outcome.row].append(outcome)
+def pytest_unconfigure(config):
+    if hasattr(config, "workerinput"):
+        return
+    results, cells = defaultdict(Counter), defaultdict(dict)
+    for name, outcome in _outcomes.items():
+        file = Path(name.partition("::")[0]).stem
+        feature = outcome.cells.get("feature") or FEATURES.get(file, file)
+        row = feature, outcome.cells.get("backend", "")
+        results[row][outcome.result] += 1
+        cells[row] |= outcome.cells
     lines = [COLUMNS, ["---"] * len(COLUMNS)]
-    for row, outcomes in sorted(rows.items(), key=lambda pair: pair[0][0].strip("`").lower()):
-        counts = Counter(outcome.result for outcome in outcomes)
-        result = ", ".join(f"{count} {result}" for result, count in counts.items())
-        measured = {name: value for each in outcomes for name, value in each.measured.items()}
-        lines.append([*row, result, measured.get("weights", ""), measured.get("memory", "")])
+    for row in sorted(results, key=lambda row: (row[0].strip("`").lower(), row[1])):
+        result = ", ".join(f"{count} {result}" for result, count in results[row].items())
+        lines.append([*row, result, cells[row].get("weights", ""), cells[row].get("memory", "")])
     print(f"\n{_describe_machine()}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
-
-
-def _feature_of(path):
-    return FEATURES.get(Path(path).stem, Path(path).stem)
 
 
 def _result_of(report):

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import mixcomm
+from mixcomm.communicator import context_of
 from tests.gpu.jobs import (
     NCCLS,
-    ON_STAND_IN,
     Job,
     break_the_network,
     on_shared_communicator,
@@ -88,15 +88,14 @@ def test_ranks_disagree(job):
 def receive_from_each_other(comm, is_connected):
     if is_connected:
         connect_to_the_next(comm)
+    context_of(comm).set_timeout(1)
     return failure_of(comm, lambda: comm.recv(upload([1.0]), (comm.rank + 1) % comm.size))
 
 
 @pytest.mark.backends("nccl")
 @pytest.mark.parametrize("is_connected", [False, True])
 def test_a_deadlock_times_out(job, is_connected):
-    # The timeout also limits connecting, which takes real GPUs a while.
-    timeout = 1.5 if ON_STAND_IN else 20
-    for kind, _, message in job.run_fresh(receive_from_each_other, is_connected, timeout=timeout):
+    for kind, _, message in job.run_fresh(receive_from_each_other, is_connected):
         assert kind == "CommTimeoutError"
         assert re.search(r"recv\(float32\[1\].*\) on nccl", message)
 

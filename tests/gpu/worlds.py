@@ -39,7 +39,7 @@ class World:
         theirs, their_peak = _combine(self.run_on_nccl(_measure, train))
         difference = float((ours - theirs).norm() / theirs.norm())
         self._record("weights", f"{difference:.2%} apart" if difference else "equal")
-        self._record("memory", f"{our_peak / MIB:.1f} and {their_peak / MIB:.1f} MiB")
+        self._record("memory", f"{our_peak / MIB:.1f} against {their_peak / MIB:.1f} MiB")
         return difference, our_peak / their_peak
 
 
