@@ -39,7 +39,7 @@ class World:
         theirs, their_peak = _combine(self.run_on_nccl(_measure, train))
         difference = float((ours - theirs).norm() / theirs.norm())
         self._record("weights", f"{difference:.2%} apart" if difference else "equal")
-        self._record("memory", f"{our_peak / MIB:.1f} and {their_peak / MIB:.1f} MiB")
+        self._record("memory", f"{our_peak / MIB:.1f} against {their_peak / MIB:.1f} MiB")
         return difference, our_peak / their_peak
 
 
@@ -78,7 +78,8 @@ def _to_numpy(value):
 
 
 def _measure(rank, train, *args):
-    train(rank, *args)  # What stays for good, such as cuBLAS's workspaces, is no part of a peak.
+    # cuBLAS's workspaces stay for good, and are no part of a peak.
+    torch.nn.Linear(8, 8, device=gpu())(torch.ones(8, 8, device=gpu())).sum().backward()
     torch.cuda.synchronize()
     gc.collect()
     before = torch.cuda.memory_allocated()
