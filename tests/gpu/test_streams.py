@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import mixcomm.dist
 import mixcomm.torch
+from mixcomm.communicator import context_of
 from tests.gpu.jobs import (
     NCCLS,
-    ON_STAND_IN,
     gpu,
     keep_stream_busy,
     prepare,
@@ -257,13 +257,14 @@ def test_a_closing_rank_stays_until_its_data_has_arrived(job, op):
     assert closed > (max(received) if op == "broadcast" else received[0])
 
 
-def close_on_a_rank_that_waits_for_this_one(comm):
+def close_with_a_send_that_is_never_received(comm):
     x = upload([1.0])
-    comm.broadcast(x, 0)
+    comm.exchange([(x, (comm.rank + 1) % comm.size)], [(x, (comm.rank - 1) % comm.size)])
     with comm.split(0) as other:
         if comm.rank == 0:
-            comm.broadcast(x, 0)
-            with pytest.raises(mixcomm.CommError, match="rank 1"):
+            comm.send(x, 1)
+            context_of(comm).set_timeout(0.5)
+            with pytest.raises(mixcomm.CommTimeoutError, match="for rank 1"):
                 comm.close()
         other.barrier(backend="native")
     with contextlib.suppress(mixcomm.CommError):
@@ -271,4 +272,4 @@ def close_on_a_rank_that_waits_for_this_one(comm):
 
 
 def test_it_raises_if_the_data_is_never_taken(job):
-    job.run_fresh(close_on_a_rank_that_waits_for_this_one, timeout=3 if ON_STAND_IN else 20)
+    job.run_fresh(close_with_a_send_that_is_never_received)
