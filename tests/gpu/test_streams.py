@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 
 import pytest
 import torch
@@ -53,19 +54,19 @@ def test_waiting_lets_go_of_tensors(world, name):
 
 def drop_the_input_of_a_future(rank, as_list):
     for has_connected in (False, True):
-        out = upload([-1.0] * 2)
+        out, x = upload([-1.0] * 2), upload([rank + 1.0])
+        storage = weakref.ref(x.untyped_storage())
         keep_stream_busy(0.2 * rank)  # Rank 0's call must wait, while its own stream goes on.
         if as_list:
-            work = dist.all_gather(list(out.chunk(2)), upload([rank + 1.0]), async_op=True)
+            work = dist.all_gather(list(out.chunk(2)), x, async_op=True)
         else:
-            work = dist.all_gather_into_tensor(out, upload([rank + 1.0]), async_op=True)
-        held, future = torch.cuda.memory_allocated(), work.get_future()
-        del work
-        assert torch.cuda.memory_allocated() == held or rank == 1 or not has_connected
+            work = dist.all_gather_into_tensor(out, x, async_op=True)
+        future = work.get_future()
+        del work, x
+        assert storage() is not None or rank == 1 or not has_connected
         torch.full([1], 9.0, device=gpu())
         future.wait()
         assert out.tolist() == [1, 2]
-        del future
 
 
 @pytest.mark.parametrize("as_list", [False, True])
