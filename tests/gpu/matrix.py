@@ -11,16 +11,20 @@ import torch
 
 from tests.gpu.jobs import ON_STAND_IN
 
-# For tests without a `feature` marker.
+# For tests that have no `feature` marker, or that were never sent to a worker.
 FEATURES = {
     "test_calls": "Calls and their order",
     "test_compression": "Codecs and optimizers against the CPU's",
     "test_conformance": "Conformance",
     "test_failures": "Failures",
+    "test_graphs": "CUDA graphs",
     "test_nccl_plugin": "The NCCL network plugin",
+    "test_programs": "Whole programs",
     "test_sockets": "NCCL's network settings",
     "test_stand_in": "The stand-in's idea of CUDA",
+    "test_streams": "Streams and lifetimes",
     "test_torch": "`torch.distributed`",
+    "test_training": "Training",
     "test_triton": "Triton kernels",
     "test_without_gpu": "Jobs without NCCL",
 }
