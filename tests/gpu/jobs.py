@@ -42,10 +42,10 @@ class Job:
     def run(self, function, *args, **options):
         return self.pool.run(on_shared_communicator, self.setup, function, *args, **options)
 
-    def run_fresh(self, function, *args):
+    def run_fresh(self, function, *args, timeout=COMM_TIMEOUT):
         """The function gets new processes and a communicator, which it may wreck."""
         with RankPool(self.size, launch=self.setup.launch) as pool:
-            return pool.run(_on_fresh_communicator, self.setup, function, *args)
+            return pool.run(_on_fresh_communicator, self.setup, timeout, function, *args)
 
 
 def prepare(world, setup):
@@ -99,8 +99,8 @@ def gpu():
     return _gpu
 
 
-def _connect(setup):
-    return mixcomm.init(backend=setup.backend, device=gpu(), timeout=COMM_TIMEOUT)
+def _connect(setup, timeout=COMM_TIMEOUT):
+    return mixcomm.init(backend=setup.backend, device=gpu(), timeout=timeout)
 
 
 _connect_once = functools.cache(_connect)
@@ -111,9 +111,9 @@ def on_shared_communicator(world, setup, function, *args):
     return function(_connect_once(setup), *args)
 
 
-def _on_fresh_communicator(world, setup, function, *args):
+def _on_fresh_communicator(world, setup, timeout, function, *args):
     prepare(world, setup)
-    with _connect(setup) as comm:
+    with _connect(setup, timeout) as comm:
         world.barrier(backend="native")
         return function(comm, *args)
 
