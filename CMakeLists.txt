@@ -18,9 +18,9 @@ if(SANITIZE)
   add_link_options(-fsanitize=${SANITIZE})
 endif()
 
-# Everything but the bindings: this part knows nothing of Python.
+# Everything but the bindings and the plugin: this part knows nothing of Python or NCCL.
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER runtime_sources EXCLUDE REGEX "csrc/python/[^/]*$|_avx[0-9]+\\.cpp$")
+list(FILTER runtime_sources EXCLUDE REGEX "csrc/(python|nccl_plugin)/[^/]*$|_avx[0-9]+\\.cpp$")
 add_library(runtime STATIC ${runtime_sources})
 target_include_directories(runtime PUBLIC csrc)
 target_link_libraries(runtime PUBLIC Threads::Threads)
@@ -40,9 +40,23 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE runtime)
 install(TARGETS _core LIBRARY DESTINATION mixcomm)
 
+# NCCL loads this into any program, so it shows nothing but its tables.
+file(GLOB plugin_sources CONFIGURE_DEPENDS csrc/nccl_plugin/*.cpp)
+set(plugin_exports ${CMAKE_CURRENT_SOURCE_DIR}/csrc/nccl_plugin/exports.map)
+add_library(nccl-net-mixcomm MODULE ${plugin_sources})
+target_link_libraries(nccl-net-mixcomm PRIVATE runtime)
+target_link_options(nccl-net-mixcomm PRIVATE "LINKER:--version-script=${plugin_exports}")
+# Compiled as one file, it builds in a third of the time.
+set_target_properties(nccl-net-mixcomm PROPERTIES
+  LINK_DEPENDS ${plugin_exports} UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+install(TARGETS nccl-net-mixcomm LIBRARY DESTINATION mixcomm)
+
 if(SANITIZE)
   foreach(program threads fuzz)
     add_executable(${program} tests/core/${program}.cpp)
     target_link_libraries(${program} PRIVATE runtime)
   endforeach()
+  add_executable(nccl_proxy tests/core/nccl_proxy.cpp)
+  target_include_directories(nccl_proxy PRIVATE csrc)
+  target_link_libraries(nccl_proxy PRIVATE ${CMAKE_DL_LIBS})
 endif()

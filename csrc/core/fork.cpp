@@ -6,16 +6,18 @@
 
 #include <cerrno>
 #include <mutex>
+#include <set>
 #include <system_error>
-#include <unordered_set>
 
 namespace mixcomm {
 namespace {
 
 unsigned generation = 0;
 std::mutex open_mutex;
-// Never destroyed: a thread may close a descriptor while the process exits.
-auto& open_descriptors = *new std::unordered_set<int>;
+// Never destroyed: a thread may close a descriptor while the process exits. It is not on the heap,
+// where it would leak each time that NCCL unloads the plugin.
+alignas(std::set<int>) std::byte open_storage[sizeof(std::set<int>)];
+auto& open_descriptors = *new (open_storage) std::set<int>;
 
 void in_child() {
   ++generation;

@@ -7,7 +7,6 @@
 
 #include <climits>
 #include <csignal>
-#include <thread>
 #include <utility>
 
 namespace mixcomm {
@@ -84,8 +83,8 @@ bool may_yield() {
 
 bool in_background_thread() { return in_background; }
 
-void start_background_thread(const char* name, std::function<void()> body) {
-  std::thread([name, body = std::move(body)] {
+std::thread background_thread(const char* name, std::function<void()> body) {
+  return std::thread([name, body = std::move(body)] {
     sigset_t asynchronous;
     sigfillset(&asynchronous);
     for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&asynchronous, fault);
@@ -93,7 +92,7 @@ void start_background_thread(const char* name, std::function<void()> body) {
     pthread_setname_np(pthread_self(), name);
     in_background = true;
     body();
-  }).detach();
+  });
 }
 
 }  // namespace mixcomm

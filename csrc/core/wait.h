@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "core/signals.h"
@@ -99,8 +100,11 @@ inline constexpr Seconds kLostCoreTime{0.001};
 // A sleeper looks up this often, for failures and signals.
 inline constexpr Seconds kCheckInterval{0.02};
 
-// Starts a detached thread that gets no signals and that waits without holding on to a core.
-void start_background_thread(const char* name, std::function<void()> body);
+// A thread that gets no signals and that waits without holding on to a core.
+std::thread background_thread(const char* name, std::function<void()> body);
+inline void start_background_thread(const char* name, std::function<void()> body) {
+  background_thread(name, std::move(body)).detach();
+}
 bool in_background_thread();
 
 inline void relax_cpu() {

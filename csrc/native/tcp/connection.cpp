@@ -24,35 +24,14 @@ constexpr int kMostDoublings = 8;
 // A stream whose round trips take longer is not keeping up, even if it takes all that it is given:
 // the queue of a shaped flow can swallow a whole message.
 constexpr uint32_t kLaggingMicroseconds = 500;
-// A header and this much data are read in one system call.
-constexpr size_t kInboxBytes = sizeof(Chunk) + (8 << 10);
-// Up to this size a header and its data are joined, since `send` costs the kernel less than
-// `sendmsg`: 3% of a broadcast of 16 bytes. At 4 KiB there was nothing to gain.
-constexpr size_t kJoinedBytes = 1 << 10;
 // Data to be reduced passes through this much memory, which stays in the L2 cache.
 constexpr size_t kStagingBytes = 256 << 10;
-
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 bool lags(const Descriptor& socket) {
   tcp_info info{};
   socklen_t length = sizeof info;
   getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
   return info.tcpi_rtt > kLaggingMicroseconds;
-}
-
-ssize_t send_both(const Descriptor& socket, iovec (&pieces)[2], int flags) {
-  if (const size_t bytes = pieces[0].iov_len + pieces[1].iov_len; bytes <= kJoinedBytes) {
-    char joined[kJoinedBytes], *end = joined;
-    for (const iovec& piece : pieces) {
-      end = std::copy_n(static_cast<const char*>(piece.iov_base), piece.iov_len, end);
-    }
-    return ::send(socket.get(), joined, bytes, flags);
-  }
-  msghdr message{};
-  message.msg_iov = pieces;
-  message.msg_iovlen = 2;
-  return sendmsg(socket.get(), &message, flags);
 }
 
 std::byte* staging() {
@@ -118,15 +97,15 @@ bool StripedConnection::push() {
     if (!first.open) return false;
     message.announced = true;
     message.dealt = message.head.length;
-    first.header = message.head;
-    first.unsent = sizeof(Chunk) + message.head.length;
+    first.outbox.put(message.head, message.data);
   }
   // A stream gets a chunk only while those before it lag: one stream is cheaper than several.
   bool written = true, dealing = message.dealt < message.head.total;
   for (Stream& stream : std::span(streams_).first(message.head.width)) {
-    if (stream.unsent > 0 && stream.writable) write(stream);
-    if (dealing && stream.unsent == 0 && open(stream) && stream.writable) dealing = !deal(stream);
-    written &= stream.unsent == 0;
+    if (!stream.outbox.empty() && stream.writable) write(stream);
+    if (dealing && stream.outbox.empty() && open(stream) && stream.writable)
+      dealing = !deal(stream);
+    written &= stream.outbox.empty();
   }
   if (written && message.dealt == message.head.total) outgoing_.reset();
   return !outgoing_;
@@ -135,37 +114,32 @@ bool StripedConnection::push() {
 // Returns whether the stream keeps up, or took the last chunk.
 bool StripedConnection::deal(Stream& stream) {
   Outgoing& message = *outgoing_;
-  stream.header = message.head;
-  stream.header.offset = message.dealt;
-  stream.header.length =
-      std::min(kShortestChunk << stream.doublings, message.head.total - message.dealt);
-  const size_t whole = stream.unsent = sizeof(Chunk) + stream.header.length;
-  write(stream);
-  if (stream.unsent == whole) {
-    stream.unsent = 0;
+  Chunk chunk = message.head;
+  chunk.offset = message.dealt;
+  chunk.length = std::min(kShortestChunk << stream.doublings, chunk.total - chunk.offset);
+  stream.outbox.put(chunk, message.data);
+  if (!write(stream)) {
+    stream.outbox.clear();
     return false;
   }
-  message.dealt += stream.header.length;
-  const bool keeps_up = stream.unsent == 0 && !lags(stream.socket);
+  message.dealt += chunk.length;
+  const bool keeps_up = stream.outbox.empty() && !lags(stream.socket);
   stream.doublings = std::clamp(stream.doublings + (keeps_up ? 1 : -1), 0, kMostDoublings);
   return keeps_up || message.dealt == message.head.total;
 }
 
-void StripedConnection::write(Stream& stream) {
-  const Chunk& header = stream.header;
-  const size_t of_data = std::min<size_t>(stream.unsent, header.length);
-  const size_t of_header = stream.unsent - of_data;
-  const std::byte* end = outgoing_->data + header.offset + header.length;
-  iovec pieces[] = {{reinterpret_cast<char*>(&stream.header + 1) - of_header, of_header},
-                    {const_cast<std::byte*>(end - of_data), of_data}};
+// Returns whether the stream took any bytes.
+bool StripedConnection::write(Stream& stream) {
+  const Chunk& header = stream.outbox.header();
   // A long message's head shares a packet with the chunk that follows it at once.
   const int more = header.length == 0 && outgoing_->dealt < header.total ? MSG_MORE : 0;
-  const ssize_t sent = send_both(stream.socket, pieces, MSG_NOSIGNAL | more);
-  stream.writable = sent == static_cast<ssize_t>(stream.unsent);
-  if (sent < 0) return would_block() ? void() : connector_.raise_disconnect(peer_, errno);
-  stream.unsent -= sent;
+  const ssize_t sent = stream.outbox.write(stream.socket, more);
+  stream.writable = stream.outbox.empty();
+  if (sent < 0 && would_block()) return false;
+  if (sent < 0) connector_.raise_disconnect(peer_, errno);
   moved_ += sent;
   connector_.traffic(index(stream)).sent.fetch_add(sent, std::memory_order_relaxed);
+  return true;
 }
 
 bool StripedConnection::is_delivered() const {
@@ -181,7 +155,7 @@ void StripedConnection::watch_sending(Poller& poller) {
   const bool more = outgoing_->dealt < outgoing_->head.total || !outgoing_->announced;
   for (Stream& stream :
        std::span(streams_).first(outgoing_->announced ? outgoing_->head.width : 1)) {
-    if (more || stream.unsent > 0) watch(stream, POLLOUT, poller);
+    if (more || !stream.outbox.empty()) watch(stream, POLLOUT, poller);
   }
 }
 
@@ -205,7 +179,7 @@ bool StripedConnection::pull() {
     do {
       if (!read_header(stream) || !is_current(stream)) break;
       read_data(stream);
-    } while (!stream.chunk && stream.buffered() >= sizeof(Chunk));
+    } while (!stream.chunk && stream.inbox.has_header());
     if (stream.ended && stream.chunk && stream.counted) connector_.raise_disconnect(peer_, 0);
     can_go_on |= !stream.ended;
   }
@@ -225,19 +199,11 @@ void StripedConnection::watch_receiving(Poller& poller) {
 
 bool StripedConnection::read_header(Stream& stream) {
   if (stream.chunk) return true;
-  if (stream.buffered() < sizeof(Chunk)) {
-    if (!open(stream)) return false;
-    if (!stream.inbox) stream.inbox.reset(new std::byte[kInboxBytes]);
-    std::byte* inbox = stream.inbox.get();
-    std::memmove(inbox, inbox + stream.inbox_begin, stream.buffered());
-    stream.inbox_end -= std::exchange(stream.inbox_begin, 0);
-    stream.inbox_end += read(stream, inbox + stream.inbox_end, kInboxBytes - stream.inbox_end);
-    if (stream.buffered() < sizeof(Chunk)) return false;
-  }
-  std::memcpy(&stream.chunk.emplace(), stream.inbox.get() + stream.inbox_begin, sizeof(Chunk));
-  stream.inbox_begin += sizeof(Chunk);
+  if (!stream.inbox.has_header() && !open(stream)) return false;
+  stream.chunk = stream.inbox.take_header(
+      [&](std::byte* to, size_t bytes) { return read(stream, to, bytes); });
   stream.counted = false;
-  return true;
+  return stream.chunk.has_value();
 }
 
 bool StripedConnection::is_current(Stream& stream) {
@@ -252,21 +218,19 @@ bool StripedConnection::is_current(Stream& stream) {
 
 void StripedConnection::read_data(Stream& stream) {
   Chunk& chunk = *stream.chunk;
-  std::byte* inbox = stream.inbox.get();
-  stream.inbox_begin += place(stream, inbox + stream.inbox_begin, stream.buffered());
+  Inbox& inbox = stream.inbox;
+  inbox.drop(place(stream, inbox.data(), inbox.size()));
   if (chunk.length > 0 && !incoming_->reducer) {
     std::byte* to = incoming_->to + chunk.offset;
     place(stream, to, read(stream, to, chunk.length));
   } else if (chunk.length > 0) {
     // The inbox keeps the odd bytes from one read to the next.
     std::byte* staged = staging();
-    size_t bytes = stream.buffered();
-    std::memcpy(staged, inbox + stream.inbox_begin, bytes);
+    size_t bytes = inbox.size();
+    std::memcpy(staged, inbox.data(), bytes);
     bytes += read(stream, staged + bytes, std::min<size_t>(chunk.length, kStagingBytes) - bytes);
     const size_t placed = place(stream, staged, bytes);
-    std::memcpy(inbox, staged + placed, bytes - placed);
-    stream.inbox_begin = 0;
-    stream.inbox_end = bytes - placed;
+    inbox.assign(staged + placed, bytes - placed);
   }
   if (chunk.length == 0) stream.chunk.reset();
 }

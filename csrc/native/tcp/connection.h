@@ -1,12 +1,11 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "kernels/kernels.h"
-#include "native/tcp/chunk.h"
 #include "native/tcp/connector.h"
+#include "native/tcp/framing.h"
 #include "native/tcp/poller.h"
 
 namespace mixcomm {
@@ -53,16 +52,12 @@ class StripedConnection {
     bool open = false, ended = false;
     bool writable = true, readable = true;  // false until a poll says otherwise
 
-    Chunk header;       // of the chunk being written
-    size_t unsent = 0;  // of its header and data
+    Outbox outbox;
     int doublings = 0;  // of the shortest chunk: a stream that keeps up gets longer ones
 
     std::optional<Chunk> chunk;  // what is left of the one being read
     bool counted = false;        // whether it has been checked against its message
-    std::unique_ptr<std::byte[]> inbox;
-    size_t inbox_begin = 0, inbox_end = 0;
-
-    size_t buffered() const { return inbox_end - inbox_begin; }
+    Inbox inbox;
   };
   struct Outgoing {
     Chunk head;
@@ -82,7 +77,7 @@ class StripedConnection {
   void watch(Stream& stream, short events, Poller& poller);
   int index(const Stream& stream) const { return &stream - streams_.data(); }
   bool deal(Stream& stream);
-  void write(Stream& stream);
+  bool write(Stream& stream);
   bool read_header(Stream& stream);
   bool is_current(Stream& stream);
   void read_data(Stream& stream);

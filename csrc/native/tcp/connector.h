@@ -1,15 +1,12 @@
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "control/group.h"
-#include "core/fork.h"
+#include "native/tcp/acceptor.h"
 
 namespace mixcomm {
 
@@ -17,8 +14,8 @@ namespace mixcomm {
 // blocks, except to find out why a connection has broken.
 class TcpConnector {
  public:
-  static constexpr int kMostStreams = 64;
-  using Token = std::array<uint8_t, 16>;
+  using Token = mixcomm::Token;
+  using Traffic = mixcomm::Traffic;
   enum class Purpose : uint16_t { Collectives, Messages };
 
   // How to reach a peer. Tokens travel over the control mesh, whose ends have proved the key.
@@ -33,10 +30,6 @@ class TcpConnector {
     int32_t rank;
     Purpose purpose;
     uint16_t stream;
-  };
-  // Of one stream, summed over the peers.
-  struct Traffic {
-    std::atomic<uint64_t> sockets = 0, sent = 0, received = 0;
   };
 
   // `addresses` is indexed by rank, and this rank's holds the token that its callers must give.
@@ -62,22 +55,15 @@ class TcpConnector {
 
  private:
   using Slot = std::tuple<int, Purpose, int>;
-  struct PendingConnection {
-    Descriptor socket;
-    Hello hello = {};
-    size_t heard = 0;
-  };
 
   void accept_pending();
-  bool read_hello(PendingConnection& connection);
 
   Group& group_;
   const std::vector<Address> addresses_;
   std::vector<Traffic> traffic_;
 
   std::mutex mutex_;
-  std::vector<Descriptor> listeners_;
-  std::deque<PendingConnection> pending_;
+  Acceptor<Hello> acceptor_;
   std::map<Slot, Descriptor> accepted_;  // a slot stays once it is taken, so none is filled twice
   Clock::time_point last_look_;
 };

@@ -10,6 +10,7 @@ from typing import Any
 
 from mixcomm._bootstrap.environment import Placement, detect
 from mixcomm._files import check_writable, replace_file
+from mixcomm._launcher import nccl_plugin
 from mixcomm._launcher.local import find_mpirun
 from mixcomm._tools.bench import network
 from mixcomm._tools.bench.output import open_console
@@ -24,10 +25,19 @@ _PACKAGES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", metavar="FILE", type=Path, help="also write the facts as JSON")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", metavar="FILE", type=Path, help="also write the facts as JSON")
+    output.add_argument(
+        "--nccl-plugin",
+        action="store_true",
+        help="print only the path of the NCCL network plugin, for NCCL_NET_PLUGIN",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.nccl_plugin:
+        print(nccl_plugin.library_path())
+        return 0
     placement = detect()
     settings = load_settings()
     links = network.probe(placement, settings)

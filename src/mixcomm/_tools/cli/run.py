@@ -4,13 +4,15 @@ import argparse
 import os
 import sys
 
+from mixcomm._launcher import nccl_plugin
 from mixcomm._launcher.local import run_ranks
 from mixcomm.settings import REPLACEABLE, SWITCH_CODECS, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s -np N [--replace BACKENDS] [--compress CODECS] (SCRIPT | -m MODULE) [ARG ...]"
+        "%(prog)s -np N [--replace BACKENDS] [--compress CODECS] [--nccl-plugin] "
+        "(SCRIPT | -m MODULE) [ARG ...]"
     )
     parser.allow_abbrev = False
     parser.add_argument(
@@ -27,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CODECS",
         help=f"compress the gradients of DDP and FSDP2 with one of {', '.join(SWITCH_CODECS)}; "
         "int4,weights=int8 also compresses FSDP2's weights",
+    )
+    parser.add_argument(
+        "--nccl-plugin",
+        action="store_true",
+        help="send NCCL's network traffic over several TCP streams, through mixcomm's plugin",
     )
     parser.add_argument(
         "-m",
@@ -53,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
     if args.compress is not None:
         setting = load_settings({}, compress=args.compress).compress
         variables["MIXCOMM_COMPRESS"] = str(setting or "off")
+    if args.nccl_plugin:
+        variables |= _with_nccl_plugin()
     return run_ranks([sys.executable, *program], args.np, variables)
 
 
@@ -62,3 +71,13 @@ def _replacing(backends: str) -> dict[str, str]:
             "--replace needs torch to load mixcomm: unset TORCH_DEVICE_BACKEND_AUTOLOAD"
         )
     return {"MIXCOMM_REPLACE": ",".join(load_settings({}, replace=backends).replace)}
+
+
+def _with_nccl_plugin() -> dict[str, str]:
+    load_settings()  # The plugin would refuse a bad one too, but NCCL would hide the reason.
+    variables = nccl_plugin.variables()
+    # Container images often set these, so they are no sign that the flag is a mistake.
+    for name, value in variables.items():
+        if (given := os.environ.get(name)) and given != value:
+            sys.stderr.write(f"mixcomm run: --nccl-plugin overrides {name}={given}\n")
+    return variables

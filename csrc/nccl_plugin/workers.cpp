@@ -1,0 +1,73 @@
+#include "nccl_plugin/workers.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include "core/wait.h"
+
+namespace mixcomm::nccl {
+
+Workers::Workers(int threads)
+    : epoll_(epoll_create1(EPOLL_CLOEXEC)), stop_(eventfd(0, EFD_CLOEXEC)) {
+  epoll_event stop{EPOLLIN, {.fd = stop_.get()}};
+  if (!epoll_ || !stop_ || epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_.get(), &stop) != 0) {
+    throw_errno("starting the worker threads");
+  }
+  threads_.reserve(threads);
+  try {
+    while (threads--) threads_.push_back(background_thread("mixcomm-nccl", [this] { work(); }));
+  } catch (...) {
+    join();
+    throw;
+  }
+}
+
+void Workers::add(const Descriptor& socket, std::function<void()> serve) {
+  const auto task = std::make_shared<Task>();
+  task->serve = std::move(serve);
+  std::lock_guard lock(mutex_);
+  tasks_[socket.get()] = task;
+}
+
+void Workers::watch(const Descriptor& socket, uint32_t events) {
+  epoll_event event{events | EPOLLONESHOT, {.fd = socket.get()}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, socket.get(), &event) != 0 &&
+      epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket.get(), &event) != 0) {
+    throw_errno("watching a TCP stream");
+  }
+}
+
+void Workers::remove(const Descriptor& socket) {
+  if (const auto task = find(socket.get())) {
+    std::lock_guard idle(task->running);
+    task->serve = nullptr;
+  }
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+  std::lock_guard lock(mutex_);
+  tasks_.erase(socket.get());
+}
+
+void Workers::join() {
+  eventfd_write(stop_.get(), 1);  // Nobody reads it, so it wakes them all.
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+void Workers::work() {
+  for (epoll_event event;;) {
+    if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
+    if (event.data.fd == stop_.get()) return;
+    if (const auto task = find(event.data.fd)) {
+      std::lock_guard running(task->running);
+      if (task->serve) task->serve();
+    }
+  }
+}
+
+std::shared_ptr<Workers::Task> Workers::find(int socket) {
+  std::lock_guard lock(mutex_);
+  const auto found = tasks_.find(socket);
+  return found == tasks_.end() ? nullptr : found->second;
+}
+
+}  // namespace mixcomm::nccl
