@@ -33,6 +33,12 @@ SIZES = (128 << 10, 256 << 10, 512 << 10)
 SMALL_SIZES = (16, 1 << 10, 16 << 10)
 WARM_UP_BYTES = 8 << 20  # for TCP's slow start
 ROUND_TRIPS = 5000
+# A test host tells flows apart by four bits of each port. With only these ports to choose from, no
+# two streams of a connection share a cap.
+FEW_PORTS = (
+    "echo 40000 40031 > /proc/sys/net/ipv4/ip_local_port_range",
+    "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets",
+)
 
 Ring = list[Any]
 """The first host's sending end, the second's receiving end, and the same the other way."""
@@ -45,6 +51,8 @@ def two_hosts(args: argparse.Namespace, **link: str) -> Iterator[Compare]:
     """Gives a function that takes a measure with all streams, and another with one."""
     with ExitStack() as stack:
         cluster = stack.enter_context(hosts.Cluster(2, **link))
+        for host in cluster.hosts:
+            host.configure(*FEW_PORTS)
         start = partial(proxy.Proxy, args.program, library_path())
         striped, single = (
             [stack.enter_context(start(host=host, **variables)) for host in cluster.hosts]

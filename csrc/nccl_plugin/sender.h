@@ -24,10 +24,14 @@ class Sender final : public Connection {
   void on_post(Request& request) override;
   void check(const Request& request) override;
   bool take_chunk(Stream& stream);
-  size_t chunk_bytes(size_t message_bytes) const;
+  size_t chunk_bytes() const;
 
   std::vector<Stream> states_;
-  uint32_t dealing_ = 0;  // the first message that has chunks left; guarded by `mutex_`
+  // These three are guarded by `mutex_`.
+  uint32_t queued_ = 0;   // how many messages `on_post` has seen
+  uint32_t dealing_ = 0;  // the first of them that has chunks left
+  size_t backlog_ = 0;    // their bytes, less those of finished chunks
+
   size_t last_woken_ = 0;
   Clock::time_point next_check_;
 };
