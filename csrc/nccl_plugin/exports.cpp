@@ -1,5 +1,6 @@
 // The functions that NCCL calls, and a table of them for each version of its interface.
 #include <cstring>
+#include <utility>
 
 #include "nccl_plugin/log.h"
 #include "nccl_plugin/plugin.h"
@@ -15,6 +16,7 @@ std::mutex plugin_mutex;
 Plugin* plugin = nullptr;
 int users = 0;  // calls of `init` that no `finalize` has matched
 uintptr_t last_context = 0;
+bool exiting = false;
 
 template <class Body>
 Result guarded(const Body& body) noexcept {
@@ -44,27 +46,31 @@ void require(bool condition, const char* complaint) {
 
 void require_device(int device) { require(device == 0, "there is only device 0"); }
 
+// Call with `plugin_mutex` held.
+void shut_down() {
+  plugin->report();
+  delete std::exchange(plugin, nullptr);
+}
+
 // It has neither our threads nor our sockets, and NCCL does not work in it.
 bool is_forked_child() { return fork_generation() > 0; }
 
-// At exit this runs while NCCL's logger and the CUDA runtime that it calls are still whole.
-struct ReportAtExit {
-  ~ReportAtExit() {
+// At exit this comes first, while NCCL's logger still works. Nothing is torn down then, since other
+// threads and exit handlers may still communicate.
+struct AtExit {
+  ~AtExit() {
     if (is_forked_child()) return;
     std::lock_guard lock(plugin_mutex);
+    exiting = true;
     if (plugin) plugin->report();
   }
-} report_at_exit;
+};
 
-// This runs when NCCL unloads the library. At exit it runs after all of the program's handlers,
-// which may still communicate.
-[[gnu::destructor]] void unload() {
+// When NCCL unloads the library, this comes first.
+[[gnu::destructor]] void at_unload() {
   if (is_forked_child()) return;
   std::lock_guard lock(plugin_mutex);
-  if (!plugin) return;
-  plugin->report();
-  plugin->join_workers();
-  if (!plugin->has_connections()) delete std::exchange(plugin, nullptr);
+  if (plugin && !exiting) shut_down();
 }
 
 Result init(void** context, uint64_t, void*, Logger nccls, void*) {
@@ -72,17 +78,16 @@ Result init(void** context, uint64_t, void*, Logger nccls, void*) {
   return guarded([&] {
     std::lock_guard lock(plugin_mutex);
     if (!plugin) plugin = new Plugin;
+    static const AtExit at_exit;
     ++users;
-    if (context) *context = reinterpret_cast<void*>(++last_context);
+    *context = reinterpret_cast<void*>(++last_context);
   });
 }
 
 Result finalize(void* context) {
   return with_plugin([&] {
     plugin->close_all(context);
-    if (--users > 0) return;
-    plugin->report();
-    delete std::exchange(plugin, nullptr);
+    if (--users == 0) shut_down();
   });
 }
 
@@ -219,7 +224,10 @@ constexpr Net<kVersion> table() {
     net.finalize = finalize;
   } else {
     // A pack stands for what version 10 has added.
-    net.init = [](Logger nccls, auto...) { return init(nullptr, 0, nullptr, nccls, nullptr); };
+    net.init = [](Logger nccls, auto...) {
+      void* context;
+      return init(&context, 0, nullptr, nccls, nullptr);
+    };
     net.listen = [](int device, void* handle, void** listener) {
       return listen(nullptr, device, handle, listener);
     };

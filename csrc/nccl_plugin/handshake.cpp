@@ -170,6 +170,7 @@ bool Connector::find_route() {
   if (found != attempts_.end()) {
     std::iter_swap(found, attempts_.begin());
     attempts_.resize(1);
+    deadline_ = Deadline(Seconds(handle_.silence_seconds));
     return true;
   }
   const bool all_failed = std::ranges::all_of(attempts_, &Attempt::error);

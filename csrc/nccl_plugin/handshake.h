@@ -85,7 +85,7 @@ class Connector {
 
   const Handle handle_;
   const size_t streams_;
-  const Deadline deadline_;
+  Deadline deadline_;           // for a route, and then for the other streams
   std::vector<Route> untried_;  // the best first
   Clock::time_point next_try_;
   // One for each route until a route is found, and then one for each stream.

@@ -92,9 +92,9 @@ Connection* Plugin::open(Context context, Streams streams) {
 
 void Plugin::close(Connection* connection) {
   connections_.erase(connection);
-  if (has_connections()) return;
-  // Before version 11 nothing else marks the end of a job, whose process may skip exit handlers.
+  if (!connections_.empty()) return;
   workers_.reset();
+  // Before version 11 nothing else marks the end of a job, whose process may skip exit handlers.
   report();
 }
 
@@ -103,11 +103,7 @@ void Plugin::close_all(Context context) {
   std::erase_if(listeners_, is_its);
   std::erase_if(connectors_, is_its);
   std::erase_if(connections_, is_its);
-  if (!has_connections()) workers_.reset();
-}
-
-void Plugin::join_workers() {
-  if (workers_) workers_->join();
+  if (connections_.empty()) workers_.reset();
 }
 
 void Plugin::report() {

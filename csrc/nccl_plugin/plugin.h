@@ -35,8 +35,6 @@ class Plugin {
   // Closes what NCCL has left open, as it does when it aborts while connecting.
   void close_all(Context context);
 
-  bool has_connections() const { return !connections_.empty(); }
-  void join_workers();
   // Logs the bytes on each stream so far, unless it has logged just those before.
   void report();
 

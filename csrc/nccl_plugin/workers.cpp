@@ -50,7 +50,6 @@ void Workers::remove(const Descriptor& socket) {
 void Workers::join() {
   eventfd_write(stop_.get(), 1);  // Nobody reads it, so it wakes them all.
   for (std::thread& thread : threads_) thread.join();
-  threads_.clear();
 }
 
 void Workers::work() {

@@ -25,7 +25,6 @@ class Workers {
   void watch(const Descriptor& socket, uint32_t events);
   // Waits for a `serve` that is under way. None follows.
   void remove(const Descriptor& socket);
-  void join();
 
  private:
   struct Task {
@@ -34,6 +33,7 @@ class Workers {
   };
 
   void work();
+  void join();
   std::shared_ptr<Task> find(int socket);
 
   Descriptor epoll_, stop_;

@@ -193,7 +193,8 @@ class End {
   const Net<12>& net_;
   void* const connection_;
   const bool sends_;
-  std::vector<char> buffers_, noise_;
+  static inline std::vector<char> noise_;  // Each message is a different part of it.
+  std::vector<char> buffers_;
   void* region_ = nullptr;
   std::vector<size_t> sizes_;
   size_t window_ = 0, room_ = 0, first_ = 0, last_ = 0, done_ = 0;

@@ -1,5 +1,6 @@
 """Drives tests/core/nccl_proxy.cpp, which loads the plugin and calls it as NCCL's proxy does."""
 
+import contextlib
 import enum
 import os
 import re
@@ -30,6 +31,15 @@ def build(folder, optimisation="-O0"):
     flags = ["-std=c++20", optimisation, f"-I{ROOT}/csrc", source, "-o", program, "-ldl"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags], check=True, timeout=100)
     return program
+
+
+def eventually(ask):
+    """The first answer of `ask()` that is true."""
+    deadline = time.monotonic() + PATIENCE
+    while not (answer := ask()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
+    return answer
 
 
 class Proxy:
@@ -89,11 +99,7 @@ class Proxy:
 
     def poll(self, *words):
         """Call `connect` or `accept` until it gives an end."""
-        deadline = time.monotonic() + PATIENCE
-        while not (answer := self.call(*words)):
-            assert time.monotonic() < deadline, f"{words[0]} never finished"
-            time.sleep(0.001)
-        return End(self, *answer)
+        return End(self, *eventually(lambda: self.call(*words)))
 
     def in_flight_after(self, seconds):
         return int(self.call("progress", seconds)[1])
@@ -104,8 +110,12 @@ class Proxy:
         return list({index: (int(sent), int(got)) for index, sent, got in found}.values())
 
     def workers(self):
-        names = [task / "comm" for task in Path(f"/proc/{self.process.pid}/task").iterdir()]
-        return [name.read_text() for name in names].count("mixcomm-nccl\n")
+        """A thread shows up a moment after it starts, and goes a moment after it is joined."""
+        names = []
+        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                names.append((task / "comm").read_text())
+        return names.count("mixcomm-nccl\n")
 
     def sockets(self):
         files = Path(f"/proc/{self.process.pid}/fd").iterdir()
