@@ -10,13 +10,13 @@ Connection::Connection(Streams streams, Workers& workers, std::span<Traffic> tra
     : streams_(std::move(streams)), traffic_(traffic), workers_(workers) {
   for (Request& request : requests_) request.connection = this;
   for (size_t stream = 1; stream < streams_.sockets.size(); ++stream) {
-    workers_.add(streams_.sockets[stream], [this, stream] {
+    keys_.push_back(workers_.add(streams_.sockets[stream], [this, stream] {
       try {
         if (!failed_) serve(stream);
       } catch (...) {
         fail(std::current_exception());
       }
-    });
+    }));
   }
 }
 
@@ -80,14 +80,13 @@ void Connection::deregister(const void* region) {
 }
 
 void Connection::close() {
-  for (size_t stream = 1; stream < streams_.sockets.size(); ++stream) {
-    workers_.remove(streams_.sockets[stream]);
-  }
+  for (const Workers::Key key : keys_) workers_.remove(key);
+  keys_.clear();
   streams_.sockets.clear();
 }
 
 void Connection::watch(size_t stream, uint32_t events) {
-  if (stream > 0) workers_.watch(streams_.sockets[stream], events);
+  if (stream > 0) workers_.watch(keys_[stream - 1], events);
 }
 
 void Connection::count_moved(Request& request, size_t bytes) {

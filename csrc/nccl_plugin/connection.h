@@ -56,7 +56,7 @@ class Connection {
 
   // Ends all work and closes the streams. A subclass's destructor must call it.
   void close();
-  // Has a worker serve the stream once it has one of epoll's `events`.
+  // Has a worker serve the stream once it has one of epoll's `events`, unless it is the first.
   void watch(size_t stream, uint32_t events);
   // Call with `mutex_` held, for a chunk that a stream has finished.
   void count_moved(Request& request, size_t bytes);
@@ -75,6 +75,7 @@ class Connection {
   void fail(std::exception_ptr cause);
 
   Workers& workers_;
+  std::vector<Workers::Key> keys_;  // of all streams but the first
   std::array<Request, kMostRequests> requests_;
   std::mutex calling_;  // NCCL may deregister memory from a second thread.
   std::exception_ptr failure_;

@@ -44,7 +44,7 @@ struct Interfaces {
   bool named;  // whether the user chose them, so that streams must also leave from them
 };
 
-// Of the interface, as NCCL wants them: a null path is a virtual interface.
+// A virtual interface has no path.
 std::optional<std::string> pci_path(const std::string& interface);
 int megabits_per_second(const std::string& interface);
 

@@ -3,13 +3,15 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include <bit>
+
 #include "core/wait.h"
 
 namespace mixcomm::nccl {
 
 Workers::Workers(int threads)
     : epoll_(epoll_create1(EPOLL_CLOEXEC)), stop_(eventfd(0, EFD_CLOEXEC)) {
-  epoll_event stop{EPOLLIN, {.fd = stop_.get()}};
+  epoll_event stop{EPOLLIN, std::bit_cast<epoll_data_t>(Key{stop_.get(), 0})};
   if (!epoll_ || !stop_ || epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_.get(), &stop) != 0) {
     throw_errno("starting the worker threads");
   }
@@ -22,29 +24,31 @@ Workers::Workers(int threads)
   }
 }
 
-void Workers::add(const Descriptor& socket, std::function<void()> serve) {
+Workers::Key Workers::add(const Descriptor& socket, std::function<void()> serve) {
   const auto task = std::make_shared<Task>();
   task->serve = std::move(serve);
   std::lock_guard lock(mutex_);
-  tasks_[socket.get()] = task;
+  const Key key{socket.get(), ++added_};
+  tasks_[key] = task;
+  return key;
 }
 
-void Workers::watch(const Descriptor& socket, uint32_t events) {
-  epoll_event event{events | EPOLLONESHOT, {.fd = socket.get()}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, socket.get(), &event) != 0 &&
-      epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket.get(), &event) != 0) {
+void Workers::watch(Key key, uint32_t events) {
+  epoll_event event{events | EPOLLONESHOT, std::bit_cast<epoll_data_t>(key)};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, key.socket, &event) != 0 &&
+      epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, key.socket, &event) != 0) {
     throw_errno("watching a TCP stream");
   }
 }
 
-void Workers::remove(const Descriptor& socket) {
-  if (const auto task = find(socket.get())) {
+void Workers::remove(Key key) {
+  if (const auto task = find(key)) {
     std::lock_guard idle(task->running);
     task->serve = nullptr;
   }
-  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, key.socket, nullptr);
   std::lock_guard lock(mutex_);
-  tasks_.erase(socket.get());
+  tasks_.erase(key);
 }
 
 void Workers::join() {
@@ -55,17 +59,18 @@ void Workers::join() {
 void Workers::work() {
   for (epoll_event event;;) {
     if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
-    if (event.data.fd == stop_.get()) return;
-    if (const auto task = find(event.data.fd)) {
+    const auto key = std::bit_cast<Key>(uint64_t{event.data.u64});
+    if (key.socket == stop_.get()) return;
+    if (const auto task = find(key)) {
       std::lock_guard running(task->running);
       if (task->serve) task->serve();
     }
   }
 }
 
-std::shared_ptr<Workers::Task> Workers::find(int socket) {
+std::shared_ptr<Workers::Task> Workers::find(Key key) {
   std::lock_guard lock(mutex_);
-  const auto found = tasks_.find(socket);
+  const auto found = tasks_.find(key);
   return found == tasks_.end() ? nullptr : found->second;
 }
 

@@ -96,13 +96,20 @@ def test_a_silent_host_is_lost_and_a_late_peer_is_not(start, new_cluster):
 
     to_late, late_in = connect(on(0), on(1))
     late_out, from_late = connect(on(1), on(0))
+    unaccepting = on(1)
+    late_listener, late_handle = unaccepting.call("listen")
+    to_unaccepted = on(0).poll("connect", late_handle)
     to_silent, _ = connect(on(0), on(2))
     _, from_silent = connect(on(2), on(0))
     to_late_then_silent, _ = connect(on(0), on(2))
     connecting, (_, silent_handle) = on(0), on(2).call("listen")
     accepting = start(MIXCOMM_TIMEOUT=limit)
     listener, handle = accepting.call("listen")
-    for end in (to_late, late_in, late_out, from_late, to_silent, from_silent, to_late_then_silent):
+    waiting, losing = (
+        (to_late, from_late, to_unaccepted),
+        (to_silent, from_silent, to_late_then_silent),
+    )
+    for end in (*waiting, *losing, late_in, late_out):
         end.post([SIZE], 32)
     assert to_late_then_silent.proxy.in_flight_after(0.1) > 0
 
@@ -110,19 +117,20 @@ def test_a_silent_host_is_lost_and_a_late_peer_is_not(start, new_cluster):
     assert connecting.call("connect", silent_handle) == []
     with wire.call(handle, wire.hello(wire.token_of(handle), streams=2)):
         assert accepting.call("accept", listener) == []
-    for end in (to_late, from_late):
+    for end in waiting:
         end.proxy.begin("progress", limit + 1)
-    for end in (to_silent, from_silent, to_late_then_silent):
+    for end in losing:
         end.proxy.begin("progress", 30)
 
-    for end in (to_silent, from_silent, to_late_then_silent):
+    for end in losing:
         with pytest.raises(PluginError, match=LOST + cluster[2].address):
             end.proxy.answer()
     with pytest.raises(PluginError, match=f"cannot connect to the peer at {cluster[2].address}"):
         connecting.poll("connect", silent_handle)
     with pytest.raises(PluginError, match=r"only some of the TCP streams from 127.0.0.1 arrived"):
         accepting.poll("accept", listener)
-    for end in (to_late, from_late):
+    for end in waiting:
         _, in_flight = end.proxy.answer()
         assert int(in_flight) > 0
-    finish(*(end.proxy for end in (to_late, late_in, late_out, from_late)))
+    unaccepting.poll("accept", late_listener).post([SIZE], 32)
+    finish(unaccepting, *(end.proxy for end in (*waiting, late_in, late_out)))
