@@ -42,11 +42,12 @@ install(TARGETS _core LIBRARY DESTINATION mixcomm)
 
 # NCCL loads this into any program, so it shows nothing but its tables.
 file(GLOB plugin_sources CONFIGURE_DEPENDS csrc/nccl_plugin/*.cpp)
-set(plugin_exports ${CMAKE_CURRENT_SOURCE_DIR}/csrc/nccl_plugin/exports.map)
+set(plugin_exports ${CMAKE_CURRENT_BINARY_DIR}/nccl_plugin.map)
+file(CONFIGURE OUTPUT ${plugin_exports} CONTENT "{ global: ncclNetPlugin_v*; local: *; };")
 add_library(nccl-net-mixcomm MODULE ${plugin_sources})
 target_link_libraries(nccl-net-mixcomm PRIVATE runtime)
 target_link_options(nccl-net-mixcomm PRIVATE "LINKER:--version-script=${plugin_exports}")
-# Compiled as one file, it builds in a third of the time.
+# Compiled as one file, it parses the standard headers only once.
 set_target_properties(nccl-net-mixcomm PROPERTIES
   LINK_DEPENDS ${plugin_exports} UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS nccl-net-mixcomm LIBRARY DESTINATION mixcomm)
