@@ -101,6 +101,10 @@ void FlowControl::await_peers(BackendId backend, const Calls& calls) {
       group_.failure().await([] { return false; }, kAskAgainAfter);
       check_signals();
     }
+    // A rank that has died may well have finished first.
+    if (watch && group_.failed() && group_.failure().cause().kind != Failure::Kind::PeerLost) {
+      group_.failure().mark_affected();
+    }
   }
 }
 

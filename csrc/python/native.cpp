@@ -29,7 +29,7 @@ std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::
   if (!listeners.empty()) {
     std::vector<TcpConnector::Address> peers;
     for (const auto& [ip, source_ip, port, token] : addresses) {
-      TcpConnector::Token& copy = peers.emplace_back(ip, source_ip, port).token;
+      Token& copy = peers.emplace_back(ip, source_ip, port).token;
       if (token.size() != copy.size()) throw nb::value_error("a token has the wrong length");
       std::memcpy(copy.data(), token.data(), copy.size());
     }
@@ -44,7 +44,7 @@ std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::
 std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
   std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> streams;
   for (int i = 0; native.connector() && i < native.connector()->streams(); ++i) {
-    const TcpConnector::Traffic& stream = native.connector()->traffic(i);
+    const Traffic& stream = native.connector()->traffic(i);
     streams.emplace_back(stream.sockets, stream.sent, stream.received);
   }
   return streams;

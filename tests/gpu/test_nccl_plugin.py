@@ -6,13 +6,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 # NCCL has a CUDA runtime of its own, so no stand-in can serve.
-pytestmark = pytest.mark.skipif(
-    not (os.path.exists("/dev/nvidiactl") and torch.version.cuda and torch.cuda.is_available()),
-    reason="NCCL loads a plugin only with a real NVIDIA driver and GPU",
-)
+pytestmark = pytest.mark.usefixtures("real_gpu")
 
 SCRIPT = """
 import os

@@ -14,8 +14,6 @@ namespace mixcomm {
 // blocks, except to find out why a connection has broken.
 class TcpConnector {
  public:
-  using Token = mixcomm::Token;
-  using Traffic = mixcomm::Traffic;
   enum class Purpose : uint16_t { Collectives, Messages };
 
   // How to reach a peer. Tokens travel over the control mesh, whose ends have proved the key.
