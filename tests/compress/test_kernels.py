@@ -30,11 +30,12 @@ def all_passes(coder, x, view, parts, rounding):
     """Everything that is written in two calls, by a rank that is sent all of its own payloads."""
     owned = blocks_in(blocks_in(len(x)) * BLOCK // parts) * BLOCK - 5
     width = blocks_in(owned) * coder.codec.block_bytes
-    errors = [torch.from_numpy(new_errors(blocks_in(n) * BLOCK)) for n in (len(x), owned) * 2]
+    lengths = [blocks_in(n) * BLOCK for n in (len(x), owned) * 2]
+    errors = [torch.from_numpy(new_errors(n)).to(x.device) for n in lengths]
     sent, reduced = (
         Feedback(*map(view, errors[i::2])) if rounding == "feedback" else rounding for i in range(2)
     )
-    payloads, merged = (torch.full([n * width], 0xA5, dtype=torch.uint8) for n in (parts, 1))
+    payloads, merged = (x.new_full([n * width], 0xA5, dtype=torch.uint8) for n in (parts, 1))
     out = torch.empty_like(x)
     for _ in range(2):
         coder.encode(view(x), 0.5, sent, view(payloads), parts)
@@ -42,7 +43,7 @@ def all_passes(coder, x, view, parts, rounding):
         finite = bool(coder.decode(view(payloads), parts, view(out)))
         for old, updated in zip(errors[:2], errors[2:], strict=True):
             old.copy_(updated)
-    sums = torch.empty(owned // 2, dtype=x.dtype)
+    sums = x.new_empty(owned // 2)
     coder.sum(view(payloads), parts, 1, view(x[: len(sums)]), 0.5, 7, view(sums))
     return finite, out, [payloads, merged, sums, *errors, torch.as_tensor(coder.widen(view(x)))]
 
@@ -56,7 +57,7 @@ def by_kernels(codec, x, parts=3, rounding="feedback"):
 
 
 def by_torch(codec, x, parts=3, rounding="feedback"):
-    coder = TorchCoder(CODECS[codec], torch.device("cpu"))
+    coder = TorchCoder(CODECS[codec], x.device)
     return all_passes(coder, x, lambda each: each, parts, rounding)
 
 

@@ -59,16 +59,16 @@ def scattered(tensor):
 
 
 @torch.no_grad()
-def run_passes(dtype, group, layout=torch.clone):
+def run_passes(dtype, group, layout=torch.clone, device="cpu", comm=None):
     """What each pass leaves behind. Most of the first tensor is unused, and one has no gradient."""
-    params = [layout(p.detach()) for p in new_params(0, dtype, SHAPES)]
-    for param, gradient in zip(params, new_params(1, dtype, SHAPES), strict=True):
+    params = [layout(p.detach()) for p in new_params(0, dtype, SHAPES, device)]
+    for param, gradient in zip(params, new_params(1, dtype, SHAPES, device), strict=True):
         param.grad = layout(gradient.detach())
     params[0].grad[5:], params[3].grad = 0, None
     states = [{"step": 3, "variance_step": 3} for _ in params]
     members = [(param, group, state) for param, state in zip(params, states, strict=True)]
     flat = FlatBuffers(members, ["momentum", "variance"])
-    variance, ranges = Variance(flat, None), contiguous_ranges(flat.entries)
+    variance, ranges = Variance(flat, comm), contiguous_ranges(flat.entries)
     passes, seen = variance.passes, []
     scale, max_norm = (torch.tensor(3.0), 2.0) if group is UNUSUAL else (None, 0)
 

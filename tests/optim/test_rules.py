@@ -38,8 +38,8 @@ UNUSUAL_LAMB = {
 }
 
 
-def follow_reference(comm, name, options):
-    params, calls = new_params(seed=comm.rank), []
+def follow_reference(comm, name, options, device="cpu", steps=STEPS):
+    params, calls = new_params(seed=comm.rank, device=device), []
     sizes = [p.numel() for p in params]
 
     class Recording(CompressedAllReduce):
@@ -62,7 +62,7 @@ def follow_reference(comm, name, options):
         optimizer = new_optimizer(name, groups, comm, **options)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
         reference = REFERENCES[name](comm, optimizer, compress)
-        for step in range(1, STEPS + 1):
+        for step in range(1, steps + 1):
             train(optimizer, params, comm, [step])
             reference.step([p.grad for p in params])
             scheduler.step()

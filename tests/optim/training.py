@@ -31,9 +31,11 @@ def new_optimizer(name, params, comm, **options):
     return getattr(optim, name)(params, comm=comm, **{"lr": 0.01} | SCHEDULES[name] | options)
 
 
-def new_params(seed=0, dtype=torch.float32, shapes=SHAPES):
+def new_params(seed=0, dtype=torch.float32, shapes=SHAPES, device="cpu"):
     random = torch.Generator().manual_seed(seed)
-    return [torch.randn(shape, generator=random).to(dtype).requires_grad_() for shape in shapes]
+    return [
+        torch.randn(shape, generator=random).to(device, dtype).requires_grad_() for shape in shapes
+    ]
 
 
 def set_gradients(params, comm, step):

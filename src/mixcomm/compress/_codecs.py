@@ -1,19 +1,22 @@
-"""The codecs. A new one is a class here, and its kernel in `csrc/kernels/codec_formats.h`.
+"""The codecs. A new one is a class here, and its kernels in `csrc/kernels/codec_formats.h` and
+`_triton/formats.py`.
 
-The methods are the kernels again in torch operations, for tensors on a GPU. They work on a row
-for each block, and never read a value back to the host.
+The methods are the kernels again in torch operations, for a GPU without Triton. They work on a row
+for each block, and never read a value back to the host. CUDA's arithmetic gives every NaN the same
+bits and a CPU's does not, so `unpack` makes its NaNs from integers.
 """
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 BLOCK = 256
 """Elements that share a scale."""
 
-_SMALLEST_NORMAL = 2.0**-126
+SMALLEST_NORMAL = 2.0**-126
 
 
 def blocks_in(count: int) -> int:
@@ -60,9 +63,11 @@ class OneBit(Codec):
         return torch.cat([scale.view(torch.uint8), signs], 1)
 
     def unpack(self, blocks: "Tensor") -> "Tensor":
-        scale = _floats(blocks[:, :4])
+        import torch
+
+        scale = _words(blocks[:, :4])
         negative = (blocks[:, 4:, None] & _bit_values(blocks)).flatten(1) != 0
-        return (-scale).where(negative, scale)
+        return (scale ^ -(2**31)).where(negative, scale).view(torch.float32)
 
 
 class _Grid:
@@ -74,7 +79,7 @@ class _Grid:
         # Given a number, CUDA would multiply by its reciprocal, which can change the last bit.
         step = (high - self.low) / high.new_full((), steps)
         self.finite = step.isfinite()
-        self.step = step.where(self.finite & (step >= _SMALLEST_NORMAL), 0)
+        self.step = step.where(self.finite & (step >= SMALLEST_NORMAL), 0)
         self.per_step = self.step.reciprocal().where(self.step != 0, 0)
 
 
@@ -105,10 +110,11 @@ class Linear(Codec):
     def unpack(self, blocks: "Tensor") -> "Tensor":
         import torch
 
-        header, levels = _floats(blocks[:, :8]), blocks[:, 8:]
+        header, levels = _words(blocks[:, :8]), blocks[:, 8:]
         if self._bits == 4:
             levels = torch.cat([levels & self._top, levels >> 4], 1)
-        return levels * header[:, 1:] + header[:, :1]
+        base, step = header.view(torch.float32).chunk(2, dim=1)
+        return _with_nan(levels * step + base, header[:, :1] | 0x400000)
 
     def _store(self, grid: _Grid, base: "Tensor", levels: "Tensor") -> "Tensor":
         import torch
@@ -136,7 +142,10 @@ class Cast(Codec):
     def unpack(self, blocks: "Tensor") -> "Tensor":
         import torch
 
-        return blocks.view(getattr(torch, self.dtype)).float()
+        halves = blocks.view(torch.int16).int()
+        if self.dtype == "bfloat16":
+            return (halves << 16).view(torch.float32)
+        return _with_nan(blocks.view(torch.float16).float(), halves << 13 | 0x7FC00000)
 
 
 CODECS: dict[str, Codec] = {
@@ -159,6 +168,23 @@ def stateless_codec_named(name: object, argument: str = "codec") -> Codec:
             + ", ".join(each.name for each in CODECS.values() if not each.needs_feedback)
         )
     return codec
+
+
+def narrow(values: "Tensor", dtype: "torch.dtype") -> "Tensor":
+    """From float32, with the NaNs that the kernels give."""
+    import torch
+
+    if dtype == torch.float32:
+        return values
+    if dtype == torch.bfloat16:
+        return _with_nan(values.to(dtype), values.new_full((), 0x7FC0, dtype=torch.int16))
+    bits = values.view(torch.int32)
+    return _with_nan(values.to(dtype), (bits >> 16 & -0x8000 | 0x7E00 | bits >> 13 & 0x3FF).short())
+
+
+def _with_nan(values: "Tensor", bits: "Tensor") -> "Tensor":
+    """With `bits` in place of each NaN."""
+    return bits.where(values.isnan(), values.view(bits.dtype)).view(values.dtype)
 
 
 def _sum_by_halves(rows: "Tensor") -> "Tensor":
@@ -186,7 +212,7 @@ def _bit_values(like: "Tensor") -> "Tensor":
     return 1 << torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
-def _floats(columns: "Tensor") -> "Tensor":
+def _words(columns: "Tensor") -> "Tensor":
     import torch
 
-    return columns.contiguous().view(torch.float32)
+    return columns.contiguous().view(torch.int32)

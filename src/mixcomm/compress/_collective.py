@@ -114,7 +114,7 @@ class CompressedCollective:
     def _launch(self, buffers: Sequence[_core.Buffer], backend: str | None) -> _core.Request:
         from mixcomm._gpu import streams
         from mixcomm._gpu.launch import Launch
-        from mixcomm.compress._torch_coder import run_beside_caller
+        from mixcomm.compress._on_gpu import run_beside_caller
 
         streams.refuse_capture(buffers[0].device, "a compressed one keeps state on the host")
         launch = Launch(self._executor.context.group, buffers[0].device)

@@ -1,15 +1,10 @@
-"""The same arithmetic in torch operations, for tensors on a GPU. Nothing here waits for it."""
-
-from collections.abc import Callable, Sequence
-from functools import cache
+"""The same arithmetic in torch operations, for a GPU without Triton. Nothing here waits for it."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mixcomm._gpu import streams
-from mixcomm._gpu.launch import Launch
-from mixcomm.compress._codecs import BLOCK, Codec, blocks_in
+from mixcomm.compress._codecs import BLOCK, Codec, blocks_in, narrow
 from mixcomm.compress._coder import AnyArray, Dither, Feedback, Flag, Rounding, ScratchPool
 
 # Each operation is a launch, so segments are long. A temporary takes 64 to 128 MiB.
@@ -54,7 +49,7 @@ class TorchCoder:
         if count == 0:
             return
         parts = self._unpack(payloads, len(payloads) // len(payload), count)
-        merged = self._pack(_rows(sum(parts[1:], parts[0]) * _reciprocal(divisor)), count, rounding)
+        merged = self._pack(_rows(sum(parts[1:], parts[0]) * reciprocal(divisor)), count, rounding)
         payload[: merged.numel()] = merged.flatten()
 
     def sum(
@@ -69,11 +64,12 @@ class TorchCoder:
     ) -> None:
         terms = self._unpack(payloads, parts, len(own))
         total = sum([*terms[:own_part], *terms[own_part + 1 :]], own.float() * weight)
-        out.copy_(total * _reciprocal(divisor))
+        out.copy_(total * reciprocal(divisor))
 
     def decode(self, payloads: Tensor, parts: int, x: Tensor) -> Flag:
         blocks = self._in_tensor_order(payloads, parts).flatten(0, 1)
-        return x.copy_(self.codec.unpack(blocks).flatten()[: len(x)]).isfinite().all()
+        values = self.codec.unpack(blocks).flatten()[: len(x)]
+        return self.is_finite(x.copy_(narrow(values, x.dtype)))
 
     def widen(self, x: Tensor) -> Tensor:
         return x.float()
@@ -88,7 +84,7 @@ class TorchCoder:
         # A call runs in inference mode, but the DDP hook also changes its errors between calls.
         with torch.inference_mode(False):
             errors = torch.as_tensor(errors, device=self._device)
-        return Feedback(errors, torch.empty_like(errors))
+            return Feedback(errors, torch.empty_like(errors))
 
     def commit(self, feedback: Feedback[Tensor], spares: ScratchPool, when: Flag) -> Tensor:  # noqa: ARG002
         return feedback.errors.copy_(_select(when, feedback.updated, feedback.errors))
@@ -119,39 +115,7 @@ class TorchCoder:
         return payloads.view(parts, -1, self.codec.block_bytes).transpose(0, 1)
 
 
-def run_beside_caller(
-    tensors: Sequence[Tensor],
-    codec: Codec,
-    run: Callable[[TorchCoder, list[Tensor]], None],
-    launch: Launch,
-) -> streams.Event:
-    """Queue `run(coder, tensors)` on a stream of its own, behind the caller's, and return its end.
-
-    It gets them flat, and writes to the first.
-    """
-    out, device = tensors[0], tensors[0].get_device()
-    stream, ready = _stream(device), streams.mark(device)
-
-    def work() -> None:
-        streams.wait_for(ready, device)
-        flats = [x.resolve_neg().contiguous().view(-1) for x in tensors]
-        run(TorchCoder(codec, out.device), flats)
-        if flats[0].data_ptr() != out.data_ptr():
-            out.copy_(flats[0].view(out.shape))
-        for x in tensors:
-            x.record_stream(stream)
-
-    streams.share_context(device)
-    with streams.using(stream), torch.inference_mode():
-        return launch.record(work)
-
-
-@cache
-def _stream(device: int) -> streams.Stream:
-    return streams.new_stream(device, priority=0)
-
-
-def _reciprocal(divisor: float) -> float:
+def reciprocal(divisor: float) -> float:
     """Rounded as the kernels' is."""
     return float(np.float32(1) / np.float32(divisor))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mixcomm.optim._flat import ParamGroup, State
+from mixcomm.optim._flat import ParamGroup, State, quotient
 
 # What torch's Adam has in a group, and the 1-bit optimizers do not.
 _TORCH_OPTIONS = (
@@ -59,6 +59,6 @@ def _convert_moments(state: State, group: ParamGroup) -> State:
     return {
         "step": step,
         "variance_step": step,
-        "momentum": state["exp_avg"].float() / first,
-        "variance": state["exp_avg_sq"].float() / second,
+        "momentum": quotient(state["exp_avg"].float(), first),
+        "variance": quotient(state["exp_avg_sq"].float(), second),
     }

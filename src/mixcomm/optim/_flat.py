@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,25 @@ class FlatParam:
         remainder = torch.zeros_like(self.scratch) if held is None else held.float().contiguous()
         self.state["remainder"] = remainder
         return remainder
+
+    def suits_kernels(self, tensor: Tensor, dtypes: Container[torch.dtype]) -> bool:
+        """Whether `tensor` is plain memory of one of `dtypes`, laid out as `scratch` is."""
+        return (
+            type(tensor) in (Tensor, torch.nn.Parameter)
+            and tensor.dtype in dtypes
+            and tensor.layout == torch.strided
+            and tensor.shape == self.scratch.shape
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+        )
+
+    def gradient_for_kernels(self, dtypes: Container[torch.dtype]) -> Tensor:
+        """The gradient itself if it suits them, or else its copy in `scratch`."""
+        gradient = self.param.grad
+        if gradient is not None and self.suits_kernels(gradient, dtypes):
+            return gradient
+        self.copy_gradient()
+        return self.scratch
 
     def copy_gradient(self) -> None:
         """Fill `scratch`, with zeros for want of a dense gradient."""
@@ -149,6 +168,20 @@ class FlatBuffers:
             self.scratch[start : part.span.start].zero_()
             start = part.span.stop
         self.scratch[start:].zero_()
+
+
+def entries_of(ranges: Iterable[ParamRange]) -> list[FlatParam]:
+    return [entry for part in ranges for entry in part.entries]
+
+
+def share_memory(tensors: Iterable[Tensor]) -> bool:
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
+
+
+def quotient(values: Tensor, divisor: float, *, out: Tensor | None = None) -> Tensor:
+    """Given a number, CUDA would multiply by its reciprocal, which can change the last bit."""
+    return torch.div(values, values.new_full((), divisor), out=out)
 
 
 def zeros(count: int, device: torch.device) -> Tensor:

@@ -1,7 +1,5 @@
 """The passes of a step in host memory, where each is one kernel of csrc/kernels/adam.h."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -14,14 +12,13 @@ from torch import Tensor
 
 from mixcomm import _core
 from mixcomm._buffers import readable
-from mixcomm.optim._flat import BLOCK, FlatParam, ParamRange
-from mixcomm.optim._passes import Passes, clip_factor
+from mixcomm.optim._flat import BLOCK, FlatParam, ParamRange, share_memory
+from mixcomm.optim._passes import Passes, clip_factor, norm_from
 
 _T = TypeVar("_T")
 _Array = NDArray[Any]
 
 _DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 # The most weights in one call of a kernel, and the fewest for a thread. A pass over them took
 # 0.6 ms on an EPYC core, which is many times what it costs to make the call.
 _PIECE = 1 << 20
@@ -33,7 +30,7 @@ class KernelPasses(Passes):
     def read_gradients(
         self, scale: Tensor | None, max_norm: float, frozen: Sequence[ParamRange], limit: float
     ) -> float:
-        gradients = {entry: _gradient(entry) for entry in self._flat.entries}
+        gradients = {entry: entry.gradient_for_kernels(_DTYPES) for entry in self._flat.entries}
         parts = {entry: part for part in frozen for entry in part.entries}
         divisor = 1.0 if scale is None else float(scale)
 
@@ -51,8 +48,8 @@ class KernelPasses(Passes):
                     yield partial(_core.adam_copy_gradient, self._values(entry), scaled)
 
         if not max_norm:
-            return _norm(_run(store(1)))
-        norm = _norm(_run(measure()))
+            return norm_from(sum(_run(store(1))))
+        norm = norm_from(sum(_run(measure())))
         _run(store(clip_factor(norm, max_norm)))
         return norm
 
@@ -127,7 +124,7 @@ class KernelPasses(Passes):
             rate = float(part.group["lr"])
             decay_rate = rate * float(part.group["weight_decay"])
             for entry in part.entries:
-                if _suits_kernels(entry.param, entry):
+                if entry.suits_kernels(entry.param, _DTYPES):
                     remainder = _array(entry.remainder()) if entry.rounds else None
                     weights = (*_typed(entry.param), remainder, rate, 1 - decay_rate)
                     calls.append(kernel(entry, part, weights))
@@ -136,7 +133,7 @@ class KernelPasses(Passes):
                     calls.append(kernel(entry, part, None))
                     left.append((entry, rate, decay_rate))
         torch.autograd.graph.increment_version(changed)
-        _run(calls, in_order=_share_memory(changed))
+        _run(calls, in_order=share_memory(changed))
         for entry, rate, decay_rate in left:
             entry.scratch.mul_(rate)  # By itself, since torch fuses a multiply-add on some CPUs.
             entry.descend(1, decay_rate)
@@ -171,40 +168,10 @@ def _in_parallel(calls: Sequence[Callable[[], _T]], weights: int) -> list[_T]:
         return list(pool.map(lambda call: call(), calls))
 
 
-def _share_memory(tensors: Iterable[Tensor]) -> bool:
-    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
-    return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
-
-
 def _cut(argument: Any, piece: slice) -> Any:
     if isinstance(argument, tuple):
         return tuple(_cut(member, piece) for member in argument)
     return argument[piece] if isinstance(argument, np.ndarray) else argument
-
-
-def _norm(squares: Iterable[float]) -> float:
-    """Infinite if its square is too large for the variance."""
-    total = sum(squares)
-    return math.inf if total > _LARGEST_FLOAT32 else math.sqrt(total)
-
-
-def _gradient(entry: FlatParam) -> Tensor:
-    gradient = entry.param.grad
-    if gradient is not None and _suits_kernels(gradient, entry):
-        return gradient
-    entry.copy_gradient()
-    return entry.scratch
-
-
-def _suits_kernels(tensor: Tensor, entry: FlatParam) -> bool:
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.dtype in _DTYPES
-        and tensor.layout == torch.strided
-        and tensor.shape == entry.scratch.shape
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-    )
 
 
 def _typed(tensor: Tensor) -> tuple[_Array, str]:

@@ -81,12 +81,6 @@ class SteppingOptimizer(AveragingOptimizer):
             self._variance.expire(part)
         self._passes.exact_step(ranges, descend=descend)
 
-    def _normalize_momentum(self, ranges: Sequence[ParamRange]) -> None:
-        """Put Adam's update in `scratch`."""
-        momentum, divisors = self._flat["momentum"], self._variance.divisors(ranges)
-        for part in ranges:
-            torch.div(momentum[part.span], divisors[part.span], out=self._flat.scratch[part.span])
-
     def _average_in_one_bit(self) -> None:
         """Average `scratch`. It holds values over Adam's divisor, so that all are of a size."""
         if self._comm.size > 1:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from mixcomm.communicator import Communicator
+from mixcomm.compress import _triton
+from mixcomm.optim import _ranks
 from mixcomm.optim._flat import BLOCK, FlatBuffers, FlatParam, ParamRange, contiguous_ranges, zeros
 from mixcomm.optim._kernel_passes import KernelPasses
-from mixcomm.optim._passes import Passes
+from mixcomm.optim._passes import Passes, root
 
 # A weight's first gradient, if it comes while the variance is frozen, counts as one of a hundred
 # samples, the others zero. With the usual beta1 of 0.9, its first step is then of full size.
@@ -26,7 +28,7 @@ class Variance:
         values[flat.length :] = 1  # The padding is not waiting for a gradient.
         self._blocks = values.view(-1, BLOCK)
         self.divisors, self._unused = Divisors(values), UnusedBlocks(values)
-        kind = KernelPasses if values.is_cpu else Passes
+        kind = KernelPasses if values.is_cpu else _gpu_passes(comm, values.device)
         self.passes = kind(flat, self.divisors, self._unused)
 
     def expire(self, part: ParamRange) -> None:
@@ -116,11 +118,17 @@ class Divisors:
         self._valid_for.clear()
 
 
+def _gpu_passes(comm: Communicator, device: torch.device) -> type[Passes]:
+    """Triton's kernels and torch's operations differ in the last bit, so all ranks use the same."""
+
+    def fused() -> type[Passes]:
+        from mixcomm.optim._triton_passes import TritonPasses
+
+        return TritonPasses.tried(device)
+
+    kind = _triton.if_it_works(fused, device) or Passes
+    return Passes if _ranks.on_any(comm, [kind is Passes], device)[0] else kind
+
+
 def _blocks_of(span: slice) -> tuple[int, int]:
     return span.start // BLOCK, -(-span.stop // BLOCK)
-
-
-def root(variance: Tensor, part: ParamRange, *, out: Tensor) -> Tensor:
-    if part.group["eps_inside_sqrt"]:
-        return torch.add(variance, part.group["eps"], out=out).sqrt_()
-    return torch.sqrt(variance, out=out).add_(part.group["eps"])

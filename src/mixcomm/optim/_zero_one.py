@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from mixcomm.communicator import Communicator
 from mixcomm.optim import _callers, _ranks
-from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges
+from mixcomm.optim._flat import FlatParam, ParamRange, State, contiguous_ranges, quotient
 from mixcomm.optim._state_format import Saved
 from mixcomm.optim._stepping import SteppingOptimizer
 
@@ -99,49 +99,35 @@ class ZeroOneAdam(SteppingOptimizer):
         self._progress["step"] = step
 
     def _synchronous_step(self, ranges: Sequence[ParamRange], exact: bool) -> None:
+        def alpha(part: ParamRange) -> float:
+            return part.sample_weight(0, part.state["step"])
+
         if exact:
             self._update_moments_exactly(ranges)
         else:
-            scratch, momentum = self._flat.scratch, self._flat["momentum"]
-            self._variance.initialize_late(scratch)
-            divisors = self._variance.divisors(ranges)
+            self._variance.initialize_late(self._flat.scratch)
             for part in ranges:
                 part.increment("step")
-                limit = self._comm.size / part.sample_weight(0, part.state["step"])
-                scratch[part.span].div_(divisors[part.span]).clamp_(-limit, limit)
+                self._passes.normalize(part, self._comm.size / alpha(part))
             self._average_in_one_bit()
-            for part in ranges:
-                gradient = scratch[part.span].mul_(divisors[part.span])
-                momentum[part.span].lerp_(gradient, part.sample_weight(0, part.state["step"]))
-        self._normalize_momentum(ranges)
-        self._flat.scratch.clamp_(-1, 1)
-        self._passes.descend(ranges)
+        for part in ranges:
+            self._passes.clipped_step(part, None if exact else alpha(part))
 
     def _local_step(self, moving: Sequence[bool], *, last: bool = False) -> None:
         """The last step of a stretch leaves the weights to `_end_stretch`."""
-        flat = self._flat
-        for entry in flat.entries:
-            if not self._progress["stretch"]:
-                with entry.weights() as weights:
-                    entry.state["anchor"].copy_(weights)
+        entries = self._flat.entries
+        if not self._progress["stretch"]:
+            self._passes.set_anchors()
+        for entry in entries:
             # Also where this rank does not move, since all ranks must agree on these.
             entry.state["lr_sum"] += (lr := float(entry.group["lr"]))
             entry.state["decay"] *= 1 - lr * entry.group["weight_decay"]
         self._progress["stretch"] += 1
-        ranges = contiguous_ranges(
-            entry for entry, moves in zip(flat.entries, moving, strict=True) if moves
-        )
-        for part in ranges:
+        for part in contiguous_ranges(e for e, moves in zip(entries, moving, strict=True) if moves):
             alpha = part.sample_weight(0, part.state["step"] + self._progress["stretch"])
-            flat["momentum"][part.span].lerp_(flat.scratch[part.span], alpha)
-        self._normalize_momentum(ranges)
-        for part in ranges:
-            update = flat.scratch[part.span].clamp_(-1, 1)
-            flat["drift"][part.span].add_(update, alpha=float(part.group["lr"]))
+            self._passes.local_step(part, alpha, descend=not last)
             for entry in part.entries:
                 entry.state["moved"] = True
-        if not last:
-            self._passes.descend(ranges)
 
     def _end_stretch(self, moved: Sequence[FlatParam]) -> None:
         """Replace each rank's own updates by their average, which is also the new momentum."""
@@ -149,26 +135,18 @@ class ZeroOneAdam(SteppingOptimizer):
         scratch, momentum, drift = flat.scratch, flat["momentum"], flat["drift"]
         flat.zero_outside(ranges)
         for part in ranges:  # For a weight's first gradient, this is about that gradient.
-            torch.div(momentum[part.span], 1 - part.group["betas"][0], out=scratch[part.span])
+            quotient(momentum[part.span], 1 - float(part.group["betas"][0]), out=scratch[part.span])
         self._variance.initialize_late(scratch)
-        divisors = self._variance.divisors(ranges)
         for part in ranges:
             if part.state["lr_sum"]:
-                torch.div(drift[part.span], part.state["lr_sum"], out=scratch[part.span])
+                quotient(drift[part.span], part.state["lr_sum"], out=scratch[part.span])
             else:
-                torch.div(momentum[part.span], divisors[part.span], out=scratch[part.span]).clamp_(
-                    -1, 1
-                )
+                scratch[part.span] = momentum[part.span]
+                self._passes.normalize(part, 1)
         self._average_in_one_bit()
         for part in ranges:
             part.increment("step", self._progress["stretch"])
-            torch.mul(
-                scratch[part.span].clamp_(-1, 1), divisors[part.span], out=momentum[part.span]
-            )
-        for entry in moved:
-            with entry.weights() as weights:
-                torch.mul(entry.state["anchor"], entry.state["decay"], out=weights)
-                weights.sub_(entry.scratch, alpha=entry.state["lr_sum"])
+            self._passes.sync_step(part)
         drift.zero_()
         for entry in flat.entries:
             entry.state.update(_NEW_STRETCH)

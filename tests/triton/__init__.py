@@ -1,0 +1,1 @@
+"""Run it with Triton on the path, which the default suite lacks."""
