@@ -13,6 +13,7 @@ from mixcomm.optim import _kernel_passes
 from mixcomm.optim._flat import FlatBuffers, contiguous_ranges
 from mixcomm.optim._passes import Passes
 from mixcomm.optim._variance import Variance
+from tests.compress.test_kernels import ROUNDINGS, awkward_blocks, by_torch
 from tests.optim import test_gradients, test_rules, test_state
 from tests.optim.training import (
     FREEZE,
@@ -221,3 +222,31 @@ def test_a_kernel_refuses_arrays_that_do_not_fit():
     for block in (-1, 2):
         with pytest.raises(ValueError, match="out of range"):
             _core.adam_mask_unused(values, values, np.array([block]))
+
+
+class DividesOnlyByTensors(torch.overrides.TorchFunctionMode):
+    """CUDA divides by a number through its reciprocal, and so would differ from a CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__.strip("_") in ("div", "divide", "truediv", "itruediv", "true_divide"):
+            assert isinstance(args[1], torch.Tensor)
+        return function(*args, **kwargs or {})
+
+
+def divide_as_a_gpu_would(comm, name):
+    params = new_params()
+    adamw = torch.optim.AdamW(params)
+    train(adamw, params, comm, [1])
+    set_gradients(params := new_params(), comm, 1)
+    with torch_operations(), DividesOnlyByTensors():
+        optimizer = new_optimizer(name, params, comm)
+        for _ in range(FREEZE + 2):
+            optimizer.step()
+        optimizer.load_state_dict(adamw.state_dict())
+        for codec, rounding in ROUNDINGS:
+            by_torch(codec, awkward_blocks(), rounding=rounding)
+
+
+@each_optimizer
+def test_torch_operations_never_divide_by_a_number(ranks, name):
+    ranks(2).run(divide_as_a_gpu_would, name)

@@ -136,7 +136,8 @@ def call_beside_a_cpu_rank(comm, device, codec, collective, tensors):
     """The first rank uses Triton. The result is that of a job on the CPU's kernels alone."""
     coder = host_coder(codec) if comm.rank else triton_coder(codec, device)
     mixed = [x.to("cpu" if comm.rank else device, copy=True) for x in tensors]
-    with mock.patch.object(coder, "segment_blocks", return_value=3):
+    # A job's tensors are all on GPUs or none, so the CPU's coder has its own segments and votes.
+    with mock.patch.multiple(coder, segment_blocks=lambda _: 3, may_be_false=lambda _: True):
         collective[0]._run(coder, [*map(as_array, mixed)] if comm.rank else mixed, "native")
     collective[1](*tensors)
     torch.testing.assert_close(mixed[0].cpu(), tensors[0], rtol=0, atol=0, equal_nan=True)
@@ -232,6 +233,18 @@ def shared_weights_take_both_steps(comm, device):
         _variance.Variance(flat, comm).passes.descend(contiguous_ranges(flat.entries))
     assert memory.tolist() == [1] * 500 + [2] * 1000 + [1] * 500
     assert memory._version > version
+
+
+def offsets_have_64_bits(_, device, allocate=torch.empty):
+    """`allocate` need provide only the end of each tensor."""
+    count, size, ragged = 2**32 + 300, CODECS["1bit"].block_bytes, torch.ones(300).cumsum(0) - 99
+    x = allocate(count, dtype=torch.bfloat16, device=device)
+    payload = allocate(blocks_in(count) * size, dtype=torch.uint8, device=device)
+    coder, x[-300:] = triton_coder("1bit", device), ragged
+    coder.encode(x, 1, None, payload, 1)
+    coder.decode(payload, 1, x)
+    expected = torch.from_numpy(test_kernels.round_trip("1bit", ragged.numpy()))
+    assert torch.equal(x[-300:].cpu(), expected.bfloat16())
 
 
 def _case(check, *args):

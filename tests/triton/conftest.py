@@ -31,9 +31,9 @@ def interpreter():
         yield pool
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def compiler(tmp_path_factory):
-    """Its ranks see no GPU, and start with an empty cache."""
+    """New ranks, which see no GPU and start with an empty cache."""
     cache = str(tmp_path_factory.mktemp("triton"))
     with _pool(TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache, CUDA_VISIBLE_DEVICES="") as pool:
         yield pool
