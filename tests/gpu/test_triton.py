@@ -14,28 +14,11 @@ from tests.triton import checks
 TIMEOUT = 110
 
 
-def why_not(_):
-    if not torch.cuda.is_available():
-        return "there is no GPU"
-    try:
-        torch.cuda.get_device_properties(0)
-        from triton.runtime import driver
-
-        driver.active.get_current_target()
-    except Exception as error:
-        return f"Triton finds no real driver: {error}"
-    return None
-
-
 @pytest.fixture(scope="module")
-def pool():
+def pool(real_gpu):
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
-    if not torch.cuda.device_count():
-        pytest.skip("there is no GPU")
     with RankPool(2, backend="native") as ranks:
-        if reason := ranks.run(why_not)[0]:
-            pytest.skip(reason)
         yield ranks
 
 
