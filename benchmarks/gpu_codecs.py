@@ -5,7 +5,7 @@
 
 A pass's bandwidth is the bytes that it must read and write, over its time. Calls are timed back to
 back on the GPU's clock, taking turns with the copy, and the median round counts. Needs one GPU with
-8 GiB free, and Triton. The exit status is 1 if a target is missed.
+16 GiB free, and Triton. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def seconds(call: Call) -> float:
 
 
 def compare(args: argparse.Namespace, fused: Calls, unfused: Calls) -> Iterator[bool]:
-    source = torch.zeros(args.elements, device=args.device)
+    source = torch.zeros(args.elements, device="cuda")
     copy = partial(torch.empty_like(source).copy_, source)
     for name, (call, nbytes) in fused.items():
         calls: list[Call] = [copy, call, unfused[name][0]]
@@ -90,7 +90,7 @@ def roundings(codec: Codec, feedback: Feedback[torch.Tensor]) -> dict[str, Round
 
 
 def codecs(args: argparse.Namespace) -> Iterator[bool]:
-    x = torch.randn(args.elements, dtype=getattr(torch, args.dtype), device=args.device)
+    x = torch.randn(args.elements, dtype=getattr(torch, args.dtype), device="cuda")
     for codec in CODECS.values():
         print(
             f"{codec.name} of {args.dtype} on {args.ranks} ranks, as a share of a copy", flush=True
@@ -127,7 +127,7 @@ def optimizers(args: argparse.Namespace) -> Iterator[bool]:
     state = {"step": 9, "variance_step": 9, "lr_sum": 1e-3, "decay": 1.0}
     shape, dtype = (TENSORS, -(-args.elements // TENSORS)), getattr(torch, args.dtype)
     members = []
-    for param in torch.randn(shape, dtype=dtype, device=args.device):
+    for param in torch.randn(shape, dtype=dtype, device="cuda"):
         param.grad = torch.randn_like(param)
         members.append((param, group, state | {"anchor": param.to(torch.float32, copy=True)}))
     flat = FlatBuffers(members, ["momentum", "variance", "drift", "fresh_variance"])
@@ -142,7 +142,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     add("--ranks", type=positive, default=2, help="whose payloads are summed (default: 2)")
     add("--rounds", type=positive, default=5, help="turns that each call takes (default: 5)")
-    parser.set_defaults(device="cuda")
     return parser.parse_args()
 
 

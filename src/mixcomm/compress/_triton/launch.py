@@ -26,8 +26,11 @@ class Kernel:
         numbers = [name for name, kind in types.items() if isinstance(kind, tl.dtype)]
         self.function = triton.jit(function, do_not_specialize=[*numbers, *unaligned])
         self._is_float = [kind is tl.float32 for kind in types.values()]
-        # A fused multiply-add rounds once, and the CPU's kernels round twice.
-        self._options = {"num_warps": warps, "enable_fp_fusion": False}
+        self._options = {
+            "num_warps": warps,
+            "enable_fp_fusion": False,  # A multiply-add rounds once, and the CPU's kernels twice.
+            "sanitize_overflow": False,  # The random numbers of stochastic rounding wrap around.
+        }
 
     def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
         if not programs:
