@@ -20,18 +20,20 @@ def sparse(count, dtype, device):
 
 
 def run_last_programs(comm):
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from triton.runtime.interpreter import interpreter_builder
 
-    run = InterpretedFunction.run
+    from mixcomm.compress._triton.launch import Kernel
 
-    def run_last(function, *args, grid, **options):
+    launch = Kernel.__call__
+
+    def launch_last(kernel, programs, *arguments):
         def set_index(*_):
-            interpreter_builder.grid_idx = (grid[0] - 1, 0, 0)
+            interpreter_builder.grid_idx = (programs - 1, 0, 0)
 
         with mock.patch.object(interpreter_builder, "set_grid_idx", set_index):
-            run(function, *args, grid=(1,), **options)
+            launch(kernel, 1, *arguments)
 
-    with mock.patch.object(InterpretedFunction, "run", run_last):
+    with mock.patch.object(Kernel, "__call__", launch_last):
         checks.run(comm, checks.offsets_have_64_bits, "cpu", sparse)
 
 

@@ -14,13 +14,7 @@ from torch import Tensor
 
 from mixcomm.compress._triton.launch import Kernel
 from mixcomm.optim import _triton_kernels as kernels
-from mixcomm.optim._flat import (
-    FlatBuffers,
-    FlatParam,
-    ParamRange,
-    entries_of,
-    share_memory,
-)
+from mixcomm.optim._flat import FlatParam, ParamRange, entries_of, share_memory
 from mixcomm.optim._passes import Passes, clip_factor, implied_gradient_weights, norm_from
 
 _DTYPES = {
@@ -48,16 +42,9 @@ class _Operand:
 
 
 class TritonPasses(Passes):
-    """The weights get the bits that `KernelPasses` gives them, whatever their strides."""
-
-    @classmethod
-    def tried(cls, device: torch.device) -> type["TritonPasses"]:
-        """Itself, unless its kernels cannot be compiled or launched."""
-        weights = torch.zeros(_WIDTH, dtype=torch.float32, device=device)
-        group = {"lr": 0, "weight_decay": 0, "eps": 1, "eps_inside_sqrt": False}
-        flat = FlatBuffers([(weights, group, {})], ["momentum", "variance"])
-        cls(flat, lambda _: weights, lambda: weights).frozen_step([ParamRange(flat.entries)])
-        return cls
+    """The bits do not depend on a tensor's strides, and are those of `KernelPasses` where it has a
+    kernel. Norms are summed in another order.
+    """
 
     def read_gradients(
         self, scale: Tensor | None, max_norm: float, frozen: Sequence[ParamRange], limit: float

@@ -124,7 +124,11 @@ def _gpu_passes(comm: Communicator, device: torch.device) -> type[Passes]:
     def fused() -> type[Passes]:
         from mixcomm.optim._triton_passes import TritonPasses
 
-        return TritonPasses.tried(device)
+        group = {"lr": 0, "weight_decay": 0, "eps": 1, "eps_inside_sqrt": False}
+        flat = FlatBuffers([(zeros(BLOCK, device), group, {})], ["momentum", "variance"])
+        trial = TritonPasses(flat, Divisors(flat["variance"]), UnusedBlocks(flat["variance"]))
+        trial.frozen_step([ParamRange(flat.entries)])
+        return TritonPasses
 
     kind = _triton.if_it_works(fused, device) or Passes
     return Passes if _ranks.on_any(comm, [kind is Passes], device)[0] else kind

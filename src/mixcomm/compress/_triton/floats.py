@@ -41,7 +41,7 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """From float32, to nearest even."""
     bits = bits_of(values)
     if dtype == tl.bfloat16:
-        half = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0)
+        half = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         stored = half.to(tl.int16).to(dtype, bitcast=True)
     elif dtype == tl.float16:
         nan = (bits >> 16 & 0x8000 | 0x7E00 | bits >> 13 & 0x3FF).to(tl.int16)

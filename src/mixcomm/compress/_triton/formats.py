@@ -83,23 +83,23 @@ def _pack_signs(
     signs = tl.sum(negative << tl.arange(0, RUN), 2, keep_dims=True)
     tl.store(_words(blocks), scale, present)
     tl.store(_words(blocks) + 1 + runs(RUNS), signs, present)
-    return from_bits(scale ^ negative << 31)
+    return from_bits(scale ^ (negative << 31))
 
 
 @triton.jit
 def _unpack_signs(blocks: tl.tensor, present: tl.tensor) -> tl.tensor:
     scale = tl.load(_words(blocks), present, 0)
     quads = tl.load(blocks + 4 + runs(RUNS) * 4 + _quads() // 2, present, 0).to(tl.int32)
-    signs = (quads >> _quads() % 2 * 4)[:, :, :, None] >> tl.arange(0, 4) << 31
+    signs = (quads >> (_quads() % 2 * 4))[:, :, :, None] >> tl.arange(0, 4) << 31
     return from_bits(scale ^ tl.reshape(signs, RUNS, BLOCKS, RUN))
 
 
 @triton.jit
 def _sum_by_halves(terms: tl.tensor) -> tl.tensor:
     """In the order of the CPU's kernel, which `tl.sum` keeps only for two terms."""
-    for _ in tl.static_range(3):
+    for _ in tl.static_range(3):  # From 8 runs to one,
         terms = tl.sum(tl.reshape(terms, 2, terms.shape[0] // 2, BLOCKS, RUN), 0)
-    for _ in tl.static_range(5):
+    for _ in tl.static_range(5):  # and from its 32 elements to one.
         terms = tl.sum(tl.reshape(terms, 1, BLOCKS, 2, terms.shape[2] // 2), 2)
     return terms
 
@@ -150,7 +150,7 @@ def _pack_levels(
 def _unpack_levels(bits: tl.constexpr, blocks: tl.tensor, present: tl.tensor) -> tl.tensor:
     base, step = tl.load(_words(blocks), present, 0), tl.load(_words(blocks) + 1, present, 0)
     words = tl.load(_level_words(bits, blocks), present, 0)
-    quads = words[None, :, :, :, None] >> _shifts(bits) & (1 << bits) - 1
+    quads = (words[None, :, :, :, None] >> _shifts(bits)) & ((1 << bits) - 1)
     levels = tl.reshape(quads, RUNS, BLOCKS, RUN).to(tl.float32)
     values = levels * from_bits(step) + from_bits(base)
     # A CPU passes on the NaN in `base`.

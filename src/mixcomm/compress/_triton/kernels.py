@@ -98,8 +98,9 @@ def decode(
     block_bytes: tl.constexpr,
 ) -> None:
     blocks = _dealt(payloads, parts, part_blocks, block_bytes)
+    kept = store(x, count, unpack(codec, blocks, valid_in_blocks(count) > 0))
     # Padding decodes to zero, or to a magnitude that the block has anyway.
-    _clear_unless_finite(flag, store(x, count, unpack(codec, blocks, valid_in_blocks(count) > 0)))
+    _clear_unless_finite(flag, kept)
 
 
 @_tiled
@@ -156,7 +157,7 @@ def _add_parts(
 ) -> tl.tensor:
     """Add all parts but one, in order."""
     added = 0
-    while added < parts - 1:  # Before 3.7, the interpreter's `range` fails on recent NumPy.
+    while added < parts - 1:  # Triton 3.6 cannot interpret `range(parts)` with NumPy 2.4.
         part = added + (added >= omitted).to(tl.int32)
         blocks = _block(payloads, part, indices(), part_blocks, block_bytes)
         total += unpack(codec, blocks, indices() < part_blocks)

@@ -32,14 +32,14 @@ class Kernel:
             "sanitize_overflow": False,  # The random numbers of stochastic rounding wrap around.
         }
 
-    def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
+    def __call__(self, programs: int, *arguments: Any) -> None:
         if not programs:
             return
         # Triton's interpreter would compute with all 64 bits of a Python float.
         pairs = zip(arguments, self._is_float, strict=False)
         rounded = [float(np.float32(value)) if is_float else value for value, is_float in pairs]
         with torch.cuda.device_of(arguments[0]):  # type: ignore[no-untyped-call]
-            self.function[programs,](*rounded, **constants, **self._options)
+            self.function[programs,](*rounded, **self._options)
 
 
 def kernel(warps: int, unaligned: Collection[str] = ()) -> Callable[[Callable[..., None]], Kernel]:

@@ -1,8 +1,8 @@
 """The blocks that one program works on, and how they are read from a tensor and written to it.
 
 Values have the shape [run, block, element], for a block's 8 runs of 32 elements. Triton then gives
-a block to 8 threads rather than to a whole warp, which in the code for sm_90 leaves a fifth of the
-shuffles. A tile starts at a 64-bit offset, and all offsets within it have 32 bits.
+a block to 8 threads rather than to a whole warp, which halves the instructions of an encoder for
+sm_90. A tile starts at a 64-bit offset, and all offsets within it have 32 bits.
 """
 
 import triton
@@ -14,7 +14,7 @@ from mixcomm.compress._triton.floats import narrow, widen
 BLOCK = tl.constexpr(_codecs.BLOCK)
 RUN = tl.constexpr(32)
 RUNS = tl.constexpr(_codecs.BLOCK // 32)
-# Each thread holds 32 values, and no kernel spills registers. This is not tuned on a GPU.
+# Each thread holds 32 values of each array, which fit in its registers. This is not tuned on a GPU.
 WARPS = 4
 BLOCKS = tl.constexpr(4 * WARPS)
 TILE = tl.constexpr(4 * WARPS * _codecs.BLOCK)
