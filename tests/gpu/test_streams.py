@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import mixcomm.dist
-import mixcomm.torch
 from mixcomm.communicator import context_of
+from mixcomm.compress import CompressedAllReduce
+from mixcomm.torch import communicator
 from tests.gpu.jobs import (
     NCCLS,
     gpu,
@@ -79,6 +80,9 @@ def finish_a_later_call_of_another_group_first(rank, form):
 
     def start(group):
         out, x = upload([-1.0] * 2), upload([rank + 1.0])
+        if form == "compressed":
+            reducer = reducers.setdefault(group, CompressedAllReduce(communicator(group), "bf16"))
+            return out, reducer(out.fill_(rank + 1), async_op=True)
         if form == "list":
             return out, dist.all_gather(list(out.chunk(2)), x, group, async_op=True)
         work = dist.all_gather_into_tensor(out, x, group, async_op=True)
@@ -88,7 +92,7 @@ def finish_a_later_call_of_another_group_first(rank, form):
         work.wait()
         return out.cpu()
 
-    first, second = dist.new_group(), dist.new_group()
+    first, second, reducers = dist.new_group(), dist.new_group(), {}
     for group in (first, second):  # Connecting, and loading kernels, waits for the GPU.
         finish(*start(group))
     early = start(first) if rank == 0 else None
@@ -99,6 +103,11 @@ def finish_a_later_call_of_another_group_first(rank, form):
 @pytest.mark.parametrize("form", ["tensor", "list", "future"])
 def test_groups_do_not_wait_for_each_other(world, form):
     world.assert_like_nccl(finish_a_later_call_of_another_group_first, form)
+
+
+def test_nor_do_their_compressed_calls(world):
+    for results in world.run(finish_a_later_call_of_another_group_first, "compressed"):
+        assert [total.tolist() for total in results] == [[3, 3]] * 2
 
 
 def repeat_with_changes(comm, async_op):

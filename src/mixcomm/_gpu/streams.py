@@ -40,11 +40,6 @@ def mark_on(stream: Stream, timed: bool = False) -> Event:
     return event
 
 
-def wait_for(event: Event, device: int) -> None:
-    """Hold up the current stream, not the host."""
-    event.wait(current(device))
-
-
 def await_event(event: Event, group: _core.Group) -> None:
     """Unlike `synchronize`, this ends when the group fails or a signal comes."""
     poll(lambda: group.failed or event.query())

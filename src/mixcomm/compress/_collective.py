@@ -116,13 +116,14 @@ class CompressedCollective:
         from mixcomm._gpu.launch import Launch
         from mixcomm.compress._on_gpu import run_beside_caller
 
-        streams.refuse_capture(buffers[0].device, "a compressed one keeps state on the host")
-        launch = Launch(self._executor.context.group, buffers[0].device)
+        device = buffers[0].device
+        streams.refuse_capture(device, "a compressed one keeps state on the host")
+        launch, stream = Launch(self._executor.context.group, device), self._executor.stream(device)
         tensors = [buffer.owner for buffer in buffers]
         run = partial(self._run_apart, buffers, backend=backend)
 
         def task() -> None:
-            self._last_on_gpu = run_beside_caller(tensors, self._codec, run, launch)
+            self._last_on_gpu = run_beside_caller(tensors, self._codec, run, launch, stream)
 
         self._executor.run(task, inline=True)
         return self._executor.watch(launch)

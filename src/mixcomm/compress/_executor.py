@@ -5,6 +5,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mixcomm import _core
 from mixcomm._runtime import lifetime
@@ -13,6 +14,9 @@ from mixcomm.communicator import Communicator, context_of
 from mixcomm.compress._coder import ScratchPool
 from mixcomm.compress._layout import ShardLayout
 from mixcomm.errors import CommError
+
+if TYPE_CHECKING:
+    from mixcomm._gpu.streams import Stream
 
 Task = Callable[[], None]
 
@@ -48,6 +52,7 @@ class Executor:
             self.peers = self._split(parent, share if share < shares else None, parent.host_index)
             self.layout = ShardLayout(share, shares, parent.host_index, len(self.host_sizes))
         self._launches: deque[_core.Request] = deque()
+        self._streams: dict[int, Stream] = {}
         self._parent.on_close(self._finish_launches)
 
     @staticmethod
@@ -67,6 +72,15 @@ class Executor:
 
     def submit(self, task: Task) -> _core.Request:
         return self._queue.submit(partial(self._perform, task))
+
+    def stream(self, device: int) -> "Stream":
+        """Where its tasks queue their work, so that they do not wait for another group's."""
+        from mixcomm._gpu import streams
+
+        if device not in self._streams:
+            streams.share_context(device)
+            self._streams[device] = streams.new_stream(device, priority=0)
+        return self._streams[device]
 
     def watch(self, launch: Operation) -> _core.Request:
         """The request for a task's work on a GPU stream, which closing waits for."""

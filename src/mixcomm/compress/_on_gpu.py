@@ -18,16 +18,16 @@ def run_beside_caller(
     codec: Codec,
     run: Callable[[TorchCoder, list[Tensor]], None],
     launch: Launch,
+    stream: streams.Stream,
 ) -> streams.Event:
-    """Queue `run(coder, tensors)` on a stream of its own, behind the caller's, and return its end.
+    """Queue `run(coder, tensors)` on `stream`, behind the caller's, and return its end.
 
     It gets them flat, and writes to the first.
     """
-    out, device = tensors[0], tensors[0].get_device()
-    stream, ready = _stream(device), streams.mark(device)
+    out = tensors[0]
 
+    @torch.inference_mode()
     def work() -> None:
-        streams.wait_for(ready, device)
         flats = [x.resolve_neg().contiguous().view(-1) for x in tensors]
         run(coder_for(codec, out.device), flats)
         if flats[0].data_ptr() != out.data_ptr():
@@ -35,9 +35,7 @@ def run_beside_caller(
         for x in tensors:
             x.record_stream(stream)
 
-    streams.share_context(device)
-    with streams.using(stream), torch.inference_mode():
-        return launch.record(work)
+    return launch.record(work, beside=stream)
 
 
 @cache
@@ -48,8 +46,3 @@ def coder_for(codec: Codec, device: torch.device) -> TorchCoder:
         return TritonCoder(codec, device).tried()
 
     return _triton.if_it_works(fused, device) or TorchCoder(codec, device)
-
-
-@cache
-def _stream(device: int) -> streams.Stream:
-    return streams.new_stream(device, priority=0)
