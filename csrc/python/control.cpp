@@ -83,6 +83,7 @@ void bind_control(nb::module_& module) {
            [](Group& group, const std::string& reason) {
              if (!group.inherited_by_fork()) group.abort(reason);
            })
+      .def("mark_affected", [](Group& group) { group.failure().mark_affected(); })
       .def("link_to", [](Group& group, Group& other) { group.failure().link_to(other.failure()); })
       .def("refuse_if_unusable", &Group::refuse_if_unusable)
       .def("refuse_forked_child", &Group::refuse_forked_child)

@@ -1,6 +1,7 @@
 """Before 2.14, torch's functions take a backend in Python for a whole ProcessGroup."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,9 +13,17 @@ from mixcomm import _torch_private as private
 
 NAME = "mixcomm"
 
+# Not in `bound_device_id`, from which a device mesh concludes that it can split the group.
+_device_ids: "weakref.WeakKeyDictionary[object, torch.device]" = weakref.WeakKeyDictionary()
+
 
 def is_in_use() -> bool:
     return torch.__version__ < "2.14"
+
+
+def making_current(device_id: torch.device | None) -> torch.cuda.device:
+    """Around making a group: an NCCL backend that its settings name starts on the current GPU."""
+    return torch.cuda.device(device_id if device_id and device_id.type == "cuda" else -1)
 
 
 @cache
@@ -23,6 +32,7 @@ def adapt() -> None:
     if is_in_use():
         private.wrap("new_group_helper", _warn_of_other_backends)
         private.wrap("new_group_helper", _bind_device)
+        private.wrap("new_group_with_tag", _inherit_device)
         private.wrap("set_pg_timeout", _set_timeout)
 
 
@@ -40,12 +50,19 @@ def _warn_of_other_backends(proceed: Callable[[], Any], arguments: dict[str, Any
 
 def _bind_device(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     """torch gives `device_id` to a group of its own, which it then drops for ours."""
-    group, store = proceed()
     device = arguments["device_id"]
+    with making_current(device):
+        group, store = proceed()
     if device is not None and isinstance(group, dist.ProcessGroup) and group.name() == NAME:
-        group.bound_device_id = device
+        _device_ids[group] = device
         private.get(group, "get_backend")(device).eager_connect_single_device(device)
     return group, store
+
+
+def _inherit_device(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    if arguments["device_id"] is None and dist.is_initialized():
+        arguments["device_id"] = _device_ids.get(dist.group.WORLD)
+    return proceed()
 
 
 def _set_timeout(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:

@@ -38,6 +38,7 @@ _OBJECTS = {
     "OpType": (f"{_BINDINGS}:OpType", _HANDLES),
     "world": (f"{_C10D}:_world", _REPLACING),
     "new_group_helper": (f"{_C10D}:_new_process_group_helper", _REPLACING),
+    "new_group_with_tag": (f"{_C10D}:_new_group_with_tag", "passing on a world's device_id"),
     "rendezvous": (f"{_C10D}:rendezvous", f"{_REPLACING} under mpirun and srun"),
     "mpi_available": (f"{_C10D}:_MPI_AVAILABLE", f"is_mpi_available under {_REPLACING}"),
     "set_pg_timeout": (f"{_C10D}:_set_pg_timeout", "changing a group's timeout"),

@@ -29,6 +29,12 @@ def stand_in(any_gpu):
         pytest.skip("it needs the stand-in, which can be made to fail")
 
 
+@pytest.fixture(scope="session")
+def two_gpus(any_gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+
+
 @pytest.fixture(scope="package")
 def gpu_ranks(any_gpu):
     """`gpu_ranks(size, launch)` is a pool that is apart from the other folders'."""

@@ -73,11 +73,11 @@ def break_the_network():
     ctypes.CDLL(None).standInBreakNetwork()
 
 
-def run_gpu_script(source, *, timeout=90, **variables):
-    """Run `source` on two fresh interpreters, in which `rank` and its GPU, `device`, are set."""
+def run_gpu_script(source, *, size=2, timeout=90, **variables):
+    """Run `source` on fresh interpreters, in which `rank` and its GPU, `device`, are set."""
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
-    return run_script(_PRELUDE + textwrap.dedent(source), 2, env=variables, timeout=timeout)
+    return run_script(_PRELUDE + textwrap.dedent(source), size, env=variables, timeout=timeout)
 
 
 _PRELUDE = """
@@ -85,7 +85,7 @@ import os, torch
 from tests.gpu import jobs
 
 rank = int(os.environ["RANK"])
-jobs.take_gpu(rank, 2)
+jobs.take_gpu(rank, int(os.environ["WORLD_SIZE"]))
 device = jobs.gpu()
 """
 

@@ -57,6 +57,29 @@ def test_a_rank_dies(job):
             assert (kind, ranks) == ("PeerLostError", [0])
 
 
+def reduce_on_two_communicators(comm):
+    other, x = comm.split(0), upload([1.0])
+    for each in (comm, other):
+        each.all_reduce(x)
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(0.3)
+        comm.abort()
+        return other.abort()
+    # The first to fail is aborted while the kernel of the second still waits.
+    works = [each.all_reduce(upload([1.0]), async_op=True) for each in (comm, other)]
+    torch.cuda.synchronize()
+    for work, each in zip(works, (comm, other), strict=True):
+        with pytest.raises(mixcomm.CommError, match="rank 0 aborted"):
+            work.wait(5)
+        each.close()
+    return None
+
+
+def test_one_abort_does_not_hold_up_the_next(job):
+    job.run_fresh(reduce_on_two_communicators)
+
+
 def close_early(comm, op):
     comm.barrier()
     if comm.rank == 0:

@@ -88,6 +88,21 @@ def test_refusals_name_their_cause_and_do_no_harm(job):
     job.run_fresh(capture_what_cannot_be)
 
 
+def capture_a_barrier(rank):
+    dist.all_reduce(x := upload([1.0]))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x.add_(1)
+        with pytest.raises(ValueError, match=r"cannot be captured in a CUDA graph.*barrier"):
+            dist.barrier()
+    graph.replay()
+    dist.barrier()
+    assert x.tolist() == [3]
+
+
+def test_torchs_barrier_is_refused_too(world):
+    world.run(capture_a_barrier)
+
+
 WITH_A_GRAPH = """
     import signal, mixcomm
 
@@ -106,13 +121,36 @@ def test_a_program_ends_with_its_graph_alive(any_gpu):
         assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_a_replay_ends_when_a_rank_dies(any_gpu):
+def test_a_program_that_ends_right_after_a_replay_finishes_it(any_gpu):
     source = """
+    jobs.keep_stream_busy(2 * rank)
+    graph.replay()
+    assert rank == 1 or x.item() == 8
+    """
+    for result in run_gpu_script(WITH_A_GRAPH + source):
+        assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_closing_times_out_on_a_replay_that_a_peer_never_makes(any_gpu):
+    source = """
+    if rank == 0:
+        graph.replay()
+        mixcomm.communicator.context_of(comm).set_timeout(0.5)
+        comm.close()
+    """
+    first, _ = run_gpu_script(WITH_A_GRAPH + source)
+    assert first.returncode == 1
+    assert "CommTimeoutError: rank 0 is closing" in first.stderr
+
+
+@pytest.mark.parametrize("call", ["barrier", "close"])
+def test_a_replay_ends_when_a_rank_dies(any_gpu, call):
+    source = f"""
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     graph.replay()
     torch.cuda.synchronize()
-    comm.barrier()
+    comm.{call}()
     """
     survivor, _ = run_gpu_script(WITH_A_GRAPH + source)
     assert survivor.returncode != 0

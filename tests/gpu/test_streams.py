@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mixcomm.dist
+from mixcomm.backends._common.polling import poll
 from mixcomm.communicator import context_of
 from mixcomm.compress import CompressedAllReduce
 from mixcomm.torch import communicator
@@ -222,6 +223,7 @@ def test_a_replaced_world_has_torchs_order_of_sends_and_starts_no_nccl_for_gloo(
 
     dist.init_process_group("nccl")
     x, total = torch.full([1], rank + 1, device=device), torch.ones(1, device=device)
+    (dist.recv if rank else dist.send)(total, 1 - rank, tag=rank + 5)  # NCCL has no tags.
     dist.all_reduce(total)
     for sender in (0, 1):  # Each direction connects, which holds up the host.
         (dist.send if rank == sender else dist.recv)(x, 1 - rank)
@@ -237,6 +239,27 @@ def test_a_replaced_world_has_torchs_order_of_sends_and_starts_no_nccl_for_gloo(
     dist.destroy_process_group()
     """
     for result in run_gpu_script(source, MIXCOMM_REPLACE="nccl,gloo"):
+        assert result.returncode == 0, result.stderr
+
+
+def test_in_a_replaced_world_only_some_ranks_need_to_make_a_batch_after_a_barrier(any_gpu):
+    source = """
+    import torch.distributed as dist
+
+    dist.init_process_group("nccl")
+    dist.barrier()
+    x, out = torch.full([2, 1], rank, device=device), torch.full([2, 1], -1, device=device)
+    peers = [peer for peer in (rank + 1, rank - 1) if max(peer, rank) < 3 and peer >= 0]
+    batch = [dist.P2POp(dist.isend, x[0], peer, tag=peer) for peer in peers]
+    batch += [dist.P2POp(dist.irecv, row, peer) for row, peer in zip(out, peers)]
+    for work in dist.batch_isend_irecv(batch) if batch else ():
+        work.wait()
+    assert out.flatten().tolist()[: len(peers)] == peers
+    dist.all_reduce(x)
+    assert x.tolist() == [[6], [6]]
+    dist.destroy_process_group()
+    """
+    for result in run_gpu_script(source, size=4, MIXCOMM_REPLACE="nccl"):
         assert result.returncode == 0, result.stderr
 
 
@@ -270,13 +293,13 @@ def test_a_closing_rank_stays_until_its_data_has_arrived(job, op):
 def close_with_a_send_that_is_never_received(comm):
     x = upload([1.0])
     comm.exchange([(x, (comm.rank + 1) % comm.size)], [(x, (comm.rank - 1) % comm.size)])
-    with comm.split(0) as other:
-        if comm.rank == 0:
-            comm.send(x, 1)
-            context_of(comm).set_timeout(0.5)
-            with pytest.raises(mixcomm.CommTimeoutError, match="for rank 1"):
-                comm.close()
-        other.barrier(backend="native")
+    if comm.rank == 0:
+        comm.send(x, 1)
+        context_of(comm).set_timeout(0.5)
+        with pytest.raises(mixcomm.CommTimeoutError, match="for rank 1"):
+            comm.close()
+    else:  # Not in a call that waits for rank 0, which would be reported as a deadlock.
+        assert poll(lambda: context_of(comm).group.failed, 10)
     with contextlib.suppress(mixcomm.CommError):
         comm.close()
 

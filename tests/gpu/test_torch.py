@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import mixcomm.dist
 from tests.gpu.jobs import NCCLS, gpu, keep_stream_busy, prepare, upload
 from tests.gpu.worlds import on_mixcomm
+from tests.support.pool import RankPool
 from tests.torch_front import worlds
 
 pytestmark = pytest.mark.backends("torch-nccl")
@@ -167,11 +169,13 @@ def test_a_batch_of_sends_and_receives_starts_together(job, ours):
 def start_with_a_device_id(comm, setup):
     prepare(comm, setup)
     worlds.join(comm, device_id=gpu())
-    x = upload([comm.rank])
-    if comm.rank < 2:
-        (dist.recv if comm.rank else dist.send)(x, 1 - comm.rank)
+    x, mesh = upload([comm.rank]), init_device_mesh("cuda", (1, comm.size))
+    groups = [None, dist.new_group(), mesh.get_group(1)]
+    for group in groups * (comm.rank < 2):
+        op = dist.P2POp(dist.irecv if comm.rank else dist.isend, x, 1 - comm.rank, group)
+        dist.batch_isend_irecv([op])[0].wait()
         assert x.tolist() == [0]
-    for group in (None, dist.new_group(), dist.new_group(backend="nccl")):
+    for group in (*groups, dist.new_group(backend="nccl")):
         dist.all_reduce(x.fill_(1), group=group)
         assert x.tolist() == [comm.size]
     dist.destroy_process_group()
@@ -179,3 +183,36 @@ def start_with_a_device_id(comm, setup):
 
 def test_a_world_with_a_device_id_may_send_first_and_have_groups_on_either_backend(job):
     job.pool.run(start_with_a_device_id, job.setup)
+
+
+def use_a_gpu_that_is_not_current(comm, backend):
+    """Each rank takes the GPU that mixcomm would not guess."""
+    device = torch.device("cuda", 1 - comm.rank)
+    worlds.join(comm, device_id=device, pg_options={"backend": backend})
+    x = torch.ones(1, device=device)
+    dist.all_reduce(x, async_op=True).get_future().wait()
+    dist.barrier()
+    assert x.tolist() == [2]
+    dist.destroy_process_group()
+    return [index for index in range(2) if torch._C._cuda_hasPrimaryContext(index)]
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch-nccl", "native"])
+def test_only_the_gpu_of_device_id_is_touched(two_gpus, backend):
+    with RankPool(2) as pool:
+        assert pool.run(use_a_gpu_that_is_not_current, backend) == [[1], [0]]
+
+
+def meet_on_a_named_gpu(comm):
+    worlds.join(comm)
+    with torch.cuda.device(1):
+        keep_stream_busy(0.2)
+        reached = torch.cuda.current_stream().record_event()
+    dist.barrier(device_ids=[1])
+    assert reached.query()
+    dist.destroy_process_group()
+
+
+def test_a_barrier_waits_for_the_gpu_that_it_names(two_gpus):
+    with RankPool(2) as pool:
+        pool.run(meet_on_a_named_gpu)

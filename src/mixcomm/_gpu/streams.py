@@ -90,14 +90,14 @@ def copying(device: int) -> Iterator[None]:
 @contextlib.contextmanager
 def using(stream: Stream) -> Iterator[None]:
     """`torch.cuda.stream`, which also makes the stream's GPU the current one."""
-    # In this order, so that the GPU that was current is the last to be set.
-    before = current(stream.device_index), current(current_device())
-    make_current(stream)
-    try:
-        yield
-    finally:
-        for each in before:
-            make_current(each)
+    # Unlike `make_current`, this goes back to an unused GPU without making a context on it.
+    with torch.cuda.device(stream.device_index):
+        before = current(stream.device_index)
+        make_current(stream)
+        try:
+            yield
+        finally:
+            make_current(before)
 
 
 def new_stream(device: int, priority: int = _PRIORITY) -> Stream:

@@ -91,6 +91,12 @@ class Dispatcher:
         names = self.router.backends("cuda") if self._default == "auto" else {self._default}
         return sorted(names & self._on_stream)
 
+    def nccl_for_transfers(self) -> str | None:
+        """The backend of a GPU tensor's send that names none, if it is stream-ordered."""
+        name = self._default
+        name = self.router.choose("pt2pt", "cuda", None) if name == "auto" else name
+        return name if name in self._on_stream else None
+
     def nccl_device(self) -> int | None:
         """The GPU on which a stream-ordered backend has been started, if any has."""
         for name, library in list(self.backends.libraries.items()):

@@ -43,6 +43,9 @@ class GpuDispatcher:
                 device, "only torch-nccl's calls can be, and not a group's first"
             )
 
+    def check_barrier(self, device: int) -> None:
+        streams.refuse_capture(device, "it is a barrier, which the host waits for")
+
     def start(self, name: str, device: int = -1) -> StreamLauncher:
         """Start a stream-ordered backend on `device`, or on the default GPU if that is negative."""
         if name not in self._launchers:
@@ -104,7 +107,7 @@ class GpuDispatcher:
     def _launch(self, call: _core.Call, name: str, async_op: bool) -> _core.Request:
         """The caller waits for the call's turn: a worker could reorder it with other groups'."""
         if call.op == "barrier" and (launcher := self._launchers.get(name)):
-            streams.refuse_capture(launcher.device, "it is a barrier, which the host waits for")
+            self.check_barrier(launcher.device)
 
         def launch() -> _core.Request:
             return self.start(name, call.device).launch(call, async_op)

@@ -79,12 +79,11 @@ class Nccl(NcclBackend):
     def check_async_error(self) -> None:
         self._is_ready()
 
-    def abort(self) -> None:
+    def abort_communicator(self) -> None:
         with self._lock:
             comm, self._comm = self._comm, None
-            if comm is not None:
-                with torch.cuda.device(self.device):
-                    nccl.comm_abort(comm)
+        with torch.cuda.device(self.device):
+            nccl.comm_abort(comm)
 
     def _call(self, function: Callable[..., None], *arguments: Any) -> None:
         with self._lock:

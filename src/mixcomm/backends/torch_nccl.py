@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,8 +62,6 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         options.group_name = f"mixcomm-{next(_serial_numbers)}"
         options.global_ranks_in_group = self.group.world_ranks  # for torch's messages
         self._store = ControlStore(self.group, "torch-nccl")
-        self._aborting = threading.RLock()
-        self._aborted = False
         with torch.cuda.device(self.device), _variables(_GROUP_VARIABLES):
             self.process_group = kind(self._store, self.rank, self.size, options)
             # Else the first send would have to connect all ranks.
@@ -111,18 +108,8 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         if ask and (error := ask().name) != "SUCCESS":
             raise RuntimeError(f"torch reports {error}; NCCL_DEBUG=WARN shows NCCL's reason")
 
-    def abort(self) -> None:
-        with self._aborting:
-            if self._aborted:
-                return
-            self._aborted = True
-            if not self.is_in_graph:
-                self.process_group.abort()
-                return
-            # NCCL stops its kernels at once, but returns only when all their graphs are deleted.
-            _core.leak(self)
-            if self.group.failed:
-                threading.Thread(target=self.process_group.abort, daemon=True).start()
+    def abort_communicator(self) -> None:
+        self.process_group.abort()
 
     def close(self) -> None:
         # All calls have ended, but a watchdog that is checking one would take the abort for its

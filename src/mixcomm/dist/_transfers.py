@@ -125,7 +125,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp], *, backend: str | None = Non
     if (calls := joined(p2p_op_list[0].group)) is None:
         return []
     # A send in NCCL would hold up the receive behind it, unless they start together.
-    together = all(op.tensor.is_cuda and op.tag == 0 for op in p2p_op_list)
+    together = all(op.tensor.is_cuda for op in p2p_op_list)
     if together:
         calls.on(backend).start_coalescing()
     try:

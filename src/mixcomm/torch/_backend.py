@@ -54,6 +54,7 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
         store = dist.PrefixStore(f"{ranks[0]}", store)
         comm = subgroup(context_of(self.comm), ranks, self._settings(options), store)
         part = Backend(comm, self._local_ranks, store)
+        part.replaces = self.replaces
         if (device := self.bound_device_id) is not None:
             part.eager_connect_single_device(device)
         return part

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from mixcomm.torch._backward import Buckets
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._monitoring import monitored_barrier
 from mixcomm.torch._options import DEFAULTS, NO_TIME, reduction
-from mixcomm.torch._pairs import Pairs
+from mixcomm.torch._pairs import Batch, Messages, Pairs
 from mixcomm.torch._steps import Steps
 from mixcomm.torch._work import TorchWork, joint_work
 from mixcomm.work import request_of
@@ -49,8 +49,8 @@ class Collectives:
         self._steps = Steps(comm, backend)
         self._routed: dict[str, Collectives] = {}
         self._batch: list[TorchWork] | None = None
-        self._sends: list[tuple[Tensor, int]] = []
-        self._receives: list[tuple[Tensor, int]] = []
+        self._sends: Messages = []
+        self._receives: Messages = []
         alive.add(self)
 
     def on(self, backend: str | None) -> "Collectives":
@@ -176,9 +176,11 @@ class Collectives:
         return self._call([out], opts, call, out, x, send_counts=sent, recv_counts=received)
 
     def barrier(self, opts: Any = DEFAULTS) -> Result:
-        if (gpu := self.gpu_to_await()) is None:
+        if (gpu := self.gpu_to_await(opts.device_ids)) is None:
             return self._call([], opts, self.comm.barrier)
-        await_gpu = self._context.dispatcher.gpu.catching_up(gpu)
+        with self._context.keeping_place("barrier"):
+            self._context.dispatcher.gpu.check_barrier(gpu)
+            await_gpu = self._context.dispatcher.gpu.catching_up(gpu)
 
         def steps() -> None:
             with torch.cuda.device(gpu):  # A worker thread would make itself a context on GPU 0.
@@ -213,11 +215,8 @@ class Collectives:
         """One Work for all the calls since `start_coalescing`."""
         batch, sends, receives = self._batch or [], self._sends, self._receives
         self._batch, self._sends, self._receives = None, [], []
-        if sends or receives:
-            # As in torch, a batch that is a group's first call on a GPU takes all its ranks.
-            if self._backend is None and self._context.dispatcher.nccl_device() is None:
-                self.eager_connect_single_device((sends or receives)[0][0].device)
-            work = self.comm.exchange(sends, receives, backend=self._backend, async_op=True)
+        for comm, *messages in self._route_batch(sends, receives) if sends or receives else ():
+            work = comm.exchange(*messages, backend=self._backend, async_op=True)
             batch.append(TorchWork(request_of(work), [], self.comm))
         return joint_work(batch, self.comm)
 
@@ -243,12 +242,15 @@ class Collectives:
         self.comm.abort()
         self.shutdown()
 
-    def gpu_to_await(self) -> int | None:
+    def gpu_to_await(self, device_ids: Sequence[int] = ()) -> int | None:
         """The GPU that a barrier waits for, as it does on torch's NCCL and does not on Gloo."""
-        if (gpu := self._context.dispatcher.nccl_device()) is not None:
-            return gpu
+        gpu = self._context.dispatcher.nccl_device()
         is_in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        return torch.cuda.current_device() if is_in_use and self.replaces != {"gloo"} else None
+        if not is_in_use or (gpu is None and self.replaces == {"gloo"}):
+            return None
+        if device_ids:
+            return device_ids[0]
+        return torch.cuda.current_device() if gpu is None else gpu
 
     def keep_place(self, op: str) -> None:
         """For a refused collective. Else the peers' call would be paired with the one after it."""
@@ -328,15 +330,26 @@ class Collectives:
             self._batch.append(work)
         return work
 
+    def _route_batch(self, sends: Messages, receives: Messages) -> Iterable[Batch]:
+        if self._backend is None and self.pairs.are_needed():
+            device = (sends or receives)[0][0].device
+            # torch's NCCL would have started in a barrier too, so only some ranks may be here.
+            if "nccl" in self.replaces and self.issued:
+                return self.pairs.route_batch(sends, receives, device.index)
+            self.eager_connect_single_device(device)  # As in torch, this takes all ranks.
+        return [(self.comm, sends, receives)]
+
     def _transfer(
         self,
         call: Callable[..., Any],
-        deferred: list[tuple[Tensor, int]],
+        deferred: Messages,
         tensors: Tensors,
         peer: int | None,
         tag: int,
     ) -> TorchWork:
         x, request = self._only(None, tensors), None
+        if "nccl" in self.replaces and is_on_gpu(x):
+            tag = 0  # Programs rely on torch's NCCL ignoring it.
         is_for_nccl = is_on_gpu(x) and tag == 0
         if self._batch is not None and is_for_nccl and peer is not None:
             # Started one by one, a send in NCCL would hold up the receive behind it.

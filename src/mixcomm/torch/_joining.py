@@ -38,7 +38,9 @@ def register() -> None:
 def _create(request: Any, pg_options: Any) -> Any:
     """torch calls this on the members of a new group alone."""
     world = find(dist.group.WORLD)
-    comm = _join(request, _read_options(request, pg_options), world.comm if world else None)
+    device_id = None if _old_torch.is_in_use() else request.process_group.bound_device_id
+    with _old_torch.making_current(device_id):
+        comm = _join(request, _read_options(request, pg_options), world.comm if world else None)
     local_ranks = max(comm.local_size, world.comm.local_size if world else 0)
     if _old_torch.is_in_use() or not private.has("Backend"):
         backend = OldBackend(comm, Buckets(comm, local_ranks), Pairs(comm, request.store))

@@ -88,8 +88,8 @@ def _group_batch(proceed: Callable[[], Any], arguments: dict[str, Any]) -> None:
     batch = arguments["p2p_op_list"]
     tensors = [op.tensor for op in batch]
     # A subclass may make no call at all, or several.
-    is_for_nccl = are_plain(tensors) and all(op.tensor.is_cuda and op.tag == 0 for op in batch)
-    if is_for_nccl and isinstance(backend := find(batch[0].group), OldBackend):
+    is_on_gpu = are_plain(tensors) and all(x.is_cuda for x in tensors)
+    if is_on_gpu and isinstance(backend := find(batch[0].group), OldBackend):
         backend.expect_batch(len(batch))
 
 

@@ -1,5 +1,6 @@
 """The options that torch passes with each call."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     reduceOp: Any = ReduceOp.SUM
     rootRank: int = 0
     timeout: timedelta = NO_TIME
+    device_ids: Sequence[int] = ()
 
 
 DEFAULTS = Options()

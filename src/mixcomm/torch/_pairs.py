@@ -1,4 +1,4 @@
-"""Communicators of two ranks, for single sends and receives of GPU tensors.
+"""Communicators of two ranks, for sends and receives of GPU tensors.
 
 Starting NCCL on a group takes all its ranks, and a send has only two. torch then makes a
 communicator for the pair, as it does whenever it has been given no `device_id`.
@@ -6,13 +6,18 @@ communicator for the pair, as it does whenever it has been given no `device_id`.
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch.distributed as dist
+from torch import Tensor
 
 from mixcomm._runtime import lifetime
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch._subgroup import subgroup
+
+Messages = list[tuple[Tensor, int]]
+Batch = tuple[Communicator, Messages, Messages]
 
 
 class Pairs:
@@ -25,6 +30,12 @@ class Pairs:
         self._made: dict[int, Communicator] = {}
         self._making: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
+    def are_needed(self) -> bool:
+        """Whether messages go to an NCCL backend that the group has not started."""
+        dispatcher = self._context.dispatcher
+        name = dispatcher.nccl_for_transfers()
+        return name is not None and name not in dispatcher.backends.running
+
     def route(self, peer: int, device: int) -> tuple[Communicator, int]:
         """The communicator for a message, and the peer's rank in it.
 
@@ -32,16 +43,21 @@ class Pairs:
         """
         rank, dispatcher = self._comm.rank, self._context.dispatcher
         if peer not in self._made:
-            if not self.always and dispatcher.nccl_device() is not None:
+            is_wanted = dispatcher.nccl_for_transfers() if self.always else self.are_needed()
+            if not is_wanted or peer == rank or peer not in range(self._comm.size):
                 return self._comm, peer
             name = dispatcher.choose(None, "pt2pt", device, None)
-            is_peer = peer != rank and peer in range(self._comm.size)
-            if not (is_peer and name in dispatcher.gpu_backends()):
-                return self._comm, peer
             with self._making[peer]:
                 if peer not in self._made:
                     self._made[peer] = self._make(sorted((rank, peer)), name, device)
         return self._made[peer], int(peer > rank)
+
+    def route_batch(self, sends: Messages, receives: Messages, device: int) -> Iterator[Batch]:
+        """An exchange for each peer. Connecting blocks, so all ranks take them in one order."""
+        for peer in sorted({peer for _, peer in (*sends, *receives)}):
+            comm, rank = self.route(peer, device)
+            out, back = ([(x, rank) for x, to in each if to == peer] for each in (sends, receives))
+            yield comm, out, back
 
     def close(self) -> None:
         """A store that lived on would keep its port."""

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -19,6 +20,7 @@ constexpr size_t kMemory = size_t{8} << 30;
 
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
+std::atomic<bool> has_context[kDevices];
 
 // A process that has asked for a device leaves its forked children none.
 bool is_bad_fork = false;
@@ -33,6 +35,11 @@ int visible_devices() {
 }  // namespace
 
 cudaError_t stand_in::fail(cudaError_t error) { return last_error = error; }
+
+int stand_in::use_device() {
+  has_context[current_device] = true;
+  return current_device;
+}
 
 // The real runtime, which is loaded too, gives the errors their names.
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
@@ -52,6 +59,7 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= visible_devices()) return fail(cudaErrorInvalidDevice);
   current_device = device;
+  use_device();
   return cudaSuccess;
 }
 
@@ -92,8 +100,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* is_active) {
-  *flags = 0, *is_active = true;
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_active) {
+  *flags = 0, *is_active = has_context[device];
   return CUDA_SUCCESS;
 }
 

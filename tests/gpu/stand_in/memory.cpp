@@ -36,10 +36,8 @@ cudaError_t allocate(void** pointer, size_t bytes, cudaMemoryType type) {
   if (const cudaError_t error = check_unsafe_call()) return error;
   if (posix_memalign(pointer, kAlignment, bytes) != 0) return fail(cudaErrorMemoryAllocation);
   std::memset(*pointer, kPoison, bytes);
-  Block block{bytes, type};
-  cudaGetDevice(&block.device);
   const std::lock_guard lock(mutex);
-  blocks[static_cast<char*>(*pointer)] = block;
+  blocks[static_cast<char*>(*pointer)] = {bytes, type, use_device()};
   return cudaSuccess;
 }
 

@@ -3,8 +3,8 @@
 // A call only queues a kernel, and a non-blocking communicator does so only once it has been
 // polled. The first collective, and the first message to or from a peer, wait on the host for the
 // peers' matching calls. A communicator's kernels run in order, whatever their streams, so messages
-// overlap only within a group. A kernel whose peer is gone waits until it is aborted. Two ranks
-// of one host cannot share a GPU.
+// overlap only within a group. A kernel whose peer is gone waits until it is aborted. An abort
+// returns only when no communicator's kernel is running. Two ranks of one host cannot share a GPU.
 #include <nccl.h>
 
 #include <cstring>
@@ -51,6 +51,7 @@ thread_local std::map<ncclComm_t, Calls> group;
 
 auto& all_mutex = *new std::mutex;
 auto& all_comms = *new std::vector<ncclComm_t>;
+std::atomic<int> running_kernels = 0;
 
 ncclResult_t advance(ncclComm_t comm) {
   const std::lock_guard lock(comm->mutex);
@@ -114,8 +115,10 @@ ncclResult_t launch(ncclComm& comm, Calls calls) {
   cudaEvent_t& last_kernel = comm.last_kernels[capture];
   if (!last_kernel) cudaEventCreateWithFlags(&last_kernel, cudaEventDisableTiming);
   Task kernel = [mesh = comm.mesh, calls = std::move(calls)] {
+    ++running_kernels;
     for (const auto& collective : calls.collectives) collective(*mesh);
     mesh->exchange(calls.messages);
+    --running_kernels;
   };
   const bool failed = cudaStreamWaitEvent(stream, last_kernel) ||
                       enqueue(stream, std::move(kernel)) || cudaEventRecord(last_kernel, stream);
@@ -264,11 +267,13 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const std::lock_guard lock(comm->mutex);
+  std::unique_lock lock(comm->mutex);
   if (!comm->mesh) return ncclInvalidArgument;
   comm->mesh->is_aborted = true;
   comm->mesh = nullptr;
   comm->unfinished = nullptr;
+  lock.unlock();
+  while (running_kernels) usleep(200);  // as the cudaFree of NCCL's buffers does
   return ncclSuccess;
 }
 

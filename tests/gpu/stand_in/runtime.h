@@ -15,6 +15,9 @@ using Task = std::function<void()>;
 // Queues the task, or adds it to the graph that the stream is capturing.
 cudaError_t enqueue(cudaStream_t stream, Task task);
 
+// The current device, on which the process now has a context.
+int use_device();
+
 // Keeps the error for cudaGetLastError, and returns it.
 cudaError_t fail(cudaError_t error);
 

@@ -29,12 +29,6 @@ namespace {
 auto& streams_mutex = *new std::mutex;
 auto& streams = *new std::vector<Stream*>;
 
-int current_device() {
-  int device;
-  cudaGetDevice(&device);
-  return device;
-}
-
 Stream* make_stream(int device, int priority) {
   const std::lock_guard lock(streams_mutex);
   return streams.emplace_back(new Stream(device, priority));
@@ -59,7 +53,7 @@ cudaError_t check_host_may_ask(const CUevent_st::Record& record) {
 
 Stream& stand_in::stream_of(cudaStream_t handle) {
   static Stream* const defaults[kDevices] = {make_stream(0, 0), make_stream(1, 0)};
-  if (!handle || handle == cudaStreamLegacy) return *defaults[current_device()];
+  if (!handle || handle == cudaStreamLegacy) return *defaults[use_device()];
   return *reinterpret_cast<Stream*>(handle);
 }
 
@@ -81,7 +75,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
   if (flags != cudaStreamNonBlocking) return fail(cudaErrorNotSupported);
-  *stream = reinterpret_cast<cudaStream_t>(make_stream(current_device(), priority));
+  *stream = reinterpret_cast<cudaStream_t>(make_stream(use_device(), priority));
   return cudaSuccess;
 }
 
@@ -112,7 +106,7 @@ cudaError_t cudaDeviceSynchronize() {
   {
     const std::lock_guard lock(streams_mutex);
     for (Stream* stream : streams) {
-      if (stream->device == current_device()) marks.push_back(stream->mark());
+      if (stream->device == use_device()) marks.push_back(stream->mark());
     }
   }
   for (const Mark& mark : marks) {

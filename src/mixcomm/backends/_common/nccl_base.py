@@ -1,5 +1,6 @@
 """What `nccl` and `torch-nccl` share: NCCL's limits, and the operations that it lacks."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -11,7 +12,9 @@ from mixcomm import _core
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common import nccl_sockets
 from mixcomm.backends._common.gpu_memory import GpuMemory
+from mixcomm.backends._common.polling import poll
 from mixcomm.backends.base import Backend, Operation, Parts, Transfer, is_even, split
+from mixcomm.errors import CommTimeoutError
 
 _WATCH_INTERVAL = 0.1  # seconds, as for torch's watchdog
 
@@ -29,7 +32,8 @@ class NcclBackend(Backend[Tensor]):
 
     def __init__(self, control: ControlPlane) -> None:
         self.device = control.settings.device or 0
-        self._is_closed = False
+        self._is_closed = self._is_abort_posted = self._is_aborted = False
+        self._aborting = threading.Lock()
         super().__init__(control, GpuMemory(self.device))
 
     @classmethod
@@ -49,6 +53,10 @@ class NcclBackend(Backend[Tensor]):
 
     @abstractmethod
     def reduce_scatter_evenly(self, out: Tensor, x: Tensor, dtype: str, op: str) -> None: ...
+
+    @abstractmethod
+    def abort_communicator(self) -> None:
+        """It stops its kernels at once, but returns only when other communicators' have ended."""
 
     def direct_call(self, call: _core.Call) -> Callable[..., object] | None:  # noqa: ARG002
         """What makes calls like this one on contiguous tensors of the program's, of any size."""
@@ -105,9 +113,42 @@ class NcclBackend(Backend[Tensor]):
             self.post_group(sends, receives)
         return []
 
+    def flush(self) -> None:
+        """Peers would wait for ever in a replay whose kernel had died with this process."""
+        if not self.is_in_graph:
+            return
+        group, ended = self.group, torch.cuda.current_stream(self.device).record_event()
+        if not poll(lambda: group.failed or ended.query(), group.timeout):
+            me = group.world_ranks[self.rank]
+            message = (
+                f"rank {me} is closing, and its GPU has not finished in {group.timeout:g} s: "
+                "has it replayed a CUDA graph that another rank has not?"
+            )
+            group.fail(CommTimeoutError.__name__, message, [me])
+        if group.failed:
+            group.mark_affected()  # Nothing tells whether that has spoilt a replay.
+
+    def abort(self) -> None:
+        """On a worker, since the caller may be the thread that has to abort the others."""
+        if not self._is_abort_posted:
+            self._is_abort_posted = True
+            # NCCL also waits until all its graphs are deleted, which may be never.
+            (_core.run_on_worker if self.is_in_graph else _core.run_before_exit)(self._abort_once)
+
     def close(self) -> None:
         self._is_closed = True
-        self.abort()
+        if not self.is_in_graph:
+            self._abort_once()
+            return
+        _core.leak(self)
+        if self.group.failed:
+            self.abort()
+
+    def _abort_once(self) -> None:
+        with self._aborting:
+            if not self._is_aborted:
+                self._is_aborted = True
+                self.abort_communicator()
 
     def _own(self, transfers: Transfers) -> list[Tensor]:
         return [each.data for each in transfers if each.peer == self.rank]
