@@ -64,6 +64,11 @@ bool WorkerPool::is_idle() {
   return waiting_.empty() && running_ == 0;
 }
 
+void WorkerPool::prepare_workers(std::function<void()> set_up) {
+  std::lock_guard lock(mutex_);
+  set_ups_.push_back(std::move(set_up));
+}
+
 void WorkerPool::add_worker() {
   start_background_thread("mixcomm-worker", [this] { serve(); });
   ++workers_;
@@ -71,6 +76,7 @@ void WorkerPool::add_worker() {
 
 void WorkerPool::serve() {
   std::unique_lock lock(mutex_);
+  size_t set_ups_done = 0;
   for (auto retire_at = from_now(kIdleTime);;) {
     const auto now = Clock::now();
     auto next = waiting_.end();
@@ -103,7 +109,10 @@ void WorkerPool::serve() {
     // This worker may have been the one that kept the time for the others.
     if (!waiting_.empty()) changed_.notify_one();
     watch_if_short_of_workers();
+    const std::vector<std::function<void()>> set_ups(
+        set_ups_.begin() + std::exchange(set_ups_done, set_ups_.size()), set_ups_.end());
     lock.unlock();
+    for (const auto& set_up : set_ups) set_up();
     std::exchange(job, nullptr)->body_();
     lock.lock();
     --running_;

@@ -6,6 +6,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "core/progress.h"
 
@@ -48,6 +49,8 @@ class WorkerPool {
   void expedite(const std::shared_ptr<Job>& job);
   void withdraw(const std::shared_ptr<Job>& job);
   bool is_idle();
+  // Every worker, new ones too, runs `set_up` once, before its next job.
+  void prepare_workers(std::function<void()> set_up);
 
  private:
   using Jobs = std::list<std::shared_ptr<Job>>;
@@ -61,6 +64,7 @@ class WorkerPool {
   std::mutex mutex_;
   std::condition_variable changed_;
   Jobs waiting_;
+  std::vector<std::function<void()>> set_ups_;
   int workers_ = 0, running_ = 0, deferrable_running_ = 0;
   std::atomic<int> essential_jobs_ = 0;
   Clock::time_point last_start_;

@@ -234,6 +234,9 @@ void bind_threads(nb::module_& module) {
              [](nb::callable job) { WorkerPool::instance().post(as_callback(job)); });
   module.def("run_before_exit",
              [](nb::callable job) { WorkerPool::instance().post_essential(as_callback(job)); });
+  module.def("prepare_workers", [](nb::callable set_up) {
+    WorkerPool::instance().prepare_workers(as_callback(set_up));
+  });
   module.def("leave_python", leave_python, ReleaseGil());
   module.def("add_poll", add_poll);
   module.def("poll_here", [] { ProgressThread::with_gil().poll_here(); }, ReleaseGil());

@@ -17,6 +17,9 @@ def run_on_worker(job: Callable[[], object], /) -> None: ...
 def run_before_exit(job: Callable[[], object], /) -> None:
     """The same, and `leave_python` waits for it."""
 
+def prepare_workers(set_up: Callable[[], object], /) -> None:
+    """Have every worker call `set_up` once, before its next job."""
+
 def add_poll(poll: Callable[[], float | None], /) -> None:
     """Have the progress thread call `poll`, and again after the seconds that it returns."""
 

@@ -48,15 +48,18 @@ def test_replays_give_what_they_do_on_nccl(world):
 def capture_beside_a_call_in_flight(comm):
     x, other, graph = upload([1.0]), upload([1.0]), torch.cuda.CUDAGraph()
     comm.all_reduce(x)
+    comm.all_reduce(staged := upload([1.0]), backend="native")
     keep_stream_busy(0.3)
     comm.all_reduce(x)
+    work = comm.all_reduce(staged, backend="native", async_op=True)  # A worker watches this.
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         time.sleep(0.1)
         other.add_(1)
         graph.capture_end()
     graph.replay()
-    assert (x.tolist(), other.tolist()) == ([comm.size**2], [2])
+    work.wait()
+    assert (x.tolist(), staged.tolist(), other.tolist()) == ([comm.size**2], [comm.size**2], [2])
 
 
 def test_watching_a_call_does_not_break_a_capture(job):

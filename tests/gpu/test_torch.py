@@ -185,22 +185,31 @@ def test_a_world_with_a_device_id_may_send_first_and_have_groups_on_either_backe
     job.pool.run(start_with_a_device_id, job.setup)
 
 
-def use_a_gpu_that_is_not_current(comm, backend):
+def use_the_other_gpu(comm, backend, is_current):
     """Each rank takes the GPU that mixcomm would not guess."""
     device = torch.device("cuda", 1 - comm.rank)
+    if is_current:
+        torch.cuda.set_device(device)
     worlds.join(comm, device_id=device, pg_options={"backend": backend})
     x = torch.ones(1, device=device)
     dist.all_reduce(x, async_op=True).get_future().wait()
+    dist.all_reduce(x, async_op=True).get_future()  # Another thread is the last to hold this.
     dist.barrier()
-    assert x.tolist() == [2]
+    (dist.recv if comm.rank else dist.send)(x, 1 - comm.rank)
+    assert x.tolist() == [4]
     dist.destroy_process_group()
     return [index for index in range(2) if torch._C._cuda_hasPrimaryContext(index)]
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch-nccl", "native"])
-def test_only_the_gpu_of_device_id_is_touched(two_gpus, backend):
+def test_device_id_chooses_the_gpu_of_a_named_backend(two_gpus):
     with RankPool(2) as pool:
-        assert pool.run(use_a_gpu_that_is_not_current, backend) == [[1], [0]]
+        pool.run(use_the_other_gpu, "torch-nccl", False)
+
+
+@pytest.mark.parametrize("backend", ["auto", "native"])
+def test_no_thread_makes_a_context_on_another_gpu(two_gpus, backend):
+    with RankPool(2) as pool:
+        assert pool.run(use_the_other_gpu, backend, True) == [[1], [0]]
 
 
 def meet_on_a_named_gpu(comm):

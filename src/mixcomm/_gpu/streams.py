@@ -59,9 +59,9 @@ def refuse_capture(device: int, reason: str) -> None:
 
 @cache
 def share_context(device: int) -> None:
-    """Let the progress thread query the GPU's events.
+    """Let the progress thread and the workers query the GPU's events, and drop them.
 
-    Without a context it would make one on GPU 0, and UCX fails on a thread that has none. In the
+    A thread without a context would make one on GPU 0, and UCX fails on such a thread. In the
     default capture mode, each query would break a graph that another thread is capturing.
     """
 
@@ -73,6 +73,7 @@ def share_context(device: int) -> None:
         getattr(ctypes.CDLL(None), name)(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
 
     _core.add_poll(enter)
+    _core.prepare_workers(enter)
 
 
 @contextlib.contextmanager

@@ -81,6 +81,7 @@ class GpuDispatcher:
 
     def catching_up(self, device: int) -> Callable[[], None]:
         """A wait of the host's, for the stream as it is now and for the collectives before it."""
+        streams.share_context(device)
         ready = streams.mark(device)
 
         def wait() -> None:
@@ -121,7 +122,6 @@ class GpuDispatcher:
 
         def perform() -> None:
             backend = self._backends.start(name)
-            # A worker thread would otherwise make itself a context on GPU 0.
             with torch.cuda.device(call.device):
                 await_tensors()
                 if library := self._takes_pointers(name):

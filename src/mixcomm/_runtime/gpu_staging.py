@@ -53,7 +53,6 @@ def perform_by_pointer(call: _core.Call, library: Library) -> None:
     """Carry out `call`, whose tensors are ready, on a library that can reach GPU memory."""
     packer = Packer(call.device)
     backend = library.backend.on_memory(_FinishedAtOnce(call.device))
-    streams.share_context(call.device)
     with streams.copying(call.device):
         out, x = packer.collective(call)
         _finish()

@@ -183,8 +183,7 @@ class Collectives:
             await_gpu = self._context.dispatcher.gpu.catching_up(gpu)
 
         def steps() -> None:
-            with torch.cuda.device(gpu):  # A worker thread would make itself a context on GPU 0.
-                await_gpu()
+            await_gpu()
             self.comm.barrier(backend=self._backend)
 
         return self._in_steps("barrier", [], opts, steps)
