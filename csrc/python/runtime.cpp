@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "python/polled.h"
 #include "python/work.h"
@@ -204,7 +205,8 @@ void add_poll(nb::callable poll) {
 }
 
 // Python ends a thread that asks for the GIL during its shutdown by unwinding it, which our frames
-// would not survive. So they leave Python first, unless a callback of the program's is stuck.
+// would not survive. So they leave Python first. One that is stuck, in a callback or in a library,
+// sleeps for good if it comes back too late, as Python 3.14 would have it do.
 void leave_python() {
   constexpr Seconds kLongestWait{1}, kPause{100e-6};
   while (WorkerPool::instance().has_essential_jobs()) {
@@ -218,6 +220,11 @@ void leave_python() {
   while (!(*passed && WorkerPool::instance().is_idle()) && !deadline.passed()) {
     std::this_thread::sleep_for(kPause);
   }
+  if (!deadline.passed()) return;
+  static const std::terminate_handler usual = std::set_terminate([] {
+    while (in_background_thread() && !Py_IsInitialized()) pause();
+    usual();
+  });
 }
 
 bool python_has_threads() {

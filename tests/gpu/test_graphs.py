@@ -156,5 +156,5 @@ def test_a_replay_ends_when_a_rank_dies(any_gpu, call):
     comm.{call}()
     """
     survivor, _ = run_gpu_script(WITH_A_GRAPH + source)
-    assert survivor.returncode != 0
+    assert survivor.returncode == 1
     assert "PeerLostError: rank 1 died" in survivor.stderr

@@ -74,12 +74,12 @@ class StreamLauncher:
             packer.write_back()
         self._core.count(call.op, max(0 if data is None else len(data) for data in (out, x)))
 
-    @torch.inference_mode()
     def _pack_and_post(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        packer = Packer(self.device)
-        outgoing, incoming = packer.messages(sends, receives)
-        self._backend.post(_transfers(sends, outgoing), _transfers(receives, incoming))
-        packer.write_back()
+        with torch.inference_mode():
+            packer = Packer(self.device)
+            outgoing, incoming = packer.messages(sends, receives)
+            self._backend.post(_transfers(sends, outgoing), _transfers(receives, incoming))
+            packer.write_back()
 
     def _check_own_messages(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         sent, received = (

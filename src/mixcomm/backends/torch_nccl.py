@@ -111,13 +111,16 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
     def abort_communicator(self) -> None:
         self.process_group.abort()
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        super().flush()
         # All calls have ended, but a watchdog that is checking one would take the abort for its
         # failure. Older versions of torch cannot be made to wait for that.
         if not self.group.failed and hasattr(
             self.process_group, private.spelling("await_watchdog")
         ):
             private.get(self.process_group, "await_watchdog")()
+
+    def close(self) -> None:
         super().close()
         if not self.is_in_graph:
             del self.process_group  # This joins torch's watchdog, which may still use the store.

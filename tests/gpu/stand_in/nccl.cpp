@@ -4,7 +4,8 @@
 // polled. The first collective, and the first message to or from a peer, wait on the host for the
 // peers' matching calls. A communicator's kernels run in order, whatever their streams, so messages
 // overlap only within a group. A kernel whose peer is gone waits until it is aborted. An abort
-// returns only when no communicator's kernel is running. Two ranks of one host cannot share a GPU.
+// returns only when no communicator's kernel is running, and no graph holds one of its own. Two
+// ranks of one host cannot share a GPU.
 #include <nccl.h>
 
 #include <cstring>
@@ -270,10 +271,10 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   std::unique_lock lock(comm->mutex);
   if (!comm->mesh) return ncclInvalidArgument;
   comm->mesh->is_aborted = true;
-  comm->mesh = nullptr;
+  const std::weak_ptr<Mesh> in_graphs = std::exchange(comm->mesh, nullptr);
   comm->unfinished = nullptr;
   lock.unlock();
-  while (running_kernels) usleep(200);  // as the cudaFree of NCCL's buffers does
+  while (running_kernels || !in_graphs.expired()) usleep(200);
   return ncclSuccess;
 }
 

@@ -32,7 +32,7 @@ class NcclBackend(Backend[Tensor]):
 
     def __init__(self, control: ControlPlane) -> None:
         self.device = control.settings.device or 0
-        self._is_closed = self._is_abort_posted = self._is_aborted = False
+        self._has_finished = self._is_abort_posted = self._is_aborted = False
         self._aborting = threading.Lock()
         super().__init__(control, GpuMemory(self.device))
 
@@ -66,9 +66,11 @@ class NcclBackend(Backend[Tensor]):
         """A replay is no call of ours, so only this ends one that waits for a dead rank."""
 
         def watch() -> float | None:
-            if self.group.failed:
+            if not self.group.failed:
+                return _WATCH_INTERVAL
+            if not self._has_finished:  # A group that has closed counts as failed too.
                 self.abort()
-            return None if self.group.failed or self._is_closed else _WATCH_INTERVAL
+            return None
 
         if not self.is_in_graph:
             self.is_in_graph = True
@@ -127,6 +129,7 @@ class NcclBackend(Backend[Tensor]):
             group.fail(CommTimeoutError.__name__, message, [me])
         if group.failed:
             group.mark_affected()  # Nothing tells whether that has spoilt a replay.
+        self._has_finished = not group.failed
 
     def abort(self) -> None:
         """On a worker, since the caller may be the thread that has to abort the others."""
@@ -136,12 +139,11 @@ class NcclBackend(Backend[Tensor]):
             (_core.run_on_worker if self.is_in_graph else _core.run_before_exit)(self._abort_once)
 
     def close(self) -> None:
-        self._is_closed = True
         if not self.is_in_graph:
             self._abort_once()
             return
         _core.leak(self)
-        if self.group.failed:
+        if not self._has_finished:
             self.abort()
 
     def _abort_once(self) -> None:
@@ -154,7 +156,7 @@ class NcclBackend(Backend[Tensor]):
         return [each.data for each in transfers if each.peer == self.rank]
 
     def _foreign(self, transfers: Transfers) -> Transfers:
-        return [each for each in transfers if each.peer != self.rank and len(each.data)]
+        return [each for each in transfers if each.peer != self.rank and each.data.numel()]
 
 
 def to_each(whole: Tensor, parts: Parts) -> Transfers:
