@@ -169,9 +169,13 @@ def test_a_batch_of_sends_and_receives_starts_together(job, ours):
 def start_with_a_device_id(comm, setup):
     prepare(comm, setup)
     worlds.join(comm, device_id=gpu())
-    x, mesh = upload([comm.rank]), init_device_mesh("cuda", (1, comm.size))
-    groups = [None, dist.new_group(), mesh.get_group(1)]
-    for group in groups * (comm.rank < 2):
+    x = upload([comm.rank])
+    if comm.rank < 2:
+        (dist.recv if comm.rank else dist.send)(x, 1 - comm.rank)
+        assert x.tolist() == [0]
+    groups = [None, dist.new_group(), init_device_mesh("cuda", (1, comm.size)).get_group(1)]
+    for group in groups if comm.rank < 2 else ():
+        x.fill_(comm.rank)
         op = dist.P2POp(dist.irecv if comm.rank else dist.isend, x, 1 - comm.rank, group)
         dist.batch_isend_irecv([op])[0].wait()
         assert x.tolist() == [0]

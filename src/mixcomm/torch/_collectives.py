@@ -214,7 +214,7 @@ class Collectives:
         """One Work for all the calls since `start_coalescing`."""
         batch, sends, receives = self._batch or [], self._sends, self._receives
         self._batch, self._sends, self._receives = None, [], []
-        for comm, *messages in self._route_batch(sends, receives) if sends or receives else ():
+        for comm, *messages in self._route_batch(sends, receives):
             work = comm.exchange(*messages, backend=self._backend, async_op=True)
             batch.append(TorchWork(request_of(work), [], self.comm))
         return joint_work(batch, self.comm)
@@ -330,6 +330,8 @@ class Collectives:
         return work
 
     def _route_batch(self, sends: Messages, receives: Messages) -> Iterable[Batch]:
+        if not (sends or receives):
+            return []
         if self._backend is None and self.pairs.are_needed():
             device = (sends or receives)[0][0].device
             # torch's NCCL would have started in a barrier too, so only some ranks may be here.

@@ -32,7 +32,7 @@ class NcclBackend(Backend[Tensor]):
 
     def __init__(self, control: ControlPlane) -> None:
         self.device = control.settings.device or 0
-        self._has_finished = self._is_abort_posted = self._is_aborted = False
+        self._may_post_abort, self._is_aborted = True, False
         self._aborting = threading.Lock()
         super().__init__(control, GpuMemory(self.device))
 
@@ -68,8 +68,7 @@ class NcclBackend(Backend[Tensor]):
         def watch() -> float | None:
             if not self.group.failed:
                 return _WATCH_INTERVAL
-            if not self._has_finished:  # A group that has closed counts as failed too.
-                self.abort()
+            self.abort()
             return None
 
         if not self.is_in_graph:
@@ -129,22 +128,22 @@ class NcclBackend(Backend[Tensor]):
             group.fail(CommTimeoutError.__name__, message, [me])
         if group.failed:
             group.mark_affected()  # Nothing tells whether that has spoilt a replay.
-        self._has_finished = not group.failed
+        else:
+            self._may_post_abort = False  # A group that has closed counts as failed too.
 
     def abort(self) -> None:
         """On a worker, since the caller may be the thread that has to abort the others."""
-        if not self._is_abort_posted:
-            self._is_abort_posted = True
+        if self._may_post_abort:
+            self._may_post_abort = False
             # NCCL also waits until all its graphs are deleted, which may be never.
             (_core.run_on_worker if self.is_in_graph else _core.run_before_exit)(self._abort_once)
 
     def close(self) -> None:
-        if not self.is_in_graph:
-            self._abort_once()
-            return
-        _core.leak(self)
-        if not self._has_finished:
+        if self.is_in_graph:
+            _core.leak(self)
             self.abort()
+        else:
+            self._abort_once()
 
     def _abort_once(self) -> None:
         with self._aborting:
