@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,18 @@ def finished_ranks() -> list[int]:
         return []
     markers = (re.fullmatch(r"rank (\d+) has finished", name) for name in names)
     return sorted(int(marker[1]) for marker in markers if marker)
+
+
+def note_members(sessions: Iterable[int]) -> None:
+    """Tell `mixcomm run --elastic` which processes on this host are members, by `os.getsid(0)`.
+
+    Once a rank has finished, the launcher waits only for these.
+    """
+    if directory := os.environ.get(RUN_MARKER):
+        draft = Path(directory, f"members.{os.urandom(8).hex()}")
+        with contextlib.suppress(OSError):
+            draft.write_text(" ".join(map(str, sessions)))
+            draft.replace(Path(directory, "members"))
 
 
 @functools.cache
