@@ -26,12 +26,15 @@ def prepare_to_fail(error: BaseException, status: int) -> None:
 
 
 def finished_ranks() -> list[int]:
-    """The ranks that `mixcomm run` has seen exit with status 0, which does not end the job."""
+    """The ranks that have exited for good, while `mixcomm run` lets the rest go on.
+
+    They had status 0, or they failed under `--elastic` and were not started again.
+    """
     try:
         names = os.listdir(os.environ[RUN_MARKER])
     except (KeyError, OSError):
         return []
-    markers = (re.fullmatch(r"rank (\d+) has finished", name) for name in names)
+    markers = (re.fullmatch(r"rank (\d+) has (?:finished|failed)", name) for name in names)
     return sorted(int(marker[1]) for marker in markers if marker)
 
 

@@ -1,39 +1,73 @@
 """Starts the ranks of a job on this host."""
 
-import contextlib
-import json
 import math
 import os
-import select
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
-from mixcomm._bootstrap.environment import RUN_MARKER, without_launchers
+from mixcomm._bootstrap.environment import RUN_MARKER, Placement, detect, without_launchers
 from mixcomm._cgroups import cpu_quota
 from mixcomm._launcher import supervisor
+from mixcomm._launcher.ranks import shell_status
+from mixcomm._launcher.signals import SignalForwarder
 
 
-def run_ranks(command: list[str], count: int, variables: dict[str, str] | None = None) -> int:
-    """Run `count` ranks of `command`. Return 0, or the status of the first rank to fail."""
+def run_ranks(
+    command: list[str], count: int, variables: dict[str, str] | None = None, max_restarts: int = 0
+) -> int:
+    """Run `count` ranks of `command`. Return 0, or the status of the first rank to fail.
+
+    After a failure all are started again, up to `max_restarts` times, and the last run counts.
+    """
+    restarts = 0
+    with SignalForwarder() as signals:
+        while True:
+            directory = _unused_directory()
+            environ = _job_environment(count) | (variables or {}) | _private_store(directory)
+            environ |= _job_variables(directory, count, hosts=1, restarts=restarts)
+            ranks = _rank_variables(count, host=0)
+            status = _supervise(command, ranks, environ, directory, signals)
+            if not status or restarts == max_restarts or signals.asked_to_end():
+                return status
+            restarts += 1
+            sys.stderr.write(
+                f"mixcomm: starting all ranks again (restart {restarts} of {max_restarts})\n"
+            )
+
+
+def run_elastic_ranks(
+    command: list[str], count: int, variables: dict[str, str], max_restarts: int
+) -> int:
+    """Run this host's `count` ranks of an elastic job, and restart those that fail.
+
+    If a launcher started us, its ranks are the job's hosts.
+    """
+    host = detect() or Placement(0, 1, "none")
+    if (host.local_size or 1) > 1:
+        raise ValueError(
+            f"--elastic needs one command on each host, but {host.launcher} started "
+            f"{host.local_size} on this one: use -np for the ranks of a host"
+        )
     directory = _unused_directory()
-    environ = _job_environment(count) | {
-        **(variables or {}),
-        RUN_MARKER: directory,
-        "WORLD_SIZE": str(count),
-        "LOCAL_WORLD_SIZE": str(count),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "MIXCOMM_STORE": directory,
-    }
-    ranks = {f"rank {rank}": {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)}
-    return _supervise(command, ranks, environ, directory)
+    environ = _job_environment(count) | variables
+    shared = environ.get("MIXCOMM_STORE")
+    if host.size == 1:
+        environ |= _private_store(directory) | {"MIXCOMM_STORE": shared or directory}
+    elif host.master_addr and host.master_port:
+        environ |= _outer_store(host)
+    elif not shared and not environ.get("MIXCOMM_JOIN"):
+        raise ValueError(
+            f"host {host.rank} of {host.size} cannot find the others: set MASTER_ADDR and "
+            "MASTER_PORT, or name a directory that all hosts share in MIXCOMM_STORE"
+        )
+    environ |= _job_variables(directory, count, hosts=host.size, restarts=0)
+    ranks = _rank_variables(count, host=host.rank)
+    with SignalForwarder() as signals:
+        return _supervise(command, ranks, environ, directory, signals, max_restarts)
 
 
 def run_mpi_ranks(command: list[str], count: int) -> int:
@@ -52,7 +86,8 @@ def run_mpi_ranks(command: list[str], count: int) -> int:
             mpirun += ["--oversubscribe", "--bind-to", "none"]
         elif count > _physical_cores():
             mpirun.append("--use-hwthread-cpus")
-    return _supervise([*mpirun, *command], {"mpirun": {}}, environ, directory)
+    with SignalForwarder() as signals:
+        return _supervise([*mpirun, *command], {"mpirun": {}}, environ, directory, signals)
 
 
 def find_mpirun() -> str:
@@ -77,6 +112,35 @@ def _job_environment(count: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(threads)} | without_launchers(os.environ)
 
 
+def _job_variables(directory: str, count: int, hosts: int, restarts: int) -> dict[str, str]:
+    return {
+        RUN_MARKER: directory,
+        "WORLD_SIZE": str(hosts * count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "TORCHELASTIC_RESTART_COUNT": str(restarts),
+    }
+
+
+def _rank_variables(count: int, host: int) -> dict[str, dict[str, str]]:
+    return {
+        f"rank {rank}": {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+        for local_rank, rank in enumerate(range(host * count, (host + 1) * count))
+    }
+
+
+def _private_store(directory: str) -> dict[str, str]:
+    port = str(free_port())
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "MIXCOMM_STORE": directory}
+
+
+def _outer_store(host: Placement) -> dict[str, str]:
+    variables = {"MASTER_ADDR": str(host.master_addr), "MASTER_PORT": str(host.master_port)}
+    if host.launcher_holds_port:  # These keep rank 0 from serving a store on that port.
+        for name in ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"):
+            variables[name] = os.environ[name]
+    return variables
+
+
 def _physical_cores() -> int:
     cpus = os.sched_getaffinity(0)
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -92,59 +156,34 @@ def _unused_directory() -> str:
 
 
 def _supervise(
-    command: list[str], ranks: dict[str, dict[str, str]], environ: dict[str, str], directory: str
+    command: list[str],
+    ranks: dict[str, dict[str, str]],
+    environ: dict[str, str],
+    directory: str,
+    signals: SignalForwarder,
+    elastic_restarts: int | None = None,
 ) -> int:
     if shutil.which(command[0]) is None:
         raise FileNotFoundError(f"no such program: {command[0]}")
     sys.stdout.flush()
     theirs, ours = os.pipe()
-    job = json.dumps({"ranks": ranks, "directory": directory, "signal_pipe": theirs})
-    with open(ours, "wb", buffering=0), _catch_signals() as (signals, caught):
+    job = {
+        "ranks": ranks,
+        "directory": directory,
+        "signal_pipe": theirs,
+        "elastic_restarts": elastic_restarts,
+    }
+    with open(ours, "wb", buffering=0):
         try:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", supervisor.__file__, job, *command],
+                supervisor.command_line(job, command),
                 env=environ,
                 pass_fds=[theirs],
                 start_new_session=True,
             )
         finally:
             os.close(theirs)
-        _forward_signals(signals, caught, ours)
-        status = supervisor.shell_status(process.wait())
+        signals.forward(ours)
+        status = shell_status(process.wait())
     shutil.rmtree(directory, ignore_errors=True)  # In case the supervisor was killed.
     return status
-
-
-@contextlib.contextmanager
-def _catch_signals() -> Iterator[tuple[int, set[int]]]:
-    """A pipe that gets a byte for each signal, and the signals that are meant for the ranks.
-
-    A handler would not do. Any thread may take a signal, such as one of NumPy's, and Python then
-    runs the handler only once the main thread wakes for some other reason.
-    """
-    caught: set[int] = set()
-    with contextlib.ExitStack() as undo:
-        source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        undo.callback(os.close, source)
-        undo.callback(os.close, sink)
-        if threading.current_thread() is threading.main_thread():
-            caught = {*supervisor.ENDING_SIGNALS, *supervisor.PASSING_SIGNALS}
-            if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
-                caught.remove(signal.SIGHUP)
-            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sink))
-        for number in caught:
-            undo.callback(signal.signal, number, signal.signal(number, lambda *_: None))
-        yield source, caught
-
-
-def _forward_signals(signals: int, caught: set[int], signal_pipe: int) -> None:
-    """Until the supervisor exits, which closes its end of `signal_pipe`."""
-    poll = select.poll()
-    poll.register(signals, select.POLLIN)
-    poll.register(signal_pipe, select.POLLERR)
-    while signal_pipe not in dict(poll.poll()):
-        numbers = bytes(number for number in os.read(signals, 4096) if number in caught)
-        with contextlib.suppress(BrokenPipeError):
-            os.write(signal_pipe, numbers)
-        if numbers.rfind(signal.SIGTSTP) > numbers.rfind(signal.SIGCONT):
-            signal.raise_signal(signal.SIGSTOP)

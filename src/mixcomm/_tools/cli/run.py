@@ -5,18 +5,20 @@ import os
 import sys
 
 from mixcomm._launcher import nccl_plugin
-from mixcomm._launcher.local import run_ranks
+from mixcomm._launcher.local import run_elastic_ranks, run_ranks
 from mixcomm.settings import REPLACEABLE, SWITCH_CODECS, load_settings
+
+_ELASTIC_RESTARTS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s -np N [--replace BACKENDS] [--compress CODECS] [--nccl-plugin] "
-        "(SCRIPT | -m MODULE) [ARG ...]"
+        "[--max-restarts N] [--elastic [--join MEMBERS]] (SCRIPT | -m MODULE) [ARG ...]"
     )
     parser.allow_abbrev = False
     parser.add_argument(
-        "-np", "-n", type=int, required=True, metavar="N", help="the number of ranks"
+        "-np", "-n", type=int, required=True, metavar="N", help="the number of ranks on this host"
     )
     parser.add_argument(
         "--replace",
@@ -34,6 +36,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--nccl-plugin",
         action="store_true",
         help="send NCCL's network traffic over several TCP streams, through mixcomm's plugin",
+    )
+    parser.add_argument(
+        "--max-restarts",
+        type=int,
+        metavar="N",
+        help="after a failure, start the ranks again, at most N times "
+        f"(default: 0, or {_ELASTIC_RESTARTS} with --elastic)",
+    )
+    parser.add_argument(
+        "--elastic",
+        action="store_true",
+        help="restart only the rank that failed, for a script that uses mixcomm.elastic; "
+        "on several hosts, start this command once on each",
+    )
+    parser.add_argument(
+        "--join",
+        metavar="MEMBERS",
+        help="add the ranks to a running elastic job, through any of HOST:PORT[,HOST:PORT...]",
     )
     parser.add_argument(
         "-m",
@@ -62,7 +82,26 @@ def run(args: argparse.Namespace) -> int:
         variables["MIXCOMM_COMPRESS"] = str(setting or "off")
     if args.nccl_plugin:
         variables |= _with_nccl_plugin()
-    return run_ranks([sys.executable, *program], args.np, variables)
+    if args.join is not None:
+        variables |= _joining(args.join, args.elastic)
+    restarts = args.max_restarts
+    if restarts is None:
+        restarts = _ELASTIC_RESTARTS if args.elastic else 0
+    if restarts < 0:
+        raise ValueError(f"--max-restarts must be 0 or more, not {restarts}")
+    launch = run_elastic_ranks if args.elastic else run_ranks
+    return launch([sys.executable, *program], args.np, variables, restarts)
+
+
+def _joining(members: str, elastic: bool) -> dict[str, str]:
+    if not elastic:
+        raise ValueError("--join needs --elastic")
+    if not os.environ.get("MIXCOMM_SECRET"):
+        raise ValueError("--join needs MIXCOMM_SECRET, with the value that the running job has")
+    if not members:  # The ranks would take it for unset, and found a job of their own.
+        raise ValueError("--join needs the HOST:PORT of a member")
+    load_settings({}, join=members)
+    return {"MIXCOMM_JOIN": members}
 
 
 def _replacing(backends: str) -> dict[str, str]:
