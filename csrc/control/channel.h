@@ -16,6 +16,7 @@ class ControlChannel {
                  int rank)
       : id_(id), world_ranks_(std::move(world_ranks)), rank_(rank), mesh_(std::move(mesh)) {}
 
+  uint64_t id() const { return id_; }
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(world_ranks_.size()); }
   const std::vector<int>& world_ranks() const { return world_ranks_; }

@@ -22,10 +22,8 @@ struct Pong {
 
 }  // namespace
 
-ClockSync::ClockSync(ControlMesh& mesh, bool is_reference, int ranks)
-    : mesh_(mesh),
-      is_reference_(is_reference),
-      period_(std::max(kShortestPeriod, kPeriodPerRank * ranks)) {}
+ClockSync::ClockSync(ControlMesh& mesh, int ranks)
+    : mesh_(mesh), period_(std::max(kShortestPeriod, kPeriodPerRank * ranks)) {}
 
 void ClockSync::start(const std::shared_ptr<Trace>& trace) {
   if (std::lock_guard lock(mutex_); trace) trace_ = trace;
@@ -50,8 +48,8 @@ void ClockSync::on_frame(int peer, Frame frame) {
   const int64_t now = nanoseconds_now();
   std::string_view payload = frame.payload;
   if (frame.type == Frame::Type::Question) {
-    const Pong pong{take<int64_t>(payload).value_or(0), now};
-    return mesh_.send(peer, kGroup, {Frame::Type::Answer, to_wire(pong)});
+    const Pong pong{take<int64_t>(payload).value_or(0), now + offset_};
+    return void(mesh_.send(peer, kGroup, {Frame::Type::Answer, to_wire(pong)}));
   }
   const std::optional<Pong> pong = take<Pong>(payload);
   if (!pong || pings_left_ == 0 || pong->sent < 0 || pong->sent > now || pong->answered < 0) return;
@@ -61,20 +59,26 @@ void ClockSync::on_frame(int peer, Frame frame) {
   --pings_left_ > 0 ? ping() : publish(best_);
 }
 
+void ClockSync::on_disconnect(int peer, LinkEnd) {
+  if (peer == reference_ && std::exchange(pings_left_, 0) > 0) best_ = {};
+}
+
 void ClockSync::on_tick(Seconds elapsed) {
   if (!started_ || pings_left_ > 0 || (until_next_ -= elapsed) > Seconds()) return;
   until_next_ = period_;
-  if (is_reference_) return publish({nanoseconds_now(), 0, 0});
+  reference_ = mesh_.lowest_rank();
+  if (reference_ == mesh_.rank()) return publish({nanoseconds_now(), offset_, best_.round_trip});
   pings_left_ = kPings;
   best_.round_trip = INT64_MAX;
   ping();
 }
 
 void ClockSync::ping() {
-  mesh_.send(0, kGroup, {Frame::Type::Question, to_wire(nanoseconds_now())});
+  mesh_.send(reference_, kGroup, {Frame::Type::Question, to_wire(nanoseconds_now())});
 }
 
 void ClockSync::publish(const Reading& reading) {
+  offset_ = reading.offset;
   std::lock_guard lock(mutex_);
   if (const auto trace = trace_.lock()) {
     trace->note("clock", 0,

@@ -11,17 +11,18 @@
 namespace mixcomm {
 
 // Measures, on the control thread, how far this rank's clock is from world rank 0's. It repeats
-// that, since clocks drift. Until it is started it only answers the peers.
+// that, since clocks drift. Until it is started it only answers the peers. Once rank 0 has gone,
+// the lowest rank that is left stands in for it.
 class ClockSync final : public ControlMesh::Listener {
  public:
-  static constexpr uint64_t kGroup = UINT64_MAX;
+  static constexpr uint64_t kGroup = UINT64_MAX - 1;
 
   // In nanoseconds. The offset, to be added to our times, is off by at most half the round trip.
   struct Reading {
     int64_t at, offset, round_trip;
   };
 
-  ClockSync(ControlMesh& mesh, bool is_reference, int ranks);
+  ClockSync(ControlMesh& mesh, int ranks);
 
   // Readings also go to `trace`, if there is one.
   void start(const std::shared_ptr<Trace>& trace);
@@ -30,14 +31,13 @@ class ClockSync final : public ControlMesh::Listener {
 
  private:
   void on_frame(int peer, Frame frame) override;
-  void on_disconnect(int) override {}
+  void on_disconnect(int peer, LinkEnd) override;
   void on_tick(Seconds elapsed) override;
 
   void ping();
   void publish(const Reading& reading);
 
   ControlMesh& mesh_;
-  const bool is_reference_;
   const Seconds period_;
   std::atomic<bool> started_ = false;
   Doorbell published_;
@@ -48,6 +48,8 @@ class ClockSync final : public ControlMesh::Listener {
 
   // The control thread's alone.
   Seconds until_next_{};
+  int reference_ = 0;
+  int64_t offset_ = 0;  // of the last reading
   int pings_left_ = 0;
   Reading best_{};
 };

@@ -59,6 +59,16 @@ void FailureState::link_to(FailureState& other) {
   for (FailureState* state : *linked_) state->adopt(*error_, true);
 }
 
+void FailureState::add_bell(Doorbell& bell) {
+  std::lock_guard lock(failure_mutex());
+  bells_.push_back(&bell);
+}
+
+void FailureState::remove_bell(Doorbell& bell) {
+  std::lock_guard lock(failure_mutex());
+  std::erase(bells_, &bell);
+}
+
 std::optional<Failed> FailureState::unseen() const {
   if (!failed() || error_->seen()) return std::nullopt;
   // A rank that only sent cannot tell whether a mismatch concerned its message.
@@ -84,6 +94,7 @@ void FailureState::adopt(const Failed& error, bool tell) {
   if (tell) channel_.send_to_peers(Frame::Type::Failure, encode(cause()));
   failed_.store(true, std::memory_order_release);
   notify();
+  for (Doorbell* bell : bells_) bell->ring();
 }
 
 }  // namespace mixcomm

@@ -48,6 +48,9 @@ class FailureState {
     return ready();
   }
   void notify() { news_.ring(); }
+  // A failure rings `bell` too, so that its sleepers need not wait for their next look.
+  void add_bell(Doorbell& bell);
+  void remove_bell(Doorbell& bell);
 
  private:
   void set(Failure failure, bool tell);
@@ -59,6 +62,7 @@ class FailureState {
   std::atomic<bool> failed_ = false, affected_ = false;
   std::shared_ptr<std::vector<FailureState*>> linked_;  // this one among them
   Doorbell news_;
+  std::vector<Doorbell*> bells_;
 };
 
 }  // namespace mixcomm

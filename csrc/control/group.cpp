@@ -33,6 +33,10 @@ std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ran
                                timeout.value_or(watchdog_.timeout()), this);
 }
 
+std::shared_ptr<Group> Group::make_successor(std::vector<int> world_ranks, int rank) const {
+  return make_child(ControlMesh::successor_of(channel_.id()), std::move(world_ranks), rank, {});
+}
+
 void Group::abort(const std::string& reason) {
   fail({Failure::Kind::Other, {world_rank()}, name_ranks({world_rank()}) + " " + reason});
   failure_.mark_seen();
@@ -100,20 +104,30 @@ void Group::on_frame(int world_rank, Frame frame) {
     case Expedite:   return deferred_calls_.on_frame(from, frame);
     case CountQuery:
     case Receipt:    return flow_.on_frame(from, frame);
-    case Closing:
-    case Left:       return membership_.on_frame(from, frame);
+    case Vote:
+    case Dismissal:  return tell_votes(from, frame);
+    case Closing:    return membership_.on_frame(from, frame);
+    case Left:       membership_.on_frame(from, frame); return tell_votes(from, frame);
       // clang-format on
   }
 }
 
-void Group::on_disconnect(int world_rank) {
-  if (const int rank = channel_.rank_of(world_rank); rank >= 0) membership_.on_disconnect(rank);
+void Group::on_disconnect(int world_rank, LinkEnd end) {
+  const int rank = channel_.rank_of(world_rank);
+  if (rank < 0) return;
+  membership_.on_disconnect(rank);
+  for (Vote& vote : votes_) vote.on_disconnect(rank, end);
+}
+
+void Group::tell_votes(int from, const Frame& frame) {
+  for (Vote& vote : votes_) vote.on_frame(from, frame);
 }
 
 void Group::on_tick(Seconds elapsed) {
   if (const auto wait = membership_.anyone_closing() ? waits_.collective() : std::nullopt) {
     fail_if_peer_lost(wait->call);
   }
+  membership_.fail_if_silent();
   deferred_calls_.expedite_peers_if_waiting();
   watchdog_.tick(elapsed);
   deadlock_detector_.tick(elapsed);

@@ -14,6 +14,7 @@
 #include "control/history.h"
 #include "control/membership.h"
 #include "control/messenger.h"
+#include "control/vote.h"
 #include "control/waits.h"
 #include "control/watchdog.h"
 #include "tracing/recorder.h"
@@ -31,6 +32,8 @@ class Group final : public std::enable_shared_from_this<Group>, ControlMesh::Lis
   ~Group();
   std::shared_ptr<Group> make_child(uint64_t id, std::vector<int> world_ranks, int rank,
                                     std::optional<Seconds> timeout) const;
+  // The group that replaces this one. Peers may use theirs before this rank has made it.
+  std::shared_ptr<Group> make_successor(std::vector<int> world_ranks, int rank) const;
 
   ControlChannel& channel() { return channel_; }
   CallHistory& history() { return history_; }
@@ -43,6 +46,7 @@ class Group final : public std::enable_shared_from_this<Group>, ControlMesh::Lis
   DeferredCalls& deferred_calls() { return deferred_calls_; }
   Watchdog& watchdog() { return watchdog_; }
   DeadlockDetector& deadlock_detector() { return deadlock_detector_; }
+  Vote& vote(Vote::Subject subject) { return votes_[static_cast<size_t>(subject)]; }
 
   int rank() const { return channel_.rank(); }
   int size() const { return channel_.size(); }
@@ -88,13 +92,14 @@ class Group final : public std::enable_shared_from_this<Group>, ControlMesh::Lis
 
  private:
   void on_frame(int world_rank, Frame frame) override;
-  void on_disconnect(int world_rank) override;
+  void on_disconnect(int world_rank, LinkEnd end) override;
   void on_tick(Seconds elapsed) override;
   bool is_waiting() const override { return waits_.oldest().has_value(); }
   void relay_probe(pthread_t blocked, uint64_t token) override {
     deadlock_detector_.relay(blocked, token);
   }
 
+  void tell_votes(int from, const Frame& frame);
   [[noreturn]] void refuse(const char* reason) const;
   void fail_if_peer_lost(const Signature& call);
 
@@ -111,6 +116,7 @@ class Group final : public std::enable_shared_from_this<Group>, ControlMesh::Lis
   DeferredCalls deferred_calls_{channel_, waits_};
   Watchdog watchdog_;
   DeadlockDetector deadlock_detector_{*this};
+  Vote votes_[2]{{channel_, Vote::Subject::Formation}, {channel_, Vote::Subject::Successor}};
 };
 
 }  // namespace mixcomm

@@ -1,6 +1,7 @@
 #include "control/membership.h"
 
 #include "control/group.h"
+#include "control/heartbeat.h"
 #include "control/wire.h"
 
 namespace mixcomm {
@@ -43,6 +44,36 @@ void Membership::on_disconnect(int rank) {
   group_.fail(
       {Failure::Kind::PeerLost, dead,
        name_ranks(dead) + " died: it was killed, crashed or lost its connection, without closing"});
+}
+
+void Membership::watch_heartbeats(Seconds limit, bool required) {
+  if (const auto mesh = group_.channel().mesh()) mesh->heartbeat().watch(peers_present(), limit);
+  requires_heartbeats_ = required;
+}
+
+std::vector<int> Membership::silent_ranks() const {
+  const auto mesh = group_.channel().mesh();
+  return mesh ? mesh->heartbeat().silent(peers_present()) : std::vector<int>();
+}
+
+void Membership::fail_if_silent() {
+  if (!requires_heartbeats_ || group_.failed()) return;
+  if (const std::vector<int> silent = silent_ranks(); !silent.empty()) {
+    group_.fail({Failure::Kind::PeerLost, silent,
+                 name_ranks(silent) + " fell silent: stopped, frozen or cut off from " +
+                     name_ranks({group_.world_rank()})});
+  }
+}
+
+// As world ranks.
+std::vector<int> Membership::peers_present() const {
+  std::vector<int> present;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != group_.rank() && presence(rank) != Presence::Left) {
+      present.push_back(group_.world_ranks()[rank]);
+    }
+  }
+  return present;
 }
 
 std::vector<int> Membership::candidates(const Dependency& dependency) const {

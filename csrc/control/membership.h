@@ -50,6 +50,12 @@ class Membership {
   void on_frame(int from, const Frame& frame);
   void on_disconnect(int rank);
 
+  // Pings the peers from now on. If they are `required` to answer, silence fails the group.
+  void watch_heartbeats(Seconds limit, bool required);
+  // The world ranks that have not answered for nearly that limit.
+  std::vector<int> silent_ranks() const;
+  void fail_if_silent();
+
   // The ranks, any one or all of which could satisfy `dependency`.
   std::vector<int> candidates(const Dependency& dependency) const;
   // The one rule for a lost peer: the group fails if a rank has closed without making the call
@@ -64,10 +70,11 @@ class Membership {
   };
 
   bool is_lost(const Dependency& dependency, int rank) const;
+  std::vector<int> peers_present() const;
 
   Group& group_;
   std::vector<Peer> peers_;
-  std::atomic<bool> anyone_closing_ = false;
+  std::atomic<bool> anyone_closing_ = false, requires_heartbeats_ = false;
 };
 
 }  // namespace mixcomm

@@ -1,7 +1,9 @@
 #include "control/mesh.h"
 
+#include <linux/sockios.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -10,18 +12,20 @@
 #include <stdexcept>
 
 #include "control/clock_sync.h"
+#include "control/heartbeat.h"
 #include "control/wire.h"
 
 namespace mixcomm {
 namespace {
 
-constexpr Seconds kTick{0.1};
 // Keeps a job that was suspended as a whole from timing out when it resumes.
 constexpr Seconds kLongestTick{1};
 // How long our last frames may take to reach a peer that does not read them.
 constexpr Seconds kLinger{1};
 // Most failures that find no listener are for groups that have closed.
 constexpr size_t kMostEarlyFailures = 256;
+// A fraction of the smallest socket buffer, which must keep room for a vote.
+constexpr int kMostUnreadBytes = 8 << 10;
 
 struct Header {
   uint64_t group;
@@ -51,6 +55,13 @@ int milliseconds(Seconds seconds) { return static_cast<int>(seconds.count() * 10
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
+bool is_local(const Descriptor& socket) {
+  int family = 0;
+  socklen_t length = sizeof family;
+  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &length);
+  return family == AF_UNIX;
+}
+
 }  // namespace
 
 class ControlMesh::Thread {
@@ -67,13 +78,17 @@ class ControlMesh::Thread {
     }
     if (std::ranges::count(meshes, &mesh)) return;
     meshes.push_back(&mesh);
-    ++version_;
-    wake();
+    note_change();
   }
 
   void remove(ControlMesh& mesh) {
     std::lock_guard lock(mutex);
     std::erase(meshes, &mesh);
+    note_change();
+  }
+
+  // The mutex is held.
+  void note_change() {
     ++version_;
     wake();
   }
@@ -109,16 +124,18 @@ class ControlMesh::Thread {
   }
 
   Descriptor wakeup_;
-  uint64_t version_ = 0;  // of `meshes`
+  uint64_t version_ = 0;  // of `meshes` and their sockets
   bool started_ = false;
 };
 
 ControlMesh::ControlMesh(const std::vector<int>& sockets) : peers_(sockets.size()) {
   for (size_t peer = 0; peer < sockets.size(); ++peer) {
     peers_[peer].socket = Descriptor(sockets[peer]);
+    if (sockets[peer] < 0) rank_ = static_cast<int>(peer);
   }
-  clock_sync_ = std::make_unique<ClockSync>(*this, sockets[0] < 0, sockets.size());
-  listeners_[ClockSync::kGroup] = clock_sync_.get();
+  clock_sync_ = std::make_unique<ClockSync>(*this, sockets.size());
+  heartbeat_ = std::make_unique<Heartbeat>(*this);
+  listeners_ = {{ClockSync::kGroup, clock_sync_.get()}, {Heartbeat::kGroup, heartbeat_.get()}};
 }
 
 ControlMesh::~ControlMesh() {
@@ -126,15 +143,32 @@ ControlMesh::~ControlMesh() {
   shut_down();
 }
 
+void ControlMesh::add_peer(int peer, int socket) {
+  Descriptor owned(socket);
+  std::lock_guard serving(Thread::instance().mutex);
+  std::lock_guard lock(peers_mutex_);
+  if (peer >= std::ssize(peers_)) peers_.resize(peer + 1);
+  peers_[peer].socket = std::move(owned);
+  Thread::instance().note_change();
+}
+
+int ControlMesh::lowest_rank() {
+  std::lock_guard lock(peers_mutex_);
+  int rank = 0;
+  while (rank < rank_ && !peers_[rank].socket) ++rank;
+  return rank;
+}
+
 void ControlMesh::attach(uint64_t group, Listener& listener) {
   Thread& thread = Thread::instance();
   std::lock_guard lock(thread.mutex);
   thread.add(*this);
   listeners_[group] = &listener;
-  for (const EarlyFailure& early : early_failures_) {
-    if (early.group == group) listener.on_frame(early.peer, {Frame::Type::Failure, early.payload});
+  for (EarlyFrame& early : early_frames_) {
+    if (early.group == group) listener.on_frame(early.peer, std::move(early.frame));
   }
-  for (int peer : disconnected_) listener.on_disconnect(peer);
+  std::erase_if(early_frames_, [&](const EarlyFrame& early) { return early.group == group; });
+  for (auto [peer, end] : disconnected_) listener.on_disconnect(peer, end);
 }
 
 void ControlMesh::detach(uint64_t group) {
@@ -142,16 +176,24 @@ void ControlMesh::detach(uint64_t group) {
   listeners_.erase(group);
 }
 
-void ControlMesh::send(int peer, uint64_t group, Frame frame) {
+bool ControlMesh::send(int peer, uint64_t group, Frame frame) {
   if (frame.payload.size() > kMaxPayload) throw std::length_error("a control message is too long");
   const Header header{group, static_cast<uint32_t>(frame.payload.size()), frame.type,
                       static_cast<bool>(frame.attachment)};
   std::lock_guard lock(peers_mutex_);
+  if (peer >= std::ssize(peers_) || !peers_[peer].socket) return false;
   Peer& remote = peers_[peer];
-  if (!remote.socket) return;
   remote.outbox.push_back({to_wire(header) + frame.payload, std::move(frame.attachment)});
   flush(remote);
   if (!remote.outbox.empty()) tick_now();
+  return true;
+}
+
+bool ControlMesh::is_backed_up(int peer) {
+  std::lock_guard lock(peers_mutex_);
+  int unread = 0;
+  if (peer < std::ssize(peers_)) ioctl(peers_[peer].socket.get(), SIOCOUTQ, &unread);
+  return unread > kMostUnreadBytes;
 }
 
 void ControlMesh::tick_now() { Thread::instance().wake(); }
@@ -205,9 +247,10 @@ void ControlMesh::flush(Peer& remote) {
     }
     const ssize_t sent = sendmsg(remote.socket.get(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0) {
+      if (would_block()) return;
       // The reading side reports a broken socket, once it has read any close message.
-      if (!would_block()) remote.outbox.clear();
-      return;
+      if (errno != EPIPE) remote.error = errno;
+      return remote.outbox.clear();
     }
     next.attachment = {};
     next.bytes.erase(0, sent);
@@ -222,7 +265,12 @@ bool ControlMesh::receive(Peer& remote) {
   message.make_room_for_descriptor();
   const ssize_t got =
       recvmsg(remote.socket.get(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-  if (got <= 0) return got < 0 && would_block();
+  if (got < 0 && would_block()) return true;
+  if (const int error = got < 0 ? errno : 0; got <= 0) {
+    std::lock_guard lock(peers_mutex_);
+    if (error && error != EPIPE) remote.error = error;
+    return false;
+  }
   remote.inbox.append(chunk, got);
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len >= CMSG_LEN(sizeof(int))) {
@@ -249,23 +297,35 @@ bool ControlMesh::deliver(int peer) {
     }
     if (auto found = listeners_.find(header->group); found != listeners_.end()) {
       found->second->on_frame(peer, std::move(frame));
-    } else if (frame.type == Frame::Type::Failure) {
-      // A peer may fail in a split before this rank has made the new group.
-      if (early_failures_.size() == kMostEarlyFailures) early_failures_.pop_front();
-      early_failures_.push_back({header->group, peer, std::move(frame.payload)});
+    } else {
+      hold(header->group, peer, std::move(frame));
     }
   }
   remote.inbox.erase(0, remote.inbox.size() - unread.size());
   return true;
 }
 
-void ControlMesh::disconnect(int peer) {
-  {
-    std::lock_guard lock(peers_mutex_);
-    peers_[peer] = {};
+// A peer may fail in a split, or go on after a shrink, before this rank has made the new group.
+void ControlMesh::hold(uint64_t group, int peer, Frame frame) {
+  if (frame.type != Frame::Type::Failure && !is_successor(group)) return;
+  if (early_frames_.size() >= kMostEarlyFailures) {
+    const auto oldest = std::ranges::find_if(
+        early_frames_, [&](const EarlyFrame& early) { return !is_successor(early.group); });
+    if (oldest != early_frames_.end()) early_frames_.erase(oldest);
   }
-  disconnected_.push_back(peer);
-  for (auto [group, listener] : listeners_) listener->on_disconnect(peer);
+  early_frames_.push_back({group, peer, std::move(frame)});
+}
+
+void ControlMesh::disconnect(int peer) {
+  std::unique_lock lock(peers_mutex_);
+  const Peer lost = std::exchange(peers_[peer], {});
+  lock.unlock();
+  // A process that dies with unread frames resets its TCP sockets, as a firewall may too.
+  LinkEnd end = lost.error == ECONNRESET ? LinkEnd::Reset : LinkEnd::Lost;
+  if (heartbeat_->is_out_of_touch(peer)) end = LinkEnd::Lost;
+  if (!lost.error || is_local(lost.socket)) end = LinkEnd::Closed;
+  disconnected_.emplace_back(peer, end);
+  for (auto [group, listener] : listeners_) listener->on_disconnect(peer, end);
 }
 
 // Closing a TCP socket with unread data resets it, which could discard our close message. So we

@@ -23,7 +23,7 @@ struct Frame {
     Message,  // see Messenger
     KeyValue,
     Failure,   // see FailureState
-    Question,  // see Watchdog, and ClockSync
+    Question,  // see Watchdog, ClockSync and Heartbeat
     Answer,
     CallSite,
     Probe,     // see DeadlockDetector
@@ -31,6 +31,8 @@ struct Frame {
     Expedite,
     CountQuery,  // see FlowControl
     Receipt,
+    Vote,  // see Vote
+    Dismissal,
     Closing,  // see Membership
     Left,
   };
@@ -40,7 +42,15 @@ struct Frame {
   Descriptor attachment = {};  // crosses Unix sockets only
 };
 
+// What the end of a link says of the peer.
+enum class LinkEnd : uint8_t {
+  Closed,  // it has died or left, and all that it sent has arrived
+  Reset,   // it has died, unless the network did this
+  Lost,    // nothing
+};
+
 class ClockSync;
+class Heartbeat;
 
 // One socket to every other rank of the job, apart from all backends. All communicators of one
 // `init` share it. The process's control thread serves every mesh, whatever the program is doing.
@@ -50,7 +60,7 @@ class ControlMesh {
   class Listener {
    public:
     virtual void on_frame(int peer, Frame frame) = 0;
-    virtual void on_disconnect(int peer) = 0;
+    virtual void on_disconnect(int peer, LinkEnd end) = 0;
     virtual void on_tick(Seconds elapsed) = 0;
     virtual bool is_waiting() const { return false; }
     virtual void fail(Failure) {}
@@ -61,17 +71,32 @@ class ControlMesh {
   };
 
   static constexpr size_t kMaxPayload = 16 << 20;
+  static constexpr Seconds kTick{0.1};
 
-  // Owns the connected `sockets`, which are indexed by world rank and -1 for this rank.
+  // Owns the connected `sockets`, which are indexed by world rank and -1 for this rank. A rank that
+  // joins a running job has -1 for all before it too.
   explicit ControlMesh(const std::vector<int>& sockets);
   ~ControlMesh();
 
-  // Frames for a group without a listener are dropped, except for a failure.
+  // Owns `socket`, which leads to a rank that has had none.
+  void add_peer(int peer, int socket);
+  // Owns `socket`, and accepts nothing on it. A peer that finds it closed knows of our death.
+  void hold_listener(int socket) { held_listeners_.emplace_back(socket); }
+  // The lowest world rank that this one is linked with, or its own if that is lower.
+  int lowest_rank();
+  int rank() const { return rank_; }
+
+  // The group that `shrink` makes of `group`.
+  static uint64_t successor_of(uint64_t group) { return group + 1; }
+  // Frames for a group without a listener are dropped, unless they are failures or the group is
+  // the successor of one that has a listener.
   void attach(uint64_t group, Listener& listener);
   void detach(uint64_t group);
 
-  // Never blocks.
-  void send(int peer, uint64_t group, Frame frame);
+  // Never blocks. False if there is no link.
+  bool send(int peer, uint64_t group, Frame frame);
+  // Whether the peer has left so much unread that routine questions should wait.
+  bool is_backed_up(int peer);
   // Makes the next tick come now.
   static void tick_now();
   // For a listener: whether any communicator of this rank waits for a peer.
@@ -81,6 +106,7 @@ class ControlMesh {
   // For a listener: tells those of all meshes.
   static void relay_probe(pthread_t blocked, uint64_t token);
   ClockSync& clock_sync() { return *clock_sync_; }
+  Heartbeat& heartbeat() { return *heartbeat_; }
 
  private:
   class Thread;
@@ -93,6 +119,7 @@ class ControlMesh {
     std::deque<Outgoing> outbox;
     std::string inbox;
     std::deque<Descriptor> attachments;
+    int error = 0;  // a socket reports it only once
   };
 
   void add_sockets(std::vector<pollfd>& watched);
@@ -100,23 +127,28 @@ class ControlMesh {
   void flush(Peer& remote);
   bool receive(Peer& remote);
   bool deliver(int peer);
+  void hold(uint64_t group, int peer, Frame frame);
+  bool is_successor(uint64_t group) const { return listeners_.contains(group - 1); }
   void disconnect(int peer);
   void shut_down();
 
-  struct EarlyFailure {
+  struct EarlyFrame {
     uint64_t group;
     int peer;
-    std::string payload;
+    Frame frame;
   };
 
+  int rank_ = 0;
+  std::vector<Descriptor> held_listeners_;
   std::vector<Peer> peers_;
   std::mutex peers_mutex_;  // guards the sockets and outboxes; taken last
   std::unique_ptr<ClockSync> clock_sync_;
+  std::unique_ptr<Heartbeat> heartbeat_;
 
   // The control thread's mutex guards these, and is held during every call of a listener.
   std::map<uint64_t, Listener*> listeners_;
-  std::vector<int> disconnected_;
-  std::deque<EarlyFailure> early_failures_;
+  std::vector<std::pair<int, LinkEnd>> disconnected_;
+  std::deque<EarlyFrame> early_frames_;
 };
 
 }  // namespace mixcomm

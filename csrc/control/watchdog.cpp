@@ -105,6 +105,8 @@ void Watchdog::end_process_if_stuck(Seconds elapsed) {
 void Watchdog::send_question(int rank, Question question) {
   if (rank == group_.rank()) return answer(rank, question);
   if (group_.presence(rank) != Presence::Left) {
+    if (group_.channel().mesh()->is_backed_up(peers_[rank].world_rank) && !question.wants_call_site)
+      return;
     return group_.channel().send(rank, {Frame::Type::Question, to_wire(question)});
   }
   Position position = group_.membership().close_message(rank).position;

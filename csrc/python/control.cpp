@@ -22,6 +22,41 @@ std::shared_ptr<Group> make_world(const std::vector<int>& sockets, int rank, dou
                                Seconds(timeout));
 }
 
+// For a rank that joins a running job. It has no links yet.
+std::shared_ptr<Group> make_joined(uint64_t id, std::vector<int> world_ranks, int rank,
+                                   double timeout) {
+  const std::vector<int> sockets(world_ranks.at(rank) + 1, -1);
+  return make_fork_safe<Group>(make_fork_safe<ControlMesh>(sockets), id, std::move(world_ranks),
+                               rank, Seconds(timeout));
+}
+
+std::shared_ptr<ControlMesh> mesh_of(Group& group) {
+  std::shared_ptr<ControlMesh> mesh = group.channel().mesh();
+  if (!mesh) group.raise();
+  return mesh;
+}
+
+void bind_vote(nb::module_& module) {
+  nb::class_<Vote::Tally>(module, "Tally")
+      .def_ro("members", &Vote::Tally::members)
+      .def_ro("unanimous", &Vote::Tally::unanimous)
+      .def_ro("has_withdrawn", &Vote::Tally::has_withdrawn)
+      .def_ro("has_quorum", &Vote::Tally::has_quorum)
+      .def_ro("live", &Vote::Tally::live)
+      .def_ro("absent", &Vote::Tally::absent)
+      .def_ro("reset", &Vote::Tally::reset);
+  nb::class_<Vote>(module, "Vote")
+      .def("cast", &Vote::cast)
+      .def("suspect", &Vote::suspect)
+      .def("dismiss", &Vote::dismiss)
+      .def("note_death", &Vote::note_death)
+      .def("withdraw", &Vote::withdraw)
+      .def("wait", [](Vote& vote, Seconds limit) {
+        WithoutGil released;
+        return vote.wait(limit);
+      });
+}
+
 void fail(Group& group, std::string_view error_class, std::string message, std::vector<int> ranks,
           bool seen) {
   if (group.inherited_by_fork()) return;
@@ -66,8 +101,30 @@ nb::object call_library_from_python(Group& group, std::string_view backend, bool
 
 void bind_control(nb::module_& module) {
   module.def("outside_majority", outside_majority);
+  bind_vote(module);
   nb::class_<Group>(module, "Group")
       .def_static("world", make_world)
+      .def_static("joined", make_joined)
+      .def("add_link", [](Group& group, int world_rank,
+                          int socket) { mesh_of(group)->add_peer(world_rank, socket); })
+      .def("hold_listener", [](Group& group, int socket) { mesh_of(group)->hold_listener(socket); })
+      .def("make_successor", &Group::make_successor)
+      .def_prop_ro("id", [](Group& group) { return group.channel().id(); })
+      .def_prop_ro("formation_vote",
+                   [](Group& group) -> Vote& { return group.vote(Vote::Subject::Formation); })
+      .def_prop_ro("successor_vote",
+                   [](Group& group) -> Vote& { return group.vote(Vote::Subject::Successor); })
+      .def(
+          "watch_heartbeats",
+          [](Group& group, Seconds limit, bool required) {
+            group.membership().watch_heartbeats(limit, required);
+          },
+          "limit"_a, "required"_a)
+      .def("silent_ranks", [](Group& group) { return group.membership().silent_ranks(); })
+      .def("announce_closing", [](Group& group) { group.membership().announce_closing(); })
+      .def("note", [](Group& group, std::string_view topic,
+                      std::string_view text) { group.recorder().note(topic, text); })
+      .def_prop_ro("is_closed", &Group::is_closed_to_calls)
       .def("make_child", &Group::make_child, "id"_a, "world_ranks"_a, "rank"_a,
            "timeout"_a = nb::none())
       .def_prop_ro("rank", &Group::rank)

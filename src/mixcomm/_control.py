@@ -3,10 +3,11 @@
 import errno
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from mixcomm import _core
+from mixcomm._bootstrap.listeners import Endpoints
 from mixcomm.errors import CommError, MismatchError, list_by_rank
 from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
 
@@ -31,6 +32,10 @@ class ControlPlane:
     """Whether the job's ranks on this host outnumber the cores that they may use."""
     checking: bool = False
     """Whether ranks compare each collective before a library sees it."""
+    endpoints: Mapping[int, Endpoints] = field(default_factory=dict)
+    """Where each world rank listens on the network, for as long as it lives."""
+    trace: tuple[str, str, float] | None = None
+    """The trace's directory, and the run's name and start."""
 
     def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which must fit in JSON."""
@@ -66,8 +71,22 @@ class ControlPlane:
             members.index(self.group.rank),
             settings.timeout,
         )
-        hosts = tuple(self.hosts[rank] for rank in members)
-        routes = tuple(self.routes[rank] for rank in members)
+        return self._of(group, settings)
+
+    def successor(self, world_ranks: Sequence[int]) -> "ControlPlane":
+        """The group that replaces this one. Each of its ranks may use it at once."""
+        me = self.group.world_ranks[self.group.rank]
+        group = self.group.make_successor(world_ranks, world_ranks.index(me))
+        return self._of(group, replace(self.settings, timeout=group.timeout, without_mpi=True))
+
+    def _of(self, group: _core.Group, settings: Settings) -> "ControlPlane":
+        """Where a rank that is new to the job is, the caller must still find out."""
+        known = dict(
+            zip(self.group.world_ranks, zip(self.hosts, self.routes, strict=True), strict=True)
+        )
+        hosts, routes = zip(
+            *(known.get(name, (-1, None)) for name in group.world_ranks), strict=True
+        )
         return replace(self, group=group, hosts=hosts, routes=routes, settings=settings)
 
     def _agree(self, what: str, my_problem: str | None) -> None:

@@ -1,7 +1,6 @@
 """`init`: from a process that a launcher started to a working Communicator."""
 
 import os
-import socket
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from mixcomm import _bootstrap, _core, _switch_notices
+from mixcomm._bootstrap.listeners import route_of
 from mixcomm._cgroups import cpu_quotas, is_short_of_quota
 from mixcomm._control import ControlPlane, require_same
 from mixcomm._runtime.context import start
@@ -25,6 +25,7 @@ def init(
     backend: str | None = None,
     backends: Iterable[str] | None = None,
     timeout: float | timedelta | None = None,
+    heartbeat_timeout: float | timedelta | None = None,
     rank: int | None = None,
     size: int | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -42,12 +43,11 @@ def init(
     A process that no launcher started is a group of one. A setting that is not given is taken
     from its `MIXCOMM_*` variable. `device` names this rank's GPU, such as "cuda:1".
     """
-    if isinstance(backends, str):
-        backends = [backends]
-    settings = load_settings(
+    settings = read_settings(
         backend=backend,
-        backends=None if backends is None else tuple(backends),
+        backends=backends,
         timeout=timeout,
+        heartbeat_timeout=heartbeat_timeout,
         rank=rank,
         size=size,
         store=store,
@@ -58,22 +58,33 @@ def init(
         log=log,
         trace=trace,
         check=check,
-        device=gpu_index(device),
+        device=device,
     )
     return connect(settings)
 
 
+def read_settings(
+    *, backends: Iterable[str] | None = None, device: Any = None, **given: Any
+) -> Settings:
+    """Take `init`'s arguments."""
+    names = (backends,) if isinstance(backends, str) else tuple(backends or ())
+    return load_settings(backends=names, device=gpu_index(device), **given)
+
+
 def connect(settings: Settings, store: Any = None) -> Communicator:
-    """`init` with its settings read. Ranks meet in the `torch.distributed` store, if given one."""
+    """`init` with its settings read. Ranks meet in `store`, if given one."""
     for name in (settings.backend, *settings.backends):
         check_name(name)
     member = _bootstrap.join(settings, store)
-    routes = tuple(_route(member.links.get(peer)) for peer in range(member.size))
+    routes = tuple(route_of(member.links.get(peer)) for peer in range(member.size))
     sockets = [
         -1 if peer == member.rank else member.links[peer].detach() for peer in range(member.size)
     ]
     group = _core.Group.world(sockets, member.rank, settings.timeout)
+    for listener in member.listeners:
+        group.hold_listener(listener.detach())
     control = ControlPlane(group, member.hosts, routes, settings, member.address, member.interface)
+    control = replace(control, endpoints=dict(enumerate(member.endpoints)))
 
     table_problem = None
 
@@ -84,10 +95,9 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         _agree_on_compression(control, settings)
         # What any rank turns on holds for all, since it takes all of them.
         log, check = map(any, zip(*control.all_gather([settings.log, settings.check]), strict=True))
-        agreed = replace(_count_cores(control), tcp_streams=streams, checking=check)
+        agreed = replace(count_cores(control), tcp_streams=streams, checking=check)
         group.set_logging(log)
-        start_trace(agreed, settings.trace)
-        return agreed, table
+        return start_trace(agreed, settings.trace), table
 
     context = start(group, prepare)
     comm = Communicator(context)
@@ -99,15 +109,6 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
     if (reason := context.dispatcher.router.set_aside) and member.rank == 0:
         warnings.warn(f"the tuning table {settings.tuning} is not used: {reason}", stacklevel=3)
     return comm
-
-
-def _route(link: socket.socket | None) -> tuple[str, str] | None:
-    if link is None or link.family == socket.AF_UNIX:
-        return None
-    try:
-        return link.getsockname()[0], link.getpeername()[0]
-    except OSError:  # The peer has just died, as the first call will say.
-        return None
 
 
 def _agree_on_streams(control: ControlPlane, settings: Settings, table: Table | None) -> int:
@@ -123,7 +124,7 @@ def _agree_on_compression(control: ControlPlane, settings: Settings) -> None:
     require_same(dict(enumerate(values)), "MIXCOMM_COMPRESS", ": give all the same value")
 
 
-def _count_cores(control: ControlPlane) -> ControlPlane:
+def count_cores(control: ControlPlane) -> ControlPlane:
     # A launcher may bind each rank to a core of its own, so one rank's mask does not tell.
     mine = sorted(os.sched_getaffinity(0)), cpu_quotas()
     masks, quotas = zip(*control.all_gather(mine), strict=True)

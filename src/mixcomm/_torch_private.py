@@ -82,6 +82,7 @@ _ATTRIBUTES = {
     "get_backend": ("_get_backend", "finding the Communicator of a group"),
     "op_type": ("_get_op_type", _HANDLES),
     "source_rank": ("_source_rank", "a receive from any rank"),
+    "version": ("_version", "noticing that a gradient has changed since it was sent"),
     "comm_hooks": ("_comm_hooks", _DDP),
     "ddp_log": ("_get_ddp_logging_data", _HOOK),
     "python_reducer": ("_use_python_reducer", _HOOK),

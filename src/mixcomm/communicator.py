@@ -10,6 +10,7 @@ from mixcomm._buffers import Message, Tensor
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.context import Context
 from mixcomm._runtime.shared_tensors import TensorSpec
+from mixcomm._runtime.shrink import shrink
 from mixcomm._runtime.validate import Counts, Validator, integer
 from mixcomm._tracing import summary
 from mixcomm.work import Work
@@ -34,11 +35,11 @@ def _cached(tensors: int = 0, *, lists: int = 0) -> Callable[[Method], Method]:
 
 
 class Communicator:
-    """A group of ranks. `mixcomm.init` and `split` make one.
+    """A group of ranks. `mixcomm.init`, `split` and `shrink` make one.
 
     Every rank must make the same collectives in the same order. A call with `async_op=True`
     returns a `Work` at once. A bad argument raises `TypeError` or `ValueError` and does no harm;
-    after a `CommError` the call's outputs are undefined, and all later calls raise.
+    after a `CommError` the call's outputs are undefined, and all later calls but `shrink` raise.
     """
 
     def __init__(self, context: Context) -> None:
@@ -282,6 +283,14 @@ class Communicator:
         color = None if color is None else integer(color, "color")
         child = self._context.split(color, self.rank if key is None else integer(key, "key"))
         return None if child is None else Communicator(child)
+
+    def shrink(self) -> "Communicator":
+        """After an error, agree with the other survivors on who is left, and go on with them.
+
+        All get a communicator of the same ranks, in their old order, and this one is closed.
+        A rank that was shut out, or that cannot reach a majority, gets a `CommError`.
+        """
+        return Communicator(shrink(self._context))
 
     def stats(self) -> dict[str, Any]:
         """Calls and bytes by backend and op, and the routes of `auto`. The keys are provisional."""

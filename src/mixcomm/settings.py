@@ -36,6 +36,8 @@ class Compression:
 class Settings:
     backend: str = "auto"
     timeout: float = 600.0
+    heartbeat_timeout: float = 30.0
+    """The time within which `shrink`, or an elastic job, shuts out a silent rank."""
     tcp_streams: int | None = None
     interface: str | None = None
     tuning: str | None = None
@@ -44,6 +46,8 @@ class Settings:
     check: bool = False
     store: str | None = None
     secret: str | None = field(default=None, repr=False)
+    join: tuple[tuple[str, int], ...] = ()
+    """Where members of the elastic job that this process is to join listen."""
     replace: tuple[str, ...] = ()
     """torch's backends whose groups are mixcomm's. It takes effect when torch is imported."""
     compress: Compression | None = None
@@ -54,6 +58,8 @@ class Settings:
     backends: tuple[str, ...] = ()
     device: int | None = None
     """The index of this rank's GPU."""
+    without_mpi: bool = False
+    """For a communicator that goes on when ranks are lost, which MPI does not."""
 
 
 def _seconds(value: Any) -> float:
@@ -86,6 +92,15 @@ def replaced_backends(value: str) -> tuple[str, ...]:
     if not names or not set(names) <= set(REPLACEABLE):
         raise ValueError(f"expected one or more of {', '.join(REPLACEABLE)}")
     return names
+
+
+def _endpoints(value: str) -> tuple[tuple[str, int], ...]:
+    words = re.findall(r"[^\s,;]+", _text(value))
+    found = [re.fullmatch(r"\[?([^][]+?)]?:([0-9]{1,5})", word) for word in words]
+    endpoints = tuple((each[1], int(each[2])) for each in found if each and int(each[2]) < 2**16)
+    if not words or len(endpoints) < len(words):
+        raise ValueError("expected HOST:PORT, or several with commas between them")
+    return endpoints
 
 
 def _compression(value: str) -> Compression | None:
@@ -130,6 +145,7 @@ def _text(value: Any) -> str:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _text,
     "timeout": _seconds,
+    "heartbeat_timeout": _seconds,
     "tcp_streams": stream_count,
     "interface": _text,
     "tuning": os.fsdecode,
@@ -138,6 +154,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "check": _switch,
     "store": os.fspath,
     "secret": _text,
+    "join": _endpoints,
     "replace": replaced_backends,
     "compress": _compression,
 }

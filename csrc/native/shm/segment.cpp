@@ -40,7 +40,13 @@ ShmSegment::ShmSegment(std::byte* memory, Group& group, const Layout& layout, bo
       ranks_(reinterpret_cast<RankHeader*>(memory)),
       l2_bytes_(agree_on(ranks_[0].l2_bytes, l2_cache_bytes())),
       slots_(memory + round_up(size_ * sizeof(RankHeader), kPage)),
-      pair_buffers_(slots_ + size_ * kSlots * slot_bytes_) {}
+      pair_buffers_(slots_ + size_ * kSlots * slot_bytes_) {
+  for (int rank = 0; rank < size_; ++rank) group_.failure().add_bell(ranks_[rank].bell);
+}
+
+ShmSegment::~ShmSegment() {
+  for (int rank = 0; rank < size_; ++rank) group_.failure().remove_bell(ranks_[rank].bell);
+}
 
 bool ShmSegment::peers_are_ready() {
   // About what the hand-off to a worker and back would cost.

@@ -40,6 +40,8 @@ class ShmSegment {
 
   static size_t bytes_for(int ranks);
   ShmSegment(std::byte* memory, Group& group, const Layout& layout, bool oversubscribed);
+  ShmSegment(const ShmSegment&) = delete;
+  ~ShmSegment();
 
   // How much one step should carry from one rank to another, out of `bytes`. All ranks agree.
   size_t piece_bytes(Path path, size_t bytes) const {

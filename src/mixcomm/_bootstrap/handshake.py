@@ -21,6 +21,8 @@ Steps = Generator[int, None, _T]
 
 _NONCE_BYTES, _PROOF_BYTES = 16, 32
 _HELLO = struct.Struct(f"!I{_NONCE_BYTES}s{_PROOF_BYTES}s")
+_LENGTH = struct.Struct("!I")
+_MAX_MESSAGE_BYTES = 16 << 20
 
 
 def initiate(link: socket.socket, key: bytes, rank: int, peer: int) -> Steps[None]:
@@ -61,6 +63,18 @@ def receive(link: socket.socket, count: int) -> Steps[bytes]:
             raise ConnectionError("the other end hung up")
         data += piece
     return data
+
+
+def send_message(link: socket.socket, message: bytes) -> None:
+    """For after the handshake. A long one needs a socket that blocks."""
+    send(link, _LENGTH.pack(len(message)) + message)
+
+
+def receive_message(link: socket.socket) -> Steps[bytes]:
+    (length,) = _LENGTH.unpack((yield from receive(link, _LENGTH.size)))
+    if length > _MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"the other end announced a message of {length} bytes")
+    return (yield from receive(link, length))
 
 
 def _proof(key: bytes, step: int, client: int, listener: int, nonces: bytes) -> bytes:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mixcomm._bootstrap.mesh import NetworkRoute
+from mixcomm._bootstrap.links import NetworkRoute
 
 _IFF_UP, _IFF_RUNNING = 0x1, 0x40
 # Where the address lies in a sockaddr_in and a sockaddr_in6, and its length.

@@ -9,13 +9,15 @@ import resource
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mixcomm._bootstrap import exits, interfaces, mpi, torch_store
+from mixcomm._bootstrap import exits, mpi, torch_store
 from mixcomm._bootstrap.environment import RUN_MARKER, Placement, detect, with_master
-from mixcomm._bootstrap.mesh import MAX_PENDING_CONNECTIONS, Mesh, NetworkRoute
+from mixcomm._bootstrap.links import MAX_PENDING_CONNECTIONS, NetworkRoute
+from mixcomm._bootstrap.listeners import Endpoints, Listeners, local_route
+from mixcomm._bootstrap.mesh import Mesh
 from mixcomm._bootstrap.store_gather import StoreAllGather
 from mixcomm._bootstrap.stores import DirectoryStore, Store
 from mixcomm.errors import CommError
@@ -36,11 +38,15 @@ class BootstrapResult:
     local_rank_hint: int | None
     address: str | None = None  # Ours on the links to other hosts,
     interface: str | None = None  # and the interface that has it.
+    listeners: Sequence[socket.socket] = ()  # Those on the network, the caller's to close,
+    endpoints: Sequence[Endpoints] = ()  # and where each rank's are.
 
 
 def join(settings: Settings, store: Any = None) -> BootstrapResult:
-    """Connect to the other ranks, through the `torch.distributed` store `store` if one is given."""
-    placement = _placement(settings)
+    """Connect to the other ranks, through `store` if one is given: ours, or one of torch's."""
+    if store is not None and not isinstance(store, Store):
+        store = torch_store.TorchStore(store)
+    placement = placement_of(settings)
     alone = BootstrapResult(
         placement.rank,
         placement.size,
@@ -56,7 +62,7 @@ def join(settings: Settings, store: Any = None) -> BootstrapResult:
         exits.install_excepthook()
     deadline = time.monotonic() + settings.timeout
     secret = os.fsencode(settings.secret or "")
-    opened_store = _open_store(placement, settings, store)
+    opened_store = store or open_store(placement, settings)
     # Ranks that the program numbered itself are not the launcher's.
     finished = exits.finished_ranks if placement.launcher == "mixcomm run" else list
     all_gather = StoreAllGather(
@@ -82,36 +88,36 @@ class Bootstrap:
         self._rank = placement.rank
         self._size = placement.size
         self._settings = settings
-        self._listeners: list[socket.socket] = []
-        self._addresses: list[interfaces.Address] = []
+        self._listeners = Listeners(settings.interface)
 
     def run(self, result: BootstrapResult, secret: bytes, deadline: float) -> BootstrapResult:
         peer_infos = self._gather(self._listen_on_host)
         key = hmac.digest(secret, b"key" + peer_infos[0]["token"].encode(), "sha256")
-        names = ["\0" + info["socket"] for info in peer_infos]
-        firsts = self._gather(
-            lambda: next(r for r, name in enumerate(names) if _is_reachable(name))
-        )
+        local = [local_route(info["socket"]) for info in peer_infos]
+        firsts = self._gather(lambda: next(r for r, way in enumerate(local) if _is_reachable(way)))
         numbers = {first: index for index, first in enumerate(dict.fromkeys(firsts))}
         hosts = tuple(numbers[first] for first in firsts)
-        routes = {peer: [NetworkRoute(socket.AF_UNIX, names[peer])] for peer in range(self._rank)}
-        if len(numbers) > 1:
-            endpoints = self._gather(self._listen_on_network)
-            for peer in routes:
-                if hosts[peer] != hosts[self._rank]:
-                    routes[peer] = interfaces.routes_to(
-                        endpoints[peer], self._addresses, pin_source=bool(self._settings.interface)
-                    )
-        mesh = Mesh(self._rank, self._size, key, self._listeners, routes)
+        routes = {peer: [local[peer]] for peer in range(self._rank)}
+        endpoints = self._gather(self._listeners.listen_on_network) if len(numbers) > 1 else []
+        for peer in routes:
+            if hosts[peer] != hosts[self._rank]:
+                routes[peer] = self._listeners.routes_to(endpoints[peer])
+        mesh = Mesh(self._rank, self._size, key, self._listeners.sockets, routes)
         links = mesh.connect(self._settings.timeout, deadline, self._all_gather.close)
         used = Counter(s.getsockname()[0] for s in links.values() if s.family != socket.AF_UNIX)
         address = max(used, key=used.__getitem__, default=None)
-        interface = next((a.interface for a in self._addresses if a.ip == address), None)
-        return replace(result, links=links, hosts=hosts, address=address, interface=interface)
+        return replace(
+            result,
+            links=links,
+            hosts=hosts,
+            address=address,
+            interface=self._listeners.interface_of(address),
+            listeners=[s.dup() for s in self._listeners.sockets if s.family != socket.AF_UNIX],
+            endpoints=endpoints,
+        )
 
     def close(self) -> None:
-        for listener in self._listeners:
-            listener.close()
+        self._listeners.close()
 
     def _gather(self, step: Callable[[], Any]) -> list[Any]:
         """Take a step on all ranks and return their results. If it fails on one, all raise."""
@@ -124,36 +130,10 @@ class Bootstrap:
     def _listen_on_host(self) -> dict[str, str]:
         # A peer on another host may be tried over several routes at once.
         reserve_descriptors(self._size + _SPARE_DESCRIPTORS, 3 * (self._size + _SPARE_DESCRIPTORS))
-        if self._settings.interface:  # A wrong setting should not wait for the second host.
-            interfaces.select(interfaces.local_addresses(), self._settings.interface)
-        # Anyone on the host can list abstract sockets, so the name and the token are unrelated.
-        name = f"mixcomm-{os.urandom(16).hex()}"
-        self._listen(socket.AF_UNIX, "\0" + name)
-        return {"socket": name, "token": os.urandom(32).hex()}
-
-    def _listen_on_network(self) -> list[tuple[str, int]]:
-        endpoints = []
-        for address in interfaces.select(interfaces.local_addresses(), self._settings.interface):
-            with contextlib.suppress(OSError):  # An IPv6 address may still be tentative.
-                endpoints.append(self._listen(address.family, (address.ip, 0)).getsockname()[:2])
-                self._addresses.append(address)
-        if not endpoints:
-            raise OSError("it cannot listen on any network address")
-        return endpoints
-
-    def _listen(self, family: int, address: str | tuple[str, int]) -> socket.socket:
-        listener = socket.socket(family)
-        try:
-            listener.bind(address)
-            listener.listen(socket.SOMAXCONN)
-        except OSError:
-            listener.close()
-            raise
-        self._listeners.append(listener)
-        return listener
+        return {"socket": self._listeners.listen_on_host(), "token": os.urandom(32).hex()}
 
 
-def _placement(settings: Settings) -> Placement:
+def placement_of(settings: Settings) -> Placement:
     if settings.rank is None and settings.size is None:
         return detect() or Placement(0, 1, "none")
     if settings.rank is None or settings.size is None:
@@ -175,9 +155,7 @@ def _placement(settings: Settings) -> Placement:
     return with_master(Placement(rank, size, "none", launcher_holds_port=holds_port))
 
 
-def _open_store(placement: Placement, settings: Settings, given: Any) -> Store:
-    if given is not None:
-        return torch_store.TorchStore(given)
+def open_store(placement: Placement, settings: Settings) -> Store:
     if settings.store is not None:
         return DirectoryStore(os.fsdecode(settings.store))
     if placement.master_addr and placement.master_port and importlib.util.find_spec("torch"):
@@ -197,12 +175,12 @@ def _open_store(placement: Placement, settings: Settings, given: Any) -> Store:
     )
 
 
-def _is_reachable(name: str) -> bool:
+def _is_reachable(route: NetworkRoute) -> bool:
     """Whether an abstract Unix socket is within reach, which is what sharing a host means."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
-            probe.connect(name)
+            probe.connect(route.target)
         except BlockingIOError:
             return True  # Its backlog is full.
         except (ConnectionRefusedError, PermissionError):

@@ -9,6 +9,7 @@ from mixcomm.backends import native
 from mixcomm.backends.registry import BACKENDS, probe
 from mixcomm.errors import CommError, list_by_rank
 
+WHY_NOT_MPI = "MPI cannot go on once a rank is lost; use native, tcp, gloo or NCCL"
 _UNKNOWN = "it was not registered when this communicator was made"
 
 
@@ -22,6 +23,8 @@ class BackendSet:
         self.libraries: dict[str, Library] = {}
         """Those of `running` that are written in Python."""
         mine = {b.name: BACKENDS[b.name].number if b.available else b.detail for b in probe()}
+        if control.settings.without_mpi:
+            mine["mpi"] = WHY_NOT_MPI
         self._offers: list[dict[str, int | str]] = control.all_gather(mine)
         """Each rank's number for each backend, or why it lacks it."""
         self.usable = tuple(name for name in BACKENDS if not self._problems(name))

@@ -13,6 +13,7 @@ from mixcomm.backends._common import shared_memory
 from mixcomm.errors import CommError
 
 _T = TypeVar("_T")
+Prepare = Callable[[], tuple[ControlPlane, Table | None]]
 
 
 class Context:
@@ -150,24 +151,32 @@ class Context:
     def close(self) -> None:
         """Finish the calls in flight. It raises if one failed and nothing has said so yet."""
         with self._closing.pop_all():
-            # Callbacks may still make calls of any kind.
-            for queue in (self.queue, *self._side_queues):
-                queue.drain(closing=True)
+            self.drain()
+
+    def drain(self) -> None:
+        """Wait for the calls in flight, and for callbacks, which may still make calls."""
+        for queue in (self.queue, *self._side_queues):
+            queue.drain(closing=True)
 
 
-def start(group: _core.Group, prepare: Callable[[], tuple[ControlPlane, Table | None]]) -> Context:
+def start(group: _core.Group, prepare: Prepare) -> Context:
     """Make the context of a new group, as that group's first collective."""
     engine = _core.Engine.create(group)
+    try:
+        return start_on(engine, prepare)
+    except BaseException:
+        engine.close()
+        raise
+
+
+def start_on(engine: _core.Engine, prepare: Prepare) -> Context:
+    """The same, but a failure leaves the group open."""
 
     def make() -> Context:
         control, table = prepare()
         return Context(control, engine, table)
 
-    try:
-        return engine.run_body(_core.Call("init"), "none", make, inline=True)
-    except BaseException:
-        engine.close()
-        raise
+    return engine.run_body(_core.Call("init"), "none", make, inline=True)
 
 
 def pass_on(group: _core.Group, error: BaseException) -> None:

@@ -19,6 +19,7 @@ _workers_error: BaseException | None = None
 
 def close_eventually(owner: object, context: Context) -> None:
     _watch_exit(os.getpid())
+    forget(context)  # It has one owner, the latest.
     finalizer = weakref.finalize(owner, _close_collected, context)
     finalizer.atexit = False
     _open[context] = finalizer.detach
@@ -61,9 +62,9 @@ def is_failure(error: BaseException | None) -> bool:
 def _close_collected(context: Context) -> None:
     forget(context)
     if _core.in_background_thread():  # The calls in flight may need this very thread.
-        _core.run_before_exit(functools.partial(close_and_report, context, _uncaught()))
+        _core.run_before_exit(functools.partial(close_and_report, context, uncaught()))
     else:
-        close_and_report(context, _uncaught())
+        close_and_report(context, uncaught())
 
 
 def _close_all(error: BaseException | None) -> bool:
@@ -72,7 +73,7 @@ def _close_all(error: BaseException | None) -> bool:
     return all(closed)
 
 
-def _uncaught() -> BaseException | None:
+def uncaught() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
@@ -100,7 +101,7 @@ class _AfterExitHandlers:
 
     def __del__(self) -> None:
         if self._is_exiting:
-            _close_all(_workers_error or _uncaught())
+            _close_all(_workers_error or uncaught())
 
 
 def _note_workers_error() -> None:

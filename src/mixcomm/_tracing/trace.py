@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,25 +26,30 @@ _LONGEST_HEADER = _MOST_RANKS = 1 << 20
 _NAMED_FIELDS = ("op", "backend", "dtype", "reduction")
 
 
-def start_trace(control: ControlPlane, directory: str | None) -> None:
+def start_trace(control: ControlPlane, directory: str | None) -> ControlPlane:
     """Within `init`. If any rank names a directory, all trace: to their own, or else to that."""
     proposal = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
     entries = control.all_gather([directory, proposal, time.time()])
     if directory := directory or next(filter(None, (entry[0] for entry in entries)), None):
         _, run, started = entries[0]
-        control.run_on_all("starting the trace", lambda: _create(control, directory, run, started))
+        control = replace(control, trace=(directory, run, started))
+        control.run_on_all("starting the trace", lambda: create_file(control))
         control.group.clock_readings()  # So that even the shortest run has one.
+    return control
 
 
-def _create(control: ControlPlane, directory: str, run: str, started: float) -> None:
-    group, torch = control.group, sys.modules.get("torch")
+def create_file(control: ControlPlane) -> None:
+    """Begin this rank's part of `control.trace`."""
+    assert control.trace is not None
+    (directory, run, started), group = control.trace, control.group
+    rank, torch = group.world_ranks[group.rank], sys.modules.get("torch")
     header = {
         "format": FORMAT,
         "version": VERSION,
         "run": run,
         "started": started,
-        "rank": group.rank,
-        "size": group.size,
+        "rank": rank,
+        "size": max(group.world_ranks) + 1,
         "host": socket.gethostname(),
         "host_index": control.hosts[group.rank],
         "pid": os.getpid(),
@@ -54,7 +59,7 @@ def _create(control: ControlPlane, directory: str, run: str, started: float) -> 
         "names": _core.names_in_records(),
     }
     text = json.dumps(header)
-    path = Path(directory, f"{run}.rank{group.rank}.trace")
+    path = Path(directory, f"{run}.rank{rank}.trace")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x+") as file:
@@ -69,7 +74,7 @@ def _create(control: ControlPlane, directory: str, run: str, started: float) -> 
 
 class Note(NamedTuple):
     topic: str
-    """"members", "failure", "closed" or "clock"."""
+    """"members", "change", "failure", "closed" or "clock"."""
     communicator: int
     time: int
     text: str
@@ -127,7 +132,8 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
         if note.topic == "members"
     }
     ranks = {own.header["rank"]: own for own in traces}
-    return Trace(chosen, first["size"], ranks, members, first["names"], list(runs))
+    size = max(own.header["size"] for own in traces)  # An elastic job gains world ranks.
+    return Trace(chosen, size, ranks, members, first["names"], list(runs))
 
 
 def _find_runs(directory: Path) -> dict[str, list[Path]]:

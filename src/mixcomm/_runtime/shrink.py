@@ -1,0 +1,150 @@
+"""Replaces a group with the ranks that are left of it.
+
+The ranks vote on the members, start the new group, and vote on whether that worked everywhere.
+If it did not, that second vote has also chosen the members of the next try.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from mixcomm import _core
+from mixcomm._control import ControlPlane
+from mixcomm._runtime import lifetime
+from mixcomm._runtime.backend_set import WHY_NOT_MPI
+from mixcomm._runtime.context import Context, pass_on, start_on
+from mixcomm._runtime.routing import Table
+from mixcomm._runtime.voting import Outcome, decide
+from mixcomm.errors import CommError, name_ranks
+
+# A group that fails this often, although it loses no rank, has a fault that shrinking cannot cure.
+MOST_TRIES = 3
+
+
+class Formation:
+    """How the new group is made. An elastic job extends this, to let ranks in."""
+
+    vote = True
+    """This rank's part in the `all_agree` that the first `successor` is given."""
+    error: Exception | None = None
+    """Why the last try that failed on this rank did."""
+
+    def successor(self, control: ControlPlane, outcome: Outcome) -> ControlPlane:
+        return control.successor([control.group.world_ranks[rank] for rank in outcome.members])
+
+    def prepare(self, control: ControlPlane) -> ControlPlane:
+        """Within the new group's first collective."""
+        return control
+
+    def finish(self, context: Context) -> None:
+        """Whatever else must work on all ranks for the new group to count."""
+
+
+class Attempt:
+    """This rank's try at starting a group. It stays open after a failure, for the vote."""
+
+    def __init__(self, control: ControlPlane, table: Table | None, formation: Formation) -> None:
+        self.control = control
+        self.context: Context | None = None
+        self._engine = _core.Engine.create(control.group)
+        self._table, self._formation = table, formation
+
+    def run(self, voters: Sequence[int]) -> Outcome:
+        group = self.control.group
+        group.watch_heartbeats(self.control.settings.heartbeat_timeout, required=True)
+        try:
+            self.context = start_on(self._engine, self._prepare)
+            self._formation.finish(self.context)
+        except Exception as error:
+            self._formation.error = error
+            group.abort(f"could not start the new communicator: {error}")
+            return decide(self.control, group.formation_vote, voters, yes=False)
+        return decide(self.control, group.formation_vote, voters, yes=True)
+
+    def close(self) -> None:
+        self.context.close() if self.context else self._engine.close()
+
+    def _prepare(self) -> tuple[ControlPlane, Table | None]:
+        self.control = self._formation.prepare(self.control)
+        return self.control, self._table
+
+
+def shrink(
+    context: Context, formation: Formation | None = None, excluded: Sequence[int] = ()
+) -> Context:
+    """Close `context`, and return its successor. `excluded` are left out even if they live."""
+    _refuse_if_impossible(context)
+    formation, control = formation or Formation(), context.control
+    before, close = control.group.world_ranks, partial(lifetime.close, context)
+    try:
+        outcome, tries = _vote_on_successor(context, formation.vote, excluded), 0
+        while True:
+            members = {control.group.world_ranks[rank] for rank in outcome.members}
+            attempt = Attempt(formation.successor(control, outcome), context.table, formation)
+            retire = partial(_retire, control.group, members, close)
+            control, close = attempt.control, partial(attempt.close)
+            retire()
+            voters = [r for r, name in enumerate(control.group.world_ranks) if name in members]
+            outcome, control = attempt.run(voters), attempt.control
+            if outcome.all_agree:
+                break
+            tries += len(outcome.members) == control.group.size
+            if tries == MOST_TRIES:
+                control.group.check()
+    except BaseException as error:
+        give_up(control, close, error)
+        raise
+    assert attempt.context is not None
+    control.group.watch_heartbeats(control.settings.heartbeat_timeout, required=False)
+    control.group.note("change", describe_change(before, control.group.world_ranks))
+    return attempt.context
+
+
+def give_up(control: ControlPlane, close: Callable[[], None], error: BaseException) -> None:
+    """The others may have counted this rank in, so their next group must hear of it too."""
+    pass_on(control.successor(control.group.world_ranks).group, error)
+    pass_on(control.group, error)
+    with contextlib.suppress(CommError):
+        close()
+
+
+def describe_change(before: Sequence[int], after: Sequence[int]) -> str:
+    lost, new = set(before) - set(after), set(after) - set(before)
+    events = [
+        f"{name_ranks(ranks)} {verb}" for ranks, verb in ((lost, "left"), (new, "joined")) if ranks
+    ]
+    return f"{' and '.join(events) or 'no rank left'}, which makes {len(after)}"
+
+
+def _refuse_if_impossible(context: Context) -> None:
+    context.group.refuse_forked_child()
+    if context.group.is_closed:
+        context.group.refuse_if_unusable()
+    if context.is_running_here():
+        raise RuntimeError("shrink cannot be called from within a call on the same communicator")
+    if "mpi" in context.dispatcher.backends.running:
+        raise CommError(
+            f"a communicator that has used the backend 'mpi' cannot shrink: {WHY_NOT_MPI} "
+            "(set MIXCOMM_BACKEND=native), under a launcher that lets the survivors live",
+            context.group.world_ranks,
+        )
+
+
+def _vote_on_successor(context: Context, yes: bool, excluded: Sequence[int]) -> Outcome:
+    group = context.group
+    group.watch_heartbeats(context.settings.heartbeat_timeout, required=True)
+    with contextlib.suppress(CommError):
+        context.drain()
+    group.announce_closing()  # A peer that makes another call fails at once, and can follow.
+    for rank in excluded:
+        group.successor_vote.dismiss(rank)
+    return decide(context.control, group.successor_vote, range(group.size), yes)
+
+
+def _retire(group: _core.Group, members: set[int], close: Callable[[], None]) -> None:
+    """Fail the old group first, so that closing it waits for nobody."""
+    lost = sorted(set(group.world_ranks) - members)
+    message = f"{name_ranks(members)} went on in a new communicator"
+    group.fail("CommError", message + (f", without {name_ranks(lost)}" if lost else ""), lost, True)
+    with contextlib.suppress(CommError):
+        close()

@@ -1,0 +1,93 @@
+"""Sees a vote on who is left through to its end: whom to give up on, and when.
+
+Whatever is chosen here, the consensus in C++ lets at most one set of ranks go on.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mixcomm import _core
+from mixcomm._bootstrap.listeners import is_refused
+from mixcomm._control import ControlPlane
+from mixcomm.errors import CommError, CommTimeoutError, name_ranks
+
+# Seconds between looks at the heartbeats, and for Ctrl-C.
+_LOOK_EVERY = 0.02
+# Seconds for a rank that has had its timeout to come after all, and for a reset to prove a death.
+_GRACE = 1.0
+# Seconds without a quorum, in which news of a death or a withdrawal may still make one.
+_LAST_CHANCE = 2.0
+
+
+class Outcome(NamedTuple):
+    members: list[int]
+    all_agree: bool
+    """Whether every voter is a member, and voted yes."""
+
+
+def decide(control: ControlPlane, vote: _core.Vote, voters: Sequence[int], yes: bool) -> Outcome:
+    """Raises `CommError` if this rank is a voter, but cannot go on with the others."""
+    group, began = control.group, time.monotonic()
+    overdue, had_quorum = _overdue(group), began
+    reset_at: dict[int, float] = {}
+    is_voter = group.rank in voters
+    vote.cast(voters, yes)
+    while (tally := vote.wait(_LOOK_EVERY)).members is None:
+        now = time.monotonic()
+        for world_rank in group.silent_ranks():
+            vote.suspect(group.world_ranks.index(world_rank))
+        for rank in tally.reset:
+            if now - reset_at.setdefault(rank, now) > _GRACE:
+                vote.suspect(rank)
+            elif _has_died(control, rank):
+                vote.note_death(rank)
+        for rank in tally.absent if is_voter else ():
+            if now - began > (_GRACE if rank in overdue else group.timeout):
+                vote.dismiss(rank)
+        if tally.has_quorum:
+            had_quorum = now
+        elif now - had_quorum > _LAST_CHANCE:
+            raise _without_quorum(group, tally, voters)
+    if tally.has_withdrawn:
+        raise _shut_out(group, [rank for rank in tally.members if rank != group.rank])
+    return Outcome(tally.members, tally.unanimous and len(tally.members) == len(voters))
+
+
+def _overdue(group: _core.Group) -> list[int]:
+    """The ranks that the group's timeout has singled out."""
+    try:
+        group.check()
+    except CommError as error:
+        if isinstance(error, CommTimeoutError) and len(error.ranks) < group.size:
+            return [rank for rank, name in enumerate(group.world_ranks) if name in error.ranks]
+    return []
+
+
+def _has_died(control: ControlPlane, rank: int) -> bool:
+    """A rank listens for as long as it lives, so ask its host."""
+    route, endpoints = control.routes[rank], control.endpoints.get(control.group.world_ranks[rank])
+    on_route = [(ip, port) for ip, port in endpoints or () if route and ip == route[1]]
+    return any(is_refused(endpoint, _GRACE / 4) for endpoint in on_route)
+
+
+def _shut_out(group: _core.Group, others: Sequence[int]) -> CommError:
+    names = group.world_ranks
+    who = name_ranks(names[rank] for rank in others) if others else "the others"
+    return CommError(
+        f"rank {names[group.rank]} was shut out: it was stopped, cut off or late, and {who} went "
+        "on without it",
+        [names[group.rank]],
+    )
+
+
+def _without_quorum(group: _core.Group, tally: _core.Tally, voters: Sequence[int]) -> CommError:
+    if tally.has_withdrawn:
+        return _shut_out(group, ())
+    names = group.world_ranks
+    lost = [names[rank] for rank in voters if rank not in tally.live]
+    return CommError(
+        f"rank {names[group.rank]} is shut out: it has lost touch with {name_ranks(lost)}, of "
+        "which some may be alive, and only a majority may then go on",
+        lost,
+    )
