@@ -1,0 +1,281 @@
+"""`DataParallel`: the step, and how it commits on all living ranks or on none."""
+
+import copy
+import logging
+import os
+import signal
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mixcomm._bootstrap.wire import WIRE_VERSION
+from mixcomm._runtime import lifetime
+from mixcomm._runtime.shrink import MOST_TRIES
+from mixcomm._startup import read_settings
+from mixcomm.elastic._membership import Membership, log
+from mixcomm.elastic._reducer import Reducer
+from mixcomm.elastic._replica import Replica
+from mixcomm.elastic._sampler import Sampler, at_least
+from mixcomm.elastic._sigterm import Sigterm
+from mixcomm.elastic._starting import start
+from mixcomm.elastic._transfer import host_backend
+from mixcomm.errors import CommError, CommTimeoutError, MismatchError, name_ranks
+
+# Seconds between looks for candidates, while the job is below `min_size`.
+_LOOK_EVERY = 0.02
+_open: "weakref.WeakValueDictionary[int, DataParallel]" = weakref.WeakValueDictionary()
+
+
+class _Result(NamedTuple):
+    """What a finished reduction says of its step, beside the averages."""
+
+    group: int
+    members: dict[str, Any]
+    """Its entry for the history."""
+    next_slots: list[int | None]
+
+
+class DataParallel:
+    """Trains a replicated model on whichever ranks are alive. Making one joins or founds the job.
+
+    A new rank gets the weights, buffers and optimizer state from the others, and also `state`,
+    whose values have `state_dict` and `load_state_dict`, or are dicts. `codec` compresses the
+    gradients, and `steps` is where a job that is founded starts counting. `settings` are `init`'s.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        min_size: int = 1,
+        state: Mapping[str, Any] | None = None,
+        *,
+        sampler: Sampler | None = None,
+        codec: str | None = None,
+        steps: int = 0,
+        **settings: Any,
+    ) -> None:
+        if os.getpid() in _open:
+            raise RuntimeError("a process is in one elastic job at a time: close the other first")
+        self._min_size = at_least(1, min_size, "min_size")
+        state = {} if state is None else state
+        self._replica = replica = Replica(
+            model, optimizer, state, sampler, at_least(0, steps, "steps")
+        )
+        settings.setdefault("device", replica.device)
+        chosen = read_settings(**settings)
+        if codec is None and chosen.compress:
+            codec = chosen.compress.gradients
+        terms = {
+            "mixcomm's wire version": str(WIRE_VERSION),
+            **replica.describe(),
+            "min_size": str(min_size),
+            "the codec": str(codec),
+            "the backend": chosen.backend,
+        }
+        backends = (*chosen.backends, host_backend(chosen))
+        chosen = replace(chosen, backends=backends, compress=None, without_mpi=True)
+        self._reducer = Reducer(model, codec)
+        try:
+            self._membership = start(chosen, replica, terms)
+        except BaseException:
+            self._reducer.close()
+            raise
+        self._sigterm = Sigterm()
+        self._end = partial(_end, os.getpid(), self._membership, self._reducer, self._sigterm)
+        self._finalizer = weakref.finalize(self, self._end)
+        self._result: _Result | None = None
+        self._last_group: int | None = None
+        self._is_settled = False
+        """Whether all ranks are known to be at the same step, with no change of members to come."""
+        self._deal(self._membership.roster.slots)
+        _open[os.getpid()] = self
+
+    @property
+    def steps(self) -> int:
+        """How many steps the job has committed."""
+        return self._replica.steps
+
+    @property
+    def rank(self) -> int:
+        """Which of the `size` shares of the present step this process computes."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        """Like `rank`, it changes only in `step`, and alike on all ranks."""
+        return len(self._membership.roster.slots)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Who took part: an entry for the first step, and for each one after a change."""
+        return copy.deepcopy(self._replica.history)
+
+    def step(self, *, max_norm: float | None = None) -> Tensor | None:
+        """Average the gradients among the living, step the optimizer, and clear the gradients.
+
+        With `max_norm` it clips the average first, and returns its norm. If it raises, this
+        process has left the job. After SIGTERM it raises `SystemExit`, once the step is done.
+        """
+        if not self._finalizer.alive:
+            raise RuntimeError("this process has left the job")
+        if max_norm is not None and not max_norm > 0:
+            raise ValueError(f"max_norm={max_norm!r}: expected a positive number")
+        try:
+            self._replica.catch_up()
+            return self._commit(self._reduce(), max_norm)
+        except BaseException as error:
+            self._leave(error)
+            raise
+
+    def close(self) -> None:
+        """Leave the job. Any other ranks go on."""
+        self._leave(None)
+
+    def __enter__(self) -> "DataParallel":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._leave(error)
+
+    def __repr__(self) -> str:
+        return f"<mixcomm.elastic.DataParallel: rank {self.rank} of {self.size}, step {self.steps}>"
+
+    def _reduce(self) -> _Result:
+        """Return once this step's averages are known to count on all living ranks."""
+        membership, in_vain = self._membership, 0
+        while True:
+            try:
+                if not self._is_settled and (earlier := self._settle()):
+                    return earlier
+                self._result = self._average()
+                # Whoever passes this knows that every rank has the averages.
+                membership.comm.barrier(backend=host_backend(membership.context.settings))
+                return self._result
+            except CommError as error:
+                before, self._is_settled = membership.world_ranks, False
+                is_final = isinstance(error, MismatchError) or membership.context.group.is_closed
+                if is_final or in_vain == MOST_TRIES or not membership.context.group.failed:
+                    raise
+                membership.change(cause=error)
+                in_vain += membership.world_ranks == before
+
+    def _average(self) -> _Result:
+        membership = self._membership
+        slots, names = membership.roster.slots, membership.world_ranks
+        news = [0] * (2 * len(names))
+        news[2 * membership.comm.rank] = self._sigterm.has_come
+        news[2 * membership.comm.rank + 1] = len(membership.server.candidates())
+        news = self._reducer.reduce(news)
+        staying = [name for name, leaves in zip(names, news[::2], strict=True) if not leaves]
+        members = {
+            "size": len(slots),
+            "ranks": [slot for slot, name in enumerate(slots) if name in names],
+            "hosts": list(membership.context.control.hosts),
+            "world_ranks": list(names),
+        }
+        return _Result(membership.context.group.id, members, [*staying, *[None] * sum(news[1::2])])
+
+    def _settle(self) -> _Result | None:
+        """Bring the ranks to one step, and fill vacancies. Returns a result that still counts."""
+        membership, deadline = self._membership, None
+        while True:
+            mine = self.steps, self._result is not None, membership.server.candidates()
+            reports = membership.context.all_gather(mine)
+            oldest = min(steps for steps, _, _ in reports)
+            # Then some rank, perhaps a lost one, may have committed that step, so all must.
+            if all(steps > oldest or has_result for steps, has_result, _ in reports):
+                if self.steps == oldest:
+                    return self._result
+                continue
+            self._result = None
+            asked = zip(membership.world_ranks, reports, strict=True)
+            candidates = [(name, address) for name, report in asked for address in report[2]]
+            if candidates and membership.vacancies():
+                membership.change(candidates)
+            elif len(reports) >= self._min_size:
+                self._reducer.attach(membership.comm)
+                self._is_settled = True
+                return None
+            else:
+                deadline = self._await_ranks(deadline)
+
+    def _await_ranks(self, deadline: float | None) -> float:
+        membership = self._membership
+        lack = f"only {name_ranks(membership.world_ranks)} left, and min_size is {self._min_size}"
+        timeout = membership.context.settings.timeout
+        if deadline is None:
+            deadline = time.monotonic() + timeout
+            membership.report(
+                f"the job has {lack}, so it waits up to {timeout:g} s", logging.WARNING
+            )
+        if self._sigterm.has_come:
+            self._exit()
+        if time.monotonic() > deadline:
+            raise CommTimeoutError(f"no rank joined within {timeout:g} s: the job has {lack}")
+        time.sleep(_LOOK_EVERY)
+        return deadline
+
+    def _commit(self, result: _Result, max_norm: float | None) -> Tensor | None:
+        replica, membership, members = self._replica, self._membership, result.members
+        self._reducer.commit()
+        norm = None
+        if max_norm is not None:
+            norm = nn.utils.clip_grad_norm_(replica.model.parameters(), max_norm)
+        replica.optimizer.step()
+        if result.group != self._last_group or members["size"] != replica.history[-1]["size"]:
+            replica.history.append({"step": replica.steps, **members})
+        if replica.sampler:
+            replica.sampler._advance(members["size"], set(members["ranks"]))
+        replica.steps += 1
+        self._result, self._last_group = None, result.group
+        self._is_settled &= result.next_slots == members["world_ranks"]
+        self._reducer.begin_step(overlap=self._is_settled)
+        if membership.world_rank not in result.next_slots:
+            self._exit()
+        self._deal(result.next_slots)
+        return norm
+
+    def _deal(self, slots: list[int | None]) -> None:
+        """There are always `min_size` shares, so that a rank which is awaited finds one."""
+        self._membership.roster.slots = slots + [None] * (self._min_size - len(slots))
+        self._rank = slots.index(self._membership.world_rank)
+        if self._replica.sampler:
+            self._replica.sampler._bind(self._rank)
+
+    def _exit(self) -> None:
+        name = self._membership.world_rank
+        log.warning("mixcomm: at step %d, rank %d leaves after SIGTERM", self.steps, name)
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def _leave(self, error: BaseException | None) -> None:
+        if self._finalizer.detach():
+            self._end(error)
+
+
+def _end(
+    pid: int,
+    membership: Membership,
+    reducer: Reducer,
+    sigterm: Sigterm,
+    error: BaseException | None = None,
+) -> None:
+    """Also when the job is collected, or the program ends."""
+    if pid != os.getpid():
+        return
+    _open.pop(pid, None)
+    sigterm.restore()
+    reducer.close()
+    membership.close(error or lifetime.uncaught())
