@@ -7,13 +7,16 @@ import contextlib
 import ctypes
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.chaos.elastic.scenario import Scenario as ElasticScenario
+from tests.chaos.elastic.trial import trials
 from tests.chaos.scenario import FAULTS, Scenario
 from tests.chaos.trial import Verdict, run_trial
 from tests.support.hosts import unavailable
+from tests.support.pool import _FORK_SERVER
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -36,21 +39,11 @@ def descendants(pid):
                 yield from descendants(int(child))
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
-    parser.add_argument("--runs", type=int, default=500, help="(default: 500)")
-    parser.add_argument("--seed", type=int, default=0, help="of the first run (default: 0)")
-    parser.add_argument("--jobs", type=int, default=3, help="how many run at once (default: 3)")
-    args = parser.parse_args()
-    if reason := unavailable():
-        print(f"Every job runs on one host: {reason}")
-    seeds = range(args.seed, args.seed + args.runs)
-    scenarios = [Scenario.draw(seed, has_hosts=not reason) for seed in seeds]
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay among our descendants.
-    shared_files = set(Path("/dev/shm").iterdir())
-
+def plant_one_fault_each(seeds, at_once):
+    """Returns how many runs failed."""
+    scenarios = [Scenario.draw(seed, not unavailable()) for seed in seeds]
     seconds, failed = defaultdict(list), 0
-    with ThreadPoolExecutor(args.jobs) as jobs:
+    with ThreadPoolExecutor(at_once) as jobs:
         for scenario, verdict in zip(scenarios, jobs.map(trial_or_problem, scenarios), strict=True):
             seconds[scenario.fault].append(verdict.seconds)
             if verdict.pressed_twice:
@@ -64,6 +57,48 @@ def main():
         middle, limit = sorted(times)[len(times) // 2], FAULTS[fault][1]
         promise = f"promised {limit}" if limit else "waits for the timeout"
         print(f"{fault:9} {len(times):5}  median {middle:.2f}, slowest {max(times):.2f}, {promise}")
+    return failed
+
+
+def plant_in_elastic_jobs(seeds, at_once):
+    """The same."""
+    _FORK_SERVER.set_forkserver_preload(["tests.chaos.elastic.preload"])
+    scenarios = [ElasticScenario.draw(seed, not unavailable()) for seed in seeds]
+    counts, pauses, failed = Counter(), [], 0
+    with trials(at_once) as run, ThreadPoolExecutor(at_once) as jobs:
+        for scenario, verdict in zip(scenarios, jobs.map(run, scenarios), strict=True):
+            counts += verdict.counts
+            pauses.append((verdict.seconds, scenario.seed))
+            for remark in verdict.remarks:
+                print(f"seed {scenario.seed}: {remark}", flush=True)
+            if verdict.problems:
+                failed += 1
+                print(scenario, *verdict.problems, sep="\n", flush=True)
+
+    for subject, count in sorted(counts.items()):
+        print(f"{count:7}  {subject}")
+    slowest = ", ".join(f"{s:.1f} s (seed {seed})" for s, seed in sorted(pauses, reverse=True)[:5])
+    print(f"the longest pauses between two steps: {slowest}")
+    return failed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    parser.add_argument(
+        "--elastic",
+        action="store_true",
+        help="plant several faults and joins in each job, which must go on as one, and replay it",
+    )
+    parser.add_argument("--runs", type=int, default=500, help="(default: 500)")
+    parser.add_argument("--seed", type=int, default=0, help="of the first run (default: 0)")
+    parser.add_argument("--jobs", type=int, help="how many run at once (default: 3, or 8 elastic)")
+    args = parser.parse_args()
+    if reason := unavailable():
+        print(f"Every job runs on one host: {reason}")
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans stay among our descendants.
+    shared_files = set(Path("/dev/shm").iterdir())
+    plant, at_once = (plant_in_elastic_jobs, 8) if args.elastic else (plant_one_fault_each, 3)
+    failed = plant(range(args.seed, args.seed + args.runs), args.jobs or at_once)
     left = [*descendants(os.getpid()), *set(Path("/dev/shm").iterdir()) - shared_files]
     print(f"{failed} of {args.runs} runs failed; left behind: {left or 'nothing'}")
     return 1 if failed or left else 0
