@@ -5,6 +5,7 @@ repeats a job."""
 import argparse
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import sys
 from collections import Counter, defaultdict
@@ -16,7 +17,6 @@ from tests.chaos.elastic.trial import trials
 from tests.chaos.scenario import FAULTS, Scenario
 from tests.chaos.trial import Verdict, run_trial
 from tests.support.hosts import unavailable
-from tests.support.pool import _FORK_SERVER
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -62,7 +62,7 @@ def plant_one_fault_each(seeds, at_once):
 
 def plant_in_elastic_jobs(seeds, at_once):
     """The same."""
-    _FORK_SERVER.set_forkserver_preload(["tests.chaos.elastic.preload"])
+    multiprocessing.set_forkserver_preload(["tests.chaos.elastic.preload"])
     scenarios = [ElasticScenario.draw(seed, not unavailable()) for seed in seeds]
     counts, pauses, failed = Counter(), [], 0
     with trials(at_once) as run, ThreadPoolExecutor(at_once) as jobs:

@@ -5,9 +5,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-import torch
-
-from tests.chaos.elastic.scenario import TIMEOUT
+from mixcomm.elastic import Sampler
+from tests.chaos.elastic.scenario import STALL, TIMEOUT
 from tests.chaos.elastic.training import BATCH, SAMPLES
 
 # Seconds for which a silence can tell after its end. TCP and ARP back off during a cut.
@@ -74,13 +73,17 @@ def _check_samples(states, batches):
             if not batch or (batch.rank, batch.size) != (rank, entry["size"]):
                 return [f"at step {step} the history has {entry}, but rank {name} had {batch}"]
             trained[tuple(batch.indices)] += 1
-    epochs = range(last["dealt"] * BATCH // SAMPLES + 1)
-    orders = [torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(e)) for e in epochs]
-    dealt = torch.cat(orders).split(BATCH)[: last["dealt"]]
-    due = Counter(tuple(x.tolist()) for n, x in enumerate(dealt) if n not in last["owed"])
+    due = Counter(_batch(number) for number in range(last["dealt"]) if number not in last["owed"])
     if trained != due or len(last["owed"]) > max(entry["size"] for entry in last["history"]):
         return [f"skipped: {due - trained}; repeated: {trained - due}; owed: {last['owed']}"]
     return []
+
+
+def _batch(number):
+    """As a sampler deals it to a job that never changes."""
+    sampler = Sampler(SAMPLES, BATCH)
+    sampler._bind(number)
+    return tuple(sampler.indices().tolist())
 
 
 def _check_one_job_at_a_time(log):
@@ -107,9 +110,9 @@ class _Endings:
         verdict = self._verdict
         for number, ending in self._endings.items():
             text = "".join(f": {e.error}: {e.text}" for e in self._log.of("end", process=number))
-            if self._is_explained(number, ending, self._planted_silences):
+            if self._is_explained(number, ending, counts_load=False):
                 verdict.counts[f"processes: {ending}"] += 1
-            elif self._is_explained(number, ending, self._all_silences):
+            elif self._is_explained(number, ending, counts_load=True):
                 verdict.remarks.append(f"process {number} {ending}, on a busy machine{text}")
             else:
                 verdict.problems.append(f"process {number} {ending}, for no good reason{text}")
@@ -137,11 +140,16 @@ class _Endings:
         # Outside a job, SIGTERM ends a process at once.
         return "was killed" if kinds & {"kill", "term"} else "crashed"
 
-    def _is_explained(self, number, ending, silences):
+    def _is_explained(self, number, ending, counts_load):
         log, ended = self._log, self._end_of(number)
         since = log.of("fork", "start", "commit", process=number)[-1].time
         around = {n for n, f in self._forks.items() if f.time < ended and self._end_of(n) > since}
-        silent = {n for n in around if any(a < ended and b > since for a, b in silences(n))}
+
+        def having(silences):
+            return {n for n in around if any(a < ended and b > since for a, b in silences(n))}
+
+        starved = having(self._silences_from_load) if counts_load else set()
+        silent = having(self._planted_silences) | starved
         match ending:
             case "finished" | "was killed":
                 return True
@@ -165,7 +173,7 @@ class _Endings:
                     and log.of("start", process=n)[0].time < ended
                 )
                 is_founder = number < len(self._scenario.hosts)
-                return number in silent or not (was_open or is_founder)
+                return number in silent or bool(starved) or not (was_open or is_founder)
         return False
 
     def _end_of(self, number):
@@ -180,7 +188,13 @@ class _Endings:
                 if event.kind in ("stop", "cut"):
                     yield event.time, following.time + after if following else math.inf
 
-    def _all_silences(self, number):
-        yield from self._planted_silences(number)
+    def _silences_from_load(self, number):
+        stops = self._log.of("stop", process=number)
         for stall in self._log.of("stall", process=number):
-            yield stall.since, stall.time + _AFTER_STOP
+            if not any(stall.since <= stop.time + STALL <= stall.time + STALL for stop in stops):
+                yield stall.since, stall.time + _AFTER_STOP
+        # A process that is dying answers nothing, but closes its sockets last.
+        for death in self._log.of("kill", "end", process=number):
+            for gone in self._log.of("exit", process=number):
+                if gone.time - death.time > STALL:
+                    yield death.time, gone.time + _AFTER_STOP

@@ -1,29 +1,53 @@
 """Trains again from a job's history alone, on plain communicators, and compares the bits."""
 
 import pickle
+from functools import partial
 
 from mixcomm.compress import CompressedAllReduce
 from mixcomm.elastic._reducer import _buckets_of
+from tests.chaos.elastic.scenario import HOSTS
 from tests.chaos.elastic.training import Training
-from tests.support.pool import RankPool, fork_ranks, ranks_on
+from tests.support.pool import RankPool, ranks_on
 
 
-def replay(scenario, cluster, states):
-    """`states` are those that the job logged after each step. Returns the problems."""
-    spans = _spans(states[len(states) - 1]["history"], len(states))
-    layouts = [_hosts_of(span) for span in spans]
-    counts = [max(hosts.count(host) for hosts in layouts) for host in range(scenario.host_count)]
-    launch = ranks_on(cluster, counts) if cluster else fork_ranks
-    settings = {"backend": scenario.backend, "interface": None if cluster else "lo"}
-    with RankPool(sum(counts), launch=launch, **settings) as pool:
+class Replayer:
+    """Keeps its ranks from run to run, and starts more when a history has more on some host."""
+
+    def __init__(self, cluster):
+        self._cluster, self._counts, self._pool = cluster, [0] * HOSTS, RankPool(0)
+
+    def replay(self, scenario, states):
+        """`states` are those that the job logged after each step. Returns the problems."""
         saved = None
-        for span, hosts in zip(spans, layouts, strict=True):
-            ranks = [sum(counts[:host]) + hosts[:i].count(host) for i, host in enumerate(hosts)]
-            replayed, saved = pool.run(_train, scenario, span, ranks, saved)[ranks[0]]
+        spans = _spans(states[len(states) - 1]["history"], len(states))
+        for span, ranks in zip(spans, self._place([_hosts_of(s) for s in spans]), strict=True):
+            replayed, saved = self._pool.run(_train, scenario, span, ranks, saved)[ranks[0]]
             for (step, entry), state in zip(span, replayed, strict=True):
-                if states[step] | state != states[step]:
-                    return [f"the replay of step {step} by {entry} gives {state}: {states[step]}"]
-    return []
+                if (logged := {key: states[step][key] for key in state}) != state:
+                    return [f"step {step}, under {entry}, gave {logged}, and its replay {state}"]
+        return []
+
+    def close(self):
+        self._pool.close()
+
+    def _place(self, layouts):
+        """For each list of hosts, ranks of the pool that are on those."""
+        counts = [
+            max(old, *(each.count(host) for each in layouts))
+            for host, old in enumerate(self._counts)
+        ]
+        if counts != self._counts:
+            self.close()
+            options = (
+                {"launch": ranks_on(self._cluster, counts)}
+                if self._cluster
+                else {"interface": "lo"}
+            )
+            self._counts, self._pool = counts, RankPool(sum(counts), **options)
+        return [
+            [sum(counts[:host]) + hosts[:index].count(host) for index, host in enumerate(hosts)]
+            for hosts in layouts
+        ]
 
 
 def _spans(history, steps):
@@ -58,16 +82,18 @@ def _train(world, scenario, span, ranks, saved):
     params, sampler = list(training.model.parameters()), training.sampler
     buckets = list(_buckets_of(params))
     with world.split(0, key=ranks.index(world.rank)) as comm:
-        codecs = [
-            scenario.codec and CompressedAllReduce(comm, scenario.codec, op="avg") for _ in buckets
+        codec = scenario.codec
+        averagers = [
+            CompressedAllReduce(comm, codec, "avg") if codec else partial(comm.all_reduce, op="avg")
+            for _ in buckets
         ]
         for _, entry in span:
             sampler._bind(entry["ranks"][comm.rank])
             training.backward(sampler.indices(), scenario.accumulation)
-            for bucket, codec in zip(buckets, codecs, strict=True):
+            for bucket, average in zip(buckets, averagers, strict=True):
                 for index, view in zip(bucket.indices, bucket.views, strict=True):
                     params[index].grad = view.copy_(params[index].grad)
-                codec(bucket.flat) if codec else comm.all_reduce(bucket.flat, op="avg")
+                average(bucket.flat, backend=scenario.backend)
             training.optimizer.step()
             training.optimizer.zero_grad()
             sampler._advance(entry["size"], entry["ranks"])

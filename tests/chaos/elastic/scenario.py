@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 HOSTS = 3
 # Seconds. The timeout ends a wait for `min_size` ranks, or for a job that has gone.
 HEARTBEAT_TIMEOUT, TIMEOUT = 1.0, 10.0
+# A process that gets no core for this long may be taken for silent.
+STALL = 0.35 * HEARTBEAT_TIMEOUT
 # Where a process can be made to kill or stop itself, with about as many calls as it makes there,
 # counted with `sys.setprofile`. `contact` begins as a member invites the newcomer that asked it.
 PLACES = {"step": 1500, "shrink": 1200, "join": 3000, "contact": 2500}

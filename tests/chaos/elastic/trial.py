@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import queue
 import shutil
@@ -13,12 +14,11 @@ from pathlib import Path
 
 from tests.chaos.elastic.judge import judge
 from tests.chaos.elastic.log import Log
-from tests.chaos.elastic.replay import replay
+from tests.chaos.elastic.replay import Replayer
 from tests.chaos.elastic.scenario import HEARTBEAT_TIMEOUT, HOSTS, TIMEOUT
 from tests.chaos.elastic.worker import SIGNALS, work
 from tests.chaos.trial import HANG
 from tests.support.hosts import Cluster, unavailable
-from tests.support.pool import _FORK_SERVER
 from tests.support.scripts import rank_environment
 
 _LOOK_EVERY = 0.01  # Seconds.
@@ -30,28 +30,32 @@ _NEVER_COMPLETE = 64
 def trials(at_once):
     """Yields a function that runs a scenario, for up to `at_once` threads."""
     with contextlib.ExitStack() as stack:
-        clusters = queue.SimpleQueue()
+        idle = queue.SimpleQueue()
         for _ in range(at_once):
-            clusters.put(None if unavailable() else stack.enter_context(Cluster(HOSTS)))
+            cluster = None if unavailable() else stack.enter_context(Cluster(HOSTS))
+            idle.put((cluster, stack.enter_context(contextlib.closing(Replayer(cluster)))))
 
         def run(scenario):
-            cluster = clusters.get()
+            taken = idle.get()
             try:
-                return _run_trial(scenario, cluster)
+                return _run_trial(scenario, *taken)
             finally:
-                clusters.put(cluster)
+                idle.put(taken)
 
         yield run
 
 
-def _run_trial(scenario, cluster):
+def _run_trial(scenario, cluster, replayer):
     folder = Path(tempfile.mkdtemp(prefix=f"mixcomm-chaos-{scenario.seed}-"))
     with contextlib.closing(Log(folder)) as log:
         with contextlib.closing(_Trial(scenario, cluster, folder, log)) as trial:
             trial.run()
         verdict = judge(scenario, log)
     if not (verdict.problems or scenario.is_plain) and verdict.states:
-        verdict.problems += replay(scenario, cluster, verdict.states)
+        try:
+            verdict.problems += replayer.replay(scenario, verdict.states)
+        except AssertionError as error:
+            verdict.problems.append(f"the replay failed\n{error}")
         verdict.counts["runs replayed"] += 1
     if verdict.problems:
         verdict.problems.append(f"the log and each process's output are in {folder}")
@@ -140,7 +144,7 @@ class _Trial:
         environment |= {} if self._cluster else {"MIXCOMM_INTERFACE": "lo"}
         holder = self._cluster and self._cluster[host].pid
         self._log.add("fork", number, host=host)
-        process = _FORK_SERVER.Process(
+        process = multiprocessing.get_context("forkserver").Process(
             target=work, args=(self._scenario, self._folder, number, environment, holder)
         )
         process.start()

@@ -20,15 +20,13 @@ import mixcomm
 from mixcomm.communicator import context_of
 from mixcomm.elastic import DataParallel, _admission, _membership, _server
 from tests.chaos.elastic.log import Log
-from tests.chaos.elastic.scenario import HEARTBEAT_TIMEOUT, TIMEOUT
+from tests.chaos.elastic.scenario import HEARTBEAT_TIMEOUT, STALL, TIMEOUT
 from tests.chaos.elastic.training import Training
 from tests.support.rank import _move_to_network_of
 
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "term": signal.SIGTERM}
 # Seconds of sleep that stand for a step's computation.
 _LONGEST_STEP = 0.08
-# A process that gets no core for this many seconds may be taken for silent.
-_STALL = 0.25 * HEARTBEAT_TIMEOUT
 
 
 def work(scenario, folder, number, environment, host):
@@ -135,6 +133,7 @@ class _Worker:
                     path = self._folder / f"{place}.{victim}.trap"
                     taken = path.rename(self._folder / f"{self._number}.taken")
                     self._count_down(**json.loads(taken.read_text()))
+                    break
             return function(*args)
 
         setattr(owner, name, with_trap)
@@ -154,8 +153,8 @@ class _Worker:
     def _note_stalls(self):
         while True:
             before = time.monotonic()
-            time.sleep(_STALL / 2)
-            if time.monotonic() - before > 1.5 * _STALL:
+            time.sleep(STALL / 3)
+            if time.monotonic() - before > STALL:
                 self._note("stall", since=before)
 
     def _note(self, kind, **details):
