@@ -35,10 +35,8 @@ class Library:
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         ):
             _core.count_interrupts()
-        # Gloo too would wait out the timeout for a lost peer while it connects.
-        cancellable = spec.stream_ordered and connect.cancellable
         self.backend: Backend[Any] = control.group.call_library(
-            name, cancellable, partial(connect, control)
+            name, connect.cancellable_start, partial(connect, control)
         )
         self.scope: Scope | None = None
         """What a thread must enter before it polls a transfer."""

@@ -60,6 +60,8 @@ class Backend(ABC, Generic[Bytes]):
     # What it can do. An instance may lower these.
     cancellable: ClassVar[bool] = True
     """Whether a collective ends by itself when `group.failed`. If not, the process is ended."""
+    cancellable_start: ClassVar[bool] = False
+    """The same for its constructor."""
     max_tag = MAX_TAG
     any_source = True
     self_send = True

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch.distributed as c10d
 from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
+from mixcomm.backends._common.connecting import connect_aside
 from mixcomm.backends._common.memory import HOST
 from mixcomm.backends._common.polling import poll
 from mixcomm.backends._common.process_group import NO_TIMEOUT, ControlStore, ProcessGroupBackend
@@ -27,6 +28,7 @@ _LINGER = 1.0
 
 
 class Gloo(ProcessGroupBackend[memoryview]):
+    cancellable_start = True
     max_tag = MAX_TAG - 1  # `disconnect` needs the last.
     self_send = False
 
@@ -44,7 +46,8 @@ class Gloo(ProcessGroupBackend[memoryview]):
         private.put(options, devices=devices, timeout=timeout, threads=1)
         self._device_count = len(devices)
         self._store = ControlStore(self.group, "gloo")
-        self.process_group = kind(self._store, self.rank, self.size, options)
+        connect = partial(kind, self._store, self.rank, self.size, options)
+        self.process_group = connect_aside(self.group, connect)
         private.get(self.process_group, "set_default_timeout")(NO_TIMEOUT)
 
     def can_reduce(self, dtype: str, op: str) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
+from mixcomm.backends._common.connecting import connect_aside
 from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
 from mixcomm.backends._common.process_group import (
     NO_TIMEOUT,
@@ -64,8 +65,11 @@ class TorchNccl(NcclBackend, ProcessGroupBackend[Tensor]):
         self._store = ControlStore(self.group, "torch-nccl")
         with torch.cuda.device(self.device), _variables(_GROUP_VARIABLES):
             self.process_group = kind(self._store, self.rank, self.size, options)
-            # Else the first send would have to connect all ranks.
-            self.process_group.eager_connect_single_device(torch.device("cuda", self.device))
+        connect_aside(self.group, self._connect)  # Else the first send would take all ranks.
+
+    def _connect(self) -> None:
+        torch.cuda.set_device(self.device)
+        self.process_group.eager_connect_single_device(torch.device("cuda", self.device))
 
     def tensor(self, x: Tensor, dtype: str = "uint8") -> Tensor:
         typed: Tensor = x.view(getattr(torch, dtype))

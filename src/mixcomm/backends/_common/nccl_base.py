@@ -24,6 +24,7 @@ Transfers = Sequence[Transfer[Tensor]]
 class NcclBackend(Backend[Tensor]):
     """A call only queues its work, on the current stream. Any thread may `abort`, again too."""
 
+    cancellable_start = True
     max_tag = 0
     any_source = False
     capturable: ClassVar[bool] = False
