@@ -15,6 +15,7 @@ _ENDINGS = {
     ("CommError", "was shut out"): "was shut out",
     ("CommError", "only a majority may then go on"): "had no majority",
     ("CommTimeoutError", "no rank joined within"): "had too few for min_size",
+    ("CommTimeoutError", ""): "timed out",
     ("SystemExit", "143"): "left after SIGTERM",
 }
 
@@ -164,6 +165,8 @@ class _Endings:
             case "had too few for min_size":
                 waiting = [n for n in around if self._endings[n] == ending]
                 return len(waiting) < self._scenario.min_size
+            case "timed out":
+                return bool(starved)
             case "could not join":
                 # A job that took steps, or waited for ranks, all this while must have let it in.
                 was_open = any(

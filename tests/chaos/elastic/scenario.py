@@ -10,7 +10,7 @@ HEARTBEAT_TIMEOUT, TIMEOUT = 1.0, 10.0
 STALL = 0.35 * HEARTBEAT_TIMEOUT
 # Where a process can be made to kill or stop itself, with about as many calls as it makes there,
 # counted with `sys.setprofile`. `contact` begins as a member invites the newcomer that asked it.
-PLACES = {"step": 1500, "shrink": 1200, "join": 3000, "contact": 2500}
+PLACES = {"step": 450, "shrink": 2000, "admission": 3800, "contact": 3000, "join": 7500}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Scenario:
     @classmethod
     def draw(cls, seed, has_hosts):
         rng, is_plain = random.Random(seed), seed % 5 == 4
-        host_count = rng.randint(1, HOSTS) if has_hosts else 1
+        host_count = rng.choice([1, 2, HOSTS, HOSTS]) if has_hosts else 1
         size = rng.randint(3 + is_plain, 5)
         hosts = [*range(host_count), *rng.choices(range(host_count), k=size - host_count)]
         rng.shuffle(hosts)
@@ -65,7 +65,7 @@ class Scenario:
 def _draw_episode(rng, is_plain, host_count):
     """Faults that follow each other within milliseconds. A trap is set before its occasion."""
     kinds = ["kill"] * 3 + ["stop"] * 2 + ["term"] * (not is_plain)
-    kinds += ["cut", "cut", "kill host"] * (host_count > 1)
+    kinds += ["cut", "cut", "cut", "kill host"] * (host_count > 1)
 
     def fault(kind=None, longest_delay=0.03):
         seconds = rng.uniform(*rng.choice([(0.02, 0.4), (0.7, 1.3), (1.3, 3)])) * HEARTBEAT_TIMEOUT
@@ -76,8 +76,11 @@ def _draw_episode(rng, is_plain, host_count):
         where = {"place": place, "calls": rng.randrange(PLACES[place])}
         return Fault(**vars(fault(rng.choice(["kill", "stop"]), 0)) | where)
 
+    silence = "cut" if host_count > 1 else "stop"
     episodes = [
         [fault()],
+        [fault(silence)],
+        [fault("kill"), fault(silence)],
         [fault(), fault()],
         [fault("kill"), fault("kill", 0)],
         [trap("shrink"), fault()],
@@ -85,10 +88,11 @@ def _draw_episode(rng, is_plain, host_count):
     ]
     with_joins = [
         [trap("step")],
+        [fault("join"), fault(silence, 0.3)],
         [fault(), fault("join")],
         [fault("join"), fault("join"), fault(longest_delay=0.3)],
         [trap("join"), fault("join")],
         [trap("contact"), fault("join")],
-        [trap("shrink"), fault("join")],
+        [trap("admission"), fault("join")],
     ]
     return tuple(rng.choice(episodes if is_plain else episodes + with_joins))

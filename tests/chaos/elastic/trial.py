@@ -114,7 +114,7 @@ class _Trial:
         living = self._living()
         victim = living[fault.pick % len(living)]
         if fault.place:
-            victim = victim if fault.place in ("step", "shrink") else "any"
+            victim = "any" if fault.place in ("contact", "join") else victim
             trap = {"kind": fault.kind, "calls": fault.calls, "seconds": fault.seconds}
             (draft := self._folder / "draft").write_text(json.dumps(trap))
             draft.rename(self._folder / f"{fault.place}.{victim}.trap")

@@ -62,6 +62,7 @@ class _Worker:
         scenario, training = self._scenario, Training(self._scenario.seed + self._number)
         self._allow_trap("step", DataParallel, "step")
         self._allow_trap("shrink", _membership, "shrink")
+        self._allow_trap("admission", _membership, "shrink")
         self._allow_trap("join", _admission.Arrival, "join")
         self._allow_trap("contact", _server.JoinServer, "take_request")
         # A step gives all ranks the first one's buffers, so they agree on which step is the last.
