@@ -1,4 +1,4 @@
-"""Trains a GPT on the bytes of a text, with DDP, FSDP2 or a 1-bit optimizer."""
+"""Trains a GPT on the bytes of a text, with DDP, FSDP2, a 1-bit optimizer or as an elastic job."""
 
 import argparse
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from trainer import Job, OptionalGroup, local_part, positive
 
+from mixcomm.elastic import DataParallel, Sampler
 from mixcomm.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from mixcomm.torch import communicator, register_compression
 
@@ -30,18 +31,24 @@ def read_text(path: Path | None) -> bytes:
     return "\n\n".join(dict.fromkeys(paragraphs)).encode()
 
 
-class Text:
+def read_windows(args: argparse.Namespace) -> tuple[Tensor, Tensor]:
     """Windows of `context` bytes and the one after. The last tenth is kept for validation."""
+    text, length = read_text(args.text), args.context + 1
+    if len(text) < 10 * length:
+        raise SystemExit(f"the text has {len(text)} bytes, and needs at least {10 * length}")
+    tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    parts = tokens.tensor_split([len(text) - len(text) // 10])
+    training, held_out = (part.unfold(0, length, 1) for part in parts)
+    spread = torch.arange(VALIDATION_WINDOWS) * len(held_out) // VALIDATION_WINDOWS
+    return training, held_out[spread].long()
+
+
+class Text:
+    """This rank's share of the windows."""
 
     def __init__(self, args: argparse.Namespace, group: OptionalGroup = None) -> None:
-        text, length = read_text(args.text), args.context + 1
-        if len(text) < 10 * length:
-            raise SystemExit(f"the text has {len(text)} bytes, and needs at least {10 * length}")
-        tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        parts = tokens.tensor_split([len(text) - len(text) // 10])
-        self.training, held_out = (part.unfold(0, length, 1) for part in parts)
-        spread = torch.arange(VALIDATION_WINDOWS) * len(held_out) // VALIDATION_WINDOWS
-        self.validation = held_out[local_part(spread, group)].long()
+        self.training, validation = read_windows(args)
+        self.validation = local_part(validation, group)
         self.random = torch.Generator().manual_seed(args.seed)
         self.total_batch = args.batch * dist.get_world_size(group)
         self.group = group
@@ -132,6 +139,8 @@ def replicated(args: argparse.Namespace, model: GPT, group: OptionalGroup) -> nn
 
 
 def prepare(args: argparse.Namespace, group: OptionalGroup = None) -> Job:
+    if args.min_size > 1:
+        raise SystemExit("--min-size needs --elastic")
     if args.shard and args.optimizer != "adam":
         raise SystemExit(f"--optimizer {args.optimizer} needs whole weights, so drop --shard")
     if args.compress and args.optimizer != "adam":
@@ -152,6 +161,27 @@ def prepare(args: argparse.Namespace, group: OptionalGroup = None) -> Job:
         return model(text.validation)
 
     return Job(model, optimizer, lambda: forward(text.next_batch()), validation_loss, group)
+
+
+def train_elastically(args: argparse.Namespace) -> None:
+    """Goes on when a rank dies. A process that starts later joins, and gets the others' state."""
+    if args.shard or args.compress_weights or (args.optimizer, args.backend) != ("adam", "mixcomm"):
+        raise SystemExit("--elastic takes no --shard, --compress-weights, --optimizer or --backend")
+    torch.manual_seed(args.seed)
+    (training, validation), model = read_windows(args), GPT(args)
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
+    sampler = Sampler(len(training), batch_size=args.batch, seed=args.seed)
+    with DataParallel(
+        model, optimizer, min_size=args.min_size, sampler=sampler, codec=args.compress
+    ) as job:
+        while job.steps < args.steps:
+            loss = model(training[sampler.indices()].long())
+            loss.backward()
+            job.step()
+            if job.rank == 0 and (job.steps % args.report_every == 0 or job.steps == args.steps):
+                with torch.no_grad():
+                    losses = f"validation {model(validation):.4f}  training {loss:.4f}"
+                print(f"step {job.steps:5}  {losses}  size {job.size}", flush=True)
 
 
 def text_parser(description: str | None) -> argparse.ArgumentParser:
@@ -176,8 +206,14 @@ def new_parser() -> argparse.ArgumentParser:
     add("--shard", action="store_true", help="use FSDP2 in place of DDP")
     add("--compress", choices=["1bit", *codecs], help="a codec for the gradients")
     add("--compress-weights", choices=codecs, help="a codec for the weights that FSDP2 gathers")
+    add("--elastic", action="store_true", help="go on when ranks die, and take new ones in")
+    add("--min-size", type=positive, default=1, help="with fewer ranks, an elastic job waits")
     return parser
 
 
 if __name__ == "__main__":
-    trainer.main(new_parser().parse_args(), prepare)
+    args = new_parser().parse_args()
+    if args.elastic:
+        train_elastically(args)
+    else:
+        trainer.main(args, prepare)
