@@ -78,7 +78,7 @@ def plant_in_elastic_jobs(seeds, at_once):
     for subject, count in sorted(counts.items()):
         print(f"{count:7}  {subject}")
     slowest = ", ".join(f"{s:.1f} s (seed {seed})" for s, seed in sorted(pauses, reverse=True)[:5])
-    print(f"the longest pauses between two steps: {slowest}")
+    print(f"the longest pauses between two steps, where min_size is 1: {slowest}")
     return failed
 
 

@@ -40,6 +40,9 @@ def judge(scenario, log):
             verdict.problems += _check_samples(
                 states, [e for e in log.of("batch") if e.job == name]
             )
+    if scenario.min_size == 1:  # Else a pause may be a wait for new ranks.
+        verdict.seconds = max(map(_longest_pause, jobs.values()), default=0)
+        verdict.counts["runs with a pause as long as the timeout"] += verdict.seconds >= TIMEOUT
     verdict.problems += _check_one_job_at_a_time(log)
     _Endings(scenario, log, verdict).judge()
     for event in log.of("kill", "term", "stop", "cut"):
@@ -55,10 +58,13 @@ def _agreed_states(commits, verdict):
         if (other := first.setdefault(commit.step, commit)).state != commit.state:
             verdict.problems.append(f"the job has split:\n{other}\n{commit}")
             break
-    pauses = [b.time - a.time for a, b in itertools.pairwise(first.values())]
-    verdict.seconds = max([verdict.seconds, *pauses])
     verdict.counts["steps"] += len(first)
     return {step: commit.state for step, commit in first.items()}
+
+
+def _longest_pause(commits):
+    times = {commit.step: commit.time for commit in reversed(commits)}.values()
+    return max((b - a for a, b in itertools.pairwise(sorted(times))), default=0)
 
 
 def _check_samples(states, batches):
@@ -119,7 +125,7 @@ class _Endings:
                 verdict.problems.append(f"process {number} {ending}, for no good reason{text}")
         has_finished = "finished" in self._endings.values()
         verdict.counts["runs that finished" if has_finished else "runs that lost the job"] += 1
-        verdict.counts["runs in which load shut a rank out"] += bool(verdict.remarks)
+        verdict.counts["runs in which load cost a process its place"] += bool(verdict.remarks)
 
     def _ending_of(self, number):
         kinds = {event.kind for event in self._log.events if event.process == number}
