@@ -1,6 +1,7 @@
 """Trains again from a job's history alone, on plain communicators, and compares the bits."""
 
 import pickle
+from collections import defaultdict
 from functools import partial
 
 from mixcomm.compress import CompressedAllReduce
@@ -52,18 +53,10 @@ class Replayer:
 
 def _spans(history, steps):
     """For each communicator, its steps, each with the entry that holds for it."""
-    spans, ends = [], [entry["step"] for entry in history[1:]] + [steps]
-    for before, entry, end in zip([None, *history], history, ends, strict=False):
-        if before is None or _is_new(before, entry):
-            spans.append([])
-        spans[-1] += [(step, entry) for step in range(entry["step"], end)]
-    return spans
-
-
-def _is_new(before, entry):
-    if "communicator" in entry:
-        return entry["communicator"] != before["communicator"]
-    return entry["world_ranks"] != before["world_ranks"] or entry["size"] == before["size"]
+    spans, ends = defaultdict(list), [entry["step"] for entry in history[1:]] + [steps]
+    for entry, end in zip(history, ends, strict=True):
+        spans[entry["communicator"]] += [(step, entry) for step in range(entry["step"], end)]
+    return list(spans.values())
 
 
 def _hosts_of(span):

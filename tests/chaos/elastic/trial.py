@@ -145,7 +145,8 @@ class _Trial:
         holder = self._cluster and self._cluster[host].pid
         self._log.add("fork", number, host=host)
         process = multiprocessing.get_context("forkserver").Process(
-            target=work, args=(self._scenario, self._folder, number, environment, holder)
+            target=work,
+            args=(self._scenario, self._folder, number, environment, holder, time.monotonic()),
         )
         process.start()
         self._processes.append(process)

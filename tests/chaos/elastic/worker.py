@@ -29,7 +29,7 @@ SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "term": signal.SIGTER
 _LONGEST_STEP = 0.08
 
 
-def work(scenario, folder, number, environment, host):
+def work(scenario, folder, number, environment, host, asked_at):
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(folder / f"{number}.stderr", os.O_WRONLY | os.O_CREAT), 2)
@@ -40,7 +40,7 @@ def work(scenario, folder, number, environment, host):
     torch.set_num_threads(1)
     if scenario.backend == "gloo":  # As in `tests.support.rank`.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    _Worker(scenario, folder, number).run()
+    _Worker(scenario, folder, number).run(asked_at)
 
 
 class _Worker:
@@ -49,8 +49,8 @@ class _Worker:
         self._log, self._rng = Log(folder), random.Random(f"{scenario.seed}/{number}")
         self._settings = {"backend": scenario.backend, "heartbeat_timeout": HEARTBEAT_TIMEOUT}
 
-    def run(self):
-        threading.Thread(target=self._note_stalls, daemon=True).start()
+    def run(self, asked_at):
+        threading.Thread(target=self._note_stalls, args=[asked_at], daemon=True).start()
         try:
             self._reduce_and_shrink() if self._scenario.is_plain else self._train()
             self._note("end", error=None, text="")
@@ -151,12 +151,13 @@ class _Worker:
 
         sys.setprofile(on_event)
 
-    def _note_stalls(self):
+    def _note_stalls(self, before):
+        """A slow start counts as one."""
         while True:
-            before = time.monotonic()
-            time.sleep(STALL / 3)
-            if time.monotonic() - before > STALL:
+            if (now := time.monotonic()) - before > STALL:
                 self._note("stall", since=before)
+            before = now
+            time.sleep(STALL / 3)
 
     def _note(self, kind, **details):
         self._log.add(kind, self._number, **details)
