@@ -216,16 +216,19 @@ def test_no_thread_makes_a_context_on_another_gpu(two_gpus, backend):
         assert pool.run(use_the_other_gpu, backend, True) == [[1], [0]]
 
 
-def meet_on_a_named_gpu(comm):
+def meet_on_a_named_gpu(comm, barrier):
     worlds.join(comm)
-    with torch.cuda.device(1):
+    dist.all_reduce(torch.ones(1, device=comm.rank))  # A barrier would otherwise take this GPU.
+    other = 1 - comm.rank
+    with torch.cuda.device(other):
         keep_stream_busy(0.2)
         reached = torch.cuda.current_stream().record_event()
-    dist.barrier(device_ids=[1])
+    barrier(device_ids=[other])
     assert reached.query()
     dist.destroy_process_group()
 
 
-def test_a_barrier_waits_for_the_gpu_that_it_names(two_gpus):
+@pytest.mark.parametrize("front", [dist, mixcomm.dist], ids=["torch", "mixcomm"])
+def test_a_barrier_waits_for_the_gpu_that_it_names(two_gpus, front):
     with RankPool(2) as pool:
-        pool.run(meet_on_a_named_gpu)
+        pool.run(meet_on_a_named_gpu, front.barrier)

@@ -286,7 +286,7 @@ def barrier(
     *,
     backend: str | None = None,
 ) -> Any:
-    """Wait for every rank. `device_ids` names the GPU that is current meanwhile."""
+    """Wait for every rank. `device_ids` names the GPU whose current stream is awaited first."""
     if (calls := joined(group)) is None:
         return None
     if device_ids is not None:
@@ -294,7 +294,8 @@ def barrier(
             calls.keep_place("barrier")
             raise ValueError(f"device_ids={device_ids} must name one GPU of this host")
         with torch.cuda.device(device_ids[0]):
-            return barrier(group, async_op, timeout=timeout, backend=backend)
+            options = Options(async_op, timeout=timeout or NO_TIME, device_ids=device_ids)
+            return _run(calls.on(backend).barrier, options)
     if not async_op and timeout is None and may_bypass() and calls.gpu_to_await() is None:
         return calls.comm.barrier(backend=backend)
     return _run(calls.on(backend).barrier, Options(async_op, timeout=timeout or NO_TIME))
