@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -15,15 +16,12 @@ NAME = "mixcomm"
 
 # Not in `bound_device_id`, from which a device mesh concludes that it can split the group.
 _device_ids: "weakref.WeakKeyDictionary[object, torch.device]" = weakref.WeakKeyDictionary()
+new_device_id: ContextVar[torch.device | None] = ContextVar("new_device_id", default=None)
+"""That of the group which is being made, since torch does not tell the backend."""
 
 
 def is_in_use() -> bool:
     return torch.__version__ < "2.14"
-
-
-def making_current(device_id: torch.device | None) -> torch.cuda.device:
-    """Around making a group: an NCCL backend that its settings name starts on the current GPU."""
-    return torch.cuda.device(device_id if device_id and device_id.type == "cuda" else -1)
 
 
 @cache
@@ -50,9 +48,8 @@ def _warn_of_other_backends(proceed: Callable[[], Any], arguments: dict[str, Any
 
 def _bind_device(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     """torch gives `device_id` to a group of its own, which it then drops for ours."""
-    device = arguments["device_id"]
-    with making_current(device):
-        group, store = proceed()
+    new_device_id.set(device := arguments["device_id"])
+    group, store = proceed()
     if device is not None and isinstance(group, dist.ProcessGroup) and group.name() == NAME:
         _device_ids[group] = device
         private.get(group, "get_backend")(device).eager_connect_single_device(device)

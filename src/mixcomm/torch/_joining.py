@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -38,8 +39,7 @@ def register() -> None:
 def _create(request: Any, pg_options: Any) -> Any:
     """torch calls this on the members of a new group alone."""
     world = find(dist.group.WORLD)
-    device_id = None if _old_torch.is_in_use() else request.process_group.bound_device_id
-    with _old_torch.making_current(device_id):
+    with _making_current(request):
         comm = _join(request, _read_options(request, pg_options), world.comm if world else None)
     local_ranks = max(comm.local_size, world.comm.local_size if world else 0)
     if _old_torch.is_in_use() or not private.has("Backend"):
@@ -49,6 +49,13 @@ def _create(request: Any, pg_options: Any) -> Any:
 
     _patches.apply()
     return _backend.Backend(comm, local_ranks, request.store)
+
+
+def _making_current(request: Any) -> torch.cuda.device:
+    """The GPU of `device_id=`: an NCCL backend that the settings name starts on the current one."""
+    is_old = _old_torch.is_in_use()
+    device = _old_torch.new_device_id.get() if is_old else request.process_group.bound_device_id
+    return torch.cuda.device(device if device and device.type == "cuda" else -1)
 
 
 def _join(request: Any, chosen: dict[str, Any], world: Communicator | None) -> Communicator:
