@@ -28,6 +28,7 @@ _COMPILING = "keeping torch.compile out of the backend at no cost"
 _SCALING = "sharing an overflow with the other ranks' GradScaler"
 _FSDP = "compression under FSDP2"
 _TAKING_OVER = "keeping DDP from sending the gradients of a 1-bit optimizer"
+_SHRINKING = "shrink_group"
 _GLOO = "the backend gloo"
 _STREAMS = "calls on GPU tensors"
 _NCCL = "the backend torch-nccl"
@@ -43,6 +44,7 @@ _OBJECTS = {
     "mpi_available": (f"{_C10D}:_MPI_AVAILABLE", f"is_mpi_available under {_REPLACING}"),
     "set_pg_timeout": (f"{_C10D}:_set_pg_timeout", "changing a group's timeout"),
     "split_source": (f"{_C10D}:_get_split_source", "new groups of a world with a device_id"),
+    "finish_shrinking": (f"{_C10D}:_finalize_shrunk_group", _SHRINKING),
     "check_batch": (f"{_C10D}:_check_p2p_op_list", "grouping batch_isend_irecv on GPUs"),
     "notify_join": (
         "torch.distributed.algorithms.join:Join.notify_join_context",
@@ -80,6 +82,8 @@ _OBJECTS = {
 _ATTRIBUTES = {
     "device_types": ("_device_types", "finding the Communicator of a group"),
     "get_backend": ("_get_backend", "finding the Communicator of a group"),
+    "register_backend": ("_register_backend", _SHRINKING),
+    "set_default_backend": ("_set_default_backend", _SHRINKING),
     "op_type": ("_get_op_type", _HANDLES),
     "source_rank": ("_source_rank", "a receive from any rank"),
     "version": ("_version", "noticing that a gradient has changed since it was sent"),

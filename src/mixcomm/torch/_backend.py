@@ -14,10 +14,13 @@ from mixcomm.settings import Settings
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._collectives import NAME, Collectives
 from mixcomm.torch._dynamo import never_compiled
+from mixcomm.torch._options import seconds_of
 from mixcomm.torch._pairs import Pairs
+from mixcomm.torch._shrinking import GroupStore, Survivors
 from mixcomm.torch._subgroup import subgroup
 
 _Base: Any = private.Backend
+_SHRINK_ABORT = 1  # torch does not export it.
 # The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL holds only the C++ half of a backend.
 _wrapped: "set[Backend]" = set()
 
@@ -30,7 +33,10 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
     def __init__(self, comm: Communicator, local_ranks: int, store: dist.Store) -> None:
         _Base.__init__(self, comm.rank, comm.size)
         Collectives.__init__(self, comm, Buckets(comm, local_ranks), Pairs(comm, store))
+        self.store: dist.Store | None = None
+        """The one that `shrink` made for it. torch's groups hold only the C++ half of that."""
         self._local_ranks = local_ranks
+        self._survivors = Survivors(comm)
         if dist.get_debug_level() == dist.DebugLevel.DETAIL:
             _wrapped.add(self)
 
@@ -41,6 +47,10 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
     def supports_coalescing(self) -> bool:
         """`batch_isend_irecv` then gives one Work, as on NCCL, and else one each, as on Gloo."""
         return self.batch_is_on_gpu
+
+    @property
+    def supports_shrinking(self) -> bool:
+        return private.has("finish_shrinking", "world")
 
     @property
     def options(self) -> Any:
@@ -63,9 +73,23 @@ class Backend(Collectives, _Base):  # type: ignore[misc]
         comm = connect(replace(self._settings(options), rank=rank, size=size), store)
         return Backend(comm, max(self._local_ranks, comm.local_size), store)
 
+    def shrink(self, ranks: Sequence[int], flags: int = 0, options: Any = None) -> "Backend":
+        if options is not None:
+            if not isinstance(options, _Base.Options):
+                raise TypeError(f"pg_options={options!r}: expected the Options of a torch backend")
+            timeout = seconds_of(private.get(options, "timeout"))
+            context_of(self._survivors.comm).set_timeout(timeout)
+        comm = self._survivors.without(ranks, bool(flags & _SHRINK_ABORT), self.bound_device_id)
+        self._survivors = Survivors(self.comm)  # It is no longer for this group to close.
+        smaller = Backend(comm, self._local_ranks, store := GroupStore(comm))
+        smaller.store, smaller.replaces = store, self.replaces
+        smaller.pairs.always = self.pairs.always
+        return smaller
+
     def shutdown(self) -> None:
         _wrapped.discard(self)
         Collectives.shutdown(self)
+        self._survivors.comm.close()
 
     def _get_sequence_number_for_group(self) -> int:
         return self.issued

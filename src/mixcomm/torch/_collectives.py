@@ -15,7 +15,7 @@ from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._monitoring import monitored_barrier
-from mixcomm.torch._options import DEFAULTS, NO_TIME, reduction
+from mixcomm.torch._options import DEFAULTS, NO_TIME, reduction, seconds_of
 from mixcomm.torch._pairs import Batch, Messages, Pairs
 from mixcomm.torch._steps import Steps
 from mixcomm.torch._work import TorchWork, joint_work
@@ -226,9 +226,7 @@ class Collectives:
         self._context.start_gpu_backends(device.index)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        if timeout <= NO_TIME:
-            raise ValueError(f"timeout={timeout!r} must be positive")
-        self._context.set_timeout(timeout.total_seconds())
+        self._context.set_timeout(seconds_of(timeout))
 
     _set_default_timeout = set_timeout
 

@@ -37,6 +37,12 @@ class Options(NamedTuple):
 DEFAULTS = Options()
 
 
+def seconds_of(timeout: timedelta) -> float:
+    if timeout <= NO_TIME:
+        raise ValueError(f"timeout={timeout!r} must be positive")
+    return timeout.total_seconds()
+
+
 def reduction(opts: Any) -> tuple[str, Factor]:
     """The op's name, and what to multiply this rank's input by first."""
     op = opts.reduceOp

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mixcomm import _torch_private as private
+from mixcomm.communicator import context_of
 from mixcomm.torch._backend import Backend, NonMember
 from mixcomm.torch._collectives import NAME, Collectives
 from mixcomm.torch._dispatcher import dispatch
@@ -29,6 +30,7 @@ def apply() -> None:
         _patch(dist.ProcessGroup, name, _gather_single)
     private.wrap("split_source", _split_source)
     private.wrap("check_batch", _note_device_of_batch)
+    private.wrap("finish_shrinking", _finish_shrinking)
 
 
 def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
@@ -77,6 +79,31 @@ def _note_device_of_batch(proceed: Callable[[], Any], arguments: dict[str, Any])
     first = arguments["p2p_op_list"][0]
     if isinstance(backend := find(first.group), Backend):
         backend.batch_is_on_gpu = first.tensor.is_cuda
+
+
+def _finish_shrinking(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    """torch would keep the old store, whose host may be dead, and serve one kind of device."""
+    if not isinstance(backend := arguments["new_backend"], Backend):
+        return proceed()
+    world, old = private.world, arguments["group_info"]["process_group"]
+    is_world, devices = old is dist.group.WORLD, private.get(old, "device_types")
+    # torch mixes up global ranks with those within the group, and does not renumber a new world's.
+    before, excluded = dist.get_process_group_ranks(old), arguments["excluded_ranks_set"]
+    staying = [name for rank, name in enumerate(before) if rank not in excluded]
+    ranks = range(len(staying)) if is_world else staying
+    world.pg_map[old] = world.pg_map[old][0], backend.store
+    # The count names new groups, so it must stay equal on the ranks that take no part in this.
+    count, world.group_count = world.group_count, context_of(backend.comm).group.id
+    try:
+        group = proceed()
+    finally:
+        world.group_count = 1 if is_world else count
+    world.pg_group_ranks[group] = {name: rank for rank, name in enumerate(ranks)}
+    custom = dist.ProcessGroup.BackendType.CUSTOM
+    for device in devices:
+        private.get(group, "register_backend")(device, custom, backend)
+    private.get(group, "set_default_backend")(custom)
+    return group
 
 
 def _gather_single(
