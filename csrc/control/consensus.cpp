@@ -76,8 +76,11 @@ bool Consensus::all_live_peers(Predicate predicate) const {
 
 void Consensus::advance() {
   if (!has_started() || outcome_) return;
+  // A rank that dies while `Deciding` may have told only some, and the rest may decide otherwise.
+  // A voter repairs that by telling everyone itself. Any other rank has to wait for `Decided`.
+  const Stage enough = voters_[rank_] ? Stage::Deciding : Stage::Decided;
   for (const Peer& peer : peers_) {
-    if (peer.status && peer.status->stage == Stage::Decided) return learn(*peer.status->lock);
+    if (peer.status && peer.status->stage >= enough) return learn(*peer.status->lock);
   }
   if (has_withdrawn()) return;
   merge_statuses();
@@ -94,8 +97,10 @@ void Consensus::learn(const Outcome& outcome) {
   if (!voters_[rank_] || has_withdrawn()) return;
   if (!outcome.members[rank_] || own_.lock.value_or(outcome) != outcome) return withdraw();
   own_.lock = outcome_;
-  own_.stage = Stage::Decided;
-  announce();
+  for (Stage stage : {Stage::Deciding, Stage::Decided}) {
+    own_.stage = stage;
+    announce();
+  }
 }
 
 // Ranks that have not given up on each other come to the same set, and never hold different locks.

@@ -25,7 +25,8 @@ class Consensus {
       Voted,
       Locked,     // it will accept no other outcome
       Confirmed,  // it has sent that lock to everyone
-      Decided,
+      Deciding,   // its lock is the outcome
+      Decided,    // it has sent that news to everyone
     };
     Stage stage = Stage::Voted;
     bool vote = false;
