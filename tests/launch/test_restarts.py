@@ -229,6 +229,23 @@ def test_only_a_members_failure_counts_after_the_end(run):
     assert job.err == "mixcomm: rank 2 exited with status 7\n"
 
 
+def test_a_failure_after_the_last_step_counts_although_the_rank_was_restarted(run):
+    source = """
+        if restart:
+            (here / "restarted").touch()
+        elif rank == 1:
+            (here / "session").write_text(str(os.getsid(0)))
+            (here / "written").touch()
+            sys.exit(7)
+        else:
+            from mixcomm._bootstrap.exits import note_members
+            wait_for(here / "written")
+            note_members([os.getsid(0), int((here / "session").read_text())])
+            wait_for(here / "restarted")
+    """
+    assert run("-np 2 --elastic", source).finish() == 7
+
+
 @pytest.mark.parametrize("outer", [SRUN, PLAIN, TORCHRUN], ids=["srun", "plain", "torchrun"])
 def test_an_outer_launcher_numbers_the_hosts(run, outer):
     ranks = variables_of_ranks(run, "-np 2 --elastic", **outer)

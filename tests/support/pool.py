@@ -25,9 +25,9 @@ COMM_TIMEOUT = 90
 GRACE = 1
 
 # Ranks are forked from one process that has paid for these imports, seconds each time otherwise.
-_FORK_SERVER = multiprocessing.get_context("forkserver")
-_FORK_SERVER.set_forkserver_preload(
-    ["torch", "torch.distributed.fsdp", "ml_dtypes", "hypothesis", "pytest", "mixcomm"]
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "ml_dtypes", "hypothesis", "pytest", "mixcomm"]
 )
 
 
@@ -41,7 +41,7 @@ def fork_ranks(size, address, store, hosts=None):
     with contextlib.ExitStack() as stack:
         for rank in range(size):
             environment = rank_environment(rank, size, store)
-            process = _FORK_SERVER.Process(
+            process = FORK_SERVER.Process(
                 target=serve, args=(address, environment, hosts and hosts[rank])
             )
             process.start()

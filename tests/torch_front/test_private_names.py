@@ -20,7 +20,8 @@ def test_no_other_file_imports_one():
 
 
 def test_this_torch_has_them_all():
-    assert private.has(*private._OBJECTS)
+    too_new = set() if IS_A_BACKEND else {"finish_shrinking"}
+    assert private.has(*(private._OBJECTS.keys() - too_new))
 
 
 def test_a_missing_attribute_is_named():

@@ -64,7 +64,7 @@ def join(settings: Settings, store: Any = None) -> BootstrapResult:
     secret = os.fsencode(settings.secret or "")
     opened_store = store or open_store(placement, settings)
     # Ranks that the program numbered itself are not the launcher's.
-    finished = exits.finished_ranks if placement.launcher == "mixcomm run" else list
+    finished = exits.finished_ranks if placement.launcher in ("mixcomm run", "torchrun") else list
     all_gather = StoreAllGather(
         opened_store, placement.rank, placement.size, secret, settings.timeout, deadline, finished
     )

@@ -12,9 +12,9 @@ _POLL_SECONDS = 0.1
 
 def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
     """Return a status and a message when no rank is left that is worth waiting for."""
-    restarts, finished = 0, False
+    restarts = 0
+    finished: set[int] = set()
     members: set[int] | None = None
-    late: list[Exit] = []  # Of members, once the job has finished.
     given_up: list[Exit] = []
     while ranks.running:
         exits = ranks.wait(_POLL_SECONDS if finished else None)
@@ -22,24 +22,28 @@ def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
             _let_leave(ranks)
             return 128 + ranks.endings[0], ""
         members = ranks.members()
-        finished = finished or any(not ended.code for ended in exits)
+        finished |= {ended.pid for ended in exits if not ended.code}
         for failure in (ended for ended in exits if ended.code):
             # Its children, such as a data loader's, would hold on to its memory and its GPU.
             signal_group(failure.pid, signal.SIGKILL)
-            if finished and members is not None:
-                late += [failure] if failure.pid in members else []
-            elif restarts < max_restarts:
+            is_over = finished and members is not None
+            if not is_over and restarts < max_restarts:
                 restarts += 1
                 _restart(ranks, failure, restarts, max_restarts)
-            elif ranks.running:
+            elif not is_over and ranks.running:
                 ranks.output.say(f"{failure}; no restarts are left, so the rest go on without it")
             if failure.name not in ranks.running.values():
                 ranks.mark(failure.name, "failed")
                 given_up.append(failure)
         if finished and members is not None and members.isdisjoint(ranks.running):
             break
-    # A program that lists no members is not elastic, so nobody did a lost rank's work.
-    unmended = given_up if members is None else late
+    if members is None:  # The program is not elastic, so nobody did a lost rank's work.
+        unmended = given_up
+    else:
+        # One that is still listed failed after the last step, unless no member was left here to
+        # keep the list.
+        failed = ranks.failures if finished & members else given_up
+        unmended = [each for each in failed if each.pid in members]
     if failures := unmended if finished else ranks.failures:
         failure = blame(failures)
         return shell_status(failure.code), str(failure)

@@ -14,7 +14,7 @@ from mixcomm._runtime import lifetime
 from mixcomm._runtime.backend_set import WHY_NOT_MPI
 from mixcomm._runtime.context import Context, pass_on, start_on
 from mixcomm._runtime.routing import Table
-from mixcomm._runtime.voting import Outcome, decide
+from mixcomm._runtime.voting import Outcome, decide, failure_of
 from mixcomm.errors import CommError, name_ranks
 
 # A group that fails this often, although it loses no rank, has a fault that shrinking cannot cure.
@@ -28,6 +28,8 @@ class Formation:
     """This rank's part in the `all_agree` that the first `successor` is given."""
     error: Exception | None = None
     """Why the last try that failed on this rank did."""
+    change = ""
+    """What came of it all, in words."""
 
     def successor(self, control: ControlPlane, outcome: Outcome) -> ControlPlane:
         return control.successor([control.group.world_ranks[rank] for rank in outcome.members])
@@ -38,6 +40,14 @@ class Formation:
 
     def finish(self, context: Context) -> None:
         """Whatever else must work on all ranks for the new group to count."""
+
+    def describe(self, before: set[int], after: set[int], cause: Exception | None) -> str:
+        changes = {"left": before - after, "joined": after - before}
+        events = [f"{name_ranks(ranks)} {verb}" for verb, ranks in changes.items() if ranks]
+        reason = " ({})".format(str(cause).partition("\n")[0]) if cause else ""
+        return (
+            f"{' and '.join(events) or 'no rank left or joined'}, which makes {len(after)}{reason}"
+        )
 
 
 class Attempt:
@@ -76,6 +86,7 @@ def shrink(
     _refuse_if_impossible(context)
     formation, control = formation or Formation(), context.control
     before, close = control.group.world_ranks, partial(lifetime.close, context)
+    cause = failure_of(control.group)
     try:
         outcome, tries = _vote_on_successor(context, formation.vote, excluded), 0
         while True:
@@ -96,7 +107,9 @@ def shrink(
         raise
     assert attempt.context is not None
     control.group.watch_heartbeats(control.settings.heartbeat_timeout, required=False)
-    control.group.note("change", describe_change(before, control.group.world_ranks))
+    after = set(control.group.world_ranks)
+    formation.change = formation.describe(set(before), after, cause or formation.error)
+    control.group.note("change", formation.change)
     return attempt.context
 
 
@@ -106,14 +119,6 @@ def give_up(control: ControlPlane, close: Callable[[], None], error: BaseExcepti
     pass_on(control.group, error)
     with contextlib.suppress(CommError):
         close()
-
-
-def describe_change(before: Sequence[int], after: Sequence[int]) -> str:
-    lost, new = set(before) - set(after), set(after) - set(before)
-    events = [
-        f"{name_ranks(ranks)} {verb}" for ranks, verb in ((lost, "left"), (new, "joined")) if ranks
-    ]
-    return f"{' and '.join(events) or 'no rank left'}, which makes {len(after)}"
 
 
 def _refuse_if_impossible(context: Context) -> None:

@@ -54,14 +54,20 @@ def decide(control: ControlPlane, vote: _core.Vote, voters: Sequence[int], yes: 
     return Outcome(tally.members, tally.unanimous and len(tally.members) == len(voters))
 
 
-def _overdue(group: _core.Group) -> list[int]:
-    """The ranks that the group's timeout has singled out."""
+def failure_of(group: _core.Group) -> CommError | None:
     try:
         group.check()
     except CommError as error:
-        if isinstance(error, CommTimeoutError) and len(error.ranks) < group.size:
-            return [rank for rank, name in enumerate(group.world_ranks) if name in error.ranks]
-    return []
+        return error.with_traceback(None)
+    return None
+
+
+def _overdue(group: _core.Group) -> list[int]:
+    """The ranks that the group's timeout has singled out."""
+    error = failure_of(group)
+    if not isinstance(error, CommTimeoutError) or len(error.ranks) == group.size:
+        return []
+    return [rank for rank, name in enumerate(group.world_ranks) if name in error.ranks]
 
 
 def _has_died(control: ControlPlane, rank: int) -> bool:

@@ -106,6 +106,23 @@ class Trace:
     other_runs: list[str]
     """The directory's other runs."""
 
+    def changes(self) -> list[Note]:
+        """One note for each change of members, in order. Its communicator is the new one."""
+        notes = [
+            note for own in self.ranks.values() for note in own.notes if note.topic == "change"
+        ]
+        notes.sort(key=lambda note: note.time)
+        return list({note.communicator: note for note in notes}.values())
+
+    def replaced(self) -> set[int]:
+        """The communicators that some rank had closed by its last change of members."""
+        found: set[int] = set()
+        for own in self.ranks.values():
+            last = max((note.time for note in own.notes if note.topic == "change"), default=None)
+            closed = (note for note in own.notes if note.topic == "closed")
+            found |= {note.communicator for note in closed if last is not None and note.time < last}
+        return found
+
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Read a directory's latest run, or the run of one file. Raises `ValueError` for bad input."""

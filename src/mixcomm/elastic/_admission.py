@@ -107,6 +107,7 @@ class Admission(_Linking):
         super().__init__(process, server, roster)
         self.vote = bool(candidates)
         self._candidates, self._table = candidates, table
+        self._expected = set(roster.slots)
 
     def successor(self, control: ControlPlane, outcome: Outcome) -> ControlPlane:
         self._newcomers = []
@@ -140,6 +141,11 @@ class Admission(_Linking):
             comm, sources = self._sources(context)
             _transfer.send(comm, self._process.replica, sources)
             context.all_gather(None)  # The newcomers have checked the hashes.
+
+    def describe(self, before: set[int], after: set[int], cause: Exception | None) -> str:
+        has_given_notice = before - after - self._expected
+        change = super().describe(before, after, None if has_given_notice else cause)
+        return f"at step {self._process.replica.steps}, {change}"
 
     def _invitation(self, control: ControlPlane, name: int) -> dict[str, Any]:
         group = control.group

@@ -36,7 +36,6 @@ _open: "weakref.WeakValueDictionary[int, DataParallel]" = weakref.WeakValueDicti
 class _Result(NamedTuple):
     """What a finished reduction says of its step, beside the averages."""
 
-    group: int
     members: dict[str, Any]
     """Its entry for the history."""
     next_slots: list[int | None]
@@ -92,7 +91,6 @@ class DataParallel:
         self._end = partial(_end, os.getpid(), self._membership, self._reducer, self._sigterm)
         self._finalizer = weakref.finalize(self, self._end)
         self._result: _Result | None = None
-        self._last_group: int | None = None
         self._is_settled = False
         """Whether all ranks are known to be at the same step, with no change of members to come."""
         self._deal(self._membership.roster.slots)
@@ -169,7 +167,7 @@ class DataParallel:
                 is_final = isinstance(error, MismatchError) or membership.context.group.is_closed
                 if is_final or in_vain == MOST_TRIES or not membership.context.group.failed:
                     raise
-                membership.change(cause=error)
+                membership.change()
                 in_vain += membership.world_ranks == before
 
     def _average(self) -> _Result:
@@ -185,8 +183,9 @@ class DataParallel:
             "ranks": [slot for slot, name in enumerate(slots) if name in names],
             "hosts": list(membership.context.control.hosts),
             "world_ranks": list(names),
+            "communicator": membership.context.group.id,
         }
-        return _Result(membership.context.group.id, members, [*staying, *[None] * sum(news[1::2])])
+        return _Result(members, [*staying, *[None] * sum(news[1::2])])
 
     def _settle(self) -> _Result | None:
         """Bring the ranks to one step, and fill vacancies. Returns a result that still counts."""
@@ -205,6 +204,7 @@ class DataParallel:
             candidates = [(name, address) for name, report in asked for address in report[2]]
             if candidates and membership.vacancies():
                 membership.change(candidates)
+                deadline = deadline if len(membership.world_ranks) <= len(reports) else None
             elif len(reports) >= self._min_size:
                 self._reducer.attach(membership.comm)
                 self._is_settled = True
@@ -235,12 +235,8 @@ class DataParallel:
         if max_norm is not None:
             norm = nn.utils.clip_grad_norm_(replica.model.parameters(), max_norm)
         replica.optimizer.step()
-        if result.group != self._last_group or members["size"] != replica.history[-1]["size"]:
-            replica.history.append({"step": replica.steps, **members})
-        if replica.sampler:
-            replica.sampler._advance(members["size"], set(members["ranks"]))
-        replica.steps += 1
-        self._result, self._last_group = None, result.group
+        replica.end_step(members)
+        self._result = None
         self._is_settled &= result.next_slots == members["world_ranks"]
         self._reducer.begin_step(overlap=self._is_settled)
         if membership.world_rank not in result.next_slots:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mixcomm._bootstrap import exits
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.context import Context
-from mixcomm._runtime.shrink import describe_change, shrink
+from mixcomm._runtime.shrink import shrink
 from mixcomm.communicator import Communicator
 from mixcomm.elastic._admission import Admission, Process, Roster
 from mixcomm.elastic._registry import Registry, fingerprint
@@ -37,23 +37,16 @@ class Membership:
     def vacancies(self) -> int:
         return len(self.roster.slots) - len(set(self.roster.slots) & set(self.world_ranks))
 
-    def change(
-        self, candidates: Sequence[tuple[int, Address]] = (), cause: CommError | None = None
-    ) -> None:
+    def change(self, candidates: Sequence[tuple[int, Address]] = ()) -> None:
         """Go on without the ranks that have been lost. If none has, let in `candidates`."""
-        context, before = self.context, self.world_ranks
-        admission = Admission(
-            self._process, self.server, self.roster, list(candidates), context.table
-        )
-        self._adopt(shrink(context, admission))
-        event = describe_change(before, self.world_ranks)
-        if reason := cause or admission.error:
-            event += f" ({str(reason).splitlines()[0]})"
-        self.report(event, logging.WARNING)
+        table = self.context.table
+        admission = Admission(self._process, self.server, self.roster, list(candidates), table)
+        self._adopt(shrink(self.context, admission))
+        self.report(admission.change, logging.WARNING)
 
     def report(self, event: str, level: int) -> None:
         """One rank's line is enough for the job's output."""
-        text = f"mixcomm: at step {self._process.replica.steps}, {event}"
+        text = f"mixcomm: {event}"
         if endpoints := self._process.sockets.address["endpoints"]:
             ip, port = next(
                 (e for e in endpoints if e[0] == self.context.control.address), endpoints[0]

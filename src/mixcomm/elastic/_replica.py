@@ -36,6 +36,7 @@ class Replica:
         self._state = dict(state)
         self._received: dict[str, Any] | None = None
         flatten(self._program_state(), [], "state")
+        self._keep_buffers()
 
     def describe(self) -> dict[str, str]:
         """What must be the same on all ranks."""
@@ -57,7 +58,7 @@ class Replica:
 
     def rest(self) -> dict[str, Any]:
         return {
-            "buffers": list(self.model.buffers()),
+            "buffers": self._buffers,
             "trainable": [param.requires_grad for param in self.model.parameters()],
             "param_groups": self.optimizer.state_dict()["param_groups"],
             "state": self._program_state(),
@@ -81,6 +82,16 @@ class Replica:
         if self.sampler:
             self.sampler.load_state_dict(rest["sampler"])
         self.steps, self.history = rest["steps"], rest["history"]
+        self._keep_buffers()
+
+    def end_step(self, members: Mapping[str, Any]) -> None:
+        """Count a step that `members` have committed."""
+        if not self.history or any(self.history[-1][key] != members[key] for key in members):
+            self.history.append({"step": self.steps, **members})
+        if self.sampler:
+            self.sampler._advance(members["size"], set(members["ranks"]))
+        self.steps += 1
+        self._keep_buffers()
 
     def catch_up(self) -> None:
         """At a new rank's first `step`, undo what its loop has now done for the second time."""
@@ -89,6 +100,10 @@ class Replica:
             for group, sent in zip(self.optimizer.param_groups, rest["param_groups"], strict=True):
                 group.update(sent, params=group["params"])
             self._load_program_state(rest["state"])
+
+    def _keep_buffers(self) -> None:
+        """A new rank makes the present step's forward pass itself, so it needs them from before."""
+        self._buffers = [buffer.detach().clone() for buffer in self.model.buffers()]
 
     def _program_state(self) -> dict[str, Any]:
         return {

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class Sampler:
 
     @property
     def epoch(self) -> int:
-        """How many times all of the data has been trained on."""
+        """How many times all of the data has been trained on, so far."""
         return self._batch_of(0) * self._batch_size // self._length
 
     def indices(self) -> Tensor:
@@ -86,5 +87,7 @@ def at_least(least: int, value: int, name: str) -> int:
 def _order(length: int, seed: int | None, epoch: int) -> Tensor:
     if seed is None:
         return torch.arange(length, device="cpu")
-    generator = torch.Generator().manual_seed(seed + epoch)
-    return torch.randperm(length, generator=generator, device="cpu")
+    # NumPy promises that RandomState gives the same numbers in every version.
+    return torch.from_numpy(
+        np.random.RandomState([*divmod(seed, 2**32), epoch]).permutation(length)
+    )

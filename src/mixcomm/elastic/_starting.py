@@ -24,7 +24,7 @@ from mixcomm.elastic._membership import Membership, log
 from mixcomm.elastic._registry import Registry, fingerprint
 from mixcomm.elastic._replica import Replica
 from mixcomm.elastic._server import CANDIDATE, Client, JoinServer, Sockets, await_answer, key_for
-from mixcomm.errors import CommError, CommTimeoutError, MismatchError
+from mixcomm.errors import CommError, CommTimeoutError, MismatchError, name_ranks
 from mixcomm.settings import Settings
 
 # Seconds between looks for the job, and for its members to answer a connection.
@@ -171,7 +171,10 @@ class _Search:
         roster = Roster(token, list(range(comm.size)), dict(enumerate(addresses)), comm.size)
         membership = Membership(context, roster, process, server, registry)
         level = logging.WARNING if self._settings.secret else logging.INFO
-        membership.report(f"the job starts with {comm.size}", level)
+        membership.report(
+            f"the job starts at step {process.replica.steps}, with {name_ranks(comm.world_ranks)}",
+            level,
+        )
         return membership
 
     def _watch(self) -> None:

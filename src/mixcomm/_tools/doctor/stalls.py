@@ -24,7 +24,10 @@ _RANKS_AT_FAULT = re.compile(
 def find_stalls(trace: Trace) -> list[StalledCall]:
     """Each communicator's first, in order of time: later ones may only follow from it."""
     found: list[tuple[int, StalledCall]] = []
+    replaced = trace.replaced()  # The job has got over whatever went wrong on these.
     for communicator, members in trace.communicators.items():
+        if communicator in replaced:
+            continue
         traced = [rank for rank in members if rank in trace.ranks]
         calls_of = {rank: _calls_on(trace, rank, communicator) for rank in traced}
         found += _stalled_collective(trace, communicator, calls_of)
@@ -34,9 +37,13 @@ def find_stalls(trace: Trace) -> list[StalledCall]:
 
 
 def first_failure(trace: Trace, communicator: int | None = None) -> Note | None:
-    """The earliest error that any rank noted, on this communicator or on any."""
+    """The earliest error that any rank noted, on this communicator or on any that still counts."""
     notes = (note for own in trace.ranks.values() for note in own.notes if note.topic == "failure")
-    wanted = (note for note in notes if communicator in (None, note.communicator))
+    if communicator is None:
+        replaced = trace.replaced()
+        wanted = (note for note in notes if note.communicator not in replaced)
+    else:
+        wanted = (note for note in notes if note.communicator == communicator)
     return min(wanted, key=lambda note: note.time, default=None)
 
 

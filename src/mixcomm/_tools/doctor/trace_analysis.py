@@ -24,9 +24,13 @@ def examine(trace: Trace) -> Facts:
     calls_of = {rank: own.calls for rank, own in trace.ranks.items()}
     everything = np.concatenate(list(calls_of.values()))
     used = np.unique(everything["backend"])
+    changes = trace.changes()
+    # Ranks that replaced each other did not share the cores.
+    present = trace.communicators.get(changes[-1].communicator, ()) if changes else ()
+    ranks = {rank: trace.ranks[rank] for rank in present if rank in trace.ranks} or trace.ranks
     facts = Facts(
         "trace",
-        [_place(rank, own) for rank, own in trace.ranks.items()],
+        [_place(rank, own) for rank, own in ranks.items()],
         [trace.names["backend"][index] for index in used if index],
         "cuda" if everything["on_gpu"].any() else "cpu",
         stalls=find_stalls(trace),
@@ -43,6 +47,7 @@ def examine(trace: Trace) -> Facts:
         facts.series = [_series(each, trace) for each in _alike(arrivals, "backend", rough=True)]
         facts.rivals = list(_backend_comparisons(arrivals, trace))
         facts.bursts = _bursts(arrivals, trace)
+    facts.notes += [f"the members changed: {change.text}" for change in changes]
     facts.notes += _notes(trace, facts)
     return facts
 

@@ -92,10 +92,11 @@ class _RankEvents:
         for track, track_name in enumerate(self._track_names):
             yield self._event("M", "thread_name", tid=self._tid(track), args={"name": track_name})
         for note in own.notes:
-            if note.topic in ("failure", "closed"):
+            if note.topic in ("change", "failure", "closed"):
                 details = {"communicator": self._numbers.get(note.communicator)}
-                error = {"error": plain(note.text, 2000)} if note.text else {}
-                yield self._instant(note.topic, note.time, details | error)
+                key = "members" if note.topic == "change" else "error"
+                text = {key: plain(note.text, 2000)} if note.text else {}
+                yield self._instant(note.topic, note.time, details | text)
         if own.notes or len(own.calls):
             yield self._instant("last seen", own.last_seen, {})
 

@@ -1,0 +1,166 @@
+"""Processes that come to a running job."""
+
+import json
+import logging
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+import mixcomm
+from mixcomm._tools.doctor.trace_analysis import examine
+from mixcomm._tracing.trace import read_trace
+from mixcomm.elastic import _admission, _transfer
+from tests.elastic.training import Run, check, die, mark, replay, train
+
+
+def test_newcomers_get_all_of_the_state(processes):
+    run = Run(2, joins=3)
+    ranks = processes.found(2, train, run) + [processes.add(train, run) for _ in range(3)]
+    assert check(run, ranks)[-1][1] == 5
+
+
+def test_a_job_that_waits_for_a_replacement_gives_the_bits_of_an_undisturbed_one(processes):
+    run = Run(joins=1, faults={(5, 1): die}, options={"min_size": 3})
+    ranks = processes.found(3, train, run)
+    assert ranks[1].outcome() == signal.SIGKILL
+    ranks[1] = processes.add(train, run)
+    assert check(run, ranks) == [(0, 3, [0, 1, 2]), (5, 3, [0, 3, 2])]
+    result = ranks[0].result()
+    assert result["state"] == replay(run, result["history"][:1], result["steps"])
+
+
+def test_processes_without_a_launcher_found_one_job_between_them(processes):
+    run = Run(1, joins=2, options={"min_size": 3})
+    first, *others = (each.result() for each in [processes.start(train, run) for _ in range(3)])
+    assert others == [first, first]
+    assert [entry["size"] for entry in first["history"]] == [3]
+
+
+def train_until(owner, name, number, run):
+    def fail(*_, **__):
+        mark("failed")
+        os.kill(os.getpid(), number)
+
+    setattr(owner or _transfer, name, fail)
+    train(run)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "number"),
+    [
+        (_admission.Arrival, "join", signal.SIGKILL),
+        (_admission.Arrival, "_complete", signal.SIGKILL),
+        (None, "_pieces", signal.SIGKILL),
+        (None, "unflatten", signal.SIGKILL),
+        (None, "_pieces", signal.SIGSTOP),
+    ],
+)
+def test_a_newcomer_that_is_lost_while_it_joins_harms_nobody(processes, owner, name, number):
+    """Not even a job of one rank, which has no majority over a silent second."""
+    run = Run(1, joins=1, options={"heartbeat_timeout": 1.5})
+    founder = processes.start(train, run, 0)
+    processes.add(train_until, owner, name, number, run)
+    processes.wait_for("failed")
+    assert len(check(run, [founder, processes.add(train, run)])[-1][2]) == 2
+
+
+def count_senders(run):
+    senders, original = set(), mixcomm.Communicator.recv
+
+    def recv(comm, x, source, **options):
+        senders.add(source)
+        return original(comm, x, source, **options)
+
+    mixcomm.Communicator.recv = recv
+    train(run)
+    return senders
+
+
+def test_the_state_comes_from_all_members(processes):
+    run = Run(joins=1, steps=1, width=512)
+    processes.found(3, train, run)
+    assert processes.add(count_senders, run).result() == {0, 1, 2}
+
+
+def train_with_damage(run):
+    original = mixcomm.Communicator.recv
+
+    def recv(comm, x, source, **options):
+        work = original(comm, x, source, **options)
+        work.wait()
+        x[0] ^= 1
+        return work
+
+    mixcomm.Communicator.recv = recv
+    train(run)
+
+
+def test_those_that_cannot_join_are_told_why_and_the_job_goes_on(processes):
+    run = Run(2, joins=1)
+    ranks = processes.found(2, train, run)
+    refused = {
+        "they differ in the model": processes.add(train, replace(run, width=9)),
+        "they differ in the codec": processes.add(train, replace(run, options={"codec": "int8"})),
+        "another secret": processes.add(train, run, MIXCOMM_SECRET="guess"),
+        "does not match its hash": processes.add(train_with_damage, run),
+    }
+    for reason, process in refused.items():
+        assert reason in str(process.outcome())
+    check(run, [*ranks, processes.add(train, run)])
+
+
+def test_founders_that_differ_are_all_told(processes):
+    ranks = [processes.start(train, Run(width=8 + r // 2), rank=r, size=3) for r in range(3)]
+    for error in (rank.outcome() for rank in ranks):
+        assert isinstance(error, mixcomm.MismatchError)
+        assert "ranks disagree on the model" in str(error)
+
+
+def test_a_member_and_the_secret_are_enough_to_join(processes):
+    run = Run(2, joins=1, options={"secret": "s", "interface": "lo"})
+    ranks = processes.found(2, train, run)
+    processes.wait_for("store/mixcomm-elastic")
+    record = json.loads((processes.folder / "store/mixcomm-elastic").read_text())
+    place = "localhost:{1}".format(*record["members"][1]["endpoints"][0])
+    wrong = processes.start(
+        train, replace(run, options={"secret": "t"}), MIXCOMM_JOIN=place, MIXCOMM_STORE=""
+    )
+    assert "another secret" in str(wrong.outcome())
+    check(run, [*ranks, processes.start(train, run, MIXCOMM_JOIN=place, MIXCOMM_STORE="")])
+
+
+def test_after_the_end_a_restart_exits_and_a_new_run_starts_afresh(processes):
+    run = Run(2)
+    check(run, processes.found(2, train, run))
+    assert processes.add(train, run, TORCHELASTIC_RESTART_COUNT="1").outcome().code == 0
+    check(run, processes.found(2, train, run))
+
+
+def test_the_record_of_a_job_that_died_stops_no_other(processes):
+    doomed = processes.found(2, train, Run(2, faults={(3, 0): die, (3, 1): die}))
+    assert [rank.outcome() for rank in doomed] == [signal.SIGKILL] * 2
+    check(Run(2), processes.found(2, train, Run(2), TORCHELASTIC_RESTART_COUNT="1"))
+
+
+def train_and_log(run):
+    logging.basicConfig(filename=os.path.join(os.environ["TEST_FOLDER"], "log"))
+    return train(run)
+
+
+def test_changes_show_in_the_log_and_the_doctor(processes, tmp_path):
+    options = {"min_size": 3, "trace": tmp_path / "trace"}
+    run = Run(joins=1, faults={(5, 0): die}, options=options)
+    ranks = processes.found(3, train_and_log, run)
+    assert ranks[0].outcome() == signal.SIGKILL
+    check(run, [*ranks[1:], processes.add(train_and_log, run)])
+    facts = examine(read_trace(tmp_path / "trace"))
+    assert not facts.stalls
+    assert facts.complete
+    for change in (
+        "at step 5, rank 0 left, which makes 2",
+        "at step 5, rank 3 joined, which makes 3",
+    ):
+        assert (tmp_path / "log").read_text().count(change) == 1
+        assert sum(change in note for note in facts.notes) == 1
