@@ -27,17 +27,25 @@ target_link_libraries(runtime PUBLIC Threads::Threads)
 # Fused multiply-adds would make the bits of a result depend on the CPU.
 target_compile_options(runtime PUBLIC -Wall -Wextra -ffp-contract=off)
 
+# Parsing these anew for each file would be a third of the build.
+set(standard_headers <algorithm> <atomic> <chrono> <deque> <functional> <map> <memory> <mutex>
+  <optional> <span> <string> <thread> <vector>)
+target_precompile_headers(runtime PRIVATE ${standard_headers})
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   file(GLOB avx2_sources CONFIGURE_DEPENDS csrc/kernels/*_avx2.cpp)
   file(GLOB avx512_sources CONFIGURE_DEPENDS csrc/kernels/*_avx512.cpp)
   target_sources(runtime PRIVATE ${avx2_sources} ${avx512_sources})
   set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
   set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "-mavx512bw")
+  set_source_files_properties(${avx2_sources} ${avx512_sources}
+    PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE runtime)
+target_precompile_headers(_core PRIVATE ${standard_headers} csrc/python/python.h)
 install(TARGETS _core LIBRARY DESTINATION mixcomm)
 
 # NCCL loads this into any program, so it shows nothing but its tables.

@@ -17,7 +17,7 @@ from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tracing.trace import start_trace
 from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator
-from mixcomm.settings import Settings, gpu_index, load_settings
+from mixcomm.settings import Settings, load_settings
 
 
 def init(
@@ -43,7 +43,7 @@ def init(
     A process that no launcher started is a group of one. A setting that is not given is taken
     from its `MIXCOMM_*` variable. `device` names this rank's GPU, such as "cuda:1".
     """
-    settings = read_settings(
+    settings = load_settings(
         backend=backend,
         backends=backends,
         timeout=timeout,
@@ -61,14 +61,6 @@ def init(
         device=device,
     )
     return connect(settings)
-
-
-def read_settings(
-    *, backends: Iterable[str] | None = None, device: Any = None, **given: Any
-) -> Settings:
-    """Take `init`'s arguments."""
-    names = (backends,) if isinstance(backends, str) else tuple(backends or ())
-    return load_settings(backends=names, device=gpu_index(device), **given)
 
 
 def connect(settings: Settings, store: Any = None) -> Communicator:

@@ -165,6 +165,9 @@ def load_settings(environ: Mapping[str, str] = os.environ, **given: Any) -> Sett
     """Combine `given`, where None means unset, with the variables in `environ`."""
     _warn_of_unknown_variables(environ)
     values = {name: value for name, value in given.items() if value is not None}
+    if (names := values.get("backends")) is not None:
+        values["backends"] = (names,) if isinstance(names, str) else tuple(names)
+    values["device"] = gpu_index(values.get("device"))
     for (name, parse), variable in zip(_PARSERS.items(), VARIABLES, strict=True):
         if name in values:
             source, value = name, values[name]

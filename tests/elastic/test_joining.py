@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 import mixcomm
+from mixcomm._bootstrap.environment import RUN_MARKER
 from mixcomm._tools.doctor.trace_analysis import examine
 from mixcomm._tracing.trace import read_trace
 from mixcomm.elastic import _admission, _transfer
@@ -134,7 +135,8 @@ def test_a_member_and_the_secret_are_enough_to_join(processes):
 def test_after_the_end_a_restart_exits_and_a_new_run_starts_afresh(processes):
     run = Run(2)
     check(run, processes.found(2, train, run))
-    assert processes.add(train, run, TORCHELASTIC_RESTART_COUNT="1").outcome().code == 0
+    restarted = {"TORCHELASTIC_RESTART_COUNT": "1", RUN_MARKER: str(processes.folder)}
+    assert processes.add(train, run, **restarted).outcome().code == 0
     check(run, processes.found(2, train, run))
 
 

@@ -40,7 +40,7 @@ def join_and_say(**settings):
         return
     check_links(member)
     close_links(member)
-    say(**{name: value for name, value in vars(member).items() if name != "links"})
+    say(**{name: value for name, value in vars(member).items() if name not in ("links", "listeners")})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mixcomm._bootstrap import BootstrapResult, join
-from mixcomm._bootstrap.mesh import MAX_PENDING_CONNECTIONS
+from mixcomm._bootstrap.links import MAX_PENDING_CONNECTIONS
 from mixcomm._bootstrap.stores import DirectoryStore
 from mixcomm.errors import CommError, CommTimeoutError, MismatchError
 from mixcomm.settings import Settings

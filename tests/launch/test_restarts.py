@@ -246,6 +246,22 @@ def test_a_failure_after_the_last_step_counts_although_the_rank_was_restarted(ru
     assert run("-np 2 --elastic", source).finish() == 7
 
 
+@pytest.mark.parametrize("number", ["SIGKILL", "SIGSTOP"])
+def test_a_job_that_has_shrunk_succeeds_without_the_rank_that_it_lost(run, number):
+    source = f"""
+        import mixcomm
+        comm = mixcomm.init(heartbeat_timeout=1)
+        (here / str(rank)).touch()
+        wait_for(here / "1"), wait_for(here / "2")
+        if rank == 0:
+            os.kill(os.getpid(), signal.{number})
+        say(size=comm.shrink().size)
+    """
+    job = run("-np 3 --elastic --max-restarts 0", source)
+    assert job.finish() == 0
+    assert starts(job) == [(1, 0), (2, 0)]
+
+
 @pytest.mark.parametrize("outer", [SRUN, PLAIN, TORCHRUN], ids=["srun", "plain", "torchrun"])
 def test_an_outer_launcher_numbers_the_hosts(run, outer):
     ranks = variables_of_ranks(run, "-np 2 --elastic", **outer)

@@ -19,10 +19,14 @@ def prepare_to_fail(error: BaseException, status: int) -> None:
     abort_at_exit(status)
     # We may exit before the peer that we lost does. This marker file keeps the supervisor of
     # `mixcomm run` from taking us for the first rank to fail.
-    directory, rank = os.environ.get(RUN_MARKER), os.environ.get("RANK")
-    if isinstance(error, PeerLostError) and directory:
-        with contextlib.suppress(OSError):
-            Path(directory, f"rank {rank} lost a peer").touch()
+    if isinstance(error, PeerLostError):
+        _mark(f"rank {os.environ.get('RANK')} lost a peer")
+
+
+def note_left_out(ranks: Iterable[int]) -> None:
+    """Tell `mixcomm run --elastic` that the job has shrunk, and can succeed without these."""
+    for rank in ranks:
+        _mark(f"rank {rank} was left out")
 
 
 def finished_ranks() -> list[int]:
@@ -59,3 +63,9 @@ def install_excepthook() -> None:
         report(kind, error, traceback)
 
     sys.excepthook = prepare_and_report
+
+
+def _mark(name: str) -> None:
+    if directory := os.environ.get(RUN_MARKER):
+        with contextlib.suppress(OSError):
+            Path(directory, name).touch()

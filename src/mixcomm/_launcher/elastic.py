@@ -12,8 +12,7 @@ _POLL_SECONDS = 0.1
 
 def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
     """Return a status and a message when no rank is left that is worth waiting for."""
-    restarts = 0
-    finished: set[int] = set()
+    restarts, finished = 0, False
     members: set[int] | None = None
     given_up: list[Exit] = []
     while ranks.running:
@@ -22,7 +21,7 @@ def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
             _let_leave(ranks)
             return 128 + ranks.endings[0], ""
         members = ranks.members()
-        finished |= {ended.pid for ended in exits if not ended.code}
+        finished = finished or any(not ended.code for ended in exits)
         for failure in (ended for ended in exits if ended.code):
             # Its children, such as a data loader's, would hold on to its memory and its GPU.
             signal_group(failure.pid, signal.SIGKILL)
@@ -35,15 +34,11 @@ def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
             if failure.name not in ranks.running.values():
                 ranks.mark(failure.name, "failed")
                 given_up.append(failure)
-        if finished and members is not None and members.isdisjoint(ranks.running):
+        if finished and not any(map(ranks.is_needed, ranks.running, ranks.running.values())):
             break
-    if members is None:  # The program is not elastic, so nobody did a lost rank's work.
-        unmended = given_up
-    else:
-        # One that is still listed failed after the last step, unless no member was left here to
-        # keep the list.
-        failed = ranks.failures if finished & members else given_up
-        unmended = [each for each in failed if each.pid in members]
+    # The job never went on without these. In an elastic one, they failed after the last step.
+    failed = given_up if members is None else ranks.failures
+    unmended = [each for each in failed if ranks.is_needed(each.pid, each.name)]
     if failures := unmended if finished else ranks.failures:
         failure = blame(failures)
         return shell_status(failure.code), str(failure)

@@ -137,6 +137,12 @@ class Ranks:
         except (OSError, ValueError):
             return None
 
+    def is_needed(self, pid: int, name: str) -> bool:
+        """Whether the job has not gone on without that process."""
+        if (members := self.members()) is not None:
+            return pid in members
+        return not os.path.exists(f"{self._directory}/{name} was left out")
+
     def _reap(self) -> list[Exit]:
         exits = []
         while self.running and (child := os.waitpid(-1, os.WNOHANG))[0]:

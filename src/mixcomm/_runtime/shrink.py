@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mixcomm import _core
+from mixcomm._bootstrap import exits
 from mixcomm._control import ControlPlane
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.backend_set import WHY_NOT_MPI
@@ -110,6 +111,7 @@ def shrink(
     after = set(control.group.world_ranks)
     formation.change = formation.describe(set(before), after, cause or formation.error)
     control.group.note("change", formation.change)
+    exits.note_left_out(set(before) - after)
     return attempt.context
 
 

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from mixcomm._bootstrap.wire import WIRE_VERSION
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.shrink import MOST_TRIES
-from mixcomm._startup import read_settings
 from mixcomm.elastic._membership import Membership, log
 from mixcomm.elastic._reducer import Reducer
 from mixcomm.elastic._replica import Replica
@@ -27,6 +26,7 @@ from mixcomm.elastic._sigterm import Sigterm
 from mixcomm.elastic._starting import start
 from mixcomm.elastic._transfer import host_backend
 from mixcomm.errors import CommError, CommTimeoutError, MismatchError, name_ranks
+from mixcomm.settings import load_settings
 
 # Seconds between looks for candidates, while the job is below `min_size`.
 _LOOK_EVERY = 0.02
@@ -69,7 +69,7 @@ class DataParallel:
             model, optimizer, state, sampler, at_least(0, steps, "steps")
         )
         settings.setdefault("device", replica.device)
-        chosen = read_settings(**settings)
+        chosen = load_settings(**settings)
         if codec is None and chosen.compress:
             codec = chosen.compress.gradients
         terms = {

@@ -1,6 +1,7 @@
 """Joins the job if it is running, and else founds it."""
 
 import contextlib
+import itertools
 import logging
 import os
 import secrets
@@ -31,14 +32,18 @@ from mixcomm.settings import Settings
 _LOOK_EVERY, _CONNECT_SECONDS = 0.1, 3.0
 # Each try that fails holds the job up, so a process that cannot get in must stop.
 _MOST_TRIES = 5
+_searches = itertools.count()
 
 
 def start(settings: Settings, replica: Replica, terms: Mapping[str, str]) -> Membership:
     if settings.join and not settings.secret:
         raise ValueError("MIXCOMM_JOIN needs the job's MIXCOMM_SECRET, since it reads no token")
     placement = placement_of(settings)
-    is_private = settings.store == os.environ.get(RUN_MARKER) and not settings.join
-    on_network = not is_private or (settings.store is None and placement.size > 1)
+    # No other host could find a job that is alone, or in the directory of `mixcomm run`.
+    is_shared = (
+        settings.store != os.environ.get(RUN_MARKER) if settings.store else placement.size > 1
+    )
+    on_network = is_shared or bool(settings.join)
     with contextlib.ExitStack() as undo:
         registry = Registry(settings, placement)
         undo.callback(registry.close)
@@ -64,6 +69,9 @@ class _Search:
         self._deadline = time.monotonic() + self._settings.timeout
         self._records: list[JsonObject] = []
         self._has_ended = False
+        # Only `mixcomm run` restarts one rank by itself, and then for the job that it was in.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._is_restart = next(_searches) == 0 and restarts != "0" and RUN_MARKER in os.environ
         self._tries = 0
 
     def run(self) -> Membership:
@@ -94,8 +102,7 @@ class _Search:
         for record in records:
             routes = [sockets.routes_for(address) for address in record["members"]]
             self._ask(key_for(settings, record["token"]), routes, record)
-        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if self._has_ended or (is_restart and any(record["ended"] for record in records)):
+        if self._has_ended or (self._is_restart and any(record["ended"] for record in records)):
             log.warning("mixcomm: the job has ended, so this process has nothing to join")
             raise SystemExit(0)
         if settings.join:
@@ -103,10 +110,8 @@ class _Search:
             raise CommError(f"no member of a job listens at {places} (MIXCOMM_JOIN)")
 
     def _ask(self, key: bytes, routes: list[list[NetworkRoute]], record: JsonObject | None) -> None:
-        client, until = (
-            Client(CANDIDATE, key, dict(enumerate(routes))),
-            time.monotonic() + _CONNECT_SECONDS,
-        )
+        client = Client(CANDIDATE, key, dict(enumerate(routes)))
+        until = time.monotonic() + _CONNECT_SECONDS
         client.connect(lambda: client.links or time.monotonic() > until)
         if client.links:
             link, *spare = client.links.values()

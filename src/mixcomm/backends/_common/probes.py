@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-from functools import cache
 from pathlib import Path
 
 from mixcomm._bootstrap import mpi
@@ -12,7 +11,7 @@ _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def why_no_mpi() -> str | None:
-    if not _has_file("mpi4py"):
+    if not importlib.util.find_spec("mpi4py"):
         return "install mpi4py (pip install mpi4py), and Open MPI if the site has no MPI"
     if mpi.placement() is None:
         return "MPI did not start this job: start it with mpirun, or srun --mpi=pmix"
@@ -20,7 +19,7 @@ def why_no_mpi() -> str | None:
 
 
 def why_no_torch() -> str | None:
-    return None if _has_file("torch") else "install torch (pip install torch)"
+    return None if importlib.util.find_spec("torch") else "install torch (pip install torch)"
 
 
 def why_no_torch_nccl() -> str | None:
@@ -50,8 +49,7 @@ def _torch_has(library: str) -> bool:
     return _has_file("torch", f"lib/{library}")
 
 
-@cache  # Every new communicator asks, and the search was most of the time of a shrink.
-def _has_file(package: str, path: str = "") -> bool:
+def _has_file(package: str, path: str) -> bool:
     spec = importlib.util.find_spec(package)
     folders = (spec and spec.submodule_search_locations) or ()
     return any(Path(folder, path).exists() for folder in folders)
