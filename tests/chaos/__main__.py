@@ -62,7 +62,7 @@ def plant_one_fault_each(seeds, at_once):
 
 def plant_in_elastic_jobs(seeds, at_once):
     """The same."""
-    multiprocessing.set_forkserver_preload(["tests.chaos.elastic.preload"])
+    multiprocessing.set_forkserver_preload(["tests.chaos.elastic.preload", "tests.support.freeze"])
     scenarios = [ElasticScenario.draw(seed, not unavailable()) for seed in seeds]
     counts, pauses, failed = Counter(), [], 0
     with trials(at_once) as run, ThreadPoolExecutor(at_once) as jobs:

@@ -18,6 +18,8 @@ from tests.support import hosts, slurm
 SCRIPT = Path(__file__).with_name("scheduled_training.py")
 STEPS = 300
 
+pytestmark = pytest.mark.slow
+
 
 class Training:
     """The commands of one job, which all write to one log."""

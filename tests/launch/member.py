@@ -40,7 +40,13 @@ def join_and_say(**settings):
         return
     check_links(member)
     close_links(member)
-    say(**{name: value for name, value in vars(member).items() if name not in ("links", "listeners")})
+    say(
+        **{
+            name: value
+            for name, value in vars(member).items()
+            if name not in ("links", "listeners")
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ def move_huge_tensors(comm):
     assert (x[0], x[2**31 + 1]) == (21, 41)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 def test_more_than_two_to_the_31_elements(backend):
     if available_memory() < 8 * GIB:

@@ -24,8 +24,17 @@ COMM_TIMEOUT = 90
 # How long the other ranks get to report once one has failed.
 GRACE = 1
 
+# Ranks are forked from one process that has paid for these imports, seconds each time otherwise.
+PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "ml_dtypes",
+    "hypothesis",
+    "pytest",
+    "mixcomm",
+]
 FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(["tests.support.preload"])
+FORK_SERVER.set_forkserver_preload([*PRELOADED, "tests.support.freeze"])
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """For the fork server to import, so that no process of a run pays for a first use."""
 
-import gc
-
 import tests.chaos.elastic.replay
 import tests.chaos.elastic.worker  # noqa: F401
 from tests.chaos.elastic.training import Training
@@ -9,4 +7,3 @@ from tests.chaos.elastic.training import Training
 _training = Training(0)
 _training.optimizer.step()
 _training.optimizer.zero_grad()
-gc.freeze()  # A collection would copy every page that holds one of torch's objects.
