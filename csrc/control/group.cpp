@@ -34,7 +34,10 @@ std::shared_ptr<Group> Group::make_child(uint64_t id, std::vector<int> world_ran
 }
 
 std::shared_ptr<Group> Group::make_successor(std::vector<int> world_ranks, int rank) const {
-  return make_child(ControlMesh::successor_of(channel_.id()), std::move(world_ranks), rank, {});
+  auto next =
+      make_child(ControlMesh::successor_of(channel_.id()), std::move(world_ranks), rank, {});
+  next->recorder_.log().parent = recorder_.log().parent;  // Else each call would walk all the old.
+  return next;
 }
 
 void Group::abort(const std::string& reason) {

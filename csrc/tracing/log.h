@@ -34,7 +34,7 @@ class Log {
   // Collectives, oldest first. Their `bytes` and `uneven` are their key's `bytes` and `rounded`.
   std::vector<Record> latest(size_t most) const;
 
-  const std::shared_ptr<Log> parent;  // of the communicator that this one was split from
+  std::shared_ptr<Log> parent;  // of the communicator that this one was split from
   std::atomic<bool> on = false;
 
  private:

@@ -11,7 +11,7 @@ from mixcomm.elastic import DataParallel
 def make_job():
     """Its first bucket is the last layer, and a step of SGD subtracts the average gradient."""
     model = nn.Sequential(nn.Linear(2, 600, bias=False), nn.Linear(600, 600, bias=False))
-    model.register_parameter("spare", nn.Parameter(torch.zeros(2)))
+    model.register_parameter("spare", nn.Parameter(torch.zeros(2), requires_grad=False))
     for param in model.parameters():
         nn.init.zeros_(param)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -28,7 +28,7 @@ def count_early_buckets(micro_batches):
     calls, original, early = [], mixcomm.Communicator.all_reduce, []
 
     def all_reduce(comm, x, **options):
-        calls.append(options["op"])
+        calls.append(options.get("op"))
         return original(comm, x, **options)
 
     mixcomm.Communicator.all_reduce = all_reduce
@@ -88,7 +88,19 @@ def discard_on_one_rank(model, rank):
 
 
 def use_other_parameters(model, rank):
+    model.spare.requires_grad_()
     add_gradient(model, 4, ["spare"] if rank else ["0.weight"])
+
+
+def freeze_after_backward(model, rank):
+    add_gradient(model, rank)
+    model[1].weight.requires_grad_(False)
+
+
+def unfreeze_on_one_rank(model, rank):
+    if rank:
+        model.spare.requires_grad_()
+        add_gradient(model, 2, ["spare"])
 
 
 def freeze(model, rank):
@@ -103,6 +115,8 @@ def freeze(model, rank):
         (edit_after_backward, ([1], [3], False)),
         (discard_on_one_rank, ([0.5], [0.5], False)),
         (use_other_parameters, ([2], False, [2])),
+        (freeze_after_backward, ([0.5], [0.5], False)),
+        (unfreeze_on_one_rank, (False, False, [1])),
         (freeze, ([0.5], False, False)),
     ],
 )
@@ -126,3 +140,18 @@ def test_other_layouts_and_dtypes(processes):
     first, second = (rank.result() for rank in processes.found(2, step_with_odd_tensors))
     assert first == second
     assert first[0] == 8
+
+
+def follow_own_loss():
+    model, optimizer, job = make_job()
+    add_gradient(model, 1)
+    job.step(loss=torch.tensor(1.0 + job.rank))
+    assert job.loss == 1.5
+    optimizer.param_groups[0]["lr"] /= 1 + job.rank
+    job.step()
+
+
+def test_ranks_share_their_loss_and_must_share_their_learning_rate(processes):
+    for error in (rank.outcome() for rank in processes.found(2, follow_own_loss)):
+        assert isinstance(error, mixcomm.MismatchError)
+        assert "at step 1 the ranks' optimizers differ" in str(error)

@@ -4,7 +4,9 @@ import json
 import logging
 import os
 import signal
+import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -134,10 +136,45 @@ def test_a_member_and_the_secret_are_enough_to_join(processes):
 
 def test_after_the_end_a_restart_exits_and_a_new_run_starts_afresh(processes):
     run = Run(2)
-    check(run, processes.found(2, train, run))
-    restarted = {"TORCHELASTIC_RESTART_COUNT": "1", RUN_MARKER: str(processes.folder)}
-    assert processes.add(train, run, **restarted).outcome().code == 0
-    check(run, processes.found(2, train, run))
+    first, second = ({RUN_MARKER: str(processes.folder / name)} for name in ("first", "second"))
+    check(run, processes.found(2, train, run, **first))
+    assert processes.add(train, run, **first).outcome().code == 0
+    check(run, processes.found(2, train, run, TORCHELASTIC_RESTART_COUNT="1", **second))
+
+
+def train_twice(first, second):
+    train(first)
+    return train(second)
+
+
+def test_a_program_may_run_one_job_after_another(processes):
+    first, second = Run(2, faults={(11, 1): linger_before_closing}), Run(2, width=9)
+    check(second, processes.found(2, train_twice, first, second))
+
+
+def linger_before_closing(job):
+    leave = job._leave
+    job._leave = lambda error: (time.sleep(0.5), leave(error))
+
+
+def test_a_founder_that_is_replaced_while_it_waits_holds_up_nobody(processes):
+    run = Run()
+    start = partial(processes.start, train, run, size=3)
+    first, doomed = start(rank=0), start(rank=1)
+    processes.wait_for("store/mixcomm-round1-rank1")
+    doomed.signal(signal.SIGKILL)
+    last = start(rank=2)
+    processes.wait_for("store/mixcomm-round2-rank2")
+    check(run, [first, start(rank=1), last])
+
+
+def test_a_job_that_cannot_be_reached_is_not_founded_again(processes):
+    member = {"host": "far", "socket": "none", "endpoints": [], "session": 1}
+    record = {"token": "t", "key": "k", "generation": 0, "members": [member], "ended": 0}
+    (processes.folder / "store").mkdir()
+    (processes.folder / "store/mixcomm-elastic").write_text(json.dumps(record))
+    error = processes.start(train, Run(1, options={"timeout": 1})).outcome()
+    assert "its member on far cannot be reached" in str(error)
 
 
 def test_the_record_of_a_job_that_died_stops_no_other(processes):

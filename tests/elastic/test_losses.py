@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from functools import partial
 
 import pytest
@@ -110,3 +111,14 @@ def test_the_codecs_keep_the_ranks_equal_through_a_death(processes, codec):
     assert first["state"]["3.weight"][0] == pytest.approx(
         exact[0], abs=0.2 if codec == "1bit" else 0.05
     )
+
+
+def ignore_sigterm(job):
+    send_signal(signal.SIGTERM, job)
+    time.sleep(600)
+
+
+def test_sigterm_ends_a_rank_that_takes_no_further_step(processes):
+    run = Run(2, faults={(5, 0): ignore_sigterm}, options={"heartbeat_timeout": 1.5})
+    ranks = processes.found(2, train, run)
+    assert check(run, ranks[1:])[1] == (5, 2, [1])

@@ -262,6 +262,23 @@ def test_a_job_that_has_shrunk_succeeds_without_the_rank_that_it_lost(run, numbe
     assert starts(job) == [(1, 0), (2, 0)]
 
 
+def test_a_rank_that_has_left_in_good_order_may_finish_its_work(run):
+    source = """
+        import mixcomm
+        comm = mixcomm.init()
+        if rank == 0:
+            comm.close()
+            wait_for(private / "rank 1 has finished")
+            time.sleep(0.3)
+            say()
+        else:
+            comm.shrink()
+    """
+    job = run("-np 2 --elastic", source)
+    assert job.finish() == 0
+    assert starts(job) == [(0, 0)]
+
+
 @pytest.mark.parametrize("outer", [SRUN, PLAIN, TORCHRUN], ids=["srun", "plain", "torchrun"])
 def test_an_outer_launcher_numbers_the_hosts(run, outer):
     ranks = variables_of_ranks(run, "-np 2 --elastic", **outer)
@@ -302,6 +319,7 @@ def test_join_names_the_members(run):
         ("--elastic --join=", {"MIXCOMM_SECRET": "sesame"}, "--join needs the HOST:PORT"),
         ("--elastic --join node7", {"MIXCOMM_SECRET": "sesame"}, "join='node7': "),
         ("--elastic", {"RANK": 1, "WORLD_SIZE": 2}, "host 1 of 2 cannot find the others"),
+        ("--elastic", {"MASTER_ADDR": "203.0.113.1"}, "MASTER_ADDR=203.0.113.1 is another host"),
         ("--elastic", TORCHRUN | {"LOCAL_WORLD_SIZE": 3}, "--elastic needs one command on each"),
     ],
 )

@@ -29,6 +29,17 @@ def note_left_out(ranks: Iterable[int]) -> None:
         _mark(f"rank {rank} was left out")
 
 
+def note_closed(ranks: Iterable[object]) -> None:
+    """Have it wait for these all the same: they left in good order, and may be saving results."""
+    for rank in ranks:
+        _mark(f"rank {rank} has closed")
+
+
+def has_failed(session: int) -> bool:
+    """Whether it has seen that rank's process fail."""
+    return Path(os.environ.get(RUN_MARKER, os.devnull), f"session {session} has failed").exists()
+
+
 def finished_ranks() -> list[int]:
     """The ranks that have exited for good, while `mixcomm run` lets the rest go on.
 

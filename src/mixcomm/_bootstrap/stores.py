@@ -30,6 +30,9 @@ class Store(ABC):
     def flush(self, deadline: float) -> None:  # noqa: B027
         """Finish sending what was put, as this rank may not call again."""
 
+    def reconnect(self) -> None:  # noqa: B027
+        """Drop a connection whose server may have gone. The next request makes another."""
+
     def close(self) -> None:  # noqa: B027
         """Release what the store holds. May be called twice."""
 

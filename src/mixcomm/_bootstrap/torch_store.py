@@ -95,6 +95,9 @@ class TcpStoreClient(TorchStore):
         self._closed = True
         self._store = None
 
+    def reconnect(self) -> None:
+        self._store = None
+
     def remove(self, key: str) -> None:
         if self._store is not None:
             super().remove(key)

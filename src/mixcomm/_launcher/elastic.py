@@ -12,6 +12,7 @@ _POLL_SECONDS = 0.1
 
 def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
     """Return a status and a message when no rank is left that is worth waiting for."""
+    ranks.only_for_ranks = {signal.SIGTERM}  # They need their data loaders for one more step.
     restarts, finished = 0, False
     members: set[int] | None = None
     given_up: list[Exit] = []
@@ -25,6 +26,7 @@ def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
         for failure in (ended for ended in exits if ended.code):
             # Its children, such as a data loader's, would hold on to its memory and its GPU.
             signal_group(failure.pid, signal.SIGKILL)
+            ranks.mark(f"session {failure.pid}", "failed")
             is_over = finished and members is not None
             if not is_over and restarts < max_restarts:
                 restarts += 1
@@ -34,7 +36,7 @@ def supervise(ranks: Ranks, max_restarts: int) -> tuple[int, str]:
             if failure.name not in ranks.running.values():
                 ranks.mark(failure.name, "failed")
                 given_up.append(failure)
-        if finished and not any(map(ranks.is_needed, ranks.running, ranks.running.values())):
+        if finished and not ranks.is_awaited():
             break
     # The job never went on without these. In an elastic one, they failed after the last step.
     failed = given_up if members is None else ranks.failures

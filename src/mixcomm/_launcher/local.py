@@ -56,6 +56,8 @@ def run_elastic_ranks(
     environ = _job_environment(count) | variables
     shared = environ.get("MIXCOMM_STORE")
     if host.size == 1:
+        if not (shared or environ.get("MIXCOMM_JOIN")):
+            _refuse_other_master()
         environ |= _private_store(directory) | {"MIXCOMM_STORE": shared or directory}
     elif host.master_addr and host.master_port:
         environ |= _outer_store(host)
@@ -102,6 +104,19 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
+
+
+def _refuse_other_master() -> None:
+    """The user means to add this host to a job, but it would start a second one."""
+    if master := os.environ.get("MASTER_ADDR"):
+        try:
+            socket.create_server((master, 0)).close()
+        except OSError:
+            raise ValueError(
+                f"MASTER_ADDR={master} is another host, but this command is a job of one host. To "
+                "add it to a running job, use --join or that job's MIXCOMM_STORE, or give it the "
+                "RANK and WORLD_SIZE of a lost host. Otherwise unset MASTER_ADDR"
+            ) from None
 
 
 def _job_environment(count: int) -> dict[str, str]:

@@ -57,6 +57,7 @@ class Ranks:
         self.running: dict[int, str] = {}  # Names, by pid.
         self.endings: list[int] = []  # The signals so far that asked for the job to end.
         self.failures: list[Exit] = []  # In order, up to the first of those signals.
+        self.only_for_ranks: set[int] = set()  # Signals that their children do not get.
         self._command = command
         self._variables = variables
         self._signal_pipe = signal_pipe
@@ -143,6 +144,13 @@ class Ranks:
             return pid in members
         return not os.path.exists(f"{self._directory}/{name} was left out")
 
+    def is_awaited(self) -> bool:
+        """Whether any process that is running may still have work to do."""
+        return any(
+            self.is_needed(pid, name) or os.path.exists(f"{self._directory}/{name} has closed")
+            for pid, name in self.running.items()
+        )
+
     def _reap(self) -> list[Exit]:
         exits = []
         while self.running and (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -150,6 +158,7 @@ class Ranks:
             if name := self.running.pop(pid, None):
                 self._processes.pop(pid).returncode = code
                 exits.append(Exit(name, pid, code, self._take_marker(f"{name} lost a peer")))
+                self._take_marker(f"{name} has closed")
                 if not code:
                     self.mark(name, "finished")
                 elif not self.endings:
@@ -165,7 +174,7 @@ class Ranks:
 
     def _signal(self, number: int) -> None:
         for pid in self.running:
-            signal_group(pid, number)
+            (os.kill if number in self.only_for_ranks else signal_group)(pid, number)
 
 
 def signal_group(pid: int, number: int) -> None:

@@ -33,7 +33,11 @@ class Formation:
     """What came of it all, in words."""
 
     def successor(self, control: ControlPlane, outcome: Outcome) -> ControlPlane:
-        return control.successor([control.group.world_ranks[rank] for rank in outcome.members])
+        group, names = control.group, control.group.world_ranks
+        lost = set(range(group.size)) - set(outcome.members)
+        exits.note_left_out(names[rank] for rank in lost)
+        exits.note_closed(names[rank] for rank in lost if group.has_left(rank))
+        return control.successor([names[rank] for rank in outcome.members])
 
     def prepare(self, control: ControlPlane) -> ControlPlane:
         """Within the new group's first collective."""
@@ -111,7 +115,6 @@ def shrink(
     after = set(control.group.world_ranks)
     formation.change = formation.describe(set(before), after, cause or formation.error)
     control.group.note("change", formation.change)
-    exits.note_left_out(set(before) - after)
     return attempt.context
 
 

@@ -32,11 +32,11 @@ def decide(control: ControlPlane, vote: _core.Vote, voters: Sequence[int], yes: 
     overdue, had_quorum = _overdue(group), began
     reset_at: dict[int, float] = {}
     is_voter = group.rank in voters
+    _suspect_silent(group, vote)  # First, or the others would relay a decision that keeps them.
     vote.cast(voters, yes)
     while (tally := vote.wait(_LOOK_EVERY)).members is None:
         now = time.monotonic()
-        for world_rank in group.silent_ranks():
-            vote.suspect(group.world_ranks.index(world_rank))
+        _suspect_silent(group, vote)
         for rank in tally.reset:
             if now - reset_at.setdefault(rank, now) > _GRACE:
                 vote.suspect(rank)
@@ -60,6 +60,11 @@ def failure_of(group: _core.Group) -> CommError | None:
     except CommError as error:
         return error.with_traceback(None)
     return None
+
+
+def _suspect_silent(group: _core.Group, vote: _core.Vote) -> None:
+    for world_rank in group.silent_ranks():
+        vote.suspect(group.world_ranks.index(world_rank))
 
 
 def _overdue(group: _core.Group) -> list[int]:

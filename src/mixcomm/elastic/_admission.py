@@ -111,9 +111,9 @@ class Admission(_Linking):
 
     def successor(self, control: ControlPlane, outcome: Outcome) -> ControlPlane:
         self._newcomers = []
-        if not outcome.all_agree:  # Some rank has not heard of the candidates.
-            return super().successor(control, outcome)
         roster, old = self._roster, control.group.world_ranks
+        if not outcome.all_agree:  # A rank is lost, or has not heard of the candidates.
+            return control.successor([old[rank] for rank in outcome.members])
         vacant = [slot for slot, name in enumerate(roster.slots) if name not in old]
         for slot, (_, address) in zip(vacant, self._candidates, strict=False):
             roster.slots[slot], roster.addresses[roster.next_rank] = roster.next_rank, address

@@ -1,9 +1,10 @@
 """`DataParallel`: the step, and how it commits on all living ranks or on none."""
 
 import copy
+import inspect
 import logging
+import math
 import os
-import signal
 import time
 import weakref
 from collections.abc import Mapping
@@ -18,15 +19,18 @@ from torch import Tensor, nn
 from mixcomm._bootstrap.wire import WIRE_VERSION
 from mixcomm._runtime import lifetime
 from mixcomm._runtime.shrink import MOST_TRIES
+from mixcomm._startup import init
+from mixcomm.compress._codecs import codec_named
 from mixcomm.elastic._membership import Membership, log
 from mixcomm.elastic._reducer import Reducer
 from mixcomm.elastic._replica import Replica
 from mixcomm.elastic._sampler import Sampler, at_least
-from mixcomm.elastic._sigterm import Sigterm
+from mixcomm.elastic._sigterm import EXIT_STATUS, Sigterm
 from mixcomm.elastic._starting import start
 from mixcomm.elastic._transfer import host_backend
 from mixcomm.errors import CommError, CommTimeoutError, MismatchError, name_ranks
 from mixcomm.settings import load_settings
+from mixcomm.torch._compressible import check_gradients
 
 # Seconds between looks for candidates, while the job is below `min_size`.
 _LOOK_EVERY = 0.02
@@ -39,6 +43,7 @@ class _Result(NamedTuple):
     members: dict[str, Any]
     """Its entry for the history."""
     next_slots: list[int | None]
+    loss: float | None
 
 
 class DataParallel:
@@ -68,10 +73,15 @@ class DataParallel:
         self._replica = replica = Replica(
             model, optimizer, state, sampler, at_least(0, steps, "steps")
         )
+        if unknown := settings.keys() - inspect.signature(init).parameters.keys() - {"join"}:
+            raise TypeError(f"DataParallel got an unexpected keyword argument {min(unknown)!r}")
         settings.setdefault("device", replica.device)
         chosen = load_settings(**settings)
         if codec is None and chosen.compress:
             codec = chosen.compress.gradients
+        if codec is not None:
+            codec_named(codec)
+            check_gradients(model.named_parameters())
         terms = {
             "mixcomm's wire version": str(WIRE_VERSION),
             **replica.describe(),
@@ -81,16 +91,14 @@ class DataParallel:
         }
         backends = (*chosen.backends, host_backend(chosen))
         chosen = replace(chosen, backends=backends, compress=None, without_mpi=True)
-        self._reducer = Reducer(model, codec)
-        try:
-            self._membership = start(chosen, replica, terms)
-        except BaseException:
-            self._reducer.close()
-            raise
-        self._sigterm = Sigterm()
+        self._membership = start(chosen, replica, terms)
+        self._reducer = Reducer(model, replica.buffers, codec)
+        self._sigterm = Sigterm(chosen.heartbeat_timeout)
         self._end = partial(_end, os.getpid(), self._membership, self._reducer, self._sigterm)
         self._finalizer = weakref.finalize(self, self._end)
         self._result: _Result | None = None
+        self._loss: float | None = None
+        self._wait_until = math.inf
         self._is_settled = False
         """Whether all ranks are known to be at the same step, with no change of members to come."""
         self._deal(self._membership.roster.slots)
@@ -116,7 +124,14 @@ class DataParallel:
         """Who took part: an entry for the first step, and for each one after a change."""
         return copy.deepcopy(self._replica.history)
 
-    def step(self, *, max_norm: float | None = None) -> Tensor | None:
+    @property
+    def loss(self) -> float | None:
+        """The mean of the losses that the ranks gave to the last `step`, if any did."""
+        return self._loss
+
+    def step(
+        self, *, loss: Tensor | float | None = None, max_norm: float | None = None
+    ) -> Tensor | None:
         """Average the gradients among the living, step the optimizer, and clear the gradients.
 
         With `max_norm` it clips the average first, and returns its norm. If it raises, this
@@ -126,9 +141,10 @@ class DataParallel:
             raise RuntimeError("this process has left the job")
         if max_norm is not None and not max_norm > 0:
             raise ValueError(f"max_norm={max_norm!r}: expected a positive number")
+        own_loss = loss.item() if isinstance(loss, Tensor) else loss
         try:
             self._replica.catch_up()
-            return self._commit(self._reduce(), max_norm)
+            return self._commit(self._reduce(own_loss), max_norm)
         except BaseException as error:
             self._leave(error)
             raise
@@ -151,14 +167,14 @@ class DataParallel:
     def __repr__(self) -> str:
         return f"<mixcomm.elastic.DataParallel: rank {self.rank} of {self.size}, step {self.steps}>"
 
-    def _reduce(self) -> _Result:
+    def _reduce(self, loss: float | None) -> _Result:
         """Return once this step's averages are known to count on all living ranks."""
         membership, in_vain = self._membership, 0
         while True:
             try:
                 if not self._is_settled and (earlier := self._settle()):
                     return earlier
-                self._result = self._average()
+                self._result = self._average(loss)
                 # Whoever passes this knows that every rank has the averages.
                 membership.comm.barrier(backend=host_backend(membership.context.settings))
                 return self._result
@@ -170,14 +186,20 @@ class DataParallel:
                 membership.change()
                 in_vain += membership.world_ranks == before
 
-    def _average(self) -> _Result:
-        membership = self._membership
+    def _average(self, loss: float | None) -> _Result:
+        membership, checksum = self._membership, self._replica.hyperparameters()
         slots, names = membership.roster.slots, membership.world_ranks
-        news = [0] * (2 * len(names))
-        news[2 * membership.comm.rank] = self._sigterm.has_come
-        news[2 * membership.comm.rank + 1] = len(membership.server.candidates())
-        news = self._reducer.reduce(news)
-        staying = [name for name, leaves in zip(names, news[::2], strict=True) if not leaves]
+        leaving = [self._sigterm.has_come and name == membership.world_rank for name in names]
+        mine = [checksum, loss or 0, loss is not None, len(membership.server.candidates())]
+        checksums, total, losses, candidates, *left = self._reducer.reduce([*mine, *leaving])
+        if checksums != checksum * len(names):
+            raise MismatchError(
+                f"at step {self.steps} the ranks' optimizers differ in a setting such as the "
+                "learning rate, so their weights would too: give a scheduler only values that are "
+                "the same on all ranks, such as job.loss",
+                names,
+            )
+        staying = [name for name, leaves in zip(names, left, strict=True) if not leaves]
         members = {
             "size": len(slots),
             "ranks": [slot for slot, name in enumerate(slots) if name in names],
@@ -185,11 +207,13 @@ class DataParallel:
             "world_ranks": list(names),
             "communicator": membership.context.group.id,
         }
-        return _Result(members, [*staying, *[None] * sum(news[1::2])])
+        return _Result(
+            members, [*staying, *[None] * int(candidates)], total / losses if losses else None
+        )
 
     def _settle(self) -> _Result | None:
         """Bring the ranks to one step, and fill vacancies. Returns a result that still counts."""
-        membership, deadline = self._membership, None
+        membership = self._membership
         while True:
             mine = self.steps, self._result is not None, membership.server.candidates()
             reports = membership.context.all_gather(mine)
@@ -204,29 +228,29 @@ class DataParallel:
             candidates = [(name, address) for name, report in asked for address in report[2]]
             if candidates and membership.vacancies():
                 membership.change(candidates)
-                deadline = deadline if len(membership.world_ranks) <= len(reports) else None
+                if len(membership.world_ranks) > len(reports):
+                    self._wait_until = math.inf
             elif len(reports) >= self._min_size:
                 self._reducer.attach(membership.comm)
                 self._is_settled = True
                 return None
             else:
-                deadline = self._await_ranks(deadline)
+                self._await_ranks()
 
-    def _await_ranks(self, deadline: float | None) -> float:
+    def _await_ranks(self) -> None:
         membership = self._membership
         lack = f"only {name_ranks(membership.world_ranks)} left, and min_size is {self._min_size}"
         timeout = membership.context.settings.timeout
-        if deadline is None:
-            deadline = time.monotonic() + timeout
+        if self._wait_until == math.inf:
+            self._wait_until = time.monotonic() + timeout
             membership.report(
                 f"the job has {lack}, so it waits up to {timeout:g} s", logging.WARNING
             )
         if self._sigterm.has_come:
             self._exit()
-        if time.monotonic() > deadline:
+        if time.monotonic() > self._wait_until:
             raise CommTimeoutError(f"no rank joined within {timeout:g} s: the job has {lack}")
         time.sleep(_LOOK_EVERY)
-        return deadline
 
     def _commit(self, result: _Result, max_norm: float | None) -> Tensor | None:
         replica, membership, members = self._replica, self._membership, result.members
@@ -236,7 +260,7 @@ class DataParallel:
             norm = nn.utils.clip_grad_norm_(replica.model.parameters(), max_norm)
         replica.optimizer.step()
         replica.end_step(members)
-        self._result = None
+        self._result, self._loss = None, result.loss
         self._is_settled &= result.next_slots == members["world_ranks"]
         self._reducer.begin_step(overlap=self._is_settled)
         if membership.world_rank not in result.next_slots:
@@ -254,7 +278,7 @@ class DataParallel:
     def _exit(self) -> None:
         name = self._membership.world_rank
         log.warning("mixcomm: at step %d, rank %d leaves after SIGTERM", self.steps, name)
-        raise SystemExit(128 + signal.SIGTERM)
+        raise SystemExit(EXIT_STATUS)
 
     def _leave(self, error: BaseException | None) -> None:
         if self._finalizer.detach():

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Sequence
 
 from mixcomm._bootstrap import exits
@@ -15,6 +16,8 @@ from mixcomm.elastic._server import Address, JoinServer, key_for
 from mixcomm.errors import CommError
 
 log = logging.getLogger("mixcomm.elastic")
+finished_jobs: set[str] = set()
+"""The tokens of the jobs that this process has left in good order."""
 
 # A new process asks all of those in the record at once.
 _MOST_PUBLISHED = 16
@@ -59,7 +62,9 @@ class Membership:
         """`error` is what this process is going down with, if anything."""
         if error is not None:
             self.context.abandon_calls(error)
-        job_has_ended = not lifetime.is_failure(error)
+        if job_has_ended := not lifetime.is_failure(error):
+            exits.note_closed([os.environ.get("RANK")])
+            finished_jobs.add(self.roster.token)
         with contextlib.suppress(CommError):  # Every step that it could concern has committed.
             self.context.close()
         self._registry.close(job_has_ended)
@@ -79,7 +84,7 @@ class Membership:
             "key": fingerprint(key_for(context.settings, roster.token)),
             "generation": context.group.id,
             "members": members[:: -(-len(members) // _MOST_PUBLISHED)],
-            "ended": False,
+            "ended": 0,
         }
         is_first_here = self.comm.local_rank == 0
         self._registry.publish(record, for_job=self.comm.rank == 0, for_host=is_first_here)

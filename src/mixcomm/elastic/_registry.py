@@ -17,7 +17,8 @@ from mixcomm.errors import CommError
 from mixcomm.settings import Settings
 
 _KEY = "elastic"
-_FIELDS = {"token": str, "key": str, "generation": int, "members": list, "ended": bool}
+# "ended" is 0, or the session of a member that has closed in good order.
+_FIELDS = {"token": str, "key": str, "generation": int, "members": list, "ended": int}
 # Seconds between looks at whether the store still has the record. Its host may have been replaced.
 _CHECK_EVERY = 1.0
 
@@ -32,25 +33,29 @@ class Registry:
     def __init__(self, settings: Settings, placement: Placement) -> None:
         self._directory = settings.store if placement.rank == 0 else None
         self.shared: Store | None = None
-        self.problem: Exception | None = None
-        """Why a job cannot be founded through `shared`."""
-        placement = replace(placement, started_by_mpi=False)
-        if settings.store or (placement.size > 1 and not settings.join):
-            try:
-                self.shared = open_store(placement, settings)
-            except CommError as error:  # A rank 0 that was shut out may still hold the port.
-                self.problem = error
-                self.shared = open_store(replace(placement, launcher_holds_port=True), settings)
+        self._placement, self._settings = replace(placement, started_by_mpi=False), settings
         local = os.environ.get(RUN_MARKER)
-        self._local = DirectoryStore(local) if local and local != settings.store else None
+        self._local = DirectoryStore(local) if local else None
         self._wanted: list[tuple[Store, JsonObject]] = []
         self._changed = threading.Event()
         self._is_closing = False
         self._thread = threading.Thread(target=self._keep, name="mixcomm-record", daemon=True)
 
+    def open(self) -> None:
+        """Raises `CommError` if rank 0's port is in use. It may be called again."""
+        settings, placement = self._settings, self._placement
+        if not self.shared and (settings.store or (placement.size > 1 and not settings.join)):
+            self.shared = open_store(placement, settings)
+
     def read(self) -> list[JsonObject]:
-        records = (_read(store) for store in (self._local, self.shared) if store)
-        return [record for record in records if record]
+        """A record that both stores have is listed once."""
+        records = filter(None, (_read(store) for store in (self._local, self.shared) if store))
+        return list({wire.encode(record): record for record in records}.values())
+
+    def has_hosted(self, token: str) -> bool:
+        """Whether the `mixcomm run` that started this process has had a rank in that job."""
+        record = self._local and _read(self._local)
+        return bool(record and record["token"] == token)
 
     @contextlib.contextmanager
     def right_to_found(self) -> Iterator[bool]:
@@ -77,7 +82,7 @@ class Registry:
         self._changed.set()
 
     def close(self, job_has_ended: bool = False) -> None:
-        self._wanted = [(s, r | {"ended": True}) for s, r in self._wanted if job_has_ended]
+        self._wanted = [(s, r | {"ended": os.getsid(0)}) for s, r in self._wanted if job_has_ended]
         self._is_closing = True
         self._changed.set()
         if self._thread.is_alive():
@@ -88,7 +93,9 @@ class Registry:
     def _keep(self) -> None:
         is_last = False
         while not is_last:
-            self._changed.wait(_CHECK_EVERY)
+            # After a change of members the server may be dead, and torch would print a backtrace.
+            if self._changed.wait(_CHECK_EVERY) and self.shared and not self._is_closing:
+                self.shared.reconnect()
             self._changed.clear()
             is_last = self._is_closing
             self._write()

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from mixcomm.elastic._buckets import dense_strides
+from mixcomm.elastic._buffers import Buffers, fill
 from mixcomm.elastic._sampler import Sampler
 from mixcomm.elastic._serialization import flatten
 
@@ -36,20 +39,25 @@ class Replica:
         self._state = dict(state)
         self._received: dict[str, Any] | None = None
         flatten(self._program_state(), [], "state")
-        self._keep_buffers()
+        self.buffers = Buffers(model)
 
     def describe(self) -> dict[str, str]:
         """What must be the same on all ranks."""
-        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
-        layout = repr([(name, tuple(x.shape), x.dtype) for name, x in tensors]).encode()
+        tensors = list(self.model.named_parameters())
+        layout = repr([(n, tuple(x.shape), dense_strides(x), x.dtype) for n, x in tensors]).encode()
         groups = [len(group["params"]) for group in self.optimizer.param_groups]
         count = sum(x.numel() for _, x in tensors)
         return {
-            "the model": f"{count} values in layout {hashlib.sha256(layout).hexdigest()[:8]}",
+            "the model": f"{count} weights in layout {hashlib.sha256(layout).hexdigest()[:8]}",
             "the optimizer": f"{type(self.optimizer).__name__} with groups of {groups} tensors",
             "the keys of state=": repr(sorted(self._state)),
             "the sampler": repr(self.sampler and self.sampler._shape()),
         }
+
+    def hyperparameters(self) -> int:
+        """A checksum of the learning rates and the like, other than those that are tensors."""
+        values = (value for group in self.optimizer.param_groups for value in group.values())
+        return zlib.crc32(repr([float(x) for x in values if isinstance(x, int | float)]).encode())
 
     def common_part(self) -> dict[str, Any]:
         """The bulk, which is alike on all ranks also between a backward pass and its step."""
@@ -58,7 +66,8 @@ class Replica:
 
     def rest(self) -> dict[str, Any]:
         return {
-            "buffers": self._buffers,
+            "buffers": self.buffers.state(),
+            "groups": self._groups(),
             "trainable": [param.requires_grad for param in self.model.parameters()],
             "param_groups": self.optimizer.state_dict()["param_groups"],
             "state": self._program_state(),
@@ -70,19 +79,22 @@ class Replica:
     @torch.no_grad()
     def load(self, common: Mapping[str, Any], rest: dict[str, Any], *, mid_step: bool) -> None:
         """`mid_step`: the sender had run the part of the loop that comes before `step`."""
-        mine = [*self.model.parameters(), *self.model.buffers()]
-        for tensor, value in zip(mine, common["parameters"] + rest["buffers"], strict=True):
-            tensor.copy_(value)
-        for param, trainable in zip(self.model.parameters(), rest["trainable"], strict=True):
-            param.requires_grad_(trainable).grad = None
+        params = list(self.model.parameters())
+        for param, value, trains in zip(
+            params, common["parameters"], rest["trainable"], strict=True
+        ):
+            param.copy_(value).requires_grad_(trains).grad = None
+        self.buffers.load(rest["buffers"])
         self._received = copy.deepcopy(rest) if mid_step else None
-        groups = rest["param_groups"]
-        self.optimizer.load_state_dict({"state": common["optimizer"], "param_groups": groups})
+        if rest["groups"] != self._groups():  # The program has added some since it began.
+            self.optimizer.param_groups.clear()
+            for places in rest["groups"]:
+                self.optimizer.add_param_group({"params": [params[place] for place in places]})
+        self._load_optimizer(common["optimizer"], rest["param_groups"])
         self._load_program_state(rest["state"])
         if self.sampler:
             self.sampler.load_state_dict(rest["sampler"])
         self.steps, self.history = rest["steps"], rest["history"]
-        self._keep_buffers()
 
     def end_step(self, members: Mapping[str, Any]) -> None:
         """Count a step that `members` have committed."""
@@ -91,7 +103,6 @@ class Replica:
         if self.sampler:
             self.sampler._advance(members["size"], set(members["ranks"]))
         self.steps += 1
-        self._keep_buffers()
 
     def catch_up(self) -> None:
         """At a new rank's first `step`, undo what its loop has now done for the second time."""
@@ -101,9 +112,19 @@ class Replica:
                 group.update(sent, params=group["params"])
             self._load_program_state(rest["state"])
 
-    def _keep_buffers(self) -> None:
-        """A new rank makes the present step's forward pass itself, so it needs them from before."""
-        self._buffers = [buffer.detach().clone() for buffer in self.model.buffers()]
+    def _groups(self) -> list[list[int]]:
+        """The optimizer's parameters, by their places in the model."""
+        places = {id(param): place for place, param in enumerate(self.model.parameters())}
+        return [[places[id(x)] for x in group["params"]] for group in self.optimizer.param_groups]
+
+    def _load_optimizer(self, state: Mapping[int, Any], groups: list[dict[str, Any]]) -> None:
+        """torch casts what it loads to the parameter's dtype, which the senders have not done."""
+        self.optimizer.load_state_dict({"state": state, "param_groups": groups})
+        for group, sent in zip(self.optimizer.param_groups, groups, strict=True):
+            for param, index in zip(group["params"], sent["params"], strict=True):
+                for key, value in state.get(index, {}).items():
+                    if isinstance(value, Tensor) and key in self.optimizer.state[param]:
+                        self.optimizer.state[param][key] = value
 
     def _program_state(self) -> dict[str, Any]:
         return {
@@ -114,10 +135,20 @@ class Replica:
     def _load_program_state(self, state: Mapping[str, Any]) -> None:
         for key, value in self._state.items():
             if isinstance(value, dict):
-                value.clear()
-                value.update(state[key])
+                _update(value, state[key])
             else:
                 value.load_state_dict(state[key])
+
+
+def _update(mine: dict[Any, Any], theirs: Mapping[Any, Any]) -> None:
+    """In place all the way down, since the program may hold a part, as of a `state_dict`."""
+    for key in mine.keys() - theirs.keys():
+        del mine[key]
+    for key, value in theirs.items():
+        if isinstance(mine.get(key), dict) and isinstance(value, dict):
+            _update(mine[key], value)
+        elif not fill(mine.get(key), value):
+            mine[key] = value
 
 
 def _check_model(model: nn.Module, optimizer: Optimizer) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mixcomm.elastic._buckets import dense_strides
+
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
@@ -31,7 +33,14 @@ def flatten(value: Any, tensors: list[Tensor], path: str) -> Any:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         tensors.append(value.detach())
         dtype = str(value.dtype).removeprefix("torch.")
-        return ["tensor", len(tensors) - 1, dtype, list(value.shape), value.is_cpu]
+        return [
+            "tensor",
+            len(tensors) - 1,
+            dtype,
+            list(value.shape),
+            value.is_cpu,
+            *dense_strides(value),
+        ]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tensors.append(torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8)))
         is_scalar = isinstance(value, np.generic)
@@ -56,8 +65,9 @@ def unflatten(node: Any, data: Sequence[Tensor], device: torch.device) -> Any:
         return _MAPPINGS[kind](dict(pairs))
     if kind == "bytes":
         return bytes.fromhex(items[0])
-    index, dtype, shape, flag = items
+    index, dtype, shape, flag, *strides = items
     if kind == "array":
         array = data[index].numpy().view(dtype).reshape(shape)
         return array[()] if flag else array
-    return data[index].view(getattr(torch, dtype)).reshape(shape).to("cpu" if flag else device)
+    x = data[index].view(getattr(torch, dtype)).reshape(shape).to("cpu" if flag else device)
+    return x if list(x.stride()) == strides else x.new_empty_strided(shape, strides).copy_(x)

@@ -15,7 +15,6 @@ from mixcomm._bootstrap import handshake, wire
 from mixcomm._bootstrap.handshake import Steps
 from mixcomm._bootstrap.links import Linker, NetworkRoute
 from mixcomm._bootstrap.listeners import Endpoints, Listeners, local_route
-from mixcomm.errors import CommError
 from mixcomm.settings import Settings
 
 # In the handshake, these stand for a process with no world rank yet, and for any that listens.
@@ -24,6 +23,7 @@ _LOOK_EVERY = 0.02  # Seconds.
 
 
 class Address(TypedDict):
+    host: str
     socket: str
     endpoints: Endpoints
     session: int
@@ -41,7 +41,12 @@ class Sockets(Listeners):
 
     def __init__(self, settings: Settings, on_network: bool) -> None:
         super().__init__(settings.interface)
-        self.address = Address(socket=self.listen_on_host(), endpoints=[], session=os.getsid(0))
+        self.address = Address(
+            host=socket.gethostname(),
+            socket=self.listen_on_host(),
+            endpoints=[],
+            session=os.getsid(0),
+        )
         with contextlib.suppress(ValueError):  # A host with no network has a job of its own.
             self.address["endpoints"] = self.listen_on_network() if on_network else []
 
@@ -151,12 +156,9 @@ def await_answer(link: socket.socket, seconds: float) -> Any:
         while True:
             next(steps)
     except StopIteration as end:
-        answer = wire.decode(end.value)
+        return wire.decode(end.value)
     except OSError:
         return None
-    if answer and "refused" in answer:
-        raise CommError(f"the running job refuses this process: {answer['refused']}")
-    return answer
 
 
 def _objection(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:

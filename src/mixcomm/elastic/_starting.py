@@ -1,27 +1,26 @@
 """Joins the job if it is running, and else founds it."""
 
 import contextlib
-import itertools
 import logging
 import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mixcomm._bootstrap import handshake, wire
+from mixcomm._bootstrap import exits, handshake, wire
 from mixcomm._bootstrap.environment import RUN_MARKER
 from mixcomm._bootstrap.joining import placement_of
 from mixcomm._bootstrap.links import ConnectAttempts, NetworkRoute
-from mixcomm._bootstrap.stores import Store
 from mixcomm._bootstrap.wire import JsonObject
 from mixcomm._control import require_same
 from mixcomm._startup import connect
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.elastic import _transfer
 from mixcomm.elastic._admission import Arrival, Process, Roster
-from mixcomm.elastic._membership import Membership, log
+from mixcomm.elastic._founding_store import FounderReplaced, FoundingStore
+from mixcomm.elastic._membership import Membership, finished_jobs, log
 from mixcomm.elastic._registry import Registry, fingerprint
 from mixcomm.elastic._replica import Replica
 from mixcomm.elastic._server import CANDIDATE, Client, JoinServer, Sockets, await_answer, key_for
@@ -32,7 +31,8 @@ from mixcomm.settings import Settings
 _LOOK_EVERY, _CONNECT_SECONDS = 0.1, 3.0
 # Each try that fails holds the job up, so a process that cannot get in must stop.
 _MOST_TRIES = 5
-_searches = itertools.count()
+# Seconds for rank 0's port to come free. A dead rank's data loader holds it for about five.
+_PORT_SECONDS = 15.0
 
 
 def start(settings: Settings, replica: Replica, terms: Mapping[str, str]) -> Membership:
@@ -58,7 +58,7 @@ def start(settings: Settings, replica: Replica, terms: Mapping[str, str]) -> Mem
 class _Sighting(Exception):
     """A job that answers over `link`, or else that may be running behind a `silence`."""
 
-    key: bytes
+    token: str
     link: socket.socket | None
     silence: str = ""
 
@@ -66,72 +66,87 @@ class _Sighting(Exception):
 class _Search:
     def __init__(self, process: Process, registry: Registry) -> None:
         self._process, self._settings, self._registry = process, process.settings, registry
-        self._deadline = time.monotonic() + self._settings.timeout
         self._records: list[JsonObject] = []
         self._has_ended = False
-        # Only `mixcomm run` restarts one rank by itself, and then for the job that it was in.
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._is_restart = next(_searches) == 0 and restarts != "0" and RUN_MARKER in os.environ
+        """Whether the member that this process has asked has come to its end."""
         self._tries = 0
 
     def run(self) -> Membership:
+        began, timeout = time.monotonic(), self._settings.timeout
         has_warned, obstacle = False, "another process was founding it"
-        while time.monotonic() < self._deadline:
+        while (waited := time.monotonic() - began) < timeout:
+            problem = self._open_store()
             try:
                 with self._registry.right_to_found() as may_found:
                     self._look(self._registry.read())
-                    if may_found:
+                    if problem and waited > min(_PORT_SECONDS, timeout / 2):
+                        raise problem
+                    if may_found and not problem:
                         return self._found()
+            except FounderReplaced:
+                continue
             except _Sighting as job:
-                if job.link and (membership := self._join(job.key, job.link)):
+                if job.link and (membership := self._join(job.token, job.link)):
                     return membership
                 obstacle = job.silence or "its members took no step"
                 if job.silence and not has_warned:
                     has_warned = True
                     log.warning("mixcomm: waiting for the job, since %s", job.silence)
             time.sleep(_LOOK_EVERY)
-        raise CommTimeoutError(
-            f"could not join the job in {self._settings.timeout:g} s: {obstacle}"
-        )
+        raise CommTimeoutError(f"could not join the job in {timeout:g} s: {obstacle}")
+
+    def _open_store(self) -> CommError | None:
+        try:
+            self._registry.open()
+        except CommError as error:
+            return error
+        return None
 
     def _look(self, records: list[JsonObject]) -> None:
         """Raise `_Sighting`, unless it is certain that no job is running."""
         settings, sockets, self._records = self._settings, self._process.sockets, records
         if settings.join:
-            self._ask(key_for(settings, ""), list(map(_resolve, settings.join)), None)
+            self._ask(list(map(_resolve, settings.join)), None)
         for record in records:
-            routes = [sockets.routes_for(address) for address in record["members"]]
-            self._ask(key_for(settings, record["token"]), routes, record)
-        if self._has_ended or (self._is_restart and any(record["ended"] for record in records)):
+            self._ask([sockets.routes_for(address) for address in record["members"]], record)
+        if self._has_ended or any(map(self._has_ended_without_us, records)):
             log.warning("mixcomm: the job has ended, so this process has nothing to join")
             raise SystemExit(0)
         if settings.join:
             places = ", ".join(f"{host}:{port}" for host, port in settings.join)
             raise CommError(f"no member of a job listens at {places} (MIXCOMM_JOIN)")
 
-    def _ask(self, key: bytes, routes: list[list[NetworkRoute]], record: JsonObject | None) -> None:
+    def _has_ended_without_us(self, record: JsonObject) -> bool:
+        """Whether `mixcomm run` has restarted this process for a job that is over by now."""
+        # Python does not tell a member whether it is exiting with a status that means failure.
+        is_over = record["ended"] and not exits.has_failed(record["ended"])
+        return bool(is_over and not finished_jobs and self._registry.has_hosted(record["token"]))
+
+    def _ask(self, routes: list[list[NetworkRoute]], record: JsonObject | None) -> None:
+        token = record["token"] if record else ""
+        key, until = key_for(self._settings, token), time.monotonic() + _CONNECT_SECONDS
         client = Client(CANDIDATE, key, dict(enumerate(routes)))
-        until = time.monotonic() + _CONNECT_SECONDS
         client.connect(lambda: client.links or time.monotonic() > until)
         if client.links:
             link, *spare = client.links.values()
             for each in spare:
                 each.close()
-            raise _Sighting(key, link)
+            raise _Sighting(token, link)
         errors = [e for attempts in client.attempts.values() for e in attempts.outcomes.values()]
         has_hung_up = any(type(e) in (ConnectionError, ConnectionResetError) for e in errors)
         if has_hung_up and (record is None or record["key"] != fingerprint(key)):
             raise MismatchError("the running job has another secret (MIXCOMM_SECRET)")
-        silent = [attempts for attempts in client.attempts.values() if _is_silent(attempts)]
-        if silent and not (record and record["ended"]):
-            advice = f"; if it is over, remove its record from {self._registry.shared}"
-            silence = f"its members do not answer ({silent[0]}){advice if record else ''}"
-            raise _Sighting(key, None, silence)
+        for place, attempts in client.attempts.items() if not (record and record["ended"]) else ():
+            host = record["members"][place]["host"] if record else self._settings.join[place][0]
+            if not _has_gone(attempts, host):
+                advice = f"; if it is over, remove its record from {self._registry.shared}"
+                silence = f"its member on {host} cannot be reached ({attempts})"
+                raise _Sighting(token, None, silence + advice * bool(record))
 
-    def _join(self, key: bytes, link: socket.socket) -> Membership | None:
+    def _join(self, token: str, link: socket.socket) -> Membership | None:
         process = self._process
         with link, contextlib.ExitStack() as undo:
-            server = JoinServer(process.sockets, key, process.terms)
+            server = JoinServer(process.sockets, key_for(self._settings, token), process.terms)
             undo.callback(server.stop)
             request = {"terms": process.terms, "address": process.sockets.address}
             with contextlib.suppress(OSError):
@@ -139,6 +154,10 @@ class _Search:
             # This member may have been cut off meanwhile, so ask anew from time to time.
             patience = min(self._settings.heartbeat_timeout, self._settings.timeout)
             answer = await_answer(link, patience) or {"ended": False}
+            if token in finished_jobs and "rank" not in answer:
+                return None  # This process has gone on to its next job, and the others will.
+            if "refused" in answer:
+                raise CommError(f"the running job refuses this process: {answer['refused']}")
             if "ended" in answer:
                 self._has_ended = answer["ended"]
                 return None
@@ -156,9 +175,11 @@ class _Search:
 
     def _found(self) -> Membership:
         process, registry = self._process, self._registry
-        if registry.problem:
-            raise registry.problem
-        comm = connect(self._settings, registry.shared and _Watched(registry.shared, self._watch))
+        with contextlib.ExitStack() as opened:
+            store = registry.shared and opened.enter_context(
+                FoundingStore(registry.shared, placement_of(self._settings).rank, self._watch)
+            )
+            comm = connect(self._settings, store)
         context = context_of(comm)
         with contextlib.ExitStack() as undo:
             undo.enter_context(comm)
@@ -175,10 +196,12 @@ class _Search:
             undo.pop_all()
         roster = Roster(token, list(range(comm.size)), dict(enumerate(addresses)), comm.size)
         membership = Membership(context, roster, process, server, registry)
-        level = logging.WARNING if self._settings.secret else logging.INFO
+        # With a secret, the line gives the address to join at.
+        has_news = self._settings.secret or any(not record["ended"] for record in self._records)
+        level = logging.WARNING if has_news else logging.INFO
+        founders = name_ranks(comm.world_ranks)
         membership.report(
-            f"the job starts at step {process.replica.steps}, with {name_ranks(comm.world_ranks)}",
-            level,
+            f"a new job starts at step {process.replica.steps}, with {founders}", level
         )
         return membership
 
@@ -186,29 +209,6 @@ class _Search:
         """While this rank waits for its fellow founders, the record of a running job may come."""
         if (records := self._registry.read()) != self._records:
             self._look(records)
-
-
-class _Watched(Store):
-    """Calls `watch` now and then while it is polled, and stays open for the job's record."""
-
-    def __init__(self, store: Store, watch: Callable[[], None]) -> None:
-        self._store, self._watch, self._due = store, watch, 0.0
-
-    def __str__(self) -> str:
-        return str(self._store)
-
-    def get(self, key: str) -> bytes | None:
-        if time.monotonic() > self._due:
-            self._due = float("inf")  # Cleaning up reads the store too.
-            self._watch()
-            self._due = time.monotonic() + _LOOK_EVERY
-        return self._store.get(key)
-
-    def put(self, key: str, value: bytes) -> None:
-        self._store.put(key, value)
-
-    def remove(self, key: str) -> None:
-        self._store.remove(key)
 
 
 def _copy_from_rank_0(comm: Communicator, replica: Replica) -> None:
@@ -221,15 +221,16 @@ def _copy_from_rank_0(comm: Communicator, replica: Replica) -> None:
         context_of(comm).all_gather(None)
 
 
-def _is_silent(attempts: ConnectAttempts) -> bool:
-    """Whether no route has led to a host that says that the member has gone."""
-    errors = attempts.outcomes
-    over_network = [error for route, error in errors.items() if route.family != socket.AF_UNIX]
-    is_stopped = any(
-        isinstance(e, TimeoutError) for r, e in errors.items() if r.family == socket.AF_UNIX
-    )
-    return is_stopped or (
-        bool(over_network) and not any(isinstance(e, ConnectionError) for e in over_network)
+def _has_gone(attempts: ConnectAttempts, host: str) -> bool:
+    """Whether the member's own host has said so."""
+    local = [e for route, e in attempts.outcomes.items() if route.family == socket.AF_UNIX]
+    remote = [e for route, e in attempts.outcomes.items() if route.family != socket.AF_UNIX]
+    if not all(isinstance(error, ConnectionError) for error in local):
+        return False
+    return (
+        any(isinstance(e, ConnectionError) for e in remote)
+        if remote
+        else host == socket.gethostname()
     )
 
 

@@ -167,7 +167,10 @@ class _Endings:
                 gone = {e.process for e in log.of("kill", "term") if e.time < ended} & members
                 # A rank that dies during a vote may have been part of a rival's majority.
                 is_outnumbered = len(members - silent - gone) <= len(silent | gone)
-                return number in silent or (bool(silent) and is_outnumbered)
+                # A cut heals link by link, so its far side may win over a third host first.
+                has_healed = any(since < e.time < ended for e in log.of("reconnect"))
+                is_outvoted = has_healed and ending == "was shut out"
+                return number in silent or (bool(silent) and (is_outnumbered or is_outvoted))
             case "had too few for min_size":
                 waiting = [n for n in around if self._endings[n] == ending]
                 return len(waiting) < self._scenario.min_size

@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import partial
 
 from mixcomm.compress import CompressedAllReduce
-from mixcomm.elastic._reducer import _buckets_of
+from mixcomm.elastic._buckets import buckets_of
 from tests.chaos.elastic.scenario import HOSTS
 from tests.chaos.elastic.training import Training
 from tests.support.pool import RankPool, ranks_on
@@ -73,7 +73,7 @@ def _train(world, scenario, span, ranks, saved):
     if saved:
         training.load_state_dict(pickle.loads(saved))
     params, sampler = list(training.model.parameters()), training.sampler
-    buckets = list(_buckets_of(params))
+    buckets = list(buckets_of(params))
     with world.split(0, key=ranks.index(world.rank)) as comm:
         codec = scenario.codec
         averagers = [

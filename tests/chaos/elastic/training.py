@@ -5,7 +5,7 @@ import hashlib
 import torch
 from torch import nn
 
-from mixcomm.elastic import Sampler, _reducer
+from mixcomm.elastic import Sampler, _buckets
 
 SAMPLES, BATCH = 101, 8
 _BUCKET_BYTES = 256  # It makes three buckets of this model.
@@ -14,7 +14,7 @@ _PARTS = ("model", "optimizer", "scheduler", "sampler")
 
 class Training:
     def __init__(self, seed):
-        _reducer._FIRST_BUCKET_BYTES = _reducer._BUCKET_BYTES = _BUCKET_BYTES
+        _buckets._FIRST_BUCKET_BYTES = _buckets._BUCKET_BYTES = _BUCKET_BYTES
         self._data = torch.randn(SAMPLES, 12, generator=torch.Generator().manual_seed(0))
         torch.default_generator.manual_seed(seed)
         layers = [nn.Linear(*shape, bias=False) for shape in ((8, 16), (16, 16), (16, 4))]
