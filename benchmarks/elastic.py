@@ -1,7 +1,7 @@
 """Training through deaths and arrivals, against its targets. It needs root, for the test hosts.
 
     scripts/install-torchft         # a peer for `recovery`, kept apart from .venv's packages
-    python benchmarks/elastic.py    # everything, in about six minutes
+    python benchmarks/elastic.py    # everything, in about nine minutes
 
 recovery  From SIGKILL of one rank of three to the next all-reduce, beside ULFM and torchft
 silence   From cutting off one host of three to the next step
@@ -213,18 +213,22 @@ def churn(args: argparse.Namespace) -> Iterator[bool]:
         for turn in range(args.returns):
             job.kill(turn % 2)
             disturbed += job.watch(CHURN_PERIOD, size=2)
-        calm += job.watch(UNDISTURBED_SECONDS / 2, size=2)
+            # In turns with the disturbed periods, since the machine's speed drifts.
+            calm += job.watch(UNDISTURBED_SECONDS / 2, size=2)
         job.kill(0)  # No restart is left.
         job.watch(SETTLING_SECONDS, size=1)
         calm += job.watch(UNDISTURBED_SECONDS, size=1)
     total = sum(seconds for _, seconds in disturbed)
-    print(f"{args.returns} deaths in {total:.0f} s   seconds   steps a second   undisturbed")
+    print(
+        f"{args.returns} deaths in {total:.0f} s   seconds   steps a second   undisturbed   longest step, ms"
+    )
     possible = 0.0
     for ranks in (1, 2):
         times = [seconds for size, seconds in disturbed if size == ranks]
         rate = 1 / mean(seconds for size, seconds in calm if size == ranks)
         possible += rate * sum(times)
-        print(f"  at size {ranks:<8}{sum(times):9.1f}{1 / mean(times):17.2f}{rate:14.2f}")
+        rates = f"{1 / mean(times):17.2f}{rate:14.2f}"
+        print(f"  at size {ranks:<8}{sum(times):9.1f}{rates}{1e3 * max(times):19.0f}")
     kept = 100 * len(disturbed) / possible
     yield check_target("steps, of those that the living ranks could make", kept, "%", ">=", 90)
 
@@ -240,6 +244,6 @@ if __name__ == "__main__":
         metavar="MS",
         help="for its heartbeat, for stragglers and for Gloo (default: %(default)s)",
     )
-    add("--rounds", type=positive, default=30, help="turns that each takes, in step (default: 30)")
+    add("--rounds", type=positive, default=100, help="turns of each, in step (default: 100)")
     add("--returns", type=positive, default=6, help="deaths and returns in churn (default: 6)")
     sys.exit(main(parser.parse_args(), [healthy_steps, member, newcomer, reporting_example]))
