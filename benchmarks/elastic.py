@@ -220,7 +220,7 @@ def churn(args: argparse.Namespace) -> Iterator[bool]:
         calm += job.watch(UNDISTURBED_SECONDS, size=1)
     total = sum(seconds for _, seconds in disturbed)
     print(
-        f"{args.returns} deaths in {total:.0f} s   seconds   steps a second   undisturbed   longest step, ms"
+        f"{args.returns} deaths in {total:.0f} s   seconds   steps a second   undisturbed   most ms"
     )
     possible = 0.0
     for ranks in (1, 2):
@@ -228,7 +228,7 @@ def churn(args: argparse.Namespace) -> Iterator[bool]:
         rate = 1 / mean(seconds for size, seconds in calm if size == ranks)
         possible += rate * sum(times)
         rates = f"{1 / mean(times):17.2f}{rate:14.2f}"
-        print(f"  at size {ranks:<8}{sum(times):9.1f}{rates}{1e3 * max(times):19.0f}")
+        print(f"  at size {ranks:<8}{sum(times):9.1f}{rates}{1e3 * max(times):10.0f}")
     kept = 100 * len(disturbed) / possible
     yield check_target("steps, of those that the living ranks could make", kept, "%", ">=", 90)
 
