@@ -17,6 +17,7 @@ def test_each_fault_twice():
     assert not problems, "\n".join(problems)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_elastic_jobs_go_on_as_one():
     """In an interpreter of its own, since its fork server must import more than the pools'."""

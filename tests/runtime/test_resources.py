@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import mixcomm
 
@@ -132,6 +133,7 @@ def soak(world):
     return grown
 
 
+@pytest.mark.slow
 def test_a_million_logged_calls_on_a_thousand_communicators_leave_all_flat(own_ranks):
     assert max(own_ranks(2).run(soak, timeout=100)) < MIB
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import multiprocessing
 import os
 import socket
@@ -25,14 +26,9 @@ COMM_TIMEOUT = 90
 GRACE = 1
 
 # Ranks are forked from one process that has paid for these imports, seconds each time otherwise.
-PRELOADED = [
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-    "ml_dtypes",
-    "hypothesis",
-    "pytest",
-    "mixcomm",
-]
+PRELOADED = ["torch", "torch.distributed.fsdp", "ml_dtypes", "hypothesis", "pytest", "mixcomm"]
+# Every optimizer imports this one. It would import Triton, whose tests must set it up first.
+PRELOADED += [] if importlib.util.find_spec("triton") else ["torch._dynamo"]
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload([*PRELOADED, "tests.support.freeze"])
 

@@ -16,9 +16,10 @@ from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common.connecting import connect_aside
+from mixcomm.backends._common.control_store import ControlStore
 from mixcomm.backends._common.memory import HOST
 from mixcomm.backends._common.polling import poll
-from mixcomm.backends._common.process_group import NO_TIMEOUT, ControlStore, ProcessGroupBackend
+from mixcomm.backends._common.process_group import NO_TIMEOUT, ProcessGroupBackend
 from mixcomm.backends.base import MAX_TAG, Operation, Transfer, reduces_like_native
 
 # How often a collective looks for failures and signals.

@@ -14,10 +14,10 @@ from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common.connecting import connect_aside
+from mixcomm.backends._common.control_store import ControlStore
 from mixcomm.backends._common.nccl_base import NcclBackend, Transfers
 from mixcomm.backends._common.process_group import (
     NO_TIMEOUT,
-    ControlStore,
     ProcessGroupBackend,
 )
 

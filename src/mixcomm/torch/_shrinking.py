@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from mixcomm._runtime.context import Context
 from mixcomm._runtime.shrink import Formation, shrink
+from mixcomm.backends._common.control_store import ControlStore
 from mixcomm.backends._common.polling import poll
-from mixcomm.backends._common.process_group import ControlStore
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommTimeoutError, PeerLostError, name_ranks
 

@@ -1,14 +1,13 @@
 """torch's process-group classes, used directly: torch's global group is left alone."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as c10d
 
-from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm.backends._common.memory import Bytes
 from mixcomm.backends.base import Backend, Parts, is_even
@@ -34,29 +33,6 @@ _OPTIONS: dict[str, Any] = {
     "reduce_scatter": c10d.ReduceScatterOptions,
     "all_to_all": c10d.AllToAllOptions,
 }
-
-
-class ControlStore(c10d.Store):
-    """Lets a process group meet over the control mesh, where a wait ends if a rank dies."""
-
-    def __init__(self, group: _core.Group, prefix: str) -> None:
-        super().__init__()
-        self._group = group
-        self._prefix = prefix + "/"
-
-    def set(self, key: str, value: Any) -> None:
-        data = value.encode() if isinstance(value, str) else bytes(value)
-        self._group.set_value(self._prefix + key, data)
-
-    def get(self, key: str) -> bytes:
-        return self._group.get_value(self._prefix + key, True) or b""
-
-    def wait(self, keys: Sequence[str], *_timeout: Any) -> None:
-        for key in keys:
-            self.get(key)
-
-    def check(self, keys: Sequence[str]) -> bool:
-        return all(self._group.get_value(self._prefix + key, False) is not None for key in keys)
 
 
 class ProcessGroupBackend(Backend[Bytes]):
