@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mixcomm
-from mixcomm.backends._common.process_group import ControlStore
+from mixcomm.backends._common.control_store import ControlStore
 from mixcomm.elastic import DataParallel
 from tests.support.pool import RankPool
 
