@@ -134,10 +134,17 @@ def test_a_member_and_the_secret_are_enough_to_join(processes):
     check(run, [*ranks, processes.start(train, run, MIXCOMM_JOIN=place, MIXCOMM_STORE="")])
 
 
-def test_after_the_end_a_restart_exits_and_a_new_run_starts_afresh(processes):
+def train_in_session(session, run):
+    os.getsid = lambda _pid: session
+    return train(run)
+
+
+# In a container it is 0, if the session's leader is outside.
+@pytest.mark.parametrize("session", [0, 7])
+def test_after_the_end_a_restart_exits_and_a_new_run_starts_afresh(processes, session):
     run = Run(2)
     first, second = ({RUN_MARKER: str(processes.folder / name)} for name in ("first", "second"))
-    check(run, processes.found(2, train, run, **first))
+    check(run, processes.found(2, train_in_session, session, run, **first))
     assert processes.add(train, run, **first).outcome().code == 0
     check(run, processes.found(2, train, run, TORCHELASTIC_RESTART_COUNT="1", **second))
 
@@ -170,7 +177,7 @@ def test_a_founder_that_is_replaced_while_it_waits_holds_up_nobody(processes):
 
 def test_a_job_that_cannot_be_reached_is_not_founded_again(processes):
     member = {"host": "far", "socket": "none", "endpoints": [], "session": 1}
-    record = {"token": "t", "key": "k", "generation": 0, "members": [member], "ended": 0}
+    record = dict(token="t", key="k", generation=0, members=[member], session=1, ended=False)
     (processes.folder / "store").mkdir()
     (processes.folder / "store/mixcomm-elastic").write_text(json.dumps(record))
     error = processes.start(train, Run(1, options={"timeout": 1})).outcome()

@@ -84,7 +84,8 @@ class Membership:
             "key": fingerprint(key_for(context.settings, roster.token)),
             "generation": context.group.id,
             "members": members[:: -(-len(members) // _MOST_PUBLISHED)],
-            "ended": 0,
+            "session": self._process.sockets.address["session"],
+            "ended": False,
         }
         is_first_here = self.comm.local_rank == 0
         self._registry.publish(record, for_job=self.comm.rank == 0, for_host=is_first_here)

@@ -17,8 +17,14 @@ from mixcomm.errors import CommError
 from mixcomm.settings import Settings
 
 _KEY = "elastic"
-# "ended" is 0, or the session of a member that has closed in good order.
-_FIELDS = {"token": str, "key": str, "generation": int, "members": list, "ended": int}
+_FIELDS = {
+    "token": str,
+    "key": str,
+    "generation": int,
+    "members": list,
+    "session": int,  # Of the member that wrote it.
+    "ended": bool,  # Whether that member has closed in good order.
+}
 # Seconds between looks at whether the store still has the record. Its host may have been replaced.
 _CHECK_EVERY = 1.0
 
@@ -74,7 +80,8 @@ class Registry:
 
     def publish(self, record: JsonObject, *, for_job: bool, for_host: bool) -> None:
         """Keep `record` in the shared store, and in this host's. No store can hold up a step."""
-        stores = (self.shared if for_job else None, self._local if for_host else None)
+        # This host's first, since `close` does not wait for a shared store that has gone.
+        stores = (self._local if for_host else None, self.shared if for_job else None)
         self._wanted = [(store, record) for store in stores if store]
         if self._thread.ident is None:
             self._write()  # A founder does this while it has the right to found.
@@ -82,7 +89,7 @@ class Registry:
         self._changed.set()
 
     def close(self, job_has_ended: bool = False) -> None:
-        self._wanted = [(s, r | {"ended": os.getsid(0)}) for s, r in self._wanted if job_has_ended]
+        self._wanted = [(s, r | {"ended": True}) for s, r in self._wanted if job_has_ended]
         self._is_closing = True
         self._changed.set()
         if self._thread.is_alive():

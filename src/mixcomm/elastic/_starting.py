@@ -119,7 +119,7 @@ class _Search:
     def _has_ended_without_us(self, record: JsonObject) -> bool:
         """Whether `mixcomm run` has restarted this process for a job that is over by now."""
         # Python does not tell a member whether it is exiting with a status that means failure.
-        is_over = record["ended"] and not exits.has_failed(record["ended"])
+        is_over = record["ended"] and not exits.has_failed(record["session"])
         return bool(is_over and not finished_jobs and self._registry.has_hosted(record["token"]))
 
     def _ask(self, routes: list[list[NetworkRoute]], record: JsonObject | None) -> None:
