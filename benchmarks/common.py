@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,16 @@ def one_host(ranks: int, *, mpi: bool = True) -> Launch:
     return partial(run_mpi_ranks if mpi else run_ranks, count=ranks)
 
 
+def import_test_hosts() -> ModuleType:
+    """It exits, with the reason, if this machine can have no such hosts."""
+    if (root := str(ROOT)) not in sys.path:
+        sys.path.append(root)
+    hosts = importlib.import_module("tests.support.hosts")
+    if reason := hosts.unavailable():
+        sys.exit(reason)
+    return hosts
+
+
 @contextmanager
 def several_hosts(
     count: int = 2,
@@ -75,11 +86,7 @@ def several_hosts(
 
     `congestion` replaces the machine's TCP congestion control, on these hosts alone.
     """
-    if (root := str(ROOT)) not in sys.path:
-        sys.path.append(root)
-    hosts = importlib.import_module("tests.support.hosts")
-    if reason := hosts.unavailable():
-        sys.exit(reason)
+    hosts = import_test_hosts()
     with hosts.Cluster(count, **link) as cluster:
         for host in cluster.hosts if congestion else []:
             route = f"{hosts.SUBNET} dev {hosts.INTERFACE} src {host.address}"

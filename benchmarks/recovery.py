@@ -24,7 +24,7 @@ from statistics import mean, median
 from typing import IO, Any, NoReturn
 
 import numpy as np
-from common import ROOT, check_target, stop_preempting
+from common import ROOT, check_target, import_test_hosts, stop_preempting
 
 import mixcomm
 from mixcomm._bootstrap.environment import detect, without_launchers
@@ -88,15 +88,10 @@ class Hosts:
 @contextmanager
 def open_hosts(count: int, **link: object) -> Iterator[Hosts]:
     """Whatever still runs on the hosts at the end is killed. `link` is for `Cluster`."""
-    if (root := str(ROOT)) not in sys.path:
-        sys.path.append(root)
-    support = importlib.import_module("tests.support.hosts")
-    if reason := support.unavailable():
-        sys.exit(reason)
     with ExitStack() as stack:
         store = stack.enter_context(tempfile.TemporaryDirectory())
         log = stack.enter_context(tempfile.TemporaryFile("a+"))
-        cluster = support.Cluster(count, **link)
+        cluster = import_test_hosts().Cluster(count, **link)
         hosts = Hosts(cluster, store, log, stack)
         stack.callback(lambda: [process.wait() for process in hosts.processes])
         with cluster:

@@ -177,7 +177,8 @@ def test_a_founder_that_is_replaced_while_it_waits_holds_up_nobody(processes):
 
 def test_a_job_that_cannot_be_reached_is_not_founded_again(processes):
     member = {"host": "far", "socket": "none", "endpoints": [], "session": 1}
-    record = dict(token="t", key="k", generation=0, members=[member], session=1, ended=False)
+    record = {"token": "t", "key": "k", "generation": 0, "members": [member]}
+    record |= {"session": 1, "ended": False}
     (processes.folder / "store").mkdir()
     (processes.folder / "store/mixcomm-elastic").write_text(json.dumps(record))
     error = processes.start(train, Run(1, options={"timeout": 1})).outcome()

@@ -63,8 +63,8 @@ def failure_of(group: _core.Group) -> CommError | None:
 
 
 def _suspect_silent(group: _core.Group, vote: _core.Vote) -> None:
-    for world_rank in group.silent_ranks():
-        vote.suspect(group.world_ranks.index(world_rank))
+    for rank in _ranks_of(group, set(group.silent_ranks())):
+        vote.suspect(rank)
 
 
 def _overdue(group: _core.Group) -> list[int]:
@@ -72,7 +72,11 @@ def _overdue(group: _core.Group) -> list[int]:
     error = failure_of(group)
     if not isinstance(error, CommTimeoutError) or len(error.ranks) == group.size:
         return []
-    return [rank for rank, name in enumerate(group.world_ranks) if name in error.ranks]
+    return _ranks_of(group, set(error.ranks))
+
+
+def _ranks_of(group: _core.Group, world_ranks: set[int]) -> list[int]:
+    return [rank for rank, name in enumerate(group.world_ranks) if name in world_ranks]
 
 
 def _has_died(control: ControlPlane, rank: int) -> bool:

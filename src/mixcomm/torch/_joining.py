@@ -17,7 +17,7 @@ from mixcomm import _torch_private as private
 from mixcomm._startup import connect
 from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator, context_of
-from mixcomm.settings import gpu_index, load_settings
+from mixcomm.settings import load_settings
 from mixcomm.torch import _switch
 from mixcomm.torch._backward import Buckets
 from mixcomm.torch._collectives import NAME
@@ -60,14 +60,16 @@ def _making_current(request: Any) -> torch.cuda.device:
 
 def _join(request: Any, chosen: dict[str, Any], world: Communicator | None) -> Communicator:
     settings = load_settings(rank=request.group_rank, size=request.group_size, **chosen)
+    for name in (chosen.get("backend", "auto"), *settings.backends):
+        check_name(name)
     # A group that lists no members is a world, also if it is a second one beside the default.
     if world is None or not request.global_ranks_in_group:
         comm = connect(settings, request.store)
         _switch.follow(settings.compress)
         return comm
     parent = context_of(world)
-    inherited = {name: getattr(parent.settings, name) for name in _PG_OPTIONS}
-    settings = replace(settings, **(inherited | chosen))
+    inherited = {name: getattr(parent.settings, name) for name in _PG_OPTIONS if name not in chosen}
+    settings = replace(settings, **inherited)
     return subgroup(parent, request.global_ranks_in_group, settings, request.store)
 
 
@@ -78,12 +80,6 @@ def _read_options(request: Any, pg_options: Any) -> dict[str, Any]:
             f"pg_options={pg_options!r}: expected a dict with any of {', '.join(_PG_OPTIONS)}"
         )
     chosen = {name: value for name, value in pg_options.items() if value is not None}
-    if (names := chosen.get("backends")) is not None:
-        chosen["backends"] = (names,) if isinstance(names, str) else tuple(names)
-    if "device" in chosen:
-        chosen["device"] = gpu_index(chosen["device"])
-    for name in (chosen.get("backend", "auto"), *chosen.get("backends", ())):
-        check_name(name)
     # torch fills in its default, so that is all there is to tell that no timeout was given.
     if request.timeout != dist.default_pg_timeout or not os.environ.get("MIXCOMM_TIMEOUT"):
         chosen["timeout"] = request.timeout.total_seconds()

@@ -15,6 +15,7 @@ from mixcomm._bootstrap.torch_store import TorchStore
 from mixcomm._control import ControlPlane
 from mixcomm._runtime.context import Context, pass_on, start
 from mixcomm._runtime.routing import Table
+from mixcomm._runtime.voting import failure_of
 from mixcomm.communicator import Communicator
 from mixcomm.errors import CommError, PeerLostError
 from mixcomm.settings import Settings
@@ -53,11 +54,8 @@ def subgroup(
 
 def _gone(parent: _core.Group, members: Sequence[int]) -> list[int]:
     """The places in `members` of the ranks that have died or left the parent."""
-    dead = []
-    try:
-        parent.check()
-    except CommError as error:
-        dead = error.ranks if isinstance(error, PeerLostError) else []
+    error = failure_of(parent)
+    dead = error.ranks if isinstance(error, PeerLostError) else []
     pairs = enumerate(zip(members, _world_ranks(parent, members), strict=True))
     return [place for place, (rank, name) in pairs if name in dead or parent.has_left(rank)]
 
