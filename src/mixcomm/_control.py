@@ -36,6 +36,8 @@ class ControlPlane:
     """Where each world rank listens on the network, for as long as it lives."""
     trace: tuple[str, str, float] | None = None
     """The trace's directory, and the run's name and start."""
+    offer: Mapping[str, int | str] | None = None
+    """This rank's backends, from the group that this one replaces. Looking again takes 1 ms."""
 
     def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which must fit in JSON."""
@@ -71,7 +73,7 @@ class ControlPlane:
             members.index(self.group.rank),
             settings.timeout,
         )
-        return self._of(group, settings)
+        return replace(self._of(group, settings), offer=None)
 
     def successor(self, world_ranks: Sequence[int]) -> "ControlPlane":
         """The group that replaces this one. Each of its ranks may use it at once."""
@@ -81,12 +83,10 @@ class ControlPlane:
 
     def _of(self, group: _core.Group, settings: Settings) -> "ControlPlane":
         """Where a rank that is new to the job is, the caller must still find out."""
-        known = dict(
-            zip(self.group.world_ranks, zip(self.hosts, self.routes, strict=True), strict=True)
-        )
-        hosts, routes = zip(
-            *(known.get(name, (-1, None)) for name in group.world_ranks), strict=True
-        )
+        rank_of = {name: rank for rank, name in enumerate(self.group.world_ranks)}
+        ranks = [rank_of.get(name) for name in group.world_ranks]
+        hosts = tuple(-1 if rank is None else self.hosts[rank] for rank in ranks)
+        routes = tuple(None if rank is None else self.routes[rank] for rank in ranks)
         return replace(self, group=group, hosts=hosts, routes=routes, settings=settings)
 
     def _agree(self, what: str, my_problem: str | None) -> None:

@@ -69,8 +69,10 @@ void ShmSegment::verify(uint64_t step) {
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
     const StepHeader& theirs = header(peer, step);
-    wait_until([&] { return theirs.step.load(std::memory_order_acquire) == step; },
-               ranks_[peer].bell, oversubscribed_, [&] { group_.check(); });
+    const auto has_published = [&] { return theirs.step.load(std::memory_order_acquire) == step; };
+    const auto is_over = [&] { return has_published() || group_.failed(); };
+    wait_until(is_over, ranks_[peer].bell, oversubscribed_, [] {});
+    if (!has_published()) group_.raise();
     if (theirs.signature != mine) group_.raise_mismatch(mine, theirs.signature);
   }
   verified_ = step;

@@ -22,11 +22,11 @@ class BackendSet:
         self.running: dict[str, _core.Backend] = {}
         self.libraries: dict[str, Library] = {}
         """Those of `running` that are written in Python."""
-        mine = {b.name: BACKENDS[b.name].number if b.available else b.detail for b in probe()}
+        self.offer = dict(control.offer or _find_backends())
+        """This rank's number for each backend, or why it lacks it."""
         if control.settings.without_mpi:
-            mine["mpi"] = WHY_NOT_MPI
-        self._offers: list[dict[str, int | str]] = control.all_gather(mine)
-        """Each rank's number for each backend, or why it lacks it."""
+            self.offer["mpi"] = WHY_NOT_MPI
+        self._offers: list[dict[str, int | str]] = control.all_gather(self.offer)
         self.usable = tuple(name for name in BACKENDS if not self._problems(name))
 
     def require(self, name: str) -> None:
@@ -57,3 +57,7 @@ class BackendSet:
             return missing
         odd = _core.outside_majority({rank: str(number) for rank, number in offers.items()})
         return dict.fromkeys(odd, "the ranks have registered their backends in different orders")
+
+
+def _find_backends() -> dict[str, int | str]:
+    return {b.name: BACKENDS[b.name].number if b.available else b.detail for b in probe()}

@@ -6,6 +6,7 @@ If it did not, that second vote has also chosen the members of the next try.
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from mixcomm import _core
@@ -89,16 +90,18 @@ def shrink(
 ) -> Context:
     """Close `context`, and return its successor. `excluded` are left out even if they live."""
     _refuse_if_impossible(context)
-    formation, control = formation or Formation(), context.control
-    before, close = control.group.world_ranks, partial(lifetime.close, context)
-    cause = failure_of(control.group)
+    formation = formation or Formation()
+    control = replace(context.control, offer=context.dispatcher.backends.offer)
+    close: Callable[[], None] = partial(lifetime.close, context)
+    before, cause = control.group.world_ranks, failure_of(control.group)
     try:
         outcome, tries = _vote_on_successor(context, formation.vote, excluded), 0
         while True:
-            members = {control.group.world_ranks[rank] for rank in outcome.members}
+            names = control.group.world_ranks
+            members = {names[rank] for rank in outcome.members}
             attempt = Attempt(formation.successor(control, outcome), context.table, formation)
             retire = partial(_retire, control.group, members, close)
-            control, close = attempt.control, partial(attempt.close)
+            control, close = attempt.control, attempt.close
             retire()
             voters = [r for r, name in enumerate(control.group.world_ranks) if name in members]
             outcome, control = attempt.run(voters), attempt.control
