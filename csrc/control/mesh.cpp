@@ -12,6 +12,7 @@
 #include <stdexcept>
 
 #include "control/clock_sync.h"
+#include "control/exit_watch.h"
 #include "control/heartbeat.h"
 #include "control/wire.h"
 
@@ -55,10 +56,10 @@ int milliseconds(Seconds seconds) { return static_cast<int>(seconds.count() * 10
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
-bool is_local(const Descriptor& socket) {
+bool is_unix_socket(int socket) {
   int family = 0;
   socklen_t length = sizeof family;
-  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &length);
+  getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &length);
   return family == AF_UNIX;
 }
 
@@ -117,7 +118,7 @@ class ControlMesh::Thread {
       const auto now = Clock::now();
       const Seconds elapsed = std::min<Seconds>(now - std::exchange(last_tick, now), kLongestTick);
       for (const pollfd* own = watched.data() + 1; ControlMesh* mesh : meshes) {
-        mesh->serve_sockets(std::exchange(own, own + mesh->peers_.size()));
+        own = mesh->serve_sockets(own);
         for (auto [group, listener] : mesh->listeners_) listener->on_tick(elapsed);
       }
     }
@@ -128,14 +129,19 @@ class ControlMesh::Thread {
   bool started_ = false;
 };
 
+ControlMesh::Peer::Peer(int fd) : socket(fd), is_local(is_unix_socket(fd)) {}
+
 ControlMesh::ControlMesh(const std::vector<int>& sockets) : peers_(sockets.size()) {
   for (size_t peer = 0; peer < sockets.size(); ++peer) {
-    peers_[peer].socket = Descriptor(sockets[peer]);
+    peers_[peer] = Peer(sockets[peer]);
     if (sockets[peer] < 0) rank_ = static_cast<int>(peer);
   }
   clock_sync_ = std::make_unique<ClockSync>(*this, sockets.size());
   heartbeat_ = std::make_unique<Heartbeat>(*this);
-  listeners_ = {{ClockSync::kGroup, clock_sync_.get()}, {Heartbeat::kGroup, heartbeat_.get()}};
+  exit_watch_ = std::make_unique<ExitWatch>(*this);
+  listeners_ = {{ClockSync::kGroup, clock_sync_.get()},
+                {Heartbeat::kGroup, heartbeat_.get()},
+                {ExitWatch::kGroup, exit_watch_.get()}};
 }
 
 ControlMesh::~ControlMesh() {
@@ -144,11 +150,13 @@ ControlMesh::~ControlMesh() {
 }
 
 void ControlMesh::add_peer(int peer, int socket) {
-  Descriptor owned(socket);
+  Peer remote(socket);
   std::lock_guard serving(Thread::instance().mutex);
-  std::lock_guard lock(peers_mutex_);
+  std::unique_lock lock(peers_mutex_);
   if (peer >= std::ssize(peers_)) peers_.resize(peer + 1);
-  peers_[peer].socket = std::move(owned);
+  peers_[peer] = std::move(remote);
+  lock.unlock();
+  exit_watch_->choose_peer();
   Thread::instance().note_change();
 }
 
@@ -159,10 +167,26 @@ int ControlMesh::lowest_rank() {
   return rank;
 }
 
+std::vector<int> ControlMesh::local_peers() {
+  std::lock_guard lock(peers_mutex_);
+  std::vector<int> found;
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peers_[peer].is_local) found.push_back(peer);
+  }
+  return found;
+}
+
+void ControlMesh::end_local_link(int peer) {
+  std::lock_guard lock(peers_mutex_);
+  if (peer < 0 || peer >= std::ssize(peers_) || !peers_[peer].is_local) return;
+  shutdown(peers_[peer].socket.get(), SHUT_RD);
+}
+
 void ControlMesh::attach(uint64_t group, Listener& listener) {
   Thread& thread = Thread::instance();
   std::lock_guard lock(thread.mutex);
   thread.add(*this);
+  exit_watch_->choose_peer();
   listeners_[group] = &listener;
   for (EarlyFrame& early : early_frames_) {
     if (early.group == group) listener.on_frame(early.peer, std::move(early.frame));
@@ -212,8 +236,9 @@ void ControlMesh::relay_probe(pthread_t blocked, uint64_t token) {
   }
 }
 
-// An entry for each rank.
+// An entry for the exit watch, and one for each rank.
 void ControlMesh::add_sockets(std::vector<pollfd>& watched) {
+  watched.push_back(exit_watch_->watched());
   std::lock_guard lock(peers_mutex_);
   for (const Peer& peer : peers_) {
     const short events = peer.outbox.empty() ? POLLIN : POLLIN | POLLOUT;
@@ -221,7 +246,9 @@ void ControlMesh::add_sockets(std::vector<pollfd>& watched) {
   }
 }
 
-void ControlMesh::serve_sockets(const pollfd* watched) {
+// Returns the end of this mesh's entries.
+const pollfd* ControlMesh::serve_sockets(const pollfd* watched) {
+  exit_watch_->on_poll(watched++->revents);
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (watched[peer].revents & POLLOUT) {
       std::lock_guard lock(peers_mutex_);
@@ -231,6 +258,7 @@ void ControlMesh::serve_sockets(const pollfd* watched) {
       if (!receive(peers_[peer]) || !deliver(peer)) disconnect(peer);
     }
   }
+  return watched + peers_.size();
 }
 
 void ControlMesh::flush(Peer& remote) {
@@ -318,12 +346,12 @@ void ControlMesh::hold(uint64_t group, int peer, Frame frame) {
 
 void ControlMesh::disconnect(int peer) {
   std::unique_lock lock(peers_mutex_);
-  const Peer lost = std::exchange(peers_[peer], {});
+  const Peer lost = std::exchange(peers_[peer], Peer());
   lock.unlock();
   // A process that dies with unread frames resets its TCP sockets, as a firewall may too.
   LinkEnd end = lost.error == ECONNRESET ? LinkEnd::Reset : LinkEnd::Lost;
   if (heartbeat_->is_out_of_touch(peer)) end = LinkEnd::Lost;
-  if (!lost.error || is_local(lost.socket)) end = LinkEnd::Closed;
+  if (!lost.error || lost.is_local) end = LinkEnd::Closed;
   disconnected_.emplace_back(peer, end);
   for (auto [group, listener] : listeners_) listener->on_disconnect(peer, end);
 }

@@ -22,8 +22,8 @@ struct Frame {
   enum class Type : uint8_t {
     Message,  // see Messenger
     KeyValue,
-    Failure,   // see FailureState
-    Question,  // see Watchdog, ClockSync and Heartbeat
+    Failure,   // see FailureState and ExitWatch
+    Question,  // see Watchdog, ClockSync, Heartbeat and ExitWatch
     Answer,
     CallSite,
     Probe,     // see DeadlockDetector
@@ -50,6 +50,7 @@ enum class LinkEnd : uint8_t {
 };
 
 class ClockSync;
+class ExitWatch;
 class Heartbeat;
 
 // One socket to every other rank of the job, apart from all backends. All communicators of one
@@ -85,6 +86,10 @@ class ControlMesh {
   // The lowest world rank that this one is linked with, or its own if that is lower.
   int lowest_rank();
   int rank() const { return rank_; }
+  // The world ranks on this host that this one is linked with, in order.
+  std::vector<int> local_peers();
+  // For one of those that has died: the link closes, once all that has come over it is delivered.
+  void end_local_link(int peer);
 
   // The group that `shrink` makes of `group`.
   static uint64_t successor_of(uint64_t group) { return group + 1; }
@@ -115,7 +120,9 @@ class ControlMesh {
     Descriptor attachment;
   };
   struct Peer {
+    explicit Peer(int fd = -1);
     Descriptor socket;
+    bool is_local;
     std::deque<Outgoing> outbox;
     std::string inbox;
     std::deque<Descriptor> attachments;
@@ -123,7 +130,7 @@ class ControlMesh {
   };
 
   void add_sockets(std::vector<pollfd>& watched);
-  void serve_sockets(const pollfd* watched);
+  const pollfd* serve_sockets(const pollfd* watched);
   void flush(Peer& remote);
   bool receive(Peer& remote);
   bool deliver(int peer);
@@ -144,6 +151,7 @@ class ControlMesh {
   std::mutex peers_mutex_;  // guards the sockets and outboxes; taken last
   std::unique_ptr<ClockSync> clock_sync_;
   std::unique_ptr<Heartbeat> heartbeat_;
+  std::unique_ptr<ExitWatch> exit_watch_;
 
   // The control thread's mutex guards these, and is held during every call of a listener.
   std::map<uint64_t, Listener*> listeners_;

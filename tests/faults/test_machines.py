@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+from tests.support.kernel import CLOSE_RANGE
 from tests.support.scripts import run_script
 
 JOB = """
@@ -54,7 +55,7 @@ def denying(*calls):
     numbers = {
         "x86_64": {"memfd_create": 319, "process_vm_readv": 310, "process_vm_writev": 311},
         "aarch64": {"memfd_create": 279, "process_vm_readv": 270, "process_vm_writev": 271},
-    }[platform.machine()]
+    }[platform.machine()] | {"close_range": CLOSE_RANGE}
     return f"""
         import ctypes, struct
         LOAD_NUMBER, IF_EQUAL, RETURN, EPERM, ALLOW = 0x20, 0x15, 6, 0x50001, 0x7FFF0000
@@ -76,6 +77,21 @@ def test_without_memfd_all_ranks_name_a_remedy_that_works():
         assert "memfd_create is denied" in result.stderr
         assert "MIXCOMM_BACKEND=tcp" in result.stderr
     assert_works(run_job(denying("memfd_create"), MIXCOMM_BACKEND="tcp"))
+
+
+def test_without_close_range_a_death_is_still_noticed():
+    job = """
+        import contextlib, os, mixcomm
+        comm = mixcomm.init(timeout=25)
+        with contextlib.suppress(mixcomm.PeerLostError):
+            comm.barrier()
+        if comm.rank == 0:
+            os._exit(0)
+        with comm.shrink() as rest:
+            print(rest.world_ranks)
+    """
+    results = run_script(textwrap.dedent(denying("close_range") + job), 3)
+    assert [result.stdout for result in results] == ["", "(1, 2)\n", "(1, 2)\n"]
 
 
 def test_no_rank_reads_anothers_memory():

@@ -12,8 +12,10 @@ import pytest
 
 import mixcomm
 from mixcomm.compress import CompressedAllReduce
+from tests.support.kernel import has_close_range
 
 THREADS = {"mixcomm-control": 1, "mixcomm-poll": 1, "mixcomm-poll-py": 1, "mixcomm-worker": 4}
+THREADS |= {"mixcomm-exit": 1} if has_close_range() else {}
 
 
 def threads():

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "control/mesh.h"
+
+namespace mixcomm {
+
+// Learns of a death on this host before the dead rank's sockets close. The last thread of a process
+// frees all its memory first, which takes 25 ms with torch imported, and longer with more.
+//
+// So each process has a thread with a descriptor table of its own, which holds only the write end
+// of a pipe. Either that table or the one with the sockets is not the last thread's, and closes at
+// once. A rank watches the pipe of the next one on its host, and tells the rest if it hangs up.
+class ExitWatch final : public ControlMesh::Listener {
+ public:
+  static constexpr uint64_t kGroup = UINT64_MAX - 3;
+
+  explicit ExitWatch(ControlMesh& mesh) : mesh_(mesh) {}
+
+  // Whenever the mesh gains or loses a link. The first call starts the process's thread.
+  void choose_peer();
+  pollfd watched() const { return {pipe_.get(), 0, 0}; }
+  void on_poll(short events);
+
+ private:
+  void on_frame(int peer, Frame frame) override;
+  void on_disconnect(int, LinkEnd) override { choose_peer(); }
+  void on_tick(Seconds) override {}
+
+  ControlMesh& mesh_;
+  int peer_ = -1;
+  Descriptor pipe_;
+};
+
+}  // namespace mixcomm

@@ -1,0 +1,63 @@
+"""A death on this host is noticed before the dead rank's sockets close."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import mixcomm
+from tests.support.failures import error_of
+from tests.support.kernel import has_close_range
+
+pytestmark = pytest.mark.skipif(not has_close_range(), reason="it takes close_range")
+
+
+def keep_sockets_open(comm):
+    """Stands for a process that takes a long time to free its memory."""
+    fds = [fd for fd in Path("/proc/self/fd").iterdir() if fd.is_socket()]
+    comm.split(0).close()  # The pipes come before its messages.
+    return subprocess.Popen(["sleep", "100"], pass_fds=[int(fd.name) for fd in fds]).pid
+
+
+@contextlib.contextmanager
+def slow_to_die(pool):
+    with contextlib.ExitStack() as stack:
+        for pid in pool.run(keep_sockets_open):
+            stack.callback(os.kill, pid, signal.SIGKILL)
+        yield pool
+
+
+def blame(comm):
+    error = error_of(comm, mixcomm.Communicator.barrier)
+    return type(error), list(error.ranks)
+
+
+@pytest.mark.parametrize("backend", ["native", "tcp"])
+@pytest.mark.parametrize("victim", [0, 3])
+def test_all_name_the_dead_rank(own_ranks, backend, victim):
+    with slow_to_die(own_ranks(4, backend=backend)) as pool:
+        pool.signal(victim, signal.SIGKILL)
+        errors = pool.run(blame, on=sorted({0, 1, 2, 3} - {victim}))
+    assert errors == [(mixcomm.PeerLostError, [victim])] * 3
+
+
+def lose_one_after_another(comm, victims):
+    seen = []
+    for victim in victims:
+        if comm.world_ranks[comm.rank] == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+        error_of(comm, mixcomm.Communicator.barrier)
+        comm = comm.shrink()
+        seen.append(comm.world_ranks)
+    comm.close()
+    return seen
+
+
+def test_the_last_rank_goes_on_alone(own_ranks):
+    """That takes certain deaths, and a new watcher for a rank whose watcher has died."""
+    with slow_to_die(own_ranks(4, heartbeat_timeout=100)) as pool:
+        pool.start(lose_one_after_another, [1, 2, 0])
+        assert pool.results(on=[3]) == [[(0, 2, 3), (0, 3), (3,)]]
