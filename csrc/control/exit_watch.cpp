@@ -1,6 +1,7 @@
 #include "control/exit_watch.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,13 +13,20 @@ namespace mixcomm {
 namespace {
 
 // Linux 5.9 has these, on all architectures, but the headers that we build with may not.
-constexpr long kCloseRange = 436;
+constexpr long kPidfdOpen = 434, kCloseRange = 436;
 constexpr unsigned kCloseRangeUnshare = 1U << 1;
+// A rank that has called exec counts as dead, but its process goes on.
+constexpr Seconds kLongestDeath{5};
 
 // Gives this thread a descriptor table with nothing but `fd` in it.
 bool keep_only(unsigned fd) {
   if (syscall(kCloseRange, fd + 1, ~0U, kCloseRangeUnshare) != 0) return false;
   return fd == 0 || syscall(kCloseRange, 0U, fd - 1, 0U) == 0;
+}
+
+bool has_exited(const Descriptor& pidfd, Seconds limit = {}) {
+  pollfd watched{pidfd.get(), POLLIN, 0};
+  return poll(&watched, 1, static_cast<int>(limit.count() * 1000)) > 0;
 }
 
 // The process's own pipe. Without one, its peers have to wait for its sockets.
@@ -68,6 +76,28 @@ void ExitWatch::on_poll(short events) {
   mesh_.end_local_link(peer_);
 }
 
+void ExitWatch::announce_leaving() {
+  for (int peer : mesh_.local_peers()) mesh_.send(peer, kGroup, {Frame::Type::Left, {}});
+}
+
+void ExitWatch::note_end(int peer, const Descriptor& local_link) {
+  if (leaving_.erase(peer)) return;
+  ucred process{};
+  socklen_t length = sizeof process;
+  getsockopt(local_link.get(), SOL_SOCKET, SO_PEERCRED, &process, &length);
+  Descriptor pidfd(static_cast<int>(syscall(kPidfdOpen, process.pid, 0U)));
+  if (pidfd) dying_.push_back(std::move(pidfd));
+}
+
+void ExitWatch::await_deaths() {
+  const Deadline deadline(kLongestDeath);
+  for (const Descriptor& pidfd : dying_) has_exited(pidfd, deadline.left(kLongestDeath));
+}
+
+void ExitWatch::on_tick(Seconds) {
+  std::erase_if(dying_, [](const Descriptor& pidfd) { return has_exited(pidfd); });
+}
+
 void ExitWatch::on_frame(int peer, Frame frame) {
   std::string_view payload = frame.payload;
   if (frame.type == Frame::Type::Question) {
@@ -75,6 +105,8 @@ void ExitWatch::on_frame(int peer, Frame frame) {
     if (copy) mesh_.send(peer, kGroup, {Frame::Type::Answer, {}, std::move(copy)});
   } else if (frame.type == Frame::Type::Answer) {
     if (peer == peer_) pipe_ = std::move(frame.attachment);
+  } else if (frame.type == Frame::Type::Left) {
+    leaving_.insert(peer);
   } else if (const std::optional<int> dead = take<int>(payload)) {
     mesh_.end_local_link(*dead);
   }

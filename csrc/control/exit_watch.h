@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+#include <vector>
+
 #include "control/mesh.h"
 
 namespace mixcomm {
@@ -16,19 +19,27 @@ class ExitWatch final : public ControlMesh::Listener {
 
   explicit ExitWatch(ControlMesh& mesh) : mesh_(mesh) {}
 
-  // Whenever the mesh gains or loses a link. The first call starts the process's thread.
+  // Does nothing unless the mesh's links have changed. The first call starts the process's thread.
   void choose_peer();
   pollfd watched() const { return {pipe_.get(), 0, 0}; }
   void on_poll(short events);
 
+  // Before the mesh closes its links in good order.
+  void announce_leaving();
+  void note_end(int peer, const Descriptor& local_link);
+  // Launchers blame the rank that exits first, so this one must outlive those that have died.
+  void await_deaths();
+
  private:
   void on_frame(int peer, Frame frame) override;
   void on_disconnect(int, LinkEnd) override { choose_peer(); }
-  void on_tick(Seconds) override {}
+  void on_tick(Seconds) override;
 
   ControlMesh& mesh_;
   int peer_ = -1;
   Descriptor pipe_;
+  std::set<int> leaving_;
+  std::vector<Descriptor> dying_;  // a pidfd for each process
 };
 
 }  // namespace mixcomm

@@ -146,7 +146,9 @@ ControlMesh::ControlMesh(const std::vector<int>& sockets) : peers_(sockets.size(
 
 ControlMesh::~ControlMesh() {
   Thread::instance().remove(*this);
+  exit_watch_->announce_leaving();
   shut_down();
+  exit_watch_->await_deaths();
 }
 
 void ControlMesh::add_peer(int peer, int socket) {
@@ -352,6 +354,7 @@ void ControlMesh::disconnect(int peer) {
   LinkEnd end = lost.error == ECONNRESET ? LinkEnd::Reset : LinkEnd::Lost;
   if (heartbeat_->is_out_of_touch(peer)) end = LinkEnd::Lost;
   if (!lost.error || lost.is_local) end = LinkEnd::Closed;
+  if (lost.is_local) exit_watch_->note_end(peer, lost.socket);
   disconnected_.emplace_back(peer, end);
   for (auto [group, listener] : listeners_) listener->on_disconnect(peer, end);
 }

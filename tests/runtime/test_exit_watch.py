@@ -1,7 +1,9 @@
 """A death on this host is noticed before the dead rank's sockets close."""
 
 import contextlib
+import mmap
 import os
+import select
 import signal
 import subprocess
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mixcomm
+from mixcomm.communicator import context_of
 from tests.support.failures import error_of
 from tests.support.kernel import has_close_range
 
@@ -61,3 +64,22 @@ def test_the_last_rank_goes_on_alone(own_ranks):
     with slow_to_die(own_ranks(4, heartbeat_timeout=100)) as pool:
         pool.start(lose_one_after_another, [1, 2, 0])
         assert pool.results(on=[3]) == [[(0, 2, 3), (0, 3), (3,)]]
+
+
+def die_with_much_memory(comm):
+    pids = context_of(comm).all_gather(os.getpid())
+    victim = os.pidfd_open(pids[0])
+    if comm.rank == 0:
+        _memory = mmap.mmap(-1, 500 << 20, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        comm.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    with contextlib.suppress(mixcomm.PeerLostError), comm:
+        while True:
+            comm.barrier()
+    return select.select([victim], [], [], 0)[0] == [victim]
+
+
+def test_a_survivor_outlives_the_dead_rank_so_that_a_launcher_blames_the_right_one(own_ranks):
+    pool = own_ranks(3)
+    pool.start(die_with_much_memory)
+    assert pool.results(on=[1, 2]) == [True, True]
