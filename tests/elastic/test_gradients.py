@@ -142,16 +142,17 @@ def test_other_layouts_and_dtypes(processes):
     assert first[0] == 8
 
 
-def follow_own_loss():
+def follow_own_loss(key, wrap):
     model, optimizer, job = make_job()
     add_gradient(model, 1)
     job.step(loss=torch.tensor(1.0 + job.rank))
     assert job.loss == 1.5
-    optimizer.param_groups[0]["lr"] /= 1 + job.rank
+    optimizer.param_groups[0][key] = wrap([0.5 / (1 + job.rank)])
     job.step()
 
 
-def test_ranks_share_their_loss_and_must_share_their_learning_rate(processes):
-    for error in (rank.outcome() for rank in processes.found(2, follow_own_loss)):
+@pytest.mark.parametrize(("key", "wrap"), [("lr", sum), ("lr", torch.Tensor), ("betas", tuple)])
+def test_ranks_share_their_loss_and_must_share_their_learning_rate(processes, key, wrap):
+    for error in (rank.outcome() for rank in processes.found(2, follow_own_loss, key, wrap)):
         assert isinstance(error, mixcomm.MismatchError)
         assert "at step 1 the ranks' optimizers differ" in str(error)

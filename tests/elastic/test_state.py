@@ -25,11 +25,14 @@ class Model(nn.Module):
         self.register_buffer("growing", torch.zeros(1))
         self.register_buffer("expanded", torch.rand(1).expand(3))
         self.register_buffer("cache", torch.zeros(1), persistent=False)
+        self.register_buffer("dropped", torch.zeros(2))
 
     def forward(self, x):
         self.late = x.mean()
         self.growing = torch.cat([self.growing, self.late.view(1)])
         self.cache = torch.zeros(1 + os.getpid() % 5)
+        if not hasattr(self, "late_cache"):
+            self.register_buffer("late_cache", torch.zeros(3), persistent=False)
         return self.second(self.first(x)).square().mean()
 
 
@@ -46,6 +49,7 @@ def train_until_three_have_joined(kind):
             job.step()
             average.lerp_(model.second.bias.detach(), 0.1)
             if job.steps == 3:
+                model.dropped = None
                 optimizer.add_param_group({"params": list(model.second.parameters())})
             mark(f"{job.steps > 4 and job.size} ranks")
             time.sleep(0.005)

@@ -38,13 +38,16 @@ class Buffers:
         self._committed = {self._shared[index]: view.clone() for index, view in pairs}
         self._set(self._committed)
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, dict[str, Tensor]]:
         """As of the last step, since a new rank makes the present one's forward pass itself."""
-        return self._all() | self._committed
+        shared = {name: self._committed.get(name, x) for name, x in self._refresh().items()}
+        caches = {name: x for name, x in self._all().items() if name not in shared}
+        return {"shared": shared, "caches": caches}
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        self._set(state)
-        self._committed = {name: state[name] for name in self._refresh() if name in state}
+    def load(self, state: Mapping[str, dict[str, Tensor]]) -> None:
+        self._set(dict.fromkeys(self._refresh()) | state["shared"])
+        self._set(state["caches"], persistent=False)
+        self._committed = state["shared"]
 
     def _all(self) -> dict[str, Tensor]:
         return {
@@ -63,12 +66,14 @@ class Buffers:
             self._layout, self._shared = layout, shared
         return {name: buffers[name] for name in self._shared}
 
-    def _set(self, values: Mapping[str, Tensor]) -> None:
+    def _set(self, values: Mapping[str, Tensor | None], persistent: bool = True) -> None:
         for name, value in values.items():
             prefix, _, leaf = name.rpartition(".")
             module = self._model.get_submodule(prefix)
-            if not hasattr(module, leaf):
-                module.register_buffer(leaf, value.clone())
+            if value is None:
+                setattr(module, leaf, None)
+            elif not hasattr(module, leaf):
+                module.register_buffer(leaf, value.clone(), persistent)
             elif not fill(getattr(module, leaf), value):
                 setattr(module, leaf, value.clone())
 

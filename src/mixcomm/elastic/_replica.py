@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -55,9 +56,10 @@ class Replica:
         }
 
     def hyperparameters(self) -> int:
-        """A checksum of the learning rates and the like, other than those that are tensors."""
-        values = (value for group in self.optimizer.param_groups for value in group.values())
-        return zlib.crc32(repr([float(x) for x in values if isinstance(x, int | float)]).encode())
+        """A checksum of the learning rates and the like."""
+        groups = self.optimizer.param_groups
+        values = [value for group in groups for key, value in group.items() if key != "params"]
+        return zlib.crc32(repr(list(_numbers_in(values))).encode())
 
     def common_part(self) -> dict[str, Any]:
         """The bulk, which is alike on all ranks also between a backward pass and its step."""
@@ -138,6 +140,14 @@ class Replica:
                 _update(value, state[key])
             else:
                 value.load_state_dict(state[key])
+
+
+def _numbers_in(value: object) -> Iterator[float]:
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _numbers_in(each)
+    elif isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        yield float(value)
 
 
 def _update(mine: dict[Any, Any], theirs: Mapping[Any, Any]) -> None:
