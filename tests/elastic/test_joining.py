@@ -149,6 +149,23 @@ def test_after_the_end_a_restart_exits_and_a_new_run_starts_afresh(processes, se
     check(run, processes.found(2, train, run, TORCHELASTIC_RESTART_COUNT="1", **second))
 
 
+def test_a_restart_after_the_end_on_a_host_whose_ranks_all_died(processes):
+    """Each host is a container, so the rank that died had the session of the one that ended."""
+    run, hosts = Run(2, faults={(5, 1): die}), [processes.folder / name for name in "ab"]
+    survivor, victim = (
+        processes.start(train_in_session, 7, run, rank=rank, size=2, **{RUN_MARKER: str(host)})
+        for rank, host in enumerate(hosts)
+    )
+    assert victim.outcome() == signal.SIGKILL
+    check(run, [survivor])
+    (hosts[1] / "session 7 has failed").touch()
+    (hosts[1] / "members").write_text("7")
+    local = json.loads((processes.folder / "store/mixcomm-elastic").read_text())
+    (hosts[1] / "mixcomm-elastic").write_text(json.dumps(local | {"generation": 0, "ended": False}))
+    assert processes.start(train, run, **{RUN_MARKER: str(hosts[1])}).outcome().code == 0
+    assert (hosts[1] / "members").read_text() == ""
+
+
 def train_twice(first, second):
     train(first)
     return train(second)
@@ -178,7 +195,7 @@ def test_a_founder_that_is_replaced_while_it_waits_holds_up_nobody(processes):
 def test_a_job_that_cannot_be_reached_is_not_founded_again(processes):
     member = {"host": "far", "socket": "none", "endpoints": [], "session": 1}
     record = {"token": "t", "key": "k", "generation": 0, "members": [member]}
-    record |= {"session": 1, "ended": False}
+    record |= {"failure_marker": "", "ended": False}
     (processes.folder / "store").mkdir()
     (processes.folder / "store/mixcomm-elastic").write_text(json.dumps(record))
     error = processes.start(train, Run(1, options={"timeout": 1})).outcome()

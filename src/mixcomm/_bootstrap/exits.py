@@ -35,9 +35,11 @@ def note_closed(ranks: Iterable[object]) -> None:
         _mark(f"rank {rank} has closed")
 
 
-def has_failed(session: int) -> bool:
-    """Whether it has seen that rank's process fail."""
-    return Path(os.environ.get(RUN_MARKER, os.devnull), f"session {session} has failed").exists()
+def failure_marker() -> str:
+    """The file that it makes if this process fails. Unlike a pid, no other host has the same."""
+    return os.path.join(
+        os.environ.get(RUN_MARKER, os.devnull), f"session {os.getsid(0)} has failed"
+    )
 
 
 def finished_ranks() -> list[int]:

@@ -84,7 +84,7 @@ class Membership:
             "key": fingerprint(key_for(context.settings, roster.token)),
             "generation": context.group.id,
             "members": members[:: -(-len(members) // _MOST_PUBLISHED)],
-            "session": self._process.sockets.address["session"],
+            "failure_marker": exits.failure_marker(),
             "ended": False,
         }
         is_first_here = self.comm.local_rank == 0

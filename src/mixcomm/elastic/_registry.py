@@ -22,7 +22,7 @@ _FIELDS = {
     "key": str,
     "generation": int,
     "members": list,
-    "session": int,  # Of the member that wrote it.
+    "failure_marker": str,  # Of the member that wrote it.
     "ended": bool,  # Whether that member has closed in good order.
 }
 # Seconds between looks at whether the store still has the record. Its host may have been replaced.
@@ -58,10 +58,10 @@ class Registry:
         records = filter(None, (_read(store) for store in (self._local, self.shared) if store))
         return list({wire.encode(record): record for record in records}.values())
 
-    def has_hosted(self, token: str) -> bool:
-        """Whether the `mixcomm run` that started this process has had a rank in that job."""
+    def last_hosted(self, token: str) -> int | None:
+        """The job's last generation with a rank of the `mixcomm run` that started this process."""
         record = self._local and _read(self._local)
-        return bool(record and record["token"] == token)
+        return record["generation"] if record and record["token"] == token else None
 
     @contextlib.contextmanager
     def right_to_found(self) -> Iterator[bool]:

@@ -111,6 +111,8 @@ class _Search:
             self._ask([sockets.routes_for(address) for address in record["members"]], record)
         if self._has_ended or any(map(self._has_ended_without_us, records)):
             log.warning("mixcomm: the job has ended, so this process has nothing to join")
+            if any(map(self._has_left_this_host, records)):
+                exits.note_members([])
             raise SystemExit(0)
         if settings.join:
             places = ", ".join(f"{host}:{port}" for host, port in settings.join)
@@ -119,8 +121,14 @@ class _Search:
     def _has_ended_without_us(self, record: JsonObject) -> bool:
         """Whether `mixcomm run` has restarted this process for a job that is over by now."""
         # Python does not tell a member whether it is exiting with a status that means failure.
-        is_over = record["ended"] and not exits.has_failed(record["session"])
-        return bool(is_over and not finished_jobs and self._registry.has_hosted(record["token"]))
+        is_over = record["ended"] and not os.path.exists(record["failure_marker"])
+        was_here = self._registry.last_hosted(record["token"]) is not None
+        return bool(is_over and was_here and not finished_jobs)
+
+    def _has_left_this_host(self, record: JsonObject) -> bool:
+        """Whether the job went on when all its ranks here had died, so that none could say so."""
+        last = self._registry.last_hosted(record["token"])
+        return last is not None and last < record["generation"]
 
     def _ask(self, routes: list[list[NetworkRoute]], record: JsonObject | None) -> None:
         token = record["token"] if record else ""
