@@ -236,7 +236,7 @@ def churn(args: argparse.Namespace) -> Iterator[bool]:
 if __name__ == "__main__":
     parser = new_parser(__doc__, [recovery, silence, step, state, churn])
     add = parser.add_argument
-    add("--kills", type=positive, default=6, help="of each system, in recovery (default: 6)")
+    add("--kills", type=positive, default=12, help="of each system, in recovery (default: 12)")
     add(
         "--torchft-timeout",
         type=positive,

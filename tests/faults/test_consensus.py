@@ -38,6 +38,7 @@ CONFIGURATIONS = [
 
 
 # It is one test, so that parallel workers do not each compile the checker.
+@pytest.mark.slow
 def test_ranks_agree_in_every_order_of_events(tmp_path):
     checker = tmp_path / "consensus"
     sources = ["tests/core/consensus.cpp", "csrc/control/consensus.cpp"]

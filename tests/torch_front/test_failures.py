@@ -160,6 +160,7 @@ def undisturbed(rank, path):
     runpy.run_path(str(RESUME))["train"](path, steps=30, save_every=10)
 
 
+@pytest.mark.slow
 def test_a_job_under_torchrun_survives_a_kill(pools, tmp_path):
     resumed, reference = tmp_path / "resumed.pt", tmp_path / "reference.pt"
     flags = "--steps=30", "--save-every=10", "--kill-at=25"

@@ -183,8 +183,8 @@ class _Trial:
         """Follow the log, and end the stops and cuts that are due."""
         sentinels = {self._processes[number].sentinel: number for number in self._running}
         for sentinel in wait(sentinels, 0):
-            self._running.remove(sentinels[sentinel])
-            self._log.add("exit", sentinels[sentinel])
+            self._running.remove(number := sentinels[sentinel])
+            self._log.add("exit", number, status=self._processes[number].exitcode)
         for event in self._log.read():
             if event.kind == "commit":
                 self._steps.add((event.job, event.step))
