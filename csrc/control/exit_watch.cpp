@@ -24,11 +24,6 @@ bool keep_only(unsigned fd) {
   return fd == 0 || syscall(kCloseRange, 0U, fd - 1, 0U) == 0;
 }
 
-bool has_exited(const Descriptor& pidfd, Seconds limit = {}) {
-  pollfd watched{pidfd.get(), POLLIN, 0};
-  return poll(&watched, 1, static_cast<int>(limit.count() * 1000)) > 0;
-}
-
 // The process's own pipe. Without one, its peers have to wait for its sockets.
 struct ExitPipe {
   void open() {
@@ -57,6 +52,12 @@ const Descriptor& own_pipe() {
 
 }  // namespace
 
+bool ExitWatch::Dying::is_over(Seconds limit) const {
+  pollfd watched{pidfd.get(), POLLIN, 0};
+  const int milliseconds = static_cast<int>(deadline.left(limit).count() * 1000);
+  return poll(&watched, 1, milliseconds) > 0 || deadline.passed();
+}
+
 void ExitWatch::choose_peer() {
   own_pipe();
   const std::vector<int> peers = mesh_.local_peers();
@@ -77,25 +78,27 @@ void ExitWatch::on_poll(short events) {
 }
 
 void ExitWatch::announce_leaving() {
+  is_leaving_ = true;
   for (int peer : mesh_.local_peers()) mesh_.send(peer, kGroup, {Frame::Type::Left, {}});
 }
 
 void ExitWatch::note_end(int peer, const Descriptor& local_link) {
-  if (leaving_.erase(peer)) return;
+  if (is_leaving_ || leaving_peers_.erase(peer)) return;
   ucred process{};
   socklen_t length = sizeof process;
   getsockopt(local_link.get(), SOL_SOCKET, SO_PEERCRED, &process, &length);
   Descriptor pidfd(static_cast<int>(syscall(kPidfdOpen, process.pid, 0U)));
-  if (pidfd) dying_.push_back(std::move(pidfd));
+  if (pidfd) dying_.push_back({std::move(pidfd), Deadline(kLongestDeath)});
 }
 
 void ExitWatch::await_deaths() {
-  const Deadline deadline(kLongestDeath);
-  for (const Descriptor& pidfd : dying_) has_exited(pidfd, deadline.left(kLongestDeath));
+  for (const Dying& process : dying_) {
+    while (!process.is_over(ControlMesh::kTick)) continue;
+  }
 }
 
 void ExitWatch::on_tick(Seconds) {
-  std::erase_if(dying_, [](const Descriptor& pidfd) { return has_exited(pidfd); });
+  std::erase_if(dying_, [](const Dying& process) { return process.is_over({}); });
 }
 
 void ExitWatch::on_frame(int peer, Frame frame) {
@@ -106,7 +109,7 @@ void ExitWatch::on_frame(int peer, Frame frame) {
   } else if (frame.type == Frame::Type::Answer) {
     if (peer == peer_) pipe_ = std::move(frame.attachment);
   } else if (frame.type == Frame::Type::Left) {
-    leaving_.insert(peer);
+    leaving_peers_.insert(peer);
   } else if (const std::optional<int> dead = take<int>(payload)) {
     mesh_.end_local_link(*dead);
   }

@@ -31,6 +31,13 @@ class ExitWatch final : public ControlMesh::Listener {
   void await_deaths();
 
  private:
+  struct Dying {
+    // Whether the process has gone within `limit`, or has had its time.
+    bool is_over(Seconds limit) const;
+    Descriptor pidfd;
+    Deadline deadline;
+  };
+
   void on_frame(int peer, Frame frame) override;
   void on_disconnect(int, LinkEnd) override { choose_peer(); }
   void on_tick(Seconds) override;
@@ -38,8 +45,9 @@ class ExitWatch final : public ControlMesh::Listener {
   ControlMesh& mesh_;
   int peer_ = -1;
   Descriptor pipe_;
-  std::set<int> leaving_;
-  std::vector<Descriptor> dying_;  // a pidfd for each process
+  bool is_leaving_ = false;  // then live peers hang up too
+  std::set<int> leaving_peers_;
+  std::vector<Dying> dying_;
 };
 
 }  // namespace mixcomm

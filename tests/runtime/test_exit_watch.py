@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,16 @@ def test_a_survivor_outlives_the_dead_rank_so_that_a_launcher_blames_the_right_o
     pool = own_ranks(3)
     pool.start(die_with_much_memory)
     assert pool.results(on=[1, 2]) == [True, True]
+
+
+def seconds_to_close(comm):
+    began = time.monotonic()
+    comm.close()
+    return time.monotonic() - began
+
+
+def test_closing_waits_for_no_process_that_lives(own_ranks):
+    """That wait would take 5 s, for a peer that has closed before or that has yet to."""
+    pool = own_ranks(3)
+    for rank in range(3):
+        assert pool.run(seconds_to_close, on=[rank])[0] < 4
