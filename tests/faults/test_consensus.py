@@ -15,6 +15,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 ANY_FAULTS = "deaths=-1 suspicions=-1 withdrawals=-1 noes=-1"
 # Ranks 0 to 2 may decide without 3 and 4, who then hear that 0 and 1 have died.
