@@ -87,6 +87,7 @@ void ExitWatch::note_end(int peer, const Descriptor& local_link) {
   ucred process{};
   socklen_t length = sizeof process;
   getsockopt(local_link.get(), SOL_SOCKET, SO_PEERCRED, &process, &length);
+  if (process.pid == getpid()) return;  // Ranks may be threads.
   Descriptor pidfd(static_cast<int>(syscall(kPidfdOpen, process.pid, 0U)));
   if (pidfd) dying_.push_back({std::move(pidfd), Deadline(kLongestDeath)});
 }
