@@ -54,8 +54,7 @@ const Descriptor& own_pipe() {
 
 bool ExitWatch::Dying::is_over(Seconds limit) const {
   pollfd watched{pidfd.get(), POLLIN, 0};
-  const int milliseconds = static_cast<int>(deadline.left(limit).count() * 1000);
-  return poll(&watched, 1, milliseconds) > 0 || deadline.passed();
+  return poll(&watched, 1, milliseconds(deadline.left(limit))) > 0 || deadline.passed();
 }
 
 void ExitWatch::choose_peer() {

@@ -52,8 +52,6 @@ struct SocketMessage {
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
 };
 
-int milliseconds(Seconds seconds) { return static_cast<int>(seconds.count() * 1000); }
-
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 bool is_unix_socket(int socket) {

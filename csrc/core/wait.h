@@ -19,6 +19,9 @@ namespace mixcomm {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+// As `poll` takes them.
+inline int milliseconds(Seconds seconds) { return static_cast<int>(seconds.count() * 1000); }
+
 // A time limit that begins now. Without a limit it reads no clock.
 class Deadline {
  public:

@@ -36,10 +36,10 @@ class Poller {
   // It touches no flag itself, so a copy may sleep while another thread uses the sockets.
   template <class Ready>
   bool sleep_unless(Ready&& ready, Seconds limit) {
-    const int milliseconds = static_cast<int>(limit.count() * 1000);
-    for (int slept = 0; slept < milliseconds; slept += expects_more_ ? 1 : milliseconds) {
+    const int limit_ms = milliseconds(limit);
+    for (int slept = 0; slept < limit_ms; slept += expects_more_ ? 1 : limit_ms) {
       if (ready()) return true;
-      poll(sockets_.data(), sockets_.size(), expects_more_ ? 1 : milliseconds);
+      poll(sockets_.data(), sockets_.size(), expects_more_ ? 1 : limit_ms);
     }
     return false;
   }
