@@ -14,7 +14,7 @@ from mixcomm._control import ControlPlane, require_same
 from mixcomm._runtime.context import start
 from mixcomm._runtime.routing import Table
 from mixcomm._runtime.routing.table import layout_of
-from mixcomm._tracing.trace import start_trace
+from mixcomm._tracing.writer import start_trace
 from mixcomm.backends.registry import check_name
 from mixcomm.communicator import Communicator
 from mixcomm.settings import Settings, load_settings

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 Records = NDArray[Any]
 
+FORMAT, VERSION = "mixcomm-trace", 2
+
 CALL = np.dtype(
     [
         ("kind", "u1"),

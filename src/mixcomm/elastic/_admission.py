@@ -19,7 +19,7 @@ from mixcomm._runtime.routing import Table
 from mixcomm._runtime.shrink import Attempt, Formation, give_up
 from mixcomm._runtime.voting import Outcome
 from mixcomm._startup import count_cores
-from mixcomm._tracing.trace import create_file
+from mixcomm._tracing.writer import create_file
 from mixcomm.communicator import Communicator
 from mixcomm.elastic import _transfer
 from mixcomm.elastic._replica import Replica

@@ -1,15 +1,15 @@
 """Diagnoses from `Facts`. A check is a function that yields findings, listed in `_CHECKS`."""
 
 from mixcomm._tools.doctor.facts import Facts
-from mixcomm._tools.doctor.findings import calls, network, optimizations
+from mixcomm._tools.doctor.findings import calls, cores, network, optimizations, stuck
 from mixcomm._tools.doctor.findings.base import Finding
 
 # In the order in which a reader should attend to them.
 _CHECKS = (
-    calls.stuck,
+    stuck.stuck,
     calls.straggler,
     network.slow_link,
-    calls.oversubscribed,
+    cores.oversubscribed,
     calls.jitter,
     network.no_tcp,
     network.streams,

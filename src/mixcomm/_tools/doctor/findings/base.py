@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from mixcomm._tools.doctor.facts import VariantTimes
 
+MOST_OF_A_KIND = 3
+
 Evidence = dict[str, float | str]
 
 

@@ -1,15 +1,13 @@
-"""Findings about ranks and their calls: who is absent, late or short of cores."""
+"""Findings about ranks and their calls: who is late, and what varies."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from mixcomm._tools.doctor.facts import CallSeries, Facts, RankInfo, StalledCall
-from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration
+from mixcomm._tools.doctor.facts import CallSeries, Facts
+from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND, Evidence, Finding, duration
+from mixcomm._tools.doctor.findings.cores import oversubscribed_sets
 from mixcomm.errors import name_ranks
-
-_MOST_OF_A_KIND = 3
-_SURELY_STUCK_SECONDS = 1.0
 
 # A rank is late beyond what waking up takes, and beyond this share of the transfer.
 _LATE_US, _LATE_SHARE = 500.0, 0.05
@@ -21,46 +19,13 @@ _WARM_UP_CALLS, _OUTLIER = 5, 3.0
 _LEAST_CALLS, _JITTER, _JITTER_US = 20, 2.5, 200.0
 
 
-def stuck(facts: Facts) -> Iterator[Finding]:
-    for stall in facts.stalls[:_MOST_OF_A_KIND]:
-        evidence: Evidence = {"call": stall.call, "waiting": name_ranks(stall.waiting)}
-        evidence |= {"waited_s": stall.waited_s} | ({"error": stall.error} if stall.error else {})
-        ranks, summary, advice = _explain(stall)
-        yield Finding("stuck", ranks, summary, evidence, advice)
-
-
-def _explain(stall: StalledCall) -> tuple[list[int], str, str]:
-    waited = f"{name_ranks(stall.waiting)} waited at least {duration(stall.waited_s * 1e6)}"
-    if not stall.waited_s:  # A rank notes the time only every few seconds.
-        waited = f"it was still open on {name_ranks(stall.waiting)}"
-    if stall.absent:
-        who = name_ranks(absent := sorted(stall.absent))
-        states = " ".join(f"Rank {rank} {stall.absent[rank]}." for rank in absent[:_MOST_OF_A_KIND])
-        advice = (
-            f"Look at the output of {who} for a crash or a kill, and at the code before this call "
-            "for a branch, a loop or a data loader that differs by rank."
-        )
-        if stall.waited_s < _SURELY_STUCK_SECONDS and not stall.error:
-            advice += " The wait on record is short, so the job may only have been stopped here."
-        return absent, f"{who.capitalize()} never entered {stall.call}; {waited}. {states}", advice
-    if stall.lost:
-        who = name_ranks(stall.lost)
-        advice = f"Look at the output of {who}, and at its host's `dmesg` for a kill over memory."
-        return stall.lost, f"{who.capitalize()} died or froze inside {stall.call}.", advice
-    if stall.out_of_line is not None:
-        advice = "Find why the op, size or dtype differs by rank here, or who skipped a call."
-        return stall.out_of_line, f"The ranks disagree on {stall.call}.", advice
-    advice = "Check that all ranks make the same call here, and that the network is up."
-    return [], f"No rank was absent from {stall.call}, but it did not finish; {waited}.", advice
-
-
 def straggler(facts: Facts) -> Iterator[Finding]:
     if facts.source == "probe" and any(oversubscribed_sets(facts)):
         return  # The probe gives all the same work, so they are only taking turns on the cores.
     named: list[list[int]] = []
     for series in sorted(facts.series, key=lambda series: -series.wait_us[1:].sum()):
         finding = _lateness(series, facts)
-        if finding and finding.ranks not in named and len(named) < _MOST_OF_A_KIND:
+        if finding and finding.ranks not in named and len(named) < MOST_OF_A_KIND:
             named.append(finding.ranks)
             yield finding
 
@@ -159,40 +124,3 @@ def jitter(facts: Facts) -> Iterator[Finding]:
 def _excess_us(series: CallSeries) -> float:
     times = series.transfer_us[warm_up_calls(series) :]
     return float(np.maximum(times - np.percentile(times, 25), 0).sum())
-
-
-def oversubscribed(facts: Facts) -> Iterator[Finding]:
-    if not (found := list(oversubscribed_sets(facts))):
-        return
-    places, threads, cores = max(found, key=lambda rank_set: rank_set[1] / rank_set[2])
-    names = ", ".join(list(dict.fromkeys(place.host_name for place in places))[:_MOST_OF_A_KIND])
-    load = f"{len(places)} rank{'s' * (len(places) > 1)}"
-    load += f" with {threads} threads" * (threads > len(places))
-    advice = f"Set OMP_NUM_THREADS={max(int(cores // len(places)), 1)} on every rank."
-    if len(places) > cores:
-        advice = "Start fewer ranks there, or give the job more cores, and check how it binds them."
-    yield Finding(
-        "oversubscribed",
-        sorted({place.rank for rank_set, _, _ in found for place in rank_set}),
-        f"On {names}, {load} must share {cores:g} core{'s' * (cores != 1)}, so calls wait for "
-        "ranks that are not running.",
-        {"ranks": len(places), "threads": threads, "cores": cores, "crowded_sets": len(found)},
-        advice,
-    )
-
-
-def oversubscribed_sets(facts: Facts) -> Iterator[tuple[list[RankInfo], int, float]]:
-    """Each set of ranks that has more threads than cores, with those two numbers."""
-    machines: dict[str, list[RankInfo]] = {}
-    for place in facts.places:
-        machines.setdefault(place.machine, []).append(place)
-    for everyone in machines.values():
-        masks = dict.fromkeys(frozenset(place.cores) for place in everyone)
-        # A machine may have cores to spare, and yet have several ranks bound to one.
-        for mask in dict.fromkeys([frozenset[int]().union(*masks), *masks]):
-            places = [place for place in everyone if mask.issuperset(place.cores)]
-            quotas = {place.host: place.cpu_quota or len(mask) for place in places}
-            cores = min(len(mask), sum(quotas.values()))
-            if mask and (threads := sum(place.threads or 1 for place in places)) > cores:
-                yield places, threads, cores
-                break

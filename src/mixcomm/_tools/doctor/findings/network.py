@@ -7,7 +7,7 @@ from mixcomm._bandwidth import busbw
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.doctor.facts import Facts, LinkStats, VariantTimes
 from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration, prediction, rate
-from mixcomm._tools.doctor.findings.calls import oversubscribed_sets
+from mixcomm._tools.doctor.findings.cores import oversubscribed_sets
 from mixcomm.errors import name_ranks
 
 # Healthy links differ by less than these factors. Within a host, sockets and caches add to that.
