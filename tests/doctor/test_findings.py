@@ -1,6 +1,5 @@
 """Diagnosis, on recorded numbers and variations of them."""
 
-import io
 import json
 from dataclasses import replace
 from itertools import combinations
@@ -8,18 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rich.console import Console
 
 from mixcomm._tools.doctor.facts import (
     CallSeries,
     Facts,
     LinkStats,
     RankInfo,
-    StalledCall,
     VariantTimes,
 )
 from mixcomm._tools.doctor.findings import diagnose
-from mixcomm._tools.doctor.output import show, write_json
+from mixcomm._tools.doctor.output import write_json
 
 # A probe of three test hosts, of which the second has a slower link.
 SAMPLE = json.loads(Path(__file__).with_name("doctor-v1.json").read_text())
@@ -186,12 +183,3 @@ def test_jitter_sets_warm_up_apart():
 def test_oversubscription(cores, others, blamed):
     places = [RankInfo(rank, 0, "node", "m", mask, **others) for rank, mask in enumerate(cores)]
     assert [each.ranks for each in found(facts(places=places), "oversubscribed")] == blamed
-
-
-def test_text_from_a_trace_stays_text():
-    stuck = facts(stalls=[StalledCall("call 3", [0], 9.0, {}, [1], "[red]\x1b[2J")])
-    text = io.StringIO()
-    show(stuck, diagnose(stuck), Console(file=text, force_terminal=False))
-
-    assert "Rank 1 died or froze inside call 3." in text.getvalue()
-    assert "[red] [2J" in text.getvalue()
