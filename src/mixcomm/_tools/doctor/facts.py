@@ -6,20 +6,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from mixcomm._tools.bench.cores import Place
 from mixcomm._tools.bench.sizes import format_size
 
 
 @dataclass(frozen=True)
-class RankInfo:
-    rank: int
-    host: int
-    host_name: str
-    machine: str
-    """Equal for ranks that draw on the same cores, as containers may."""
-    cores: list[int]
-    threads: int | None = None
-    cpu_quota: float | None = None
-    """The cores' worth of time that its container may take."""
+class RankInfo(Place):
     interface: str | None = None
     nic_GBps: float | None = None
 

@@ -7,6 +7,7 @@ from mixcomm._tools.doctor.findings.base import Finding
 # In the order in which a reader should attend to them.
 _CHECKS = (
     stuck.stuck,
+    cores.busy_machine,
     calls.straggler,
     network.slow_link,
     cores.oversubscribed,

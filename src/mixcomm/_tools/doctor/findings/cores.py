@@ -1,16 +1,18 @@
 """Findings about ranks that are short of cores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from mixcomm._tools.doctor.facts import Facts, RankInfo
+from mixcomm._tools.bench.cores import Place, crowded_sets, starved_by_others
+from mixcomm._tools.doctor.facts import Facts
 from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND, Finding
+from mixcomm.errors import name_ranks
 
 
 def oversubscribed(facts: Facts) -> Iterator[Finding]:
     if not (found := list(oversubscribed_sets(facts))):
         return
     places, threads, cores = max(found, key=lambda rank_set: rank_set[1] / rank_set[2])
-    names = ", ".join(list(dict.fromkeys(place.host_name for place in places))[:MOST_OF_A_KIND])
     load = f"{len(places)} rank{'s' * (len(places) > 1)}"
     load += f" with {threads} threads" * (threads > len(places))
     advice = f"Set OMP_NUM_THREADS={max(int(cores // len(places)), 1)} on every rank."
@@ -19,25 +21,43 @@ def oversubscribed(facts: Facts) -> Iterator[Finding]:
     yield Finding(
         "oversubscribed",
         sorted({place.rank for rank_set, _, _ in found for place in rank_set}),
-        f"On {names}, {load} must share {cores:g} core{'s' * (cores != 1)}, so calls wait for "
-        "ranks that are not running.",
+        f"The job has too few cores: on {_host_names(places)}, {load} must share {cores:g} "
+        f"core{'s' * (cores != 1)}, so calls wait for ranks that are not running.",
         {"ranks": len(places), "threads": threads, "cores": cores, "crowded_sets": len(found)},
         advice,
     )
 
 
-def oversubscribed_sets(facts: Facts) -> Iterator[tuple[list[RankInfo], int, float]]:
-    """Each set of ranks that has more threads than cores, with those two numbers."""
-    machines: dict[str, list[RankInfo]] = {}
-    for place in facts.places:
-        machines.setdefault(place.machine, []).append(place)
-    for everyone in machines.values():
-        masks = dict.fromkeys(frozenset(place.cores) for place in everyone)
-        # A machine may have cores to spare, and yet have several ranks bound to one.
-        for mask in dict.fromkeys([frozenset[int]().union(*masks), *masks]):
-            places = [place for place in everyone if mask.issuperset(place.cores)]
-            quotas = {place.host: place.cpu_quota or len(mask) for place in places}
-            cores = min(len(mask), sum(quotas.values()))
-            if mask and (threads := sum(place.threads or 1 for place in places)) > cores:
-                yield places, threads, cores
-                break
+def oversubscribed_sets(facts: Facts) -> Iterator[tuple[list[Place], int, float]]:
+    return crowded_sets(facts.places)
+
+
+def busy_machine(facts: Facts) -> Iterator[Finding]:
+    if not (starved := starved_ranks(facts)):
+        return
+    share = max(place.starved_share or 0 for place in starved)
+    ranks = [place.rank for place in starved]
+    summary = (
+        f"Other work is taking the cores of {_host_names(starved)}: {name_ranks(ranks)} waited "
+        f"for a core {'up to ' * (len(ranks) > 1)}{share:.0%} of the time."
+    )
+    if facts.source == "probe":
+        advice = "Stop the other work, which `top` shows, or move the job, and then probe again."
+    else:
+        summary += " That slows their computing, and every call that waits for them."
+        advice = (
+            "Look with `top` for what else runs there, the job's own data loaders included. Stop "
+            "it, or give the ranks cores of their own."
+        )
+    yield Finding("busy-machine", ranks, summary, {"starved_share": share}, advice)
+
+
+def starved_ranks(facts: Facts) -> list[Place]:
+    """Those whose cores go to something other than the job's ranks."""
+    if facts.source == "probe":  # It runs one thread a rank, whatever the job would.
+        return starved_by_others([replace(place, threads=None) for place in facts.places])
+    return starved_by_others(facts.places)
+
+
+def _host_names(places: Sequence[Place]) -> str:
+    return ", ".join(list(dict.fromkeys(place.host_name for place in places))[:MOST_OF_A_KIND])
