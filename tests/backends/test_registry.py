@@ -38,7 +38,7 @@ def test_it_mixes_with_the_others_and_is_named_in_logs_and_traces(own_ranks, tmp
     results = own_ranks(2, backends=["files"]).run(mix_and_trace, tmp_path)
     assert results == [([8] * 3, {"files": 2, "native": 1})] * 2
     trace = read_trace(tmp_path)
-    used = [trace.names["backend"][call["backend"]] for call in trace.ranks[1].calls]
+    used = [trace.names["backend"][call["backend"]] for call in trace.ranks[1].find()]
     assert [name for name in used if name != "none"] == ["files", "native", "files"]
 
 

@@ -31,7 +31,7 @@ class Job:
         """The operations that every rank's trace has."""
         trace = read_trace(self.folder / "trace")
         assert (len(trace.ranks), trace.other_runs) == (RANKS, [])
-        by_rank = (set(own.calls["op"]) for own in trace.ranks.values())
+        by_rank = (set(own.find()["op"]) for own in trace.ranks.values())
         return {trace.names["op"][op] for op in set.intersection(*by_rank)}
 
 

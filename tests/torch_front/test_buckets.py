@@ -120,7 +120,7 @@ def test_the_log_and_the_trace_show_ddp_and_a_subgroup(pools, tmp_path):
     trace = read_trace(tmp_path)
     seen = [
         (trace.communicators[call["communicator"]], call["bytes"])
-        for call in trace.ranks[2].calls
+        for call in trace.ranks[2].find()
         if trace.names["op"][call["op"]] == "all_reduce"
     ]
     assert seen == [((0, 1, 2), bucket)] * STEPS + [((1, 2), 20)]

@@ -47,7 +47,7 @@ def sums_carried(folder):
     trace = read_trace(folder)
     return [
         len(trace.communicators[call["communicator"]])
-        for call in trace.ranks[1].calls
+        for call in trace.ranks[1].find()
         if trace.names["op"][call["op"]] == "all_reduce"
     ]
 

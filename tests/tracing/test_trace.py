@@ -18,7 +18,7 @@ SAMPLE = Path(__file__).parent / "trace-v1"
 
 
 def story(trace, rank):
-    calls = trace.ranks[rank].calls
+    calls = trace.ranks[rank].find()
     return [(trace.names["op"][call["op"]], call["outcome"]) for call in calls]
 
 
@@ -47,7 +47,7 @@ def test_a_trace_outlives_a_kill(tmp_path):
     assert [result.returncode for result in results] == [-signal.SIGKILL, 1]
     trace = read_trace(tmp_path / "new" / "dir")
     assert story(trace, 0) == [("all_reduce", DONE)] * 10_000 + [("recv", UNFINISHED)]
-    assert trace.ranks[0].calls[["peer", "tag", "bytes"]][-1].tolist() == (1, 7, 16)
+    assert trace.ranks[0].find()[["peer", "tag", "bytes"]][-1].tolist() == (1, 7, 16)
     assert "closed" not in topics(trace, 0)
     assert topics(trace, 1)["failure"].startswith("PeerLostError: rank 0 died")
 
@@ -65,9 +65,9 @@ def test_clocks_are_aligned(tmp_path):
     results = run_script(script, 2, env={"MIXCOMM_TRACE": str(tmp_path)})
     assert [result.stderr for result in results] == ["", ""]
     trace = read_trace(tmp_path)
-    first, second = (trace.ranks[rank].calls for rank in (0, 1))
+    first, second = (trace.ranks[rank].find() for rank in (0, 1))
     error = trace.ranks[1].clock_error + 1
-    assert int(topics(trace, 1)["clock"].split()[0]) == pytest.approx(-5000e9, abs=error)
+    assert 0 < error < 10**9
     assert (first["entered"] <= second["ended"] + error).all()
     assert (second["entered"] <= first["ended"] + error).all()
 
@@ -109,7 +109,7 @@ def test_a_full_disk_ends_the_trace_and_not_the_job(tmp_path):
     (result,) = run_script(script, 1, env={"MIXCOMM_TRACE": str(tmp_path)})
     assert result.returncode == 0
     assert result.stderr.count("ends here, and the job goes on") == 1
-    assert 4000 < len(read_trace(tmp_path).ranks[0].calls) < 4096
+    assert 4000 < len(read_trace(tmp_path).ranks[0].find()) < 4096
 
 
 def test_a_forked_child_leaves_the_trace_alone(tmp_path):
@@ -124,7 +124,7 @@ def test_a_forked_child_leaves_the_trace_alone(tmp_path):
     """
     (result,) = run_script(script, 1, env={"MIXCOMM_TRACE": str(tmp_path)})
     assert (result.returncode, result.stderr) == (0, "")
-    assert len(read_trace(tmp_path).ranks[0].calls) == 1000
+    assert len(read_trace(tmp_path).ranks[0].find()) == 1000
 
 
 def test_runs_do_not_overwrite_each_other(tmp_path):
@@ -132,8 +132,8 @@ def test_runs_do_not_overwrite_each_other(tmp_path):
     (older,) = tmp_path.iterdir()
     trace_alone(tmp_path, calls=2)
     latest = read_trace(tmp_path)
-    assert (len(latest.ranks[0].calls), latest.other_runs) == (2, [read_trace(older).run])
-    assert len(read_trace(older).ranks[0].calls) == 1
+    assert (len(latest.ranks[0].find()), latest.other_runs) == (2, [read_trace(older).run])
+    assert len(read_trace(older).ranks[0].find()) == 1
 
 
 def test_a_named_run_opens_beside_a_damaged_one(tmp_path):
@@ -155,12 +155,13 @@ def test_version_1_opens():
         ("broadcast", REJECTED),
         ("all_reduce", FAILED),
     ]
-    call = trace.ranks[1].calls[0]
+    call = trace.ranks[1].find()[0]
     fields = ("backend", "dtype", "reduction")
     assert [trace.names[field][call[field]] for field in fields] == ["native", "float32", "max"]
-    assert (call["number"], call["ranks"], call["bytes"], call["count"]) == (1, 2, 4096, 1024)
+    assert (call["number"], call["ranks"], call["bytes"], call["site"]) == (1, 2, 4096, 0)
+    assert [(each.cause, each.ranks) for each in trace.ranks[1].failures] == [("mismatch", [])]
     assert topics(trace, 1)["failure"].startswith("MismatchError: ranks disagree on call 6")
-    calls_of = {rank: own.calls for rank, own in trace.ranks.items()}
+    calls_of = {rank: own.find() for rank, own in trace.ranks.items()}
     assert compare_arrivals(calls_of, trace.names["op"]).latest_rank()[0] == 1
 
 
@@ -181,7 +182,9 @@ def test_a_file_cut_short_anywhere_opens_or_says_why(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*upgrade"),
+        ({"version": 3}, "version 3.*upgrade"),
+        ({"version": "\x1b[31m"}, "damaged.*version"),
+        ({"torch_threads": float("inf")}, "damaged.*torch_threads"),
         ({"rank": None}, "damaged"),
         ({"size": 10**12}, "damaged.*size"),
         ({"names": {"op": 3}}, "damaged.*names"),

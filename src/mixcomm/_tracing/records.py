@@ -1,5 +1,6 @@
 """Calls and clock readings as NumPy records, laid out as the core writes them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,16 +28,26 @@ CALL = np.dtype(
         ("ended", "<i8"),
         ("peer", "<i4"),
         ("tag", "<i4"),
-        ("count", "<u8"),
+        ("site", "<u2"),
+        ("codec", "u1"),
+        ("is_async", "?"),
+        ("compression", "<f4"),
     ]
 )
-IS_CALL, IS_NOTE = 1, 2
+IS_CALL, IS_NOTE, IS_WAIT = 1, 2, 3
 UNFINISHED, DONE, FAILED, REJECTED = range(4)
 
 READING = np.dtype([("at", "<i8"), ("offset", "<i8"), ("round_trip", "<i8")])
 
 # A reading whose round trip took this much longer than the quickest has sat in a queue.
 _SLOWEST_READING = 4
+
+
+def join(pieces: Iterable[Records]) -> Records:
+    """As raw bytes, since NumPy would copy them field by field at a tenth of the speed."""
+    return np.concatenate(
+        [np.empty(0, np.uint8), *(piece.view(np.uint8) for piece in pieces)]
+    ).view(CALL)
 
 
 class Clock:

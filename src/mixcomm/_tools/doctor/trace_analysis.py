@@ -9,7 +9,8 @@ from mixcomm._tools.doctor import attribution
 from mixcomm._tools.doctor.facts import Bursts, CallSeries, Facts, RankInfo, VariantTimes
 from mixcomm._tools.doctor.stalls import find_stalls, first_failure
 from mixcomm._tracing.arrivals import Arrivals, compare_arrivals
-from mixcomm._tracing.trace import RankTrace, Trace
+from mixcomm._tracing.rank_trace import RankTrace
+from mixcomm._tracing.trace import Trace
 from mixcomm.errors import name_ranks
 
 _LEAST_CALLS_TO_COMPARE = 5
@@ -54,12 +55,14 @@ def examine(trace: Trace) -> Facts:
 
 def _place(rank: int, own: RankTrace) -> RankInfo:
     header = own.header
-    try:
-        host, cores = int(header["host_index"]), list(map(int, header["cores"]))
-        threads = int(header["torch_threads"] or 1)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the header of rank {rank}'s trace is damaged: {error!r}") from None
-    return RankInfo(rank, host, header["host"], str(host), cores, threads)
+    return RankInfo(
+        rank,
+        header.host_index,
+        header.host,
+        str(header.host_index),
+        header.cores,
+        header.torch_threads or 1,
+    )
 
 
 def _notes(trace: Trace, facts: Facts) -> Iterator[str]:

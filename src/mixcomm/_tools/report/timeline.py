@@ -6,27 +6,26 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import numpy as np
-
 from mixcomm._tools.report.text import count, duration, plain, some
+from mixcomm._tracing.header import NAMED_FIELDS
+from mixcomm._tracing.rank_trace import RankTrace
 from mixcomm._tracing.records import DONE, FAILED, REJECTED, UNFINISHED
-from mixcomm._tracing.trace import RankTrace, Trace
+from mixcomm._tracing.trace import Trace
 
 _MARKS = {DONE: "", UNFINISHED: " (unfinished)", FAILED: " (failed)", REJECTED: " (rejected)"}
 _MESSAGES = ("send", "recv")
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _OWN_TRACKS = 16  # Further communicators share tracks.
-_CALLS_AT_ONCE = 1 << 16
+_MOST_DAMAGE = 3
 
 
 def write_timeline(trace: Trace, file: TextIO) -> None:
     """A process for each rank, in microseconds from the first event on rank 0's clock."""
-    starts = [int(own.calls["entered"].min()) for own in trace.ranks.values() if len(own.calls)]
-    starts += [note.time for own in trace.ranks.values() for note in own.notes]
+    origin = min((own.first_seen for own in trace.ranks.values() if own.length), default=0)
     file.write('{"displayTimeUnit":"ns","traceEvents":[')
     separator = "\n"
     for rank in trace.ranks:
-        for event in _RankEvents(trace, rank, origin=min(starts, default=0)):
+        for event in _RankEvents(trace, rank, origin):
             file.write(separator + event)
             separator = ",\n"
     file.write("\n]}\n")
@@ -34,7 +33,7 @@ def write_timeline(trace: Trace, file: TextIO) -> None:
 
 def summarise(trace: Trace) -> Iterator[str]:
     ranks = trace.ranks
-    calls = sum(len(own.calls) for own in ranks.values())
+    calls = sum(own.count for own in ranks.values())
     yield f"Run {plain(trace.run)}: {count(calls, 'call')} on {count(len(ranks), 'rank')}."
     if errors := [own.clock_error for own in ranks.values() if own.clock_error]:
         yield f"Clocks are aligned to within {duration(max(errors) / 1e3)}."
@@ -44,7 +43,8 @@ def summarise(trace: Trace) -> Iterator[str]:
         first = [rank for rank in range(min(trace.size, len(ranks) + 6)) if rank not in ranks][:6]
         more = f" and {missing - len(first)} more" * (missing > len(first))
         yield f"Ranks with no file here: {some(first)}{more}."
-    if stuck := [rank for rank, own in ranks.items() if (own.calls["outcome"] == UNFINISHED).any()]:
+    yield from (f"Left out: {plain(damage, 400)}." for damage in trace.damage[:_MOST_DAMAGE])
+    if stuck := [rank for rank, own in ranks.items() if UNFINISHED in own.incomplete["outcome"]]:
         yield f"Ranks with unfinished calls: {some(stuck)}. `mixcomm doctor` says why."
     if trace.other_runs:
         yield f"The directory has {count(len(trace.other_runs), 'other run')}; name a file of one."
@@ -72,8 +72,7 @@ class _RankEvents:
         self._own: RankTrace = trace.ranks[rank]
         self._pid = rank + 1  # Perfetto keeps 0 for the kernel.
         self._names = {
-            field: [plain(str(name)) for name in self._own.header["names"][field]]
-            for field in ("op", "backend", "dtype", "reduction")
+            field: [plain(name) for name in trace.names[field]] for field in NAMED_FIELDS
         }
         self._numbers = {key: at for at, key in enumerate(dict.fromkeys([0, *trace.communicators]))}
         self._track_names: list[str] = []
@@ -82,28 +81,25 @@ class _RankEvents:
 
     def __iter__(self) -> Iterator[str]:
         own = self._own
-        name = f"rank {self._rank} on {plain(own.header['host'])}"
+        name = f"rank {self._rank} on {plain(own.header.host)}"
         yield self._event("M", "process_name", args={"name": name})
         yield self._event("M", "process_sort_index", args={"sort_index": self._rank})
-        order = np.argsort(own.calls["entered"], kind="stable")
-        for start in range(0, len(order), _CALLS_AT_ONCE):
-            for call in own.calls[order[start : start + _CALLS_AT_ONCE]].tolist():
-                yield self._call(call)
+        for calls in own.chunks():
+            yield from map(self._call, calls.take(calls["entered"].argsort(kind="stable")).tolist())
         for track, track_name in enumerate(self._track_names):
             yield self._event("M", "thread_name", tid=self._tid(track), args={"name": track_name})
         for note in own.notes:
-            if note.topic in ("change", "failure", "closed"):
-                details = {"communicator": self._numbers.get(note.communicator)}
-                key = "members" if note.topic == "change" else "error"
-                text = {key: plain(note.text, 2000)} if note.text else {}
-                yield self._instant(note.topic, note.time, details | text)
-        if own.notes or len(own.calls):
+            details = {"communicator": self._numbers.get(note.communicator)}
+            key = "members" if note.topic == "change" else "error"
+            text = {key: plain(note.text, 2000)} if note.text else {}
+            yield self._instant(note.topic, note.time, details | text)
+        if own.length:
             yield self._instant("last seen", own.last_seen, {})
 
     def _call(self, call: tuple[Any, ...]) -> str:
         _, outcome, op, backend, dtype, reduction, _, _, number, *rest = call
-        _, communicator, size, entered, ended, peer, tag, _ = rest
-        key = (outcome, op, backend, dtype, reduction, communicator, peer)
+        _, communicator, size, entered, ended, peer, tag, site, codec, _, _ = rest
+        key = (outcome, op, backend, dtype, reduction, codec, site, communicator, peer)
         head, details, is_message = self._kinds.get(key) or self._describe(key)
         group = (min(self._numbers.get(communicator, _OWN_TRACKS), _OWN_TRACKS), is_message)
         tracks = self._tracks[group]
@@ -123,7 +119,7 @@ class _RankEvents:
 
     def _describe(self, key: tuple[int, ...]) -> tuple[str, str, bool]:
         """What all calls of one kind share, as JSON, since there may be millions of them."""
-        outcome, *indices, communicator, peer = key
+        outcome, *indices, site, communicator, peer = key
         details: dict[str, Any] = {
             field: names[index]
             for (field, names), index in zip(self._names.items(), indices, strict=True)
@@ -133,6 +129,10 @@ class _RankEvents:
             del details["reduction"]
         if op == "barrier":
             del details["dtype"]
+        if not details["codec"]:
+            del details["codec"]
+        if site in self._own.sites:
+            details["source"] = plain(self._own.sites[site].place, 400)
         details["communicator"] = self._numbers.get(communicator)
         members = self._trace.communicators.get(communicator, ())
         if 0 <= peer < len(members):
