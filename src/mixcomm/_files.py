@@ -1,11 +1,16 @@
 """Writing a file so that a failure or a kill leaves the old one or the new, never a part."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+# A bind-mounted file, and another user's file in /tmp, can be written but not replaced.
+_CANNOT_RENAME_OVER = (errno.EBUSY, errno.EPERM)
+_OVERWRITE = os.O_WRONLY | os.O_TRUNC  # With O_CREAT, fs.protected_regular refuses the second.
 
 
 def check_writable(path: Path) -> None:
@@ -52,6 +57,12 @@ def _draft_of(target: Path) -> Iterator[TextIO]:
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME_OVER:
+                raise
+            with draft.open("rb") as source, open(os.open(target, _OVERWRITE), "wb") as copy:
+                shutil.copyfileobj(source, copy)
     finally:
         draft.unlink(missing_ok=True)

@@ -3,6 +3,8 @@
 import json
 import os
 import resource
+import subprocess
+import sys
 
 import pytest
 
@@ -46,6 +48,32 @@ def test_damage_is_named(tmp_path, changes, message):
         Table.read(path)
 
 
+@pytest.mark.parametrize(
+    ("key", "misspelt"),
+    [
+        ("format", "fromat"),
+        ("version", "Version"),
+        ("ranks_per_host", "ranks_per_node"),
+        ("routes", "route"),
+        ("tcp_streams", "tcp-streams"),
+        ("cpu", "CPU"),
+        ("all_reduce", "allreduce"),
+        ("up_to_bytes", "upto_bytes"),
+        ("backend", "backends"),
+    ],
+)
+def test_a_misspelt_key_is_named_at_every_level(tmp_path, key, misspelt):
+    path = sample_with(tmp_path, tcp_streams=4)
+    path.write_text(path.read_text().replace(f'"{key}"', f'"{misspelt}"'))
+    with pytest.raises(ValueError, match=rf"'{misspelt}' \(did you mean '{key}'\?\)"):
+        Table.read(path)
+
+
+def test_a_key_like_no_other_is_named_and_the_table_still_serves(tmp_path):
+    with pytest.warns(UserWarning, match="'comment' has no effect"):
+        assert Table.read(sample_with(tmp_path, comment="rack 7")) == Table.read(SAMPLE)
+
+
 def test_a_newer_version_is_refused(tmp_path):
     path = sample_with(tmp_path, version=2)
     with pytest.raises(ValueError, match=f"{path}: it has version 2, .* Upgrade mixcomm"):
@@ -79,6 +107,18 @@ def test_a_write_keeps_links_and_permissions(tmp_path):
     Table.read(SAMPLE).write(link)
     assert link.is_symlink()
     assert (Table.read(real), real.stat().st_mode & 0o777) == (Table.read(SAMPLE), 0o640)
+
+
+def test_a_bind_mounted_file_is_written_in_place(tmp_path):
+    (tmp_path / "outside").write_text("old" * 1000)
+    (tmp_path / "inside").touch()
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount --bind outside inside && exec "$@"', "sh"]
+    if subprocess.run([*mounted, "true"], cwd=tmp_path, timeout=60).returncode:
+        pytest.skip("needs a mount namespace")
+    script = "import pathlib, mixcomm._files as f; f.replace_file(pathlib.Path('inside'), 'new')"
+    subprocess.run([*mounted, sys.executable, "-c", script], cwd=tmp_path, timeout=60, check=True)
+    assert (tmp_path / "outside").read_text() == "new"
+    assert sorted(os.listdir(tmp_path)) == ["inside", "outside"]
 
 
 def test_info_shows_the_routes(capsys, monkeypatch, tmp_path):
