@@ -40,6 +40,44 @@ def test_np_is_not_n():
     assert config("-np 4 -n5").method.trials == 5
 
 
+def test_cycles_repeat_the_sweep():
+    cases = config("--all-reduce -b 8 -e 16 -f 2 -N 2").sweep.cases(2, memory=M)
+    assert [case.message_bytes for case in cases] == [8, 16, 8, 16]
+
+
+# Each flag of nccl-tests 2.19: both its names, a value that works, and one that is refused.
+NCCL_TESTS_FLAGS = """
+    t nthreads 2, g ngpus 8, b minbytes 8, e maxbytes 1GB, i stepbytes 2M, f stepfactor 0,
+    n iters 20, m agg_iters 1 4, w warmup_iters 0, N run_cycles 3 0, p parallel_init 1 2, c check 0,
+    o op Sum, d datatype Float, r root all, z blocking 0 1, y stream_null 1 2, T timeout 60,
+    G cudagraph 0 10, C report_cputime 0 1, S report_timestamps 0 1, J output_file out.json,
+    a average 3 1, R local_register 0 2, x cta_policy 0 1, D device_implementation 0 1,
+    V device_cta_count 16 32, M memory 0 1, u unalign 0 1, I per_iter_timing 1, K per_iter_skip 0 2
+"""
+
+
+@pytest.mark.parametrize("flag", [each.strip() for each in NCCL_TESTS_FLAGS.split(",")])
+def test_a_flag_of_nccl_tests_works_or_says_what_to_use(flag):
+    short, long, works, *refused = flag.split()
+    assert config(f"--device cpu -{short} {works}") == config(f"--device cpu --{long}={works}")
+    for value in refused:
+        with pytest.raises(ValueError, match=rf"^-{short} {value} .*\buse "):
+            config(f"--{long} {value}")
+
+
+@pytest.mark.parametrize(("line", "ranks"), [("-g 8", 8), ("-g 1", 1), ("-np 2 -g 2 -t 3", 12)])
+def test_ranks_are_counted_as_in_nccl_tests(line, ranks, monkeypatch):
+    monkeypatch.setattr(bench, "start_ranks", lambda command, args, mpi: args.np)
+    assert main(["bench", "--device", "cpu", *line.split()]) == ranks
+
+
+def test_a_launched_process_cannot_be_several_ranks(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "launched_as", lambda *_: argparse.Namespace(rank=0, size=2))
+    monkeypatch.setattr("mixcomm._tools.cli.prepare_to_fail", lambda error, status: None)
+    assert main(["bench", "--device", "cpu", "-g", "8"]) == 1
+    assert "16 in all, and use -g 1" in capsys.readouterr().err
+
+
 def test_each_layout_has_its_own_default_unit():
     assert config("").style.unit == "GBps"
     assert config("--format ds_bench").style.unit == "Gbps"
@@ -83,6 +121,8 @@ def test_stream_counts_multiply_only_what_has_streams():
         ("--tcp-streams 1,0", "--tcp-streams '0': expected a whole number from 1 to 64"),
         ("--tcp-streams 2 --backend gloo", "does not reach MPI, Gloo"),
         ("--tcp-streams 1,2 --backend nccl", "one count a run"),
+        ("-T 5 --dist torch", "only mixcomm's calls"),
+        ("-I 1 --format nccl-tests", "use --format table"),
         ("--debug -c 0", "-c 0 makes none"),
         ("--format nccl-tests --bw-unit Gbps", "always in GB/s"),
         ("--json no/such/folder.json", "there is no directory no/such"),

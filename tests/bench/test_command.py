@@ -88,6 +88,18 @@ def test_nccl_tests_layout_measures_both_placements(tmp_path, dist):
         assert {each["in_place"] for each in done.results if each["op"] == op} == {False, True}
 
 
+def test_a_command_line_of_nccl_tests(tmp_path):
+    flags = "--all-reduce -b 1K -e 1K -f 2 -g 3 -N 2 -T 60 -z 0 --format nccl-tests"
+    prelude = "import os; os.environ['NCCL_TESTS_SPLIT'] = 'MOD 2'"
+    done = bench(tmp_path, *flags.split(), *QUICK, prelude=prelude)
+    assert [(each["ranks"], each["in_place"]) for each in done.results] == [
+        (3, False),
+        (3, True),
+    ] * 2
+    assert done.stdout.count(" float ") == 2
+    assert done.stderr.count("run on the CPU") == done.stderr.count("SPLIT has no effect") == 1
+
+
 def test_ds_bench_command_line_under_a_launcher(tmp_path):
     done = bench(
         tmp_path,

@@ -89,7 +89,7 @@ _ALIASES = {dtype.nccl_name: dtype.name for dtype in DTYPES.values()} | {
 def find_dtypes(names: Iterable[str]) -> list[DType]:
     """Look types up by torch's or nccl-tests' names. "all" means what it does in nccl-tests."""
     found = []
-    for name in names:
+    for name in map(str.lower, names):
         if name == "all":
             found += [dtype for dtype in DTYPES.values() if dtype.nccl_name]
         elif (dtype := DTYPES.get(_ALIASES.get(name, name))) is not None:
@@ -101,7 +101,7 @@ def find_dtypes(names: Iterable[str]) -> list[DType]:
 
 def find_reductions(names: Iterable[str]) -> list[str]:
     found: list[str] = []
-    for name in names:
+    for name in map(str.lower, names):
         if name not in (*REDUCTIONS, "all"):
             raise ValueError(
                 f"unknown reduction {name!r}; choose from {', '.join(REDUCTIONS)}, all"

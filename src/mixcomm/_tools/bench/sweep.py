@@ -18,6 +18,7 @@ class Sweep:
     root: int | None = 0  # None takes each rank in turn.
     async_op: bool = False
     both_placements: bool = False  # Otherwise only the one that the call's signature implies.
+    cycles: int = 1  # How often each call goes through its sizes.
 
     def check_ranks(self, ranks: int) -> None:
         if self.root is not None and self.root >= ranks:
@@ -29,10 +30,11 @@ class Sweep:
         roots = range(ranks) if self.root is None else [self.root]
         for operation in self.operations:
             twice = self.both_placements and operation.can_be_in_place
-            for dtype, reduction, root in product(
+            for dtype, reduction, root, _cycle in product(
                 self.dtypes if operation.moves_data else self.dtypes[:1],
                 self.reductions if operation.reduces else ["sum"],
                 roots if operation.rooted else [0],
+                range(self.cycles),
             ):
                 in_place = operation.in_place and not twice
                 empty = Case(operation, dtype, ranks, 0, in_place, reduction, root, self.async_op)

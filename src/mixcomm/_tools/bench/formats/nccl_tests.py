@@ -1,6 +1,5 @@
 """nccl-tests' layout, with its meanings: the back-to-back time, out of place and in place."""
 
-from itertools import groupby
 from statistics import fmean
 
 from mixcomm import _bandwidth as bandwidth
@@ -25,7 +24,7 @@ class NcclTestsPrinter(BlockPrinter):
     def _block(self, results: list[Result]) -> None:
         first = results[0]
         test = f"{_TEST_NAMES.get(first.op, first.op)}_perf"
-        rows = [list(row) for _, row in groupby(results, lambda each: (describe(each), each.bytes))]
+        rows = _rows(results)
         self._remark(f"mixcomm bench of {first.label}")
         self._remark(f"Collective test starting: {test}")
         self._settings(results)
@@ -80,6 +79,18 @@ class NcclTestsPrinter(BlockPrinter):
                 f"{result.wrong:6g}" if checked else f"{'N/A':>6}",
             ]
         self._line("  ".join(fields))
+
+
+def _rows(results: list[Result]) -> list[list[Result]]:
+    """An in-place result joins the out-of-place one before it, if that is of the same call."""
+    rows: list[list[Result]] = []
+    for result in results:
+        before = rows[-1][-1] if rows and result.in_place and not rows[-1][-1].in_place else None
+        if before and (describe(before), before.bytes) == (describe(result), result.bytes):
+            rows[-1].append(result)
+        else:
+            rows.append([result])
+    return rows
 
 
 def _busbw(result: Result) -> float:
