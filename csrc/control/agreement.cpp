@@ -26,7 +26,7 @@ void compare_counts(Group& group, const Call& call) {
     rows.push_back(counts[peer].data());
   }
   if (auto failure = find_count_mismatch(rows, group.world_ranks(), call.signature.number)) {
-    group.fail(std::move(*failure));
+    group.fail_for_mismatch(*failure);
     group.raise();
   }
 }

@@ -20,13 +20,21 @@ struct Pong {
   int64_t sent, answered;
 };
 
+void note(Trace& trace, const ClockSync::Reading& reading) {
+  trace.note("clock", 0, std::to_string(reading.offset) + " " + std::to_string(reading.round_trip));
+  trace.note_load();
+}
+
 }  // namespace
 
 ClockSync::ClockSync(ControlMesh& mesh, int ranks)
     : mesh_(mesh), period_(std::max(kShortestPeriod, kPeriodPerRank * ranks)) {}
 
 void ClockSync::start(const std::shared_ptr<Trace>& trace) {
-  if (std::lock_guard lock(mutex_); trace) trace_ = trace;
+  if (std::lock_guard lock(mutex_); trace && trace != trace_.lock()) {
+    trace_ = trace;
+    if (!readings_.empty()) note(*trace, readings_.back());  // The log has started the readings.
+  }
   started_ = true;
   ControlMesh::tick_now();
 }
@@ -80,10 +88,7 @@ void ClockSync::ping() {
 void ClockSync::publish(const Reading& reading) {
   offset_ = reading.offset;
   std::lock_guard lock(mutex_);
-  if (const auto trace = trace_.lock()) {
-    trace->note("clock", 0,
-                std::to_string(reading.offset) + " " + std::to_string(reading.round_trip));
-  }
+  if (const auto trace = trace_.lock()) note(*trace, reading);
   if (readings_.size() == kMostReadings) {
     for (size_t i = 0; i < kMostReadings / 2; ++i) readings_[i] = readings_[2 * i];
     readings_.resize(kMostReadings / 2);

@@ -67,7 +67,7 @@ void DeadlockDetector::relay(pthread_t blocked, uint64_t token) {
   for (int& peer : peers) peer = group_.world_ranks()[peer];
   const std::string me = name_ranks({group_.world_rank()});
   const std::string call = wait->transfer ? wait->transfer->description : wait->call.describe();
-  group_.fail({Failure::Kind::Other,
+  group_.fail({Failure::Cause::Other,
                {group_.world_rank()},
                "deadlock: " + me + " is closing the communicator with " + call +
                    " in flight. That needs " + name_ranks(peers) + ", while " + me +

@@ -74,6 +74,14 @@ std::string at_call_site(const PeerStatus& peer) {
   return peer.call_site && !peer.call_site->empty() ? " at " + *peer.call_site : "";
 }
 
+std::map<int, std::string> call_sites(std::span<const PeerStatus> peers) {
+  std::map<int, std::string> sites;
+  for (const PeerStatus& peer : peers) {
+    if (peer.call_site && !peer.call_site->empty()) sites[peer.world_rank] = *peer.call_site;
+  }
+  return sites;
+}
+
 // Whether no rank can have finished `call` before all had entered it.
 bool needs_everyone(const Signature& call) {
   const bool launched = backend_info(call.backend).stream_ordered;
@@ -131,7 +139,8 @@ Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>&
   if (const std::string place = at_call_site(peers[me]); !place.empty()) {
     message += "\n  " + name_ranks({peers[me].world_rank}) + " waits" + place;
   }
-  return {{Failure::Kind::Timeout, blamed, message}, silent.empty() && busy.empty()};
+  return {{Failure::Cause::Timeout, blamed, message, call_sites(peers)},
+          silent.empty() && busy.empty()};
 }
 
 }  // namespace
@@ -157,9 +166,17 @@ std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t
     std::string message = "ranks disagree on " + name_call(at);
     if (odd.size() < tally.ranks().size()) message += ", with " + name_ranks(odd) + " out of line";
     message = message + ":" + tally.list() + explain_digests(std::move(calls));
-    return Failure{Failure::Kind::Mismatch, std::move(odd), message};
+    return Failure{Failure::Cause::Mismatch, std::move(odd), message};
   }
   return std::nullopt;
+}
+
+Failure with_call_sites(Failure mismatch, std::span<const PeerStatus> peers) {
+  mismatch.sites = call_sites(peers);
+  Tally tally;
+  for (const auto& [rank, site] : mismatch.sites) tally.add("now at " + site, rank);
+  mismatch.message += tally.list();
+  return mismatch;
 }
 
 Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Signature& call,
@@ -175,9 +192,10 @@ Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Sign
   for (const PeerStatus& peer : peers) {
     all.add(describe_position(peer, peers[me]), peer.world_rank);
   }
-  return {{Failure::Kind::Timeout, all.ranks(),
+  return {{Failure::Cause::Timeout, all.ranks(),
            what + " has waited " + format_seconds(waited) +
-               " although every rank entered it:" + all.list()},
+               " although every rank entered it:" + all.list(),
+           call_sites(peers)},
           false};
 }
 
@@ -211,7 +229,7 @@ std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> coun
     if (count == disputes) in_every_dispute.push_back(rank);
   }
   return Failure{
-      Failure::Kind::Mismatch, in_every_dispute.empty() ? involved : in_every_dispute,
+      Failure::Cause::Mismatch, in_every_dispute.empty() ? involved : in_every_dispute,
       "ranks disagree on the counts of " + name_call(number) + ", all_to_all:" + details};
 }
 

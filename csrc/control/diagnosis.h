@@ -26,6 +26,9 @@ std::vector<int> outside_majority(const std::map<int, std::string>& statements);
 // The earliest call, up to `number`, on which the peers disagree.
 std::optional<Failure> find_mismatch(std::span<const PeerStatus> peers, uint32_t number);
 
+// Adds where the ranks are, as far as they have said.
+Failure with_call_sites(Failure mismatch, std::span<const PeerStatus> peers);
+
 struct Stall {
   Failure failure;
   bool is_second_hand;  // the ranks that it blames are all waiting for others in their turn

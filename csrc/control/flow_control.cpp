@@ -102,7 +102,7 @@ void FlowControl::await_peers(BackendId backend, const Calls& calls) {
       check_signals();
     }
     // A rank that has died may well have finished first.
-    if (watch && group_.failed() && group_.failure().cause().kind != Failure::Kind::PeerLost) {
+    if (watch && group_.failed() && !group_.failure().cause().is_peer_lost()) {
       group_.failure().mark_affected();
     }
   }

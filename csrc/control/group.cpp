@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 
 namespace mixcomm {
 
@@ -41,7 +42,7 @@ std::shared_ptr<Group> Group::make_successor(std::vector<int> world_ranks, int r
 }
 
 void Group::abort(const std::string& reason) {
-  fail({Failure::Kind::Other, {world_rank()}, name_ranks({world_rank()}) + " " + reason});
+  fail({Failure::Cause::Aborted, {world_rank()}, name_ranks({world_rank()}) + " " + reason});
   failure_.mark_seen();
 }
 
@@ -49,6 +50,15 @@ void Group::raise_mismatch(const Signature& mine, const Signature& theirs) {
   watchdog_.dispute(precedes(theirs.number, mine.number) ? theirs.number : mine.number);
   failure_.await([] { return false; });
   raise();
+}
+
+void Group::fail_for_mismatch(const Failure& mismatch) {
+  constexpr Seconds kPause{0.001};
+  watchdog_.report(mismatch);
+  for (const Deadline deadline(2 * Watchdog::kCallSiteTime); !failed() && !deadline.passed();) {
+    std::this_thread::sleep_for(kPause);
+  }
+  fail(mismatch);
 }
 
 void Group::enter(Signature& signature) {
@@ -66,6 +76,7 @@ void Group::enter(Signature& signature) {
 void Group::leave() {
   if (!channel_.mesh()) return;
   membership_.announce_left();
+  if (const auto trace = recorder_.trace()) trace->note_load();
   recorder_.note("closed");
   recorder_.trace_to(nullptr);
   failure_.close();
@@ -137,7 +148,7 @@ void Group::on_tick(Seconds elapsed) {
 }
 
 void Group::refuse(const char* reason) const {
-  throw Failed({Failure::Kind::Other, {world_rank()}, std::string("the communicator ") + reason});
+  throw Failed({Failure::Cause::Other, {world_rank()}, std::string("the communicator ") + reason});
 }
 
 void Group::fail_if_peer_lost(const Signature& call) {

@@ -64,6 +64,8 @@ class Group final : public std::enable_shared_from_this<Group>, ControlMesh::Lis
   void abort(const std::string& reason);
   // A backend saw `mine` meet `theirs`. Throws, once the watchdog has named the odd rank.
   [[noreturn]] void raise_mismatch(const Signature& mine, const Signature& theirs);
+  // `fail`, once the watchdog has added the ranks' call sites. It runs no signal handler.
+  void fail_for_mismatch(const Failure& mismatch);
 
   bool inherited_by_fork() const { return born_ != fork_generation(); }
   void refuse_forked_child() const {

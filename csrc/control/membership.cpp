@@ -42,7 +42,7 @@ void Membership::on_disconnect(int rank) {
   if (presence(rank) == Presence::Left) return;
   const std::vector<int> dead = {group_.world_ranks()[rank]};
   group_.fail(
-      {Failure::Kind::PeerLost, dead,
+      {Failure::Cause::Died, dead,
        name_ranks(dead) + " died: it was killed, crashed or lost its connection, without closing"});
 }
 
@@ -59,7 +59,7 @@ std::vector<int> Membership::silent_ranks() const {
 void Membership::fail_if_silent() {
   if (!requires_heartbeats_ || group_.failed()) return;
   if (const std::vector<int> silent = silent_ranks(); !silent.empty()) {
-    group_.fail({Failure::Kind::PeerLost, silent,
+    group_.fail({Failure::Cause::Silent, silent,
                  name_ranks(silent) + " fell silent: stopped, frozen or cut off from " +
                      name_ranks({group_.world_rank()})});
   }
@@ -98,7 +98,7 @@ bool Membership::fail_if_peer_lost(const Dependency& dependency,
   const std::string call =
       needs_all ? "making call " + std::to_string(dependency.number) + ", " + describe()
                 : "matching " + describe() + " of " + name_ranks({group_.world_rank()});
-  group_.fail({Failure::Kind::PeerLost, lost,
+  group_.fail({Failure::Cause::Exited, lost,
                name_ranks(lost) + " exited or closed the communicator without " + call});
   return true;
 }

@@ -30,9 +30,10 @@ Messenger::Message Messenger::receive(int from) {
   return {std::string(bytes), std::move(frame->attachment)};
 }
 
-void Messenger::set(const std::string& key, const std::string& value) {
+void Messenger::set(const std::string& key, const std::string& value, std::optional<int> to) {
   const std::string entry = to_wire(key.size()) + key + value;
-  group_.channel().send_to_peers(Frame::Type::KeyValue, entry);
+  to ? group_.channel().send(*to, {Frame::Type::KeyValue, entry})
+     : group_.channel().send_to_peers(Frame::Type::KeyValue, entry);
   on_frame(group_.rank(), {Frame::Type::KeyValue, entry});
 }
 

@@ -26,8 +26,8 @@ class Messenger {
   // Messages belong to the collective in progress, and arrive in the order sent.
   void send(int to, Message message);
   Message receive(int from);
-  // Entries go to all ranks, at any time, for libraries that meet through a store.
-  void set(const std::string& key, const std::string& value);
+  // Entries go to all ranks, or only `to` one, at any time. Libraries meet through them.
+  void set(const std::string& key, const std::string& value, std::optional<int> to = std::nullopt);
   std::optional<std::string> get(const std::string& key, bool wait);
 
   void on_frame(int from, Frame frame);

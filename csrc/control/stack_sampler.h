@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "control/mesh.h"
 #include "core/progress.h"
 
 namespace mixcomm {
@@ -25,6 +26,7 @@ class StackSampler {
     ProgressThread::with_gil().add([sample = sample_, thread] {
       sample->call_site = call_site_of(thread);
       sample->done = true;
+      ControlMesh::tick_now();
       return std::nullopt;
     });
   }

@@ -35,6 +35,12 @@ void Watchdog::dispute(uint32_t number) {
   ControlMesh::tick_now();
 }
 
+void Watchdog::report(Failure mismatch) {
+  std::lock_guard lock(mutex_);
+  if (!reported_) reported_ = std::move(mismatch);
+  ControlMesh::tick_now();
+}
+
 void Watchdog::add_deadline(Seconds limit, std::weak_ptr<void> pending) {
   std::lock_guard lock(mutex_);
   deadlines_.push_back({limit, Deadline(limit), std::move(pending)});
@@ -44,6 +50,7 @@ void Watchdog::on_frame(int from, Frame frame) {
   std::string_view payload = frame.payload;
   if (frame.type == Frame::Type::CallSite) {
     peers_[from].call_site = std::move(frame.payload);
+    if (call_sites_due_) ControlMesh::tick_now();
   } else if (frame.type == Frame::Type::Question) {
     if (const auto question = take<Question>(payload)) answer(from, *question);
   } else if (const auto position = take<Position>(payload)) {
@@ -57,15 +64,17 @@ void Watchdog::tick(Seconds elapsed) {
   send_call_site();
   std::unique_lock lock(mutex_);
   const std::optional<uint32_t> disputed = disputed_;
+  const std::optional<Failure> reported = reported_;
   const std::optional<Seconds> missed = take_missed_deadline();
   limit_ = timeout_;
   for (const CallDeadline& call : deadlines_) limit_ = std::max(limit_, call.limit);
   lock.unlock();
+  if (reported) return fail_with_call_sites(*reported);
   if (missed) {
     char seconds[32];
     std::snprintf(seconds, sizeof seconds, "%g s", missed->count());
     return group_.fail(
-        {Failure::Kind::Timeout, group_.world_ranks(),
+        {Failure::Cause::Timeout, group_.world_ranks(),
          "a call on " + name_ranks({group_.world_rank()}) + " did not end within its " + seconds});
   }
   watch(elapsed, group_.waits().oldest(), disputed);
@@ -190,7 +199,7 @@ bool Watchdog::everyone_entered(uint32_t number) const {
   });
 }
 
-// Returns whether there is one. It fails the group once the evidence is in.
+// Returns whether there is one. It reports that once the evidence is in.
 bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed) {
   // Once everyone has been asked, the time for their answers must go on running.
   if (asked_about_ != number || (since_question_ >= kAskEvery && (certain || !asked_everyone_))) {
@@ -201,12 +210,23 @@ bool Watchdog::look_for_mismatch(uint32_t number, bool certain, Seconds elapsed)
   const bool out_of_time = since_mismatch_ >= kLatecomerTime;
   since_mismatch_ += elapsed;
   if (mismatch && (out_of_time || everyone_entered(number))) {
-    group_.fail(std::move(*mismatch));
+    report(std::move(*mismatch));
   } else if (out_of_time) {
-    group_.fail({Failure::Kind::Mismatch, group_.world_ranks(),
-                 name_ranks(group_.world_ranks()) + " disagree on call " + std::to_string(number)});
+    report({Failure::Cause::Mismatch, group_.world_ranks(),
+            name_ranks(group_.world_ranks()) + " disagree on call " + std::to_string(number)});
   }
   return true;
+}
+
+void Watchdog::fail_with_call_sites(Failure mismatch) {
+  if (!call_sites_due_) {
+    call_sites_due_.emplace(kCallSiteTime);
+    ask(group_.history().last().number, true);
+  }
+  const auto has_told = [](const PeerStatus& peer) { return peer.call_site.has_value(); };
+  if (std::ranges::all_of(peers_, has_told) || call_sites_due_->passed()) {
+    group_.fail(with_call_sites(std::move(mismatch), peers_));
+  }
 }
 
 void Watchdog::warn_or_time_out(const Wait& wait) {

@@ -17,6 +17,9 @@ class Group;
 // and warns or fails the group. So no call reads a clock, and every backend is covered alike.
 class Watchdog {
  public:
+  // How long a mismatch waits for the call sites. A rank that holds the GIL cannot tell its own.
+  static constexpr Seconds kCallSiteTime{0.3};
+
   Watchdog(Group& group, Seconds timeout);
 
   Seconds timeout() const { return timeout_; }
@@ -24,6 +27,8 @@ class Watchdog {
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
   // A backend has seen the ranks disagree on this call.
   void dispute(uint32_t number);
+  // Fails the group for `mismatch`, with the call sites that the ranks tell in time.
+  void report(Failure mismatch);
   // Fails the group unless `pending` expires within `limit`. Until then no wait times out sooner.
   void add_deadline(Seconds limit, std::weak_ptr<void> pending);
 
@@ -50,6 +55,7 @@ class Watchdog {
   void ask(uint32_t number, bool everyone);
   bool everyone_entered(uint32_t number) const;
   bool look_for_mismatch(uint32_t number, bool certain, Seconds elapsed);
+  void fail_with_call_sites(Failure mismatch);
   void warn_or_time_out(const Wait& wait);
 
   Group& group_;
@@ -57,6 +63,7 @@ class Watchdog {
 
   std::mutex mutex_;
   std::optional<uint32_t> disputed_;
+  std::optional<Failure> reported_;
   std::vector<CallDeadline> deadlines_;
 
   StackSampler sampler_;
@@ -67,6 +74,7 @@ class Watchdog {
   std::optional<uint32_t> asked_about_;
   Seconds since_question_{};
   Seconds since_mismatch_{};
+  std::optional<Deadline> call_sites_due_;
 
   uint64_t wait_id_ = 0;
   Seconds limit_{};  // the timeout, or a call's own if that is longer

@@ -3,24 +3,40 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace mixcomm {
 
 // Why a communicator stopped working. Becomes a CommError in Python.
 struct Failure {
-  enum class Kind : uint8_t { Other, Mismatch, PeerLost, Timeout };
-  static constexpr const char* kErrorClasses[] = {"CommError", "MismatchError", "PeerLostError",
-                                                  "CommTimeoutError"};
+  enum class Cause : uint8_t {
+    Other,
+    Aborted,
+    Library,
+    Mismatch,
+    Timeout,
+    Died,
+    Exited,
+    Silent,
+    Network
+  };
+  static constexpr std::string_view kCauseNames[] = {
+      "other", "aborted", "library", "mismatch", "timeout", "died", "exited", "silent", "network"};
 
-  Kind kind = Kind::Other;
+  Cause cause = Cause::Other;
   std::vector<int> ranks;  // the world ranks to blame
   std::string message;
+  std::map<int, std::string> sites = {};  // "file:line" by world rank, where that is known
 
+  bool is_peer_lost() const { return cause >= Cause::Died; }
   const char* error_class() const {
-    return kErrorClasses[static_cast<size_t>(kind) % std::size(kErrorClasses)];
+    if (cause == Cause::Mismatch) return "MismatchError";
+    if (cause == Cause::Timeout) return "CommTimeoutError";
+    return is_peer_lost() ? "PeerLostError" : "CommError";
   }
 };
 

@@ -274,19 +274,20 @@ void MatchingEngine::deliver(Transfer& receive, int peer, const Envelope& envelo
 
 // Throws if the two sides differ.
 void MatchingEngine::match(Transfer& receive, int peer, const Envelope& envelope) {
-  receive.match(group_, peer);
   const Buffer& buffer = receive.buffer;
   if (envelope.dtype != buffer.dtype || envelope.count != buffer.count) {
     const int sender = group_.world_ranks()[peer], receiver = group_.world_rank();
-    group_.fail({Failure::Kind::Mismatch,
-                 sender == receiver ? std::vector{sender} : std::vector{sender, receiver},
-                 name_ranks({sender}) + " sent " +
-                     describe_elements(envelope.dtype, envelope.count) + " with tag " +
-                     std::to_string(envelope.tag) + ", but " + name_ranks({receiver}) +
-                     " receives " + describe_elements(buffer.dtype, buffer.count)});
+    group_.fail_for_mismatch(
+        {Failure::Cause::Mismatch,
+         sender == receiver ? std::vector{sender} : std::vector{sender, receiver},
+         name_ranks({sender}) + " sent " + describe_elements(envelope.dtype, envelope.count) +
+             " with tag " + std::to_string(envelope.tag) + ", but " + name_ranks({receiver}) +
+             " receives " + describe_elements(buffer.dtype, buffer.count)});
+    receive.match(group_, peer);  // Only now, since a closing sender waits for that.
     finish(receive, false);
     group_.raise();
   }
+  receive.match(group_, peer);
 }
 
 void MatchingEngine::finish(Transfer& transfer, bool succeeded) {

@@ -44,12 +44,12 @@ void Native::stop() {
 }
 
 std::shared_ptr<Request> Native::post(std::vector<Transfer> transfers, bool async) {
-  begin_on_host(transfers);
+  begin_on_host(transfers, async);
   return p2p_.post(shared_from_this(), std::move(transfers), async);
 }
 
 int Native::run_transfer(Transfer& transfer) {
-  begin_on_host({&transfer, 1});
+  begin_on_host({&transfer, 1}, false);
   if (p2p_.try_at_once(transfer)) return transfer.peer;
   return post_and_wait(transfer, [&](auto transfers) {
     return p2p_.post(shared_from_this(), std::move(transfers), false);

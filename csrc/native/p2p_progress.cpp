@@ -152,7 +152,7 @@ bool P2pProgress::advance() {
 // Unless the group has failed already, as after a mismatch.
 void P2pProgress::blame_this_rank(const std::exception& error) {
   const std::vector<int> me = {group_.world_rank()};
-  group_.fail({Failure::Kind::Other, me, name_ranks(me) + " failed: " + error.what()});
+  group_.fail({Failure::Cause::Other, me, name_ranks(me) + " failed: " + error.what()});
 }
 
 void P2pProgress::on_end(Transfer& transfer, bool succeeded) {

@@ -57,12 +57,11 @@ void bind_vote(nb::module_& module) {
       });
 }
 
-void fail(Group& group, std::string_view error_class, std::string message, std::vector<int> ranks,
-          bool seen) {
+void fail(Group& group, nb::handle error, const std::string& preface, bool seen) {
   if (group.inherited_by_fork()) return;
-  const auto found = std::ranges::find(Failure::kErrorClasses, error_class);
-  group.fail({static_cast<Failure::Kind>(found - Failure::kErrorClasses), std::move(ranks),
-              std::move(message)});
+  Failure failure = failure_in(error);
+  failure.message.insert(0, preface);
+  group.fail(std::move(failure));
   if (seen) group.failure().mark_seen();
 }
 
@@ -135,7 +134,7 @@ void bind_control(nb::module_& module) {
           [](Group& group, double seconds) { group.watchdog().set_timeout(Seconds(seconds)); })
       .def_prop_ro("failed", &Group::failed)
       .def("check", &Group::check)
-      .def("fail", fail, "error_class"_a, "message"_a, "world_ranks"_a, "seen"_a = false)
+      .def("fail", fail, "error"_a, "preface"_a = "", "seen"_a = false)
       .def("abort",
            [](Group& group, const std::string& reason) {
              if (!group.inherited_by_fork()) group.abort(reason);
@@ -149,10 +148,12 @@ void bind_control(nb::module_& module) {
       .def("has_left",
            [](Group& group, int rank) { return group.presence(rank) == Presence::Left; })
       .def("call_library", call_library_from_python)
-      .def("set_value",
-           [](Group& group, const std::string& key, const nb::bytes& value) {
-             group.messenger().set(key, from_bytes(value));
-           })
+      .def(
+          "set_value",
+          [](Group& group, const std::string& key, const nb::bytes& value, std::optional<int> to) {
+            group.messenger().set(key, from_bytes(value), to);
+          },
+          "key"_a, "value"_a, "to"_a = nb::none())
       .def("get_value", get_value)
       .def(
           "send_message",

@@ -65,7 +65,7 @@ class LibraryBackend final : public Backend {
   }
 
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
-    begin_on_host(transfers);
+    begin_on_host(transfers, async);
     if (direct_ && transfers.size() == 1) return post_one(transfers, async);
     const auto kept = std::make_shared<std::vector<Transfer>>(std::move(transfers));
     std::vector<std::shared_ptr<Request>> requests;
@@ -103,7 +103,7 @@ class LibraryBackend final : public Backend {
   std::shared_ptr<Request> launch_transfers(Messages sends, Messages receives, nb::handle launch,
                                             nb::handle queue) {
     std::vector<Transfer> transfers = as_transfers(std::move(sends), std::move(receives));
-    begin(transfers);
+    begin(transfers, false);  // `queue` marks the entries if it takes another stream.
     nb::list entries;
     for (Transfer& transfer : transfers) {
       transfer.buffer.owner.reset();  // `launch` holds the tensors, for as long as it must.

@@ -13,7 +13,7 @@ inline constexpr Seconds kGraceTime{0.5};
 inline nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 inline void blame_library(Group& group, BackendId backend, const std::string& error) {
-  group.fail({Failure::Kind::Other,
+  group.fail({Failure::Cause::Library,
               {group.world_rank()},
               backend_info(backend).name + " failed on " + name_ranks({group.world_rank()}) + ": " +
                   error});

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -73,6 +74,10 @@ Error keep_error(nb::python_error& error) {
   return kept;
 }
 
+nb::object decoded(const std::string& text) {
+  return nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
+}
+
 void translate(const std::exception_ptr& exception, void*) {
   try {
     std::rethrow_exception(exception);
@@ -80,9 +85,12 @@ void translate(const std::exception_ptr& exception, void*) {
     if (!InternalCode::active) failed.mark_seen();
     const Failure& failure = failed.failure();
     const nb::object type = nb::module_::import_("mixcomm.errors").attr(failure.error_class());
-    const nb::object message = nb::bytes(failure.message.data(), failure.message.size())
-                                   .attr("decode")("utf-8", "replace");
-    PyErr_SetObject(type.ptr(), type(message, failure.ranks).ptr());
+    const nb::object error = type(decoded(failure.message), failure.ranks);
+    nb::dict sites;
+    for (const auto& [rank, site] : failure.sites) sites[nb::int_(rank)] = decoded(site);
+    error.attr("_cause") = name_in(Failure::kCauseNames, failure.cause);
+    error.attr("_sites") = sites;
+    PyErr_SetObject(type.ptr(), error.ptr());
   } catch (const PythonError& error) {
     raise_kept(*error.value);
   } catch (const PythonInterrupt& error) {
@@ -97,16 +105,18 @@ void translate(const std::exception_ptr& exception, void*) {
 
 std::shared_ptr<void> keep_alive(nb::handle object) { return {object.inc_ref().ptr(), drop}; }
 
+Failure failure_in(nb::handle error) {
+  return {parse<Failure::Cause>(Failure::kCauseNames, nb::cast<std::string>(error.attr("_cause"))),
+          nb::cast<std::vector<int>>(error.attr("ranks")), nb::str(error).c_str(),
+          nb::cast<std::map<int, std::string>>(error.attr("_sites"))};
+}
+
 void rethrow_as_interrupt(nb::python_error& error) { throw keep_error<PythonInterrupt>(error); }
 
 void rethrow_from_python(nb::python_error& error) {
   if (!error.matches(PyExc_Exception)) rethrow_as_interrupt(error);
-  const nb::object errors = nb::module_::import_("mixcomm.errors");
-  for (size_t kind = std::size(Failure::kErrorClasses); kind-- > 0;) {
-    if (!error.matches(errors.attr(Failure::kErrorClasses[kind]))) continue;
-    throw Failed({static_cast<Failure::Kind>(kind),
-                  nb::cast<std::vector<int>>(error.value().attr("ranks")),
-                  nb::str(error.value()).c_str()});
+  if (error.matches(nb::module_::import_("mixcomm.errors").attr("CommError"))) {
+    throw Failed(failure_in(error.value()));
   }
   throw keep_error<PythonError>(error);
 }
@@ -175,6 +185,7 @@ NB_MODULE(_core, module) {
   bind_plans(module);
   bind_plan_cache(module);
   bind_codecs(module);
+  bind_call_sites(module);
   bind_tracing(module);
   bind_adam(module);
 }

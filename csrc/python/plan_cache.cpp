@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "core/hash.h"
+#include "python/call_sites.h"
 #include "python/plans.h"
 #include "python/tensors.h"
 
@@ -184,6 +185,7 @@ PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
   const Queue::Attempt attempt(*cache->engine().queue());
   PyObject* result;
   try {
+    const AtCallSite site(cache->engine().group()->recorder());
     result = run_or_plan(method, *cache, arguments, flags, keywords).release().ptr();
   } catch (...) {
     result = raise_in_python(std::current_exception());

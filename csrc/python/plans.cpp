@@ -176,7 +176,10 @@ class Transfers : public Plan {
       const ReleaseDropped afterwards;
       const WithoutGil released;
       request = backend_.post(std::move(transfers), async_);
-      if (!async_) request->wait();
+      if (!async_) {
+        const CallRecorder::Waiting waiting(request->group().recorder());
+        request->wait();
+      }
     }
     if (async_) return nb::cast(Work{std::move(request), nb::borrow(communicator), returns_sender});
     return nb::none();

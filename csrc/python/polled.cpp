@@ -54,6 +54,14 @@ class PolledRequests::Polled final : public Operation {
     });
   }
 
+  void trace_wait_on_stream() override {
+    in_python(group_, [&] {
+      if (const std::shared_ptr<void> operation = operation_) {
+        object_in(operation).attr("trace_wait")(Origin::here().site);
+      }
+    });
+  }
+
   // A collective's callback may make collectives, which would have no place on a worker.
   std::shared_ptr<Request> on_done(Request& request, Callback callback) override {
     if (is_collective_) wait(request, Deadline(std::nullopt));

@@ -26,6 +26,7 @@ void bind_work(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_plan_cache(nb::module_& module);
 void bind_codecs(nb::module_& module);
+void bind_call_sites(nb::module_& module);
 void bind_tracing(nb::module_& module);
 void bind_adam(nb::module_& module);
 
@@ -58,6 +59,8 @@ struct Raised : Base {
 using PythonError = Raised<std::exception>;
 using PythonInterrupt = Raised<Interrupt>;
 
+// What a CommError says.
+Failure failure_in(nb::handle error);
 // Throws `error` as a Failed if it is a CommError, as a PythonError if it is another Exception,
 // and else as a PythonInterrupt.
 [[noreturn]] void rethrow_from_python(nb::python_error& error);

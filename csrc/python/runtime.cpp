@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include "python/call_sites.h"
 #include "python/polled.h"
 #include "python/work.h"
 #include "runtime/engine.h"
@@ -86,6 +87,12 @@ void bind_request(nb::module_& module) {
       .def(
           "wait_for_future", [](Request& request) { request.wait(std::nullopt, Tensors::Keep); },
           ReleaseGil())
+      .def("trace_wait",
+           [](Request& request) {
+             request.group().refuse_forked_child();
+             const AtCallSite site(request.group().recorder());
+             request.trace_wait();
+           })
       .def(
           "on_done",
           [](Request& request, nb::callable callback, nb::handle on_overtaken) {
@@ -107,6 +114,9 @@ void bind_queue(nb::module_& module) {
           "run",
           [](Queue& queue, nb::callable task, bool is_inline) {
             queue.group()->refuse_forked_child();
+            const AtCallSite site(queue.group()->recorder());
+            std::optional<CallRecorder::Waiting> waiting;  // Its calls are only part of a task.
+            if (!is_inline) waiting.emplace(queue.group()->recorder());
             return result_of(*queue.group(), task, [&](const auto& body) {
               queue.run(body, is_inline ? Kind::Inline : Kind::Task);
             });
@@ -114,6 +124,7 @@ void bind_queue(nb::module_& module) {
           "task"_a, "inline"_a = false)
       .def("submit",
            [](Queue& queue, nb::callable task) {
+             const AtCallSite site(queue.group()->recorder());
              auto body = as_body(queue.group(), task);
              return submit_to(queue, [&] { return queue.submit(std::move(body), Kind::Task); });
            })
@@ -122,9 +133,12 @@ void bind_queue(nb::module_& module) {
           [](Queue& queue, bool closing) {
             if (queue.group()->inherited_by_fork()) return;
             if (closing) queue.group()->deadlock_detector().enable();
+            if (queue.is_idle()) return;
+            const AtCallSite site(queue.group()->recorder());
+            const WithoutGil released;
             queue.drain();
           },
-          "closing"_a = false, ReleaseGil())
+          "closing"_a = false)
       .def_prop_ro(
           "is_idle",
           [](Queue& queue) { return queue.group()->inherited_by_fork() || queue.is_idle(); })
@@ -162,6 +176,7 @@ void bind_engine(nb::module_& module) {
           "run_body",
           [](Engine& engine, const Call& call, std::string_view backend, nb::callable body,
              bool is_inline) {
+            const AtCallSite site(engine.group()->recorder());
             const Call routed = call_on(call, backend);
             return result_of(*engine.group(), body, [&](const auto& run) {
               engine.run(routed, run, is_inline ? Kind::Inline : Kind::Python);
@@ -181,7 +196,14 @@ void bind_engine(nb::module_& module) {
            [](Engine& engine, std::string_view op) { engine.reject(parse<Op>(kOpNames, op)); })
       .def_static("rejections_here", &Engine::rejections_here)
       .def("is_idle", &Engine::is_idle, ReleaseGil())
-      .def("close", &Engine::close, ReleaseGil());
+      .def(
+          "close",
+          [](Engine& engine, nb::handle before_leaving) {
+            const std::function<void()> callback = as_callback(before_leaving);
+            const WithoutGil released;
+            engine.close(callback);
+          },
+          "before_leaving"_a = nb::none());
 }
 
 std::atomic<bool> polls_ended = false;

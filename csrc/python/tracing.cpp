@@ -3,8 +3,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
+
 #include "control/group.h"
-#include "python/python.h"
+#include "python/call_sites.h"
 
 namespace mixcomm {
 namespace {
@@ -35,6 +37,7 @@ nb::dict names_in_records() {
   names["backend"] = backend_names();
   names["dtype"] = dtypes;
   names["reduction"] = listed(kReductionNames);
+  names["codec"] = listed(kCodecNames);
   return names;
 }
 
@@ -42,10 +45,18 @@ nb::list totals(CallRecorder& recorder) {
   nb::list rows;
   for (const auto& [key, total] : recorder.log().totals()) {
     rows.append(nb::make_tuple(name_in(kOpNames, key.op), backend_info(key.backend).name, key.ranks,
-                               key.bytes, key.rounded, total.calls, total.bytes,
-                               total.nanoseconds));
+                               key.bytes, key.rounded, kCodecNames[key.codec], total.calls,
+                               total.bytes, total.nanoseconds, std::llround(total.saved_bytes)));
   }
   return rows;
+}
+
+nb::object run_as_async(CallRecorder& recorder, nb::callable body, std::string_view codec,
+                        float compression) {
+  const AtCallSite site(recorder);
+  const Origin::Scope scope(
+      {Origin::here().site, parse<uint8_t>(kCodecNames, codec), true, compression});
+  return body();
 }
 
 std::string call_site_in_python(pthread_t thread) {
@@ -77,12 +88,20 @@ void bind_tracing(nb::module_& module) {
             entry.end(outcome_of(succeeded), peer);
           },
           "succeeded"_a, "peer"_a = nb::none())
+      .def("mark_async", &CallRecorder::Entry::mark_async)
       .def("end_at", [](CallRecorder::Entry& entry, int64_t entered, int64_t ended) {
         entry.end(Record::Outcome::Done, entered, ended);
       });
 
   nb::class_<CallRecorder>(module, "CallRecorder")
       .def_prop_ro("is_logging", [](CallRecorder& recorder) { return recorder.log().on.load(); })
+      .def_prop_ro("is_tracing", &CallRecorder::is_tracing)
+      .def("run_as_async", run_as_async, "body"_a, "codec"_a = "", "compression"_a = 0)
+      .def("add_wait", &CallRecorder::add_wait)
+      .def("note_of_rank",
+           [](CallRecorder& recorder, std::string_view topic, std::string_view text) {
+             if (const auto trace = recorder.trace()) trace->note(topic, 0, text);
+           })
       .def("totals", totals)
       .def("latest", [](CallRecorder& recorder, size_t most) {
         return as_bytes(recorder.log().latest(most));

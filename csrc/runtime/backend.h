@@ -66,9 +66,9 @@ class Backend {
  protected:
   // Counts and records transfers that are about to start, and decides whether sends are eager.
   // It raises if the group is unusable, or a receiver has closed.
-  void begin(std::span<Transfer> transfers);
+  void begin(std::span<Transfer> transfers, bool async);
   // The same, and sets their `flat`.
-  void begin_on_host(std::span<Transfer> transfers);
+  void begin_on_host(std::span<Transfer> transfers, bool async);
   // `run_transfer`, by way of a request from `post`.
   template <class Post>
   static int post_and_wait(Transfer& transfer, Post post) {

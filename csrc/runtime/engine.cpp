@@ -159,7 +159,7 @@ bool Engine::is_idle() {
   return idle;
 }
 
-void Engine::close() {
+void Engine::close(const std::function<void()>& before_leaving) {
   if (group_->inherited_by_fork()) return;
   if (queue_->is_running_here()) throw std::logic_error("a call cannot wait for its own end");
   if (!group_->close_to_calls()) return;
@@ -176,6 +176,11 @@ void Engine::close() {
     interruption = std::current_exception();
   }
   const std::optional<Failed> failure = group_->failure().unseen();
+  try {
+    if (before_leaving) before_leaving();
+  } catch (const Interrupt&) {
+    interruption = std::current_exception();
+  }
   group_->leave();
   queue_->drain_after_failure();
   for (const auto& backend : backends()) backend->stop();

@@ -48,7 +48,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool is_idle();
   // Finishes what was issued, and leaves. Throws a failure that the program has not seen.
   // A thread that is within one of the queue's calls must leave this to another.
-  void close();
+  // `before_leaving` runs when the peers know of the closing, and can still be reached.
+  void close(const std::function<void()>& before_leaving = nullptr);
 
  private:
   template <class Body>

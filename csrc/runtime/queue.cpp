@@ -58,6 +58,7 @@ class Queue::Entry final : public Operation {
   std::function<void()> body;
   std::function<bool()> peers_are_ready;
   const Kind kind;
+  std::optional<Origin> origin;  // if calls are being recorded
 
  private:
   const std::shared_ptr<Queue> queue_;
@@ -80,13 +81,26 @@ std::shared_ptr<Queue> Queue::create(std::shared_ptr<Group> group) {
 
 std::shared_ptr<Request> Queue::submit(std::function<void()> body, Kind kind,
                                        std::function<bool()> peers_are_ready) {
-  const std::shared_ptr<Request> request = make_request(std::move(body), kind);
+  const std::shared_ptr<Request> request = make_request(std::move(body), kind, true);
   Entry::of(*request).peers_are_ready = std::move(peers_are_ready);
+  issue(request);
+  return request;
+}
+
+void Queue::run_behind_others(std::function<void()> body, Kind kind) {
+  const CallRecorder::Waiting waiting(group_->recorder());
+  const std::shared_ptr<Request> request = make_request(std::move(body), kind, false);
+  issue(request);
+  request->wait();
+}
+
+void Queue::issue(const std::shared_ptr<Request>& request) {
   std::unique_lock lock(mutex_);
   if (in_task_here()) {
     lock.unlock();
-    run_entry(*request, *try_take_turn(kind, Counted::Yes));
-    return request;
+    Entry& entry = Entry::of(*request);
+    entry.origin.reset();  // It runs at once, as part of the task.
+    return run_entry(*request, *try_take_turn(entry.kind, Counted::Yes));
   }
   if (!last_callbacks_.empty()) {
     lock.unlock();
@@ -95,12 +109,12 @@ std::shared_ptr<Request> Queue::submit(std::function<void()> body, Kind kind,
   }
   enqueue(request);
   note_place();
-  return request;
 }
 
 void Queue::drain() {
   if (is_idle() || is_in_task_here()) return;
-  const std::shared_ptr<Request> last = make_request([] {}, Kind::Native);
+  const CallRecorder::Waiting waiting(group_->recorder());
+  const std::shared_ptr<Request> last = make_request([] {}, Kind::Native, false);
   std::unique_lock lock(mutex_);
   enqueue(last);
   lock.unlock();
@@ -175,9 +189,10 @@ void Queue::refuse_reentrant_wait() const {
   }
 }
 
-std::shared_ptr<Request> Queue::make_request(std::function<void()> body, Kind kind) {
-  return std::make_shared<Request>(
-      group_, std::make_unique<Entry>(shared_from_this(), std::move(body), kind));
+std::shared_ptr<Request> Queue::make_request(std::function<void()> body, Kind kind, bool is_async) {
+  auto entry = std::make_unique<Entry>(shared_from_this(), std::move(body), kind);
+  if (group_->recorder().is_on()) entry->origin.emplace(Origin::here()).is_async |= is_async;
+  return std::make_shared<Request>(group_, std::move(entry));
 }
 
 // The mutex is held.
@@ -193,7 +208,7 @@ void Queue::enqueue(const std::shared_ptr<Request>& request) {
 
 std::shared_ptr<Request> Queue::submit_callback(Callback callback) {
   const auto kept = std::make_shared<Callback>(std::move(callback));
-  const std::shared_ptr<Request> request = make_request([kept] { kept->run(); }, Kind::Task);
+  const std::shared_ptr<Request> request = make_request([kept] { kept->run(); }, Kind::Task, true);
   std::unique_lock lock(mutex_);
   std::erase_if(last_callbacks_, [](const auto& earlier) { return earlier.expired(); });
   if (kept->on_overtaken) last_callbacks_.push_back(kept);
@@ -231,6 +246,8 @@ void Queue::run_entry(Request& request, const Turn& outer) {
       request.fail(std::current_exception());
     }
   };
+  std::optional<Origin::Scope> origin;
+  if (entry.origin) origin.emplace(*entry.origin);
   run_in_turn(run_body, entry.kind, outer);
 }
 

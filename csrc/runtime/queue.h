@@ -53,7 +53,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
     const Waits::OnQueue blocked(group_->waits());
     while (!try_run(body, kind)) {
       refuse_reentrant_wait();
-      if (kind != Kind::Inline) return void(submit(std::cref(body), kind)->wait());
+      if (kind != Kind::Inline) return run_behind_others(std::cref(body), kind);
       drain();
     }
   }
@@ -121,7 +121,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   bool in_task_here() const { return turn_.is_task && turn_.thread == std::this_thread::get_id(); }
   void refuse_reentrant_wait() const;
 
-  std::shared_ptr<Request> make_request(std::function<void()> body, Kind kind);
+  std::shared_ptr<Request> make_request(std::function<void()> body, Kind kind, bool is_async);
+  void run_behind_others(std::function<void()> body, Kind kind);
+  void issue(const std::shared_ptr<Request>& request);
   void enqueue(const std::shared_ptr<Request>& request);
   std::shared_ptr<Request> submit_callback(Callback callback);
   void tell_overtaken_callbacks();

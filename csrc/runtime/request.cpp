@@ -56,6 +56,9 @@ class AllOf final : public Operation {
   void wait_on_stream(Tensors tensors) override {
     for (const auto& part : parts_) part->wait(std::nullopt, tensors);
   }
+  void trace_wait_on_stream() override {
+    for (const auto& part : parts_) part->trace_wait();
+  }
   std::optional<int> source() const override {
     return parts_.empty() ? std::nullopt : parts_.front()->source();
   }
@@ -146,7 +149,17 @@ bool Request::wait(std::optional<Seconds> limit, Tensors tensors) {
   if (state_ == State::Failed) std::rethrow_exception(error_);
   if (state_ == State::Succeeded) return true;
   group_->check();
-  throw Failed({Failure::Kind::Other, {group_->world_rank()}, "the communicator is closed"});
+  throw Failed({Failure::Cause::Other, {group_->world_rank()}, "the communicator is closed"});
+}
+
+void Request::trace_wait() {
+  if (is_done() || !group_->recorder().traces_waits_here()) return;
+  if (is_stream_ordered()) return operation_->trace_wait_on_stream();
+  std::lock_guard lock(mutex_);
+  if (is_done() || traced_wait_) return;
+  if (auto entry = group_->recorder().begin_wait()) {
+    traced_wait_ = std::make_unique<CallRecorder::Entry>(std::move(*entry));
+  }
 }
 
 void Request::cancel(const std::string& reason) {
@@ -169,6 +182,9 @@ void Request::end(State state, std::exception_ptr error) {
   state_ = state;
   error_ = std::move(error);
   pending_.reset();
+  if (const auto wait = std::move(traced_wait_)) {
+    wait->end(state == State::Succeeded ? Record::Outcome::Done : Record::Outcome::Failed);
+  }
   const auto callbacks = std::move(callbacks_);
   done_.store(true, std::memory_order_release);
   lock.unlock();

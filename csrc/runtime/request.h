@@ -51,6 +51,7 @@ class Operation {
   // For work on a GPU stream: a wait without a limit holds up the current stream, not the host.
   virtual bool is_stream_ordered() const { return false; }
   virtual void wait_on_stream(Tensors) {}
+  virtual void trace_wait_on_stream() {}
   virtual std::optional<int> source() const { return std::nullopt; }
 };
 
@@ -69,6 +70,8 @@ class Request final : public std::enable_shared_from_this<Request> {
   bool test();
   // Throws the call's failure. Returns false if `limit` passes first.
   bool wait(std::optional<Seconds> limit = std::nullopt, Tensors tensors = Tensors::Release);
+  // For the trace: from now until the request ends, the program waits by means of its own.
+  void trace_wait();
   // `test`, for a caller that needs the result but must not wait for a peer's program. It runs a
   // small collective here, which saves two hand-offs, if all ranks turn out to be ready for it.
   // Otherwise a worker takes it up at once, as those peers may now be waiting.
@@ -108,6 +111,7 @@ class Request final : public std::enable_shared_from_this<Request> {
   std::exception_ptr error_;
   std::shared_ptr<void> pending_;  // tells the watchdog that a deadline still holds
   std::vector<std::function<void()>> callbacks_;
+  std::unique_ptr<CallRecorder::Entry> traced_wait_;
 };
 
 }  // namespace mixcomm

@@ -34,7 +34,7 @@ int Backend::run_transfer(Transfer& transfer) {
   return post_and_wait(transfer, [&](auto transfers) { return post(std::move(transfers), false); });
 }
 
-void Backend::begin(std::span<Transfer> transfers) {
+void Backend::begin(std::span<Transfer> transfers, bool async) {
   group_->refuse_if_unusable();
   for (Transfer& transfer : transfers) {
     const size_t bytes = transfer.buffer.bytes();
@@ -56,12 +56,12 @@ void Backend::begin(std::span<Transfer> transfers) {
   for (Transfer& transfer : transfers) {
     count(transfer.sending ? Op::Send : Op::Recv, transfer.buffer.bytes());
     transfer.entry = group_->recorder().begin_transfer(transfer.sending, id(), transfer.buffer,
-                                                       transfer.peer, transfer.tag);
+                                                       transfer.peer, transfer.tag, async);
   }
   group_->flow().pending_transfers += transfers.size();
 }
 
-void Backend::begin_on_host(std::span<Transfer> transfers) {
+void Backend::begin_on_host(std::span<Transfer> transfers, bool async) {
   for (Transfer& transfer : transfers) {
     // A tensor may be sent and received into by one exchange.
     const auto overwrites_it = [&](const Transfer& other) {
@@ -72,7 +72,7 @@ void Backend::begin_on_host(std::span<Transfer> transfers) {
             ? Flat::for_reading(transfer.buffer, std::ranges::any_of(transfers, overwrites_it))
             : Flat::for_writing(transfer.buffer);
   }
-  begin(transfers);
+  begin(transfers, async);
 }
 
 }  // namespace mixcomm

@@ -7,7 +7,7 @@ namespace mixcomm {
 
 void Log::add(Record call) {
   std::lock_guard lock(mutex_);
-  Key key{call.op, call.backend, call.ranks, call.bytes, false};
+  Key key{call.op, call.backend, call.ranks, call.bytes, false, call.origin.codec};
   if (call.uneven || (totals_.size() >= kMostExactKeys && !totals_.contains(key))) {
     key.bytes = std::bit_ceil(call.bytes);
     key.rounded = true;
@@ -16,6 +16,7 @@ void Log::add(Record call) {
   ++total.calls;
   total.bytes += call.bytes;
   total.nanoseconds += call.ended - call.entered;
+  if (key.codec) total.saved_bytes += (call.origin.compression - 1.0) * call.bytes;
 
   if (call.op >= Op::Send) return;
   call.bytes = key.bytes;

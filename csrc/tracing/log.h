@@ -20,11 +20,13 @@ class Log {
     int32_t ranks;
     uint64_t bytes;
     bool rounded;  // `bytes` is the next power of two, and stands for several sizes
+    uint8_t codec;
     auto operator<=>(const Key&) const = default;
   };
   struct Total {
     uint64_t calls = 0, bytes = 0;
     int64_t nanoseconds = 0;
+    double saved_bytes = 0;  // by the codec
   };
 
   explicit Log(std::shared_ptr<Log> parent) : parent(std::move(parent)) {}

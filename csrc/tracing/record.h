@@ -5,6 +5,7 @@
 
 #include "core/signature.h"
 #include "core/wait.h"
+#include "tracing/origin.h"
 
 namespace mixcomm {
 
@@ -12,10 +13,10 @@ inline int64_t nanoseconds_now() {
   return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
 }
 
-// One call of one rank. Trace files hold it as it lies in memory, so a change here is a new
-// version of their format: see mixcomm/_tracing/records.py.
+// One call or wait of one rank. Trace files hold it as it lies in memory, so a change here is a
+// new version of their format: see mixcomm/_tracing/records.py.
 struct Record {
-  enum class Kind : uint8_t { None, Call, Note };
+  enum class Kind : uint8_t { None, Call, Note, Wait };
   enum class Outcome : uint8_t { Unfinished, Done, Failed, Rejected };
 
   Kind kind = Kind::Call;
@@ -34,7 +35,7 @@ struct Record {
   int64_t ended = 0;
   int32_t peer = -1;  // or the root
   int32_t tag = 0;
-  uint64_t count = 0;
+  Origin origin = {};
 };
 static_assert(sizeof(Record) == 64);
 

@@ -13,17 +13,19 @@ void CallRecorder::Entry::end(Record::Outcome outcome, int64_t entered, int64_t 
   call_.entered = entered;
   call_.ended = ended;
   call_.outcome = outcome;
-  if (const auto traced = std::move(traced_)) {
-    traced->peer = call_.peer;
-    traced->entered = entered;
-    traced->ended = ended;
-    std::atomic_ref(traced->outcome).store(outcome, std::memory_order_release);
-  }
+  const std::shared_ptr<Trace> trace = std::move(trace_);
+  if (const auto traced = std::move(traced_)) trace->complete(*traced, call_);
   const std::shared_ptr<Log> own = std::move(log_);
   if (outcome != Record::Outcome::Done || call_.backend == BackendId::None) return;
   for (Log* log = own.get(); log; log = log->parent.get()) {
     if (log->on.load(std::memory_order_relaxed)) log->add(call_);
   }
+}
+
+CallRecorder::Waiting::~Waiting() {
+  if (!entry_) return;
+  const bool threw = std::uncaught_exceptions() > exceptions_;
+  entry_->end(threw ? Record::Outcome::Failed : Record::Outcome::Done);
 }
 
 CallRecorder::CallRecorder(uint64_t communicator, int ranks, const CallRecorder* parent)
@@ -35,8 +37,10 @@ CallRecorder::CallRecorder(uint64_t communicator, int ranks, const CallRecorder*
 
 std::optional<CallRecorder::Entry> CallRecorder::begin_transfer(bool sending, BackendId backend,
                                                                 const Buffer& buffer, int peer,
-                                                                int tag) {
+                                                                int tag, bool async) {
   if (!is_on()) return std::nullopt;
+  Origin origin = Origin::here();
+  origin.is_async |= async;
   return begin({.op = sending ? Op::Send : Op::Recv,
                 .backend = backend,
                 .scalar = buffer.dtype.scalar(),
@@ -44,7 +48,7 @@ std::optional<CallRecorder::Entry> CallRecorder::begin_transfer(bool sending, Ba
                 .bytes = buffer.bytes(),
                 .peer = peer,
                 .tag = tag,
-                .count = buffer.count});
+                .origin = origin});
 }
 
 void CallRecorder::trace_to(std::shared_ptr<Trace> trace) {
@@ -54,7 +58,7 @@ void CallRecorder::trace_to(std::shared_ptr<Trace> trace) {
 }
 
 std::shared_ptr<Trace> CallRecorder::trace() const {
-  if (!tracing_.load(std::memory_order_relaxed)) return nullptr;
+  if (!is_tracing()) return nullptr;
   std::lock_guard lock(mutex_);
   return trace_;
 }
@@ -72,7 +76,7 @@ Record CallRecorder::record_of(const Call& call) {
           .number = signature.number,
           .bytes = count * signature.dtype.size(),
           .peer = signature.root,
-          .count = count};
+          .origin = Origin::here()};
 }
 
 CallRecorder::Entry CallRecorder::begin(const Record& call) {
@@ -82,7 +86,8 @@ CallRecorder::Entry CallRecorder::begin(const Record& call) {
   entry.call_.ranks = ranks_;
   entry.call_.entered = nanoseconds_now();
   entry.log_ = log_;
-  if (const auto file = trace()) entry.traced_ = file->add(entry.call_);
+  entry.trace_ = trace();
+  if (entry.trace_) entry.traced_ = entry.trace_->add(entry.call_);
   return entry;
 }
 

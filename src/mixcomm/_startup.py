@@ -78,20 +78,22 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
     control = ControlPlane(group, member.hosts, routes, settings, member.address, member.interface)
     control = replace(control, endpoints=dict(enumerate(member.endpoints)))
 
-    table_problem = None
+    table_problem, summarize = None, False
 
     def prepare() -> tuple[ControlPlane, Table | None]:
-        nonlocal table_problem
+        nonlocal table_problem, summarize
         table, table_problem = _share_table(control, settings)
         streams = _agree_on_streams(control, settings, table)
         _agree_on_compression(control, settings)
         # What any rank turns on holds for all, since it takes all of them.
-        log, check = map(any, zip(*control.all_gather([settings.log, settings.check]), strict=True))
+        switches = control.all_gather([settings.log, settings.summarize, settings.check])
+        log, summarize, check = map(any, zip(*switches, strict=True))
         agreed = replace(count_cores(control), tcp_streams=streams, checking=check)
         group.set_logging(log)
         return start_trace(agreed, settings.trace), table
 
     context = start(group, prepare)
+    context.final_summary.is_due = summarize
     comm = Communicator(context)
     if table_problem:  # Raised within the call, it would reach slower ranks as this one's failure.
         comm.close()

@@ -12,11 +12,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+FSDP2_PACKAGE = "torch.distributed.fsdp._fully_shard"
 _C10D = "torch.distributed.distributed_c10d"
 _BINDINGS = "torch._C._distributed_c10d"
 _DYNAMO = "torch._C._dynamo.eval_frame"
 _DDP_CLASS = "torch.nn.parallel.distributed:DistributedDataParallel"
-_FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
+_FSDP_STATE = f"{FSDP2_PACKAGE}._fsdp_state:FSDPState"
 
 _REPLACING = "MIXCOMM_REPLACE"
 _SWITCH = "MIXCOMM_COMPRESS"
@@ -67,7 +68,7 @@ _OBJECTS = {
     "FrameAction": (f"{_DYNAMO}:_FrameAction", _COMPILING),
     "FrameStrategy": (f"{_DYNAMO}:_FrameExecStrategy", _COMPILING),
     "set_frame_strategy": (f"{_DYNAMO}:set_code_exec_strategy", _COMPILING),
-    "fsdp_reduce": ("torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce", _FSDP),
+    "fsdp_reduce": (f"{FSDP2_PACKAGE}._fsdp_param_group:foreach_reduce", _FSDP),
     "without_subclasses": ("torch._C:DisableTorchFunctionSubclass", _FSDP),
     "foreach_copy": ("torch:_foreach_copy_", "packing GPU tensors"),
     "current_device": ("torch._C:_accelerator_getDeviceIndex", _STREAMS),

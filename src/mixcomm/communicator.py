@@ -319,6 +319,7 @@ class Communicator:
             summary.summarize, self._context.control, bool(show_straggler)
         )
         rows = self._context.engine.run_body(_core.Call("log_summary"), "none", summarize)
+        self._context.final_summary.note_printed()
         if self.rank == 0:
             print(summary.format_summary(rows), flush=True)
         return rows

@@ -6,6 +6,10 @@ from collections.abc import Iterable, Mapping
 class CommError(RuntimeError):
     """Communication failed. `ranks` holds the world ranks to blame: all, if none stands out."""
 
+    # For the trace's `failure` note. The core sets them on the errors that it raises.
+    _cause = "other"
+    _sites: Mapping[int, str] = {}
+
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
@@ -14,13 +18,19 @@ class CommError(RuntimeError):
 class MismatchError(CommError):
     """Ranks made different calls at the same place in the order."""
 
+    _cause = "mismatch"
+
 
 class PeerLostError(CommError):
     """A rank died, or left before a call that needs it."""
 
+    _cause = "died"
+
 
 class CommTimeoutError(CommError):
     """A rank did not arrive within the timeout."""
+
+    _cause = "timeout"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

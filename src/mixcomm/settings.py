@@ -58,6 +58,8 @@ class Settings:
     backends: tuple[str, ...] = ()
     device: int | None = None
     """The index of this rank's GPU."""
+    summarize: bool = False
+    """Whether the log is printed at the end, as it is if the variable has turned it on."""
     without_mpi: bool = False
     """For a communicator that goes on when ranks are lost, which MPI does not."""
 
@@ -179,6 +181,7 @@ def load_settings(environ: Mapping[str, str] = os.environ, **given: Any) -> Sett
             values[name] = parse(value)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{source}={value!r}: {error}") from None
+    values["summarize"] = given.get("log") is None and values.get("log", False)
     return Settings(**values)
 
 

@@ -98,7 +98,7 @@ class Rank {
       require(false, "a mismatch raises");
     } catch (const Failed& failed) {
       failed.mark_seen();
-      require(failed.failure().kind == Failure::Kind::Mismatch, "a mismatch is named");
+      require(failed.failure().cause == Failure::Cause::Mismatch, "a mismatch is named");
     }
   }
 

@@ -203,7 +203,7 @@ std::optional<size_t> ShmCollectives::agree_on_counts() {
 
   for (int peer : peers_) counts_[peer] = reinterpret_cast<const uint64_t*>(shm_.from(peer));
   if (auto mismatch = find_count_mismatch(counts_, world_ranks_, signature_->number)) {
-    group_.fail(std::move(*mismatch));
+    group_.fail_for_mismatch(*mismatch);
     group_.raise();
   }
   if (!is_short(rank_) || !std::ranges::all_of(peers_, is_short)) {

@@ -178,12 +178,13 @@ void TcpCollectives::verify(const Chunk& head, const Receive& receive) {
   if (head.total == receive.bytes) return;
   const int sender = group_.world_ranks()[receive.peer], receiver = group_.world_rank();
   const size_t size = theirs.dtype.size();
-  group_.fail({Failure::Kind::Mismatch,
-               {sender, receiver},
-               "ranks disagree on the counts of call " + std::to_string(theirs.number) + ", " +
-                   name_in(kOpNames, theirs.op) + ":\n  " + name_ranks({sender}) + " sends " +
-                   std::to_string(head.total / size) + " elements to " + name_ranks({receiver}) +
-                   ", which expects " + std::to_string(receive.bytes / size)});
+  group_.fail_for_mismatch(
+      {Failure::Cause::Mismatch,
+       {sender, receiver},
+       "ranks disagree on the counts of call " + std::to_string(theirs.number) + ", " +
+           name_in(kOpNames, theirs.op) + ":\n  " + name_ranks({sender}) + " sends " +
+           std::to_string(head.total / size) + " elements to " + name_ranks({receiver}) +
+           ", which expects " + std::to_string(receive.bytes / size)});
   group_.raise();
 }
 

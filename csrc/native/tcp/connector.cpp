@@ -65,7 +65,7 @@ void TcpConnector::diagnose_disconnect(int peer, int error) {
   // Either end may be at fault, and the other end may be the first to say so.
   std::vector<int> ends = {group_.world_rank(), group_.world_ranks()[peer]};
   const Address& address = addresses_[peer];
-  group_.fail({Failure::Kind::PeerLost, ends,
+  group_.fail({Failure::Cause::Network, ends,
                "a TCP stream between " + name_ranks({ends[0]}) + " at " + address.source_ip +
                    " and " + name_ranks({ends[1]}) + " at " + address.ip + " port " +
                    std::to_string(address.port) + " failed (" +
@@ -77,7 +77,7 @@ void TcpConnector::diagnose_disconnect(int peer, int error) {
 void TcpConnector::raise_disconnect(int peer, int error) {
   diagnose_disconnect(peer, error);
   const std::vector<int> gone = {group_.world_ranks()[peer]};
-  group_.fail({Failure::Kind::PeerLost, gone,
+  group_.fail({Failure::Cause::Exited, gone,
                name_ranks(gone) + " exited or closed the communicator while " +
                    name_ranks({group_.world_rank()}) + " still needed it"});
   group_.raise();

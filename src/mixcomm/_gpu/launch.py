@@ -29,6 +29,9 @@ class Launch(Operation):
     """Whether it has gone into a CUDA graph, and so runs only when that is replayed."""
     _entries: Entries = ()
     _began: streams.Event | None = None
+    _is_timed = False
+    _waits: Sequence[tuple[int, streams.Event]] = ()
+    """The call site of each wait on another stream, and when that stream got there."""
 
     def __init__(
         self,
@@ -64,9 +67,12 @@ class Launch(Operation):
             if after and after.ended and after.stream != stream and not self.is_captured:
                 after.ended.wait(stream)
             if entries:
-                self._begin_entries(entries, stream)
+                self._begin_entries(entries, stream, is_async=stream is not caller)
+            self._is_timed = not self.is_captured and (
+                bool(entries) or self._group.recorder.is_tracing
+            )
             work()
-            self.stream, self.ended = stream, streams.mark_on(stream, self._began is not None)
+            self.stream, self.ended = stream, streams.mark_on(stream, self._is_timed)
             return self.ended
         finally:
             if stream is not caller:
@@ -78,8 +84,8 @@ class Launch(Operation):
         # In this order, since an aborted kernel ends too.
         if self.ended and self.ended.query() and not self._group.failed:
             self._tensors = None
-            if self._began:
-                self._end_entries(self._began, self.ended)
+            if self._began or self._waits:
+                self._end_entries(self.ended)
             return True
         if self._backend and not self._group.failed:
             self._backend.check_async_error()
@@ -94,30 +100,44 @@ class Launch(Operation):
         if release_tensors:
             self._tensors = None
 
+    def trace_wait(self, site: int) -> None:
+        """The current stream is about to wait for this."""
+        stream = streams.current(self._device)
+        if self._is_timed and stream != self.stream and not streams.is_capturing(stream):
+            self._waits = [*self._waits, (site, streams.mark_on(stream, timed=True))]
+
     def cancel(self) -> None:
         for entry in self._entries:
             entry.end(False)
         if self._backend:
             self._backend.abort()
 
-    def _begin_entries(self, entries: Entries, stream: streams.Stream) -> None:
+    def _begin_entries(self, entries: Entries, stream: streams.Stream, is_async: bool) -> None:
+        for entry in entries if is_async else ():
+            entry.mark_async()
         if self.is_captured:
             for entry in entries:
                 entry.end(True)
         else:
             self._entries, self._began = entries, streams.mark_on(stream, timed=True)
 
-    def _end_entries(self, began: streams.Event, ended: streams.Event) -> None:
+    def _end_entries(self, ended: streams.Event) -> None:
         """The GPU's times become the host's through an event that both have seen."""
         _, idle = streams.unblocked(self._device)
         now = streams.mark_on(idle, timed=True)
-        since_start = began.elapsed_time(now) if poll(now.query, _LONGEST_WAIT) else None
-        duration = round(began.elapsed_time(ended) * 1e6)
-        entered = time.monotonic_ns() - (
-            duration if since_start is None else round(since_start * 1e6)
-        )
-        for entry in self._entries:
-            entry.end_at(entered, entered + duration)
+        since_end = _nanoseconds(ended, now) if poll(now.query, _LONGEST_WAIT) else 0
+        end = time.monotonic_ns() - since_end
+        if self._began:
+            for entry in self._entries:
+                entry.end_at(end - _nanoseconds(self._began, ended), end)
+        for site, reached in self._waits:
+            # A stream that gets there later has not had to wait.
+            if reached.query() and (waited := _nanoseconds(reached, ended)) > 0:
+                self._group.recorder.add_wait(site, end - waited, end)
+
+
+def _nanoseconds(first: streams.Event, last: streams.Event) -> int:
+    return round(first.elapsed_time(last) * 1e6)
 
 
 class LaunchOrder:

@@ -9,6 +9,7 @@ from mixcomm import _core
 from mixcomm._control import ControlPlane
 from mixcomm._runtime.dispatch import Dispatcher
 from mixcomm._runtime.routing import Table
+from mixcomm._tracing.final_summary import FinalSummary
 from mixcomm.backends._common import shared_memory
 from mixcomm.errors import CommError
 
@@ -32,7 +33,8 @@ class Context:
         self._adopted: list[Context] = []
         self._side_queues: list[_core.Queue] = []
         self._closing = contextlib.ExitStack()
-        self._closing.callback(engine.close)
+        self.final_summary = FinalSummary(self.group)
+        self._closing.callback(engine.close, self.final_summary.report)
 
     def all_gather(self, value: Any) -> list[Any]:
         """A collective that needs no backend: every rank's `value`, which must fit in JSON."""
@@ -135,7 +137,7 @@ class Context:
 
     def fail(self, error: CommError) -> None:
         """Make `error` the group's failure on all ranks, unless it has one."""
-        self.group.fail(type(error).__name__, str(error), error.ranks)
+        self.group.fail(error)
 
     def abandon_calls(self, error: BaseException) -> None:
         """For a rank that is going down with `error`: its unfinished calls must not hold it up."""
@@ -183,7 +185,6 @@ def pass_on(group: _core.Group, error: BaseException) -> None:
     """Peers that wait for this rank in `group` should blame the cause, and not its first victim."""
     if isinstance(error, CommError) and error.ranks:
         me = group.world_ranks[group.rank]
-        message = f"rank {me} gave up after an error on another communicator: {error}"
-        group.fail(type(error).__name__, message, error.ranks, seen=True)
+        group.fail(error, f"rank {me} gave up after an error on another communicator: ", seen=True)
     else:
         group.abort(f"raised {type(error).__name__}")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -70,7 +71,8 @@ class GpuDispatcher:
     def submit_steps(self, steps: Callable[[], None], device: int) -> _core.Request:
         """Make the blocking calls of `steps` beside the caller's stream, as one call would be."""
         launch = Launch(self._control.group, device, tensors=steps)
-        launch.record(steps, beside=self._order(device).stream)
+        work = partial(self._control.group.recorder.run_as_async, steps)
+        launch.record(work, beside=self._order(device).stream)
         return _core.Request.on_stream(self._control.group, launch)
 
     def plan(

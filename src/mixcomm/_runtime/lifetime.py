@@ -33,6 +33,8 @@ def forget(context: Context) -> None:
 
 def close(context: Context) -> None:
     forget(context)
+    if is_failure(sys.exc_info()[1]):
+        context.final_summary.is_patient = False
     if context.is_running_here():  # It cannot wait for the call that it is in.
         _core.run_before_exit(functools.partial(close_and_report, context, None))
     else:
@@ -45,6 +47,7 @@ def close_and_report(context: Context, error: BaseException | None) -> bool:
     `error` is what the program is going down with, if anything.
     """
     if error is not None:
+        context.final_summary.is_patient = False
         context.abandon_calls(error)
     try:
         close(context)

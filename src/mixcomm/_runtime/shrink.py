@@ -91,6 +91,7 @@ def shrink(
     """Close `context`, and return its successor. `excluded` are left out even if they live."""
     _refuse_if_impossible(context)
     formation = formation or Formation()
+    context.final_summary.is_replaced = True
     control = replace(context.control, offer=context.dispatcher.backends.offer)
     close: Callable[[], None] = partial(lifetime.close, context)
     before, cause = control.group.world_ranks, failure_of(control.group)
@@ -118,6 +119,7 @@ def shrink(
     after = set(control.group.world_ranks)
     formation.change = formation.describe(set(before), after, cause or formation.error)
     control.group.note("change", formation.change)
+    attempt.context.final_summary.take_over(context.final_summary)
     return attempt.context
 
 
@@ -158,6 +160,7 @@ def _retire(group: _core.Group, members: set[int], close: Callable[[], None]) ->
     """Fail the old group first, so that closing it waits for nobody."""
     lost = sorted(set(group.world_ranks) - members)
     message = f"{name_ranks(members)} went on in a new communicator"
-    group.fail("CommError", message + (f", without {name_ranks(lost)}" if lost else ""), lost, True)
+    message += f", without {name_ranks(lost)}" if lost else ""
+    group.fail(CommError(message, lost), seen=True)
     with contextlib.suppress(CommError):
         close()

@@ -37,7 +37,7 @@ class CompressedAllGather(CompressedCollective):
         if ranks.size == 1:
             out[:] = x
             return
-        pipeline = Pipeline(coder, ranks, len(x), backend)
+        pipeline = Pipeline(coder, ranks, len(x), out.itemsize, backend)
 
         def encode(segment: Segment[Array]) -> Work | None:
             pipeline.encode(x[segment.span], 1, None, segment.payload(ranks.rank))

@@ -79,7 +79,7 @@ class AllReduceCall(Generic[Array]):
             return True
         weight = 1 / self.executor.host_sizes[peers.rank] if as_means else 1
         divisor = peers.size if as_means else self.executor.everyone.size if self.op == "avg" else 1
-        pipeline = Pipeline(coder, peers, -(-len(x) // peers.size), self.backend)
+        pipeline = Pipeline(coder, peers, -(-len(x) // peers.size), out.itemsize, self.backend)
         finite: Flag = True
 
         def span_of(segment: Segment[Array]) -> slice:

@@ -117,7 +117,7 @@ class Executor:
     def _perform(self, task: Task) -> None:
         """A task that breaks off leaves the ranks out of step."""
         try:
-            task()
+            self.context.group.recorder.run_as_async(task)
         except CommError as error:
             self.context.fail(error)
             raise

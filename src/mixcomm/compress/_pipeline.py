@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeAlias
 
-from mixcomm.communicator import Communicator
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.compress._codecs import BLOCK, blocks_in
 from mixcomm.compress._coder import Array, Coder, Rounding
 from mixcomm.work import Work
@@ -37,14 +37,23 @@ Stage: TypeAlias = Callable[[Segment[Array]], Work | None]
 
 
 class Pipeline(Generic[Array]):
-    """For a tensor of one part for each of `ranks`, the longest of which has `count` elements."""
+    """For a tensor of one part for each of `ranks`, the longest of which has `count` elements.
+
+    Each would take `itemsize` bytes if it were not compressed.
+    """
 
     def __init__(
-        self, coder: Coder[Array], ranks: Communicator, count: int, backend: str | None
+        self,
+        coder: Coder[Array],
+        ranks: Communicator,
+        count: int,
+        itemsize: int,
+        backend: str | None,
     ) -> None:
         self._coder: Coder[Array] = coder
         self._ranks, self._backend = ranks, backend
         blocks, block_bytes = blocks_in(count), coder.codec.block_bytes
+        self._compression = count * itemsize / (blocks * block_bytes)
         number = max(blocks // coder.segment_blocks(ranks.size), 1)
         longest = -(-blocks // number) * ranks.size * block_bytes
         buffers = coder.scratch("payloads", 2 * min(number, _IN_FLIGHT) * longest, "uint8")
@@ -59,18 +68,12 @@ class Pipeline(Generic[Array]):
 
     def scatter(self, segment: Segment[Array]) -> Work | None:
         """Send each rank its payload."""
-        work: Work | None = self._ranks.all_to_all(
-            segment.incoming, segment.outgoing, backend=self._backend, async_op=self._overlap
-        )
-        return work
+        return self._transfer(self._ranks.all_to_all, segment.incoming, segment.outgoing)
 
     def gather(self, segment: Segment[Array]) -> Work | None:
         """Send all ranks this one's payload."""
         own = segment.payload(self._ranks.rank)
-        work: Work | None = self._ranks.all_gather(
-            segment.outgoing, own, backend=self._backend, async_op=self._overlap
-        )
-        return work
+        return self._transfer(self._ranks.all_gather, segment.outgoing, own)
 
     def encode(self, x: Array, weight: float, rounding: Rounding[Array], payload: Array) -> None:
         """Fill one payload, which may have room for more than `x`."""
@@ -88,3 +91,10 @@ class Pipeline(Generic[Array]):
                     if (work := works.pop(index, None)) is not None:
                         work.wait()
                     works[index] = stage(self._segments[index])
+
+    def _transfer(self, call: Callable[..., Work | None], out: Array, x: Array) -> Work | None:
+        return context_of(self._ranks).group.recorder.run_as_async(
+            lambda: call(out, x, backend=self._backend, async_op=self._overlap),
+            self._coder.codec.name,
+            self._compression,
+        )

@@ -74,7 +74,7 @@ class CompressedReduceScatter(CompressedCollective):
         """This rank's own part is not sent, and so not rounded."""
         peers, longest, dither = self._executor.peers, max(map(len, parts)), self._dither()
         assert peers is not None
-        pipeline = Pipeline(coder, peers, longest, backend)
+        pipeline = Pipeline(coder, peers, longest, out.itemsize, backend)
         # A host's sum could overflow the fp16 codec. Scaling by a power of two is exact.
         terms = max(self._executor.host_sizes) if self._executor.intra_host else 1
         weight = 0.5 ** (terms - 1).bit_length()

@@ -19,7 +19,7 @@ from mixcomm._runtime.routing import Table
 from mixcomm._runtime.shrink import Attempt, Formation, give_up
 from mixcomm._runtime.voting import Outcome
 from mixcomm._startup import count_cores
-from mixcomm._tracing.writer import create_file
+from mixcomm._tracing.writer import create_file, explain, warn_of_no_trace
 from mixcomm.communicator import Communicator
 from mixcomm.elastic import _transfer
 from mixcomm.elastic._replica import Replica
@@ -196,6 +196,7 @@ class Arrival(_Linking):
             give_up(attempt.control, attempt.close, error)
             raise
         assert attempt.context is not None
+        attempt.context.final_summary.is_due = settings.summarize
         return attempt.context
 
     def prepare(self, control: ControlPlane) -> ControlPlane:
@@ -217,7 +218,8 @@ class Arrival(_Linking):
         if control.trace:
             directory, run, started = control.trace
             control = replace(control, trace=(settings.trace or directory, run, started))
-            create_file(control)
+            if error := create_file(control):
+                warn_of_no_trace([me], explain(control, error))
         return control
 
     def finish(self, context: Context) -> None:

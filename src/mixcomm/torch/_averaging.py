@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from mixcomm.communicator import Communicator
+from mixcomm.communicator import Communicator, context_of
 from mixcomm.torch._backward import after_backward, can_wait_after_backward, is_within_node
 from mixcomm.torch._dynamo import never_compiled
 from mixcomm.torch._work import on_side_stream
@@ -34,7 +34,7 @@ class BucketAverage:
         self._work, self._after = work, after
         if self.buffer.is_cuda:
             with on_side_stream(self._comm, self.buffer.get_device()):
-                self.finish()
+                context_of(self._comm).group.recorder.run_as_async(self.finish)
         else:
             request_of(work).on_done(self.finish)
 

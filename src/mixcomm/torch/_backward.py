@@ -5,13 +5,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from mixcomm import _core
 from mixcomm import _torch_private as private
 from mixcomm.communicator import Communicator, context_of
+
+_T = TypeVar("_T")
 
 # Seconds that a call waits for the end of backward, before a worker takes it after all.
 _DELAY = 0.1
@@ -36,6 +39,12 @@ def after_backward(wait: Callable[[], None], also_inner: Callable[[], bool]) -> 
             wait()
 
     private.autograd_engine.queue_callback(at_end_of_pass)
+
+
+def trace_wait_after_backward(request: _core.Request) -> None:
+    """A future that is taken in a backward pass is awaited at its end, where we cannot see it."""
+    if can_wait_after_backward() and private.graph_task_id() >= 0:
+        after_backward(request.trace_wait, also_inner=lambda: False)
 
 
 class Buckets:
@@ -72,6 +81,11 @@ class Buckets:
             yield
         finally:
             self._queue.set_delay(0)
+
+    def issue(self, bucket: Tensor, call: Callable[[], _T]) -> _T:
+        """DDP's reducer has no Python frame, so this one tells the trace whose call it is."""
+        with self.held_back(bucket):
+            return call()
 
     def wait_after_backward(self, bucket: Tensor, wait: Callable[[], None]) -> None:
         after_backward(wait, also_inner=lambda: not self._has_overlap_to_gain(bucket))

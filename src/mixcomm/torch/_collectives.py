@@ -71,8 +71,8 @@ class Collectives:
         if factor is not None:
             return self.allreduce_coalesced([x], opts)
         if self.buckets.models and self.buckets.is_being_issued():
-            with self.buckets.held_back(x):
-                work = self._call([x], opts, self.comm.all_reduce, x, op=op)
+            call = partial(self._call, [x], opts, self.comm.all_reduce, x, op=op)
+            work = self.buckets.issue(x, call)
             if work is not None:
                 work.buckets = self.buckets
             return work

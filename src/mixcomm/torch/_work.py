@@ -14,7 +14,7 @@ from torch.futures import Future
 from mixcomm import _core
 from mixcomm.communicator import Communicator, context_of
 from mixcomm.errors import CommError, CommTimeoutError
-from mixcomm.torch._backward import Buckets
+from mixcomm.torch._backward import Buckets, trace_wait_after_backward
 from mixcomm.torch._dynamo import never_compiled
 
 _init_work = dist.Work.__init__
@@ -124,16 +124,16 @@ class TorchWork(dist.Work):
         # C++ takes `set_exception` for a result, and DDP would go on; a `then` can really fail.
         # On a GPU that holds up a stream from the program's pool, so it is avoided.
         self._future = ended if on_stream and complete() else ended.then(lambda done: done.wait())
-        is_bucket = self.buckets is not None and self.buckets.is_being_issued()
-        if self.buckets is not None and is_bucket:
+        if self.buckets is not None and self.buckets.is_being_issued():
             self.buckets.wait_after_backward(self.outputs[0], self._wait_before_ddp)
-        if self.request is None or on_stream:
-            return
-        if self.buckets is not None and is_bucket:
-            with self.buckets.held_back(self.outputs[0]):
+            if self.request is not None and not on_stream:
+                with self.buckets.held_back(self.outputs[0]):
+                    self._complete_in_turn(self.request, complete)
+        elif self.request is not None:
+            if not on_stream:
                 self._complete_in_turn(self.request, complete)
-        else:
-            self._complete_in_turn(self.request, complete)
+            if context_of(self._comm).group.recorder.is_tracing:
+                trace_wait_after_backward(self._completion or self.request)
 
     def _wait_before_ddp(self) -> None:
         """DDP's own wait, on the future, is deaf to Ctrl-C and makes any error a RuntimeError."""

@@ -1,30 +1,23 @@
 """What this rank's kernel tells of its cores and its network."""
 
-import contextlib
 import os
-import socket
+from dataclasses import asdict
 from pathlib import Path
 
-from mixcomm._cgroups import cpu_quota
+from mixcomm._cgroups import read_or_empty
+from mixcomm._tools.bench.cores import Place
+from mixcomm._nic import nic_GBps
 from mixcomm._tools.doctor.facts import RankInfo
 from mixcomm.communicator import Communicator
 
 
-def own_rank_info(comm: Communicator) -> RankInfo:
+def own_rank_info(comm: Communicator, place: Place) -> RankInfo:
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     interface = comm.stats()["native"]["interface"]
-    # Virtual interfaces give -1, or an error.
-    megabits = _read(f"/sys/class/net/{interface}/speed")
     return RankInfo(
-        rank=comm.rank,
-        host=comm.host_index,
-        host_name=socket.gethostname(),
-        machine=_read("/proc/sys/kernel/random/boot_id") or str(comm.host_index),
-        cores=sorted(os.sched_getaffinity(0)),
-        threads=int(threads) if threads.isdecimal() else None,
-        cpu_quota=cpu_quota(),
+        **asdict(place) | {"threads": int(threads) if threads.isdecimal() else None},
         interface=interface,
-        nic_GBps=int(megabits) / 8e3 if megabits.isdecimal() and int(megabits) else None,
+        nic_GBps=nic_GBps(interface),
     )
 
 
@@ -38,6 +31,4 @@ def ip_bytes_sent() -> int:
 
 
 def _read(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text().strip()
-    return ""
+    return read_or_empty(Path(path))

@@ -126,7 +126,7 @@ class NcclBackend(Backend[Tensor]):
                 f"rank {me} is closing, and its GPU has not finished in {group.timeout:g} s: "
                 "has it replayed a CUDA graph that another rank has not?"
             )
-            group.fail(CommTimeoutError.__name__, message, [me])
+            group.fail(CommTimeoutError(message, [me]))
         if group.failed:
             group.mark_affected()  # Nothing tells whether that has spoilt a replay.
         else:
