@@ -64,7 +64,10 @@ def test_the_sample_is_diagnosed_and_written_as_it_was(tmp_path):
     for ours, theirs in zip(new["findings"], old, strict=True):
         assert ours.keys() == {"kind", "ranks", "summary", "evidence", "advice"}
         assert (ours["kind"], ours["ranks"]) == (theirs["kind"], theirs["ranks"])
-        assert ours["evidence"] == pytest.approx(theirs["evidence"])
+        if ours["kind"] == "compression-pays":  # The sample has the advice to use 1bit.
+            assert ours["evidence"]["predicted_gain"] == theirs["evidence"]["gain_int8"]
+        else:
+            assert ours["evidence"] == pytest.approx(theirs["evidence"])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +91,7 @@ def test_slow_links(hosts, link, blamed):
     ("current", "gain", "advice"),
     [
         ("1", 4, "Set MIXCOMM_TCP_STREAMS=4 on"),
-        ("8", 0.96, "Change nothing"),
+        ("8", 0.96, "already had with the job's 8 streams"),
         ("gloo", 5, "MIXCOMM_BACKEND=native"),
     ],
 )
@@ -98,7 +101,8 @@ def test_the_fewest_streams_that_fill_the_link(current, gain, advice):
 
     assert finding.evidence["streams"] == 4
     assert finding.evidence["predicted_gain"] == pytest.approx(gain)
-    assert advice in finding.advice
+    assert advice in (finding.advice if gain > 1 else finding.summary)
+    assert bool(finding.advice) == (gain > 1)
 
 
 def test_disturbed_rounds_do_not_make_a_full_link_flow_limited():
@@ -117,16 +121,19 @@ def test_streams_cannot_matter_on_one_host_or_over_rdma():
     assert not diagnose(facts(1, complete=False))
 
 
-def test_the_mildest_codec_that_gains_nearly_most_and_from_which_size():
+def test_the_safe_codec_is_advised_and_from_which_size():
     codecs = [
-        timings("none", size, none=100, bf16=60, int8=int8, _1bit=28)
+        timings("none", size, none=100, bf16=60, int8=int8, int4=20, _1bit=2)
         for size, int8 in [(MIB // 4, 150), (MIB, 50), (4 * MIB, 30)]
     ]
     (finding,) = found(facts(codecs=codecs), "compression-pays")
 
     assert (finding.evidence["codec"], finding.evidence["from_bytes"]) == ("int8", MIB)
     assert finding.evidence["predicted_gain"] == pytest.approx(100 / 30)
-    assert found(facts(codecs=[timings("none", none=100, bf16=95, int8=300)]), "compression-loses")
+    assert "MIXCOMM_COMPRESS=int8" in finding.advice
+    assert "1bit" not in finding.summary + finding.advice
+    codecs = [timings("none", none=100, bf16=95, int8=300, _1bit=10)]
+    assert [each.advice for each in found(facts(codecs=codecs), "compression-loses")] == [""]
 
 
 def test_a_backend_must_be_clearly_faster():

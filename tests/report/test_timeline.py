@@ -103,7 +103,7 @@ def test_what_is_missing_is_said(report):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["trace", "--html", "page.html"], "--html is for logs"),
+        (["trace", "--csv", "rows.csv"], "--csv is for logs"),
         (["trace", "trace"], "name one trace"),
         (["."], "holds no RUN.rankN.trace files"),
         (["trace", "--json", f"trace/{min(SAMPLE.iterdir()).name}"], "one of the inputs"),

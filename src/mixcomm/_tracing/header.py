@@ -77,14 +77,14 @@ def read_header(path: Path) -> Header:
         raise ValueError(
             f"{path} is not a mixcomm trace, or has lost its start: MIXCOMM_TRACE=DIR writes one"
         )
-    if _is_count(version := fields.get("version")) and version > VERSION:
+    if isinstance(version := fields.get("version"), int) and version > VERSION:
         raise ValueError(
             f"{path} is a trace of version {version}, and this mixcomm reads up to version "
             f"{VERSION}: upgrade mixcomm"
         )
     if version == 1 and isinstance(fields.get("names"), dict):
         fields["names"]["codec"] = [""]
-    wrong = [key for key, is_proper in _CHECKS.items() if not is_proper(fields.get(key))]
+    wrong = [key for key, is_proper in _CHECKS.items() if not is_proper(fields.get(key, ...))]
     if wrong or fields["rank"] >= fields["size"]:
         raise ValueError(f"{path} is damaged: its header has no proper {(wrong or ['size'])[0]!r}")
-    return Header(len(line), **{key: fields.get(key) for key in _CHECKS})
+    return Header(len(line), **{key: fields[key] for key in _CHECKS})

@@ -34,6 +34,8 @@ class RankTrace:
         """The file's records of all kinds. A running job's later ones are left out."""
         self.count = 0
         """The calls among them."""
+        self.backends = set[int]()
+        self.used_gpu = False
         self.incomplete: Records = np.empty(0, CALL)
         """The first of the calls that failed or did not finish."""
         self.last_call: Records | None = None
@@ -78,10 +80,6 @@ class RankTrace:
             found.append(calls)
         return join(found)
 
-    @property
-    def calls(self) -> Records:
-        return self.find()
-
     def site(self, call: Records) -> str:
         """The "file:line" that made a call or waited, or "" if that is not known."""
         site = self.sites.get(int(call["site"]))
@@ -117,6 +115,8 @@ class RankTrace:
                     )
             if len(calls):
                 self.count += len(calls)
+                self.backends.update(np.flatnonzero(np.bincount(calls["backend"])).tolist())
+                self.used_gpu |= bool(calls["on_gpu"].any())
                 self.last_call = calls[-1].copy()
                 outcome = calls["outcome"]
                 incomplete = calls.compress((outcome == UNFINISHED) | (outcome == FAILED))

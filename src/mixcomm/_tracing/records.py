@@ -1,6 +1,6 @@
 """Calls and clock readings as NumPy records, laid out as the core writes them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,14 @@ def join(pieces: Iterable[Records]) -> Records:
     ).view(CALL)
 
 
+def is_message(calls: Records, op_names: Sequence[str]) -> Records:
+    """Which of the records are sends and receives."""
+    op = calls["op"]
+    found: Records = (op == op_names.index("send")) | (op == op_names.index("recv"))
+    found &= calls["kind"] == IS_CALL
+    return found
+
+
 class Clock:
     """Turns one rank's nanoseconds into world rank 0's."""
 
@@ -74,6 +82,6 @@ class Clock:
 
     def align_calls(self, calls: Records) -> None:
         """In place. A call keeps its duration, and an unfinished one ends as it is entered."""
-        durations = np.where(calls["outcome"] == UNFINISHED, 0, calls["ended"] - calls["entered"])
+        durations = (calls["ended"] - calls["entered"]).clip(0) * (calls["outcome"] != UNFINISHED)
         calls["entered"] = self.align(calls["entered"])
         calls["ended"] = calls["entered"] + durations

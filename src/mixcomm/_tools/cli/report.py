@@ -1,4 +1,4 @@
-"""Compare benchmark logs, ours and other tools', or merge a trace for Perfetto."""
+"""Compare benchmark logs, ours and other tools', or draw the run in a trace."""
 
 import argparse
 import math
@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="output of nccl-tests, ds_bench, OSU, mixcomm bench or mixcomm doctor (- is stdin); "
-        "or the directory of a trace",
+        help="output of nccl-tests, ds_bench, OSU, IMB, DeepSpeed's comms logger, mixcomm bench or "
+        "mixcomm doctor (- is stdin); or the directory of a trace",
     )
     add = parser.add_argument_group("what a log does not say").add_argument
     add("--op", type=_operation, help="the operation, such as all_reduce")
@@ -49,33 +49,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the results, in the format of mixcomm bench; or a trace's timeline",
     )
     add("--csv", type=Path, metavar="FILE", help="the results, one a row")
-    add("--html", type=Path, metavar="FILE", help="one self-contained page with charts")
+    add(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="one self-contained page with charts, of the logs or of a trace's run",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if any(path.is_dir() or _TRACE_FILE.search(path.name) for path in args.files):
-        return _merge_trace(args)
+        return _draw_trace(args)
     return _compare(args)
 
 
-def _merge_trace(args: argparse.Namespace) -> int:
+def _draw_trace(args: argparse.Namespace) -> int:
+    from mixcomm._tools.doctor.trace_analysis import examine
     from mixcomm._tools.report import export, timeline
+    from mixcomm._tools.report.page.run import write_run_page
     from mixcomm._tracing.trace import read_trace
 
     if len(args.files) > 1:
         raise ValueError("name one trace, on its own; for logs, name the files and not a directory")
     path: Path = args.files[0]
-    for flag in ("op", "ranks", "baseline", "tolerance", "csv", "html"):
+    for flag in ("op", "ranks", "baseline", "tolerance", "csv"):
         if getattr(args, flag) is not None:
             raise ValueError(f"--{flag} is for logs, and {path} is a trace or a directory")
     directory = path if path.is_dir() else path.parent
     trace = read_trace(path)
-    output = args.json or directory / f"{re.sub(r'[^A-Za-z0-9-]', '_', trace.run)}.perfetto.json"
-    export.check_outputs([output], list(directory.glob("*.trace")))
-    with replacing(output) as file:
-        timeline.write_timeline(trace, file)
+    merged = args.json
+    if not (merged or args.html):
+        merged = directory / f"{re.sub(r'[^A-Za-z0-9-]', '_', trace.run)}.perfetto.json"
+    export.check_outputs(list(filter(None, [merged, args.html])), list(directory.glob("*.trace")))
     print(*timeline.summarise(trace), sep="\n")
-    print(f"Wrote {output}. Open it at https://ui.perfetto.dev.")
+    if args.html:
+        facts = examine(trace)
+        with replacing(args.html) as file:
+            write_run_page(trace.run, facts, file)
+        print(f"Wrote {args.html}.")
+    if merged:
+        with replacing(merged) as file:
+            timeline.write_timeline(trace, file)
+        print(f"Wrote {merged}. Open it at https://ui.perfetto.dev.")
     return 0
 
 

@@ -1,152 +1,99 @@
-"""Reduces the trace of a real run to `Facts`."""
+"""Reduces the trace of a real run to `Facts`, in memory that does not grow with its length."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from mixcomm._tools.doctor import attribution
-from mixcomm._tools.doctor.facts import Bursts, CallSeries, Facts, RankInfo, VariantTimes
+from mixcomm._tools.doctor.attribution import Attribution
+from mixcomm._tools.doctor.bursts import BurstCounter
+from mixcomm._tools.doctor.facts import Facts, RankInfo
+from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND
+from mixcomm._tools.doctor.series import SeriesCollector
+from mixcomm._tools.doctor.shares import ShareCounter
 from mixcomm._tools.doctor.stalls import find_stalls, first_failure
-from mixcomm._tracing.arrivals import Arrivals, compare_arrivals
+from mixcomm._tools.doctor.steps import find_steps
+from mixcomm._tools.doctor.windows import Channels, windows
+from mixcomm._tracing.arrivals import match_calls
 from mixcomm._tracing.rank_trace import RankTrace
 from mixcomm._tracing.trace import Trace
 from mixcomm.errors import name_ranks
 
-_LEAST_CALLS_TO_COMPARE = 5
-_SMALL_BYTES, _LONG_BYTES, _LEAST_BURST = 16 << 10, 256 << 10, 4
-_PAUSE_NS = 100_000  # A longer one between two calls is work, which fusing might have to wait for.
-# What `all_reduce_many` adds for each tensor; see `benchmarks/doctor.py fusion`.
-_PACKING_NS = 1_500
-_ASSUMED_BYTES_PER_NS = 1.0  # Where the trace has no long call to take a rate from.
-
 
 def examine(trace: Trace) -> Facts:
-    calls_of = {rank: own.calls for rank, own in trace.ranks.items()}
-    everything = np.concatenate(list(calls_of.values()))
-    used = np.unique(everything["backend"])
     changes = trace.changes()
     # Ranks that replaced each other did not share the cores.
     present = trace.communicators.get(changes[-1].communicator, ()) if changes else ()
-    ranks = {rank: trace.ranks[rank] for rank in present if rank in trace.ranks} or trace.ranks
+    ranks = [trace.ranks[rank] for rank in present if rank in trace.ranks] or trace.ranks.values()
+    backends = sorted(set[int]().union(*(own.backends for own in trace.ranks.values())) - {0})
     facts = Facts(
         "trace",
-        [_place(rank, own) for rank, own in ranks.items()],
-        [trace.names["backend"][index] for index in used if index],
-        "cuda" if everything["on_gpu"].any() else "cpu",
-        stalls=find_stalls(trace),
+        list(map(_place, ranks)),
+        [trace.names["backend"][index] for index in backends],
+        "cuda" if any(own.used_gpu for own in trace.ranks.values()) else "cpu",
         complete=len(trace.ranks) == trace.size,
+        tcp_streams=next((own.link.streams for own in ranks if own.link), None),
+        stalls=find_stalls(trace),
     )
-    arrivals = compare_arrivals(calls_of, trace.names["op"])
-    if len(arrivals.calls):
-        began, ended = arrivals.calls["entered"], arrivals.calls["entered"] + arrivals.transfer
-        facts.span_us = max(int(ended.max() - began.min()), 1) / 1e3
-        in_messages = attribution.in_messages(arrivals, trace)
-        facts.notes += attribution.held_by_messages(arrivals, in_messages, trace, facts.span_us)
-        own_wait = arrivals.wait - attribution.in_collectives(arrivals, trace) - in_messages
-        arrivals = replace(arrivals, wait=own_wait.clip(0))
-        facts.series = [_series(each, trace) for each in _alike(arrivals, "backend", rough=True)]
-        facts.rivals = list(_backend_comparisons(arrivals, trace))
-        facts.bursts = _bursts(arrivals, trace)
+    _measure(trace, facts)
     facts.notes += [f"the members changed: {change.text}" for change in changes]
     facts.notes += _notes(trace, facts)
     return facts
 
 
-def _place(rank: int, own: RankTrace) -> RankInfo:
+def _measure(trace: Trace, facts: Facts) -> None:
+    # The first rank among those that saw most of the run.
+    most = max(own.count for own in trace.ranks.values())
+    steps = find_steps(next(own for own in trace.ranks.values() if own.count >= 0.99 * most))
+    channels = Channels(trace)
+    shares, series = ShareCounter(trace, steps), SeriesCollector(trace, channels, steps)
+    attribution, bursts = Attribution(trace.names["op"]), BurstCounter(trace.names["op"])
+    first, last = np.inf, -np.inf
+    for window in windows(trace, channels):
+        arrivals, waited_until = match_calls(window.records_of)
+        shares.add(window, waited_until)
+        began = arrivals.calls["entered"]
+        arrivals = arrivals.select((window.start < began) & (began <= window.end))
+        if len(began := arrivals.calls["entered"]):
+            first, last = min(first, began.min()), max(last, (began + arrivals.transfer).max())
+            series.add(attribution.own_lateness(arrivals, window.records_of))
+            bursts.add(arrivals)
+    facts.run = run if (run := shares.run()).shares else None
+    facts.span_us = float(max(last - first, 1)) / 1e3
+    facts.series = series.series(shares.start, shares.end)
+    facts.rivals = list(series.rivals())
+    facts.bursts = bursts.costliest()
+    facts.notes += attribution.held_by_messages(facts.span_us)
+
+
+def _place(own: RankTrace) -> RankInfo:
     header = own.header
     return RankInfo(
-        rank,
+        header.rank,
         header.host_index,
         header.host,
         str(header.host_index),
         header.cores,
         header.torch_threads or 1,
+        interface=own.link.interface if own.link else None,
+        nic_GBps=own.link.nic_GBps if own.link else None,
+        starved_share=own.starved_share,
     )
 
 
 def _notes(trace: Trace, facts: Facts) -> Iterator[str]:
     if not facts.stalls and (failure := first_failure(trace)):
-        yield f"no call was stuck, but the run met an error: {failure.text}"
+        yield f"no call was stuck, but the run met an error: {failure.error}"
     if missing := set(range(trace.size)) - set(trace.ranks):
         yield (
-            f"there is no file of {name_ranks(missing)}, so calls with them cannot be compared: "
-            "copy every host's files into one directory"
+            f"there is no {'sound ' * bool(trace.damage)}file of {name_ranks(missing)}, so waiting "
+            "cannot be told from communication"
+            + ": copy every host's files into one directory"
+            * (len(missing) > len(trace.damage))
         )
     elif not facts.series:
-        yield "the trace has no collective that all its ranks finished"
+        yield "the trace has no call that all its ranks finished"
+    yield from trace.damage[:MOST_OF_A_KIND]
+    if facts.series and any(own.header.version == 1 for own in trace.ranks.values()):
+        yield "this trace is from an older mixcomm, so all its communication counts as exposed"
     if trace.other_runs:
         yield f"this is run {trace.run}; name one of its files to read another run"
-    if len(facts.hosts) > 1:
-        yield "to judge links, streams and compression, run `mixcomm doctor` on these hosts"
-
-
-def _alike(arrivals: Arrivals, *fields: str, rough: bool) -> Iterator[Arrivals]:
-    """Calls of one communicator, op, size and `fields`. `rough` sizes are within a factor of 2."""
-    calls = arrivals.calls
-    size = np.frexp(calls["bytes"].astype(float) - 0.5)[1] if rough else calls["bytes"]
-    keys = [size, *(calls[name] for name in ("op", "on_gpu", "communicator", *fields))]
-    order = np.lexsort(keys)
-    changes = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
-    return map(arrivals.select, np.split(order, np.flatnonzero(changes) + 1))
-
-
-def _series(arrivals: Arrivals, trace: Trace) -> CallSeries:
-    calls = arrivals.calls
-    return CallSeries(
-        trace.names["op"][calls["op"][0]],
-        trace.names["backend"][calls["backend"][0]],
-        int(np.median(calls["bytes"])),
-        arrivals.late_rank,
-        arrivals.wait / 1e3,
-        np.maximum(arrivals.transfer, 1) / 1e3,
-    )
-
-
-def _backend_comparisons(arrivals: Arrivals, trace: Trace) -> Iterator[VariantTimes]:
-    """Where the program itself made the same call on several backends."""
-    if len(np.unique(arrivals.calls["backend"])) == 1:
-        return
-    for same in _alike(arrivals, "dtype", rough=False):
-        backends, counts = np.unique(same.calls["backend"], return_counts=True)
-        if len(backends := backends[counts >= _LEAST_CALLS_TO_COMPARE]) > 1:
-            each = [_series(same.select(same.calls["backend"] == b), trace) for b in backends]
-            costliest = max(each, key=lambda series: series.transfer_us.sum())
-            quartiles = {
-                s.backend: np.percentile(s.transfer_us, [25, 50, 75]).tolist() for s in each
-            }
-            yield VariantTimes(costliest.op, costliest.bytes, costliest.backend, quartiles)
-
-
-def _bursts(arrivals: Arrivals, trace: Trace) -> Bursts | None:
-    """On the communicator that fusing would help most, since several may run side by side."""
-    communicators = arrivals.calls["communicator"]
-    found = (
-        _bursts_of_one(
-            arrivals.select(communicators == each), trace.names["op"].index("all_reduce")
-        )
-        for each in np.unique(communicators)
-    )
-    return max(filter(None, found), key=lambda each: each.time_us - each.fused_us, default=None)
-
-
-def _bursts_of_one(arrivals: Arrivals, all_reduce: int) -> Bursts | None:
-    calls, transfer = arrivals.calls, np.maximum(arrivals.transfer, 1)
-    sizes, began = calls["bytes"].astype(np.int64), calls["entered"]
-    small = (calls["op"] == all_reduce) & (sizes <= _SMALL_BYTES)
-    ended = began + transfer
-    kinds = calls[["dtype", "reduction", "backend"]]
-    follows = small[1:] & small[:-1] & (kinds[1:] == kinds[:-1])
-    follows &= began[1:] - ended[:-1] < _PAUSE_NS
-    firsts = np.flatnonzero(np.r_[True, ~follows])
-    lengths = np.diff(firsts, append=len(calls))
-    long_enough = lengths >= _LEAST_BURST
-    if not long_enough.any():
-        return None
-    nbytes = int(np.add.reduceat(sizes, firsts)[long_enough].sum())
-    firsts, lengths = firsts[long_enough], lengths[long_enough]
-    long = (calls["op"] == all_reduce) & (sizes >= _LONG_BYTES)
-    pace = np.median(sizes[long] / transfer[long]) if long.any() else _ASSUMED_BYTES_PER_NS
-    fused = len(firsts) * np.median(transfer[small]) + nbytes / pace + lengths.sum() * _PACKING_NS
-    took = (ended[firsts + lengths - 1] - began[firsts]).sum()
-    return Bursts(len(firsts), int(lengths.sum()), nbytes, float(took) / 1e3, float(fused) / 1e3)

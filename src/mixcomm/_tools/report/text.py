@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from mixcomm._tools import units
 from mixcomm._tools.report.model import BenchmarkRun, Network, ReportFinding
+from mixcomm._tools.units import significant
 
 
 def plain(text: str, limit: int = 200) -> str:
@@ -23,10 +25,7 @@ def figure(value: float | None) -> str:
 
 
 def duration(time_us: float) -> str:
-    for scale, unit in ((1e6, "s"), (1e3, "ms")):
-        if time_us >= scale:
-            return f"{time_us / scale:.4g} {unit}"
-    return f"{time_us:.4g} µs"
+    return units.duration(time_us, digits=4)
 
 
 def count(number: int, noun: str) -> str:
@@ -64,7 +63,7 @@ def describe_network(network: Network) -> str:
 def describe_evidence(finding: ReportFinding) -> str:
     facts = {"ranks": some(finding.ranks, 16) or None} | finding.evidence
     return "; ".join(
-        f"{name.replace('_', ' ')} {f'{value:.5g}' if isinstance(value, float) else value}"
+        f"{name.replace('_', ' ')} {significant(value) if isinstance(value, float) else value}"
         for name, value in facts.items()
         if value is not None
     )

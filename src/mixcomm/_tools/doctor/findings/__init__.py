@@ -1,13 +1,14 @@
 """Diagnoses from `Facts`. A check is a function that yields findings, listed in `_CHECKS`."""
 
 from mixcomm._tools.doctor.facts import Facts
-from mixcomm._tools.doctor.findings import calls, cores, network, optimizations, stuck
+from mixcomm._tools.doctor.findings import bound, calls, cores, network, optimizations, stuck
 from mixcomm._tools.doctor.findings.base import Finding
 
 # In the order in which a reader should attend to them.
 _CHECKS = (
     stuck.stuck,
     cores.busy_machine,
+    bound.communication_bound,
     calls.straggler,
     network.slow_link,
     cores.oversubscribed,

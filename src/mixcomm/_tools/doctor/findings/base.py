@@ -1,10 +1,12 @@
-"""A finding, and the wording of its numbers."""
+"""A finding, and what the checks share."""
 
 from dataclasses import dataclass
 
 from mixcomm._tools.doctor.facts import VariantTimes
 
 MOST_OF_A_KIND = 3
+# The codec that the docs say to start with: it changes no training loss that they measure.
+SAFE_CODEC = "int8"
 
 Evidence = dict[str, float | str]
 
@@ -16,7 +18,8 @@ class Finding:
     """Those that it points at: none, if it is about the whole job."""
     summary: str
     evidence: Evidence
-    advice: str
+    advice: str = ""
+    """Empty if the finding only rules something out."""
 
 
 def prediction(timings: VariantTimes, variant: str) -> Evidence:
@@ -26,15 +29,3 @@ def prediction(timings: VariantTimes, variant: str) -> Evidence:
         "predicted_time_us": timings.time_us(variant),
         "predicted_gain": timings.gain(variant),
     }
-
-
-def duration(us: float) -> str:
-    if us < 999.5:
-        return f"{us:.3g} us"
-    return f"{us / 1e3:.3g} ms" if us < 999_500 else f"{us / 1e6:,.1f} s"
-
-
-def rate(gigabytes_per_second: float) -> str:
-    """In bits, as networks are sold."""
-    gigabits = 8 * gigabytes_per_second
-    return f"{gigabits:,.1f} Gbit/s" if gigabits >= 0.9995 else f"{gigabits * 1e3:.3g} Mbit/s"

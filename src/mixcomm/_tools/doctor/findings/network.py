@@ -6,8 +6,9 @@ from statistics import median_high
 from mixcomm._bandwidth import busbw
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.doctor.facts import Facts, LinkStats, VariantTimes
-from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration, prediction, rate
+from mixcomm._tools.doctor.findings.base import Evidence, Finding, prediction
 from mixcomm._tools.doctor.findings.cores import oversubscribed_sets
+from mixcomm._tools.units import duration, rate
 from mixcomm.errors import name_ranks
 
 # Healthy links differ by less than these factors. Within a host, sockets and caches add to that.
@@ -15,7 +16,7 @@ _SLOWER_BETWEEN_HOSTS, _SLOWER_WITHIN_A_HOST = 2.0, 4.0
 _HARMLESS_LATENCY_US = 500.0
 _STREAMS_HELP = 1.3
 _AS_GOOD = 1.1
-_FILLS_THE_NIC = 0.8
+FILLS_THE_NIC = 0.8
 
 Slowness = Callable[[LinkStats, LinkStats], float]
 """How many times slower a link is than another."""
@@ -116,13 +117,12 @@ def _link_evidence(link: LinkStats, usual: LinkStats) -> Evidence:
 def no_tcp(facts: Facts) -> Iterator[Finding]:
     evidence: Evidence = {"hosts": len(facts.hosts), "backend": "+".join(facts.backends)}
     if len(facts.hosts) == 1 and facts.complete:
-        summary = "All ranks are on one host, so no data crosses a network."
+        reason = "all ranks are on one host"
     elif facts.bypasses_ip:
-        summary = "Data crosses between hosts without passing through TCP, as it does with RDMA."
+        reason = "data crosses between hosts without passing through TCP, as it does with RDMA"
     else:
         return
-    advice = "Leave the number of TCP streams alone: it cannot matter here."
-    yield Finding("no-tcp", [], summary, evidence, advice)
+    yield Finding("no-tcp", [], f"TCP streams cannot matter: {reason}.", evidence)
 
 
 def streams(facts: Facts) -> Iterator[Finding]:
@@ -164,8 +164,12 @@ def _flow_limited(timings: VariantTimes, count: int, evidence: Evidence) -> Find
         now = timings.current
         setting = f"{setting} and MIXCOMM_BACKEND=native"
     advice = f"Set {setting} on every rank: long calls should run {gain:.1f}x as fast as on {now}."
+    summary = (
+        f"One TCP stream cannot fill the link: {count} streams make an all_reduce of "
+        f"{format_size(timings.bytes)} {over_one:.1f}x as fast as one does."
+    )
     if gain < _AS_GOOD:
-        advice = f"Change nothing: this gain is already had with {now}."
+        summary, advice = f"{summary} That gain is already had with {now}.", ""
     counts: Evidence = {
         "streams": count,
         "current": timings.current,
@@ -174,8 +178,7 @@ def _flow_limited(timings: VariantTimes, count: int, evidence: Evidence) -> Find
     return Finding(
         "flow-limited",
         [],
-        f"One TCP stream cannot fill the link: {count} streams make an all_reduce of "
-        f"{format_size(timings.bytes)} {over_one:.1f}x as fast as one does.",
+        summary,
         counts | prediction(timings, variant) | evidence,
         advice,
     )
@@ -185,12 +188,12 @@ def _link_saturated(
     facts: Facts, timings: VariantTimes, least_us: float, evidence: Evidence
 ) -> Finding:
     measured = _link_rate(facts, timings, least_us)
-    summary = f"More streams do not help: the link carries {rate(measured)} at best."
+    summary = f"The link is full at {rate(measured)}, so more TCP streams do not help."
     advice = "Send less, with compression or fewer exchanges a step, or use a faster network."
-    if nic := min((place.nic_GBps for place in facts.places if place.nic_GBps), default=None):
+    if nic := facts.nic_GBps:
         evidence = evidence | {"nic_GBps": nic}
         summary += f" The NIC is rated {rate(nic)}."
-        if measured < _FILLS_THE_NIC * nic:
+        if measured < FILLS_THE_NIC * nic:
             advice += (
                 " The NIC itself is not full, so the limit is a switch, a cap on the host's "
                 "traffic, or the CPU."

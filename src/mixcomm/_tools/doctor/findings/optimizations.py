@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.doctor.facts import Facts
-from mixcomm._tools.doctor.findings.base import Evidence, Finding, duration, prediction
+from mixcomm._tools.doctor.findings.base import SAFE_CODEC, Evidence, Finding, prediction
+from mixcomm._tools.units import duration
 
 # Gains below these are not worth the change, or may be noise.
 _BACKEND_GAIN, _FUSION_GAIN, _CODEC_GAIN = 1.3, 1.5, 1.15
-_NEARLY_THE_BEST = 0.8
+# In order of preference. Gradients may overflow fp16, and 1bit needs an optimizer of its own.
+_SAFE_CODECS = (SAFE_CODEC, "bf16")
+FUSING = "comm.all_reduce_many([...])"
 _SHARE_OF_RUN = 0.05
 
 
@@ -52,40 +55,42 @@ def compression(facts: Facts) -> Iterator[Finding]:
     }
     evidence: Evidence = {f"gain_{codec}": gain for codec, gain in gains.items()}
     size = format_size(longest.bytes)
-    if not (paying := [codec for codec in gains if longest.is_faster(codec, _CODEC_GAIN)]):
-        codec = max(gains, key=gains.__getitem__)
+    if not (safe := [codec for codec in _SAFE_CODECS if codec in gains]):
+        return
+    if not (paying := [codec for codec in safe if longest.is_faster(codec, _CODEC_GAIN)]):
+        codec = max(safe, key=gains.__getitem__)
         yield Finding(
             "compression-loses",
             [],
-            f"Compression does not pay: at {size} the best codec, {codec}, takes "
+            f"Compression does not pay: at {size}, {codec} takes "
             f"{1 / gains[codec]:.2f}x the time of a plain all_reduce.",
             {"codec": codec, **prediction(longest, codec), **evidence},
-            "Leave compression off: here, encoding costs about as much as it saves on the way, "
-            "or more.",
         )
         return
-    # Codecs are listed from the mildest, and a harsher one must earn its loss of precision.
-    enough = _NEARLY_THE_BEST * max(gains[codec] for codec in paying)
-    codec = next(codec for codec in paying if gains[codec] >= enough)
+    codec = paying[0]
     start = longest.bytes
     for timings in reversed(facts.codecs):
         if codec not in timings.times_us or not timings.is_faster(codec, _CODEC_GAIN):
             break
         start = timings.bytes
-    milder = ", ".join(f"{name} {gains[name]:.1f}x" for name in paying[: paying.index(codec)])
+    advice = (
+        f"For a DDP or FSDP2 model, set MIXCOMM_COMPRESS={codec}. For other tensors, use "
+        "mixcomm.compress.CompressedAllReduce. It loses precision, so compare the training loss."
+    )
+    if gains.get("int4", 0) >= _CODEC_GAIN * gains[codec]:
+        advice += f" If the loss holds, try int4 next, which is {gains['int4']:.1f}x as fast."
     yield Finding(
         "compression-pays",
         [],
         f"Compression pays from {format_size(start)}: {codec} makes an all_reduce of {size} "
-        f"{gains[codec]:.1f}x as fast{f' (milder codecs: {milder})' if milder else ''}.",
+        f"{gains[codec]:.1f}x as fast.",
         {"codec": codec, "from_bytes": start, **prediction(longest, codec), **evidence},
-        f'Reduce gradients with mixcomm.torch.register_compression(ddp, "{codec}") or '
-        "mixcomm.compress.CompressedAllReduce. It loses precision, so compare the training loss.",
+        advice,
     )
 
 
 def small_messages(facts: Facts) -> Iterator[Finding]:
-    advice = "Pass small tensors that are ready together to one comm.all_reduce_many([...])."
+    advice = f"Pass small tensors that are ready together to one {FUSING}."
     if (timings := facts.fusion) and timings.is_faster("fused", _FUSION_GAIN):
         yield Finding(
             "small-messages",
@@ -102,8 +107,9 @@ def small_messages(facts: Facts) -> Iterator[Finding]:
             yield Finding(
                 "small-messages",
                 [],
-                f"{bursts.calls:,} small all_reduce calls came back to back. Fused, they would "
-                f"save about {duration(saving)}, or {share:.0%} of the run.",
+                f"Small calls are costly here: {bursts.calls:,} small all_reduce calls came back "
+                f"to back. Fused, they would save about {duration(saving)}, or {share:.0%} of the "
+                "run.",
                 {
                     "calls": bursts.calls,
                     "bursts": bursts.count,

@@ -1,12 +1,12 @@
-"""The report as one HTML page, which loads nothing and runs no script."""
+"""The report on benchmark logs as one HTML page."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from importlib.resources import files
 from typing import TextIO
 
 from mixcomm._tools.report.model import BenchmarkRun, Report, ReportFinding, ReportLink, Row
 from mixcomm._tools.report.page.charts import Curve, chart
+from mixcomm._tools.report.page.document import article, figure, write_document
 from mixcomm._tools.report.page.heat_map import heat_map
 from mixcomm._tools.report.page.markup import Markup, element
 from mixcomm._tools.report.series import STATISTICS, Comparison, SizeSeries, compare
@@ -19,22 +19,12 @@ from mixcomm._tools.report.text import (
     some,
 )
 
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-"""
 _OPEN_FINDINGS = 6  # More are folded away, so that the curves stay in sight.
 
 
 def write_page(report: Report, file: TextIO) -> None:
     sources = [run.file for run in report.runs] + [each.source for each in report.findings]
-    style = files(__name__).joinpath("style.css").read_text(encoding="utf-8")
-    file.write(_HEAD + element("title", f"mixcomm report: {some(sources[:1])}"))
-    file.write(f"\n<style>\n{style}</style>\n<body>\n")
-    file.writelines(f"{part}\n" for part in _body(report))
-    file.write("</body>\n</html>\n")
+    write_document(f"mixcomm report: {some(sources[:1])}", _body(report), file)
 
 
 def _body(report: Report) -> Iterator[Markup]:
@@ -78,17 +68,8 @@ def _findings(findings: list[ReportFinding]) -> Markup:
 
 
 def _finding(finding: ReportFinding) -> Markup:
-    texts = {
-        "summary": finding.summary,
-        "advice": finding.advice,
-        "evidence": describe_evidence(finding),
-    }
-    return element(
-        "article",
-        element("h3", finding.kind, element("small", finding.source)),
-        element("div", *(element("p", text, class_=name) for name, text in texts.items() if text)),
-        class_=finding.severity,
-    )
+    texts = finding.summary, finding.advice, describe_evidence(finding)
+    return article(finding.kind, finding.source, finding.severity, *texts)
 
 
 def _comparison(comparison: Comparison, anchor: str) -> Markup:
@@ -127,9 +108,9 @@ def _charts(comparison: Comparison) -> Iterator[Markup]:
         spreads.append(Curve(label, spread))
     name = "Bus" if comparison.bandwidth_name == "busbw" else "Algorithm"
     shaded = "; the shade is the spread" * any(curve.band for curve in times)
-    yield _figure("Latency", STATISTICS[statistic] + shaded, chart(times, "time"))
+    yield figure("Latency", STATISTICS[statistic] + shaded, chart(times, "time"))
     if any(curve.values for curve in rates):
-        yield _figure(f"{name} bandwidth", "GB/s", chart(rates, "rate"))
+        yield figure(f"{name} bandwidth", "GB/s", chart(rates, "rate"))
     if any(curve.values for curve in spreads):
         percentiles = all(
             "p99" in series.points[size].time_us
@@ -137,7 +118,7 @@ def _charts(comparison: Comparison) -> Iterator[Markup]:
             for size in curve.values
         )
         meaning = "p99" if percentiles else "p99, slowest rank or slowest repeat,"
-        yield _figure("Spread", f"{meaning} over the usual time", chart(spreads, "ratio"))
+        yield figure("Spread", f"{meaning} over the usual time", chart(spreads, "ratio"))
 
 
 def _spread(series: SizeSeries) -> dict[int, float]:
@@ -153,10 +134,6 @@ def _spread(series: SizeSeries) -> dict[int, float]:
 
 def _usual(row: Row) -> float:
     return row.time_us.get("p50", row.time_us["mean"])
-
-
-def _figure(title: str, note: str, picture: Markup) -> Markup:
-    return element("figure", element("figcaption", title, element("small", note)), picture)
 
 
 def _table(table: ComparisonTable) -> Markup:
@@ -182,7 +159,7 @@ def _links(source: str, links: list[ReportLink]) -> Markup:
     latencies = {link.ranks: link.latency_us for link in links if link.latency_us}
     rates = {link.ranks: link.bandwidth_GBps for link in links if link.bandwidth_GBps}
     maps = [
-        _figure(title, f"{unit}; redder is slower", heat_map(values, unit, more_is_better=more))
+        figure(title, f"{unit}; redder is slower", heat_map(values, unit, more_is_better=more))
         for title, unit, values, more in (
             ("Latency", "µs", latencies, False),
             ("Bandwidth", "GB/s", rates, True),

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.report.page.markup import Markup, element
 from mixcomm._tools.report.text import duration
+from mixcomm._tools.units import significant
 
 # Small enough that the labels stay legible when a phone scales the picture down.
 _WIDTH, _HEIGHT = 400, 260
@@ -18,8 +20,8 @@ _MOST_DOTS = 40
 Quantity = Literal["time", "rate", "ratio"]
 _LABELS: dict[Quantity, Callable[[float], str]] = {
     "time": duration,
-    "rate": lambda rate: f"{rate:.4g}",
-    "ratio": lambda ratio: f"{ratio:.3g}x",
+    "rate": partial(significant, digits=4),
+    "ratio": lambda ratio: f"{significant(ratio)}x",
 }
 
 
@@ -54,12 +56,28 @@ def chart(curves: Sequence[Curve], quantity: Quantity) -> Markup:
     label = _LABELS[quantity]
     return element(
         "svg",
-        *_grid(x, y, label),
+        *_grid(x, y, format_size, label),
         *(element("g", *_curve(curve, x, y), class_=f"s{at}") for at, curve in enumerate(curves)),
         *_tooltips(curves, sizes, x, label),
         viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
         role="img",
         aria_label=f"{quantity} by message size; the table below has the figures",
+    )
+
+
+def step_chart(times_us: dict[int, float]) -> Markup:
+    """The time of each step, by its number."""
+    first, last = min(times_us), max(times_us)
+    ticks = [tick for tick in _linear_axis(max(last, _MOST_TICKS)).ticks if first <= tick <= last]
+    x = _Axis(first, last, _LEFT + 6, _RIGHT, ticks or [first, last], float)
+    y = _linear_axis(max(times_us.values()))
+    return element(
+        "svg",
+        *_grid(x, y, significant, duration),
+        element("g", *_curve(Curve("", times_us), x, y), class_="s0"),
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        role="img",
+        aria_label="the time of each step",
     )
 
 
@@ -92,13 +110,15 @@ def _linear_axis(most: float) -> _Axis:
     return _Axis(0, ticks[-1], _BOTTOM, _TOP, ticks, float)
 
 
-def _grid(x: _Axis, y: _Axis, label: Callable[[float], str]) -> Iterator[Markup]:
+def _grid(
+    x: _Axis, y: _Axis, x_label: Callable[[float], str], label: Callable[[float], str]
+) -> Iterator[Markup]:
     for tick in y.ticks:
         yield element("line", x1=_LEFT, x2=_RIGHT + 6, y1=y(tick), y2=y(tick))
         yield element("text", label(tick), x=_LEFT - 6, y=y(tick) + 4, text_anchor="end")
     for tick in x.ticks:
         yield element("line", x1=x(tick), x2=x(tick), y1=_BOTTOM, y2=_BOTTOM + 5)
-        yield element("text", format_size(tick), x=x(tick), y=_BOTTOM + 19, text_anchor="middle")
+        yield element("text", x_label(tick), x=x(tick), y=_BOTTOM + 19, text_anchor="middle")
 
 
 def _curve(curve: Curve, x: _Axis, y: _Axis) -> Iterator[Markup]:
