@@ -23,7 +23,7 @@ def test_a_healthy_log_has_no_findings():
 def test_a_cliff_is_named_once_with_both_sizes():
     (cliff,) = findings(nccl_log([*HEALTHY[:5], 300, 600, 1200], in_place=HEALTHY))
     assert cliff.kind == "cliff"
-    assert "0.546 GB/s at 16 KiB to 0.109 GB/s at 32 KiB (" in cliff.summary
+    assert "0.55 GB/s at 16 KiB to 0.11 GB/s at 32 KiB (" in cliff.summary
 
 
 def test_one_slow_size_is_told_from_a_lasting_fall():
@@ -52,6 +52,49 @@ def test_a_failed_footer_is_enough():
     assert (finding.kind, finding.severity) == ("wrong-results", "error")
 
 
+def old_row(out_of_place, in_place, call="float sum"):
+    return f"1048576 262144 {call} 61.75 16.98 25.47 {out_of_place} 61.25 17.12 25.68 {in_place}\n"
+
+
+def devices(ranks):
+    return "".join(f"# Rank {n} Pid 7 on node1 device 0 [0x1b] GPU\n" for n in range(ranks))
+
+
+SOUND, FAILED = "# Out of bounds values : 0 OK\n", "# Out of bounds values : 1 FAILED\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "op", "wrong"),
+    [
+        # sendrecv and alltoall have no in-place form.
+        (old_row("0e+00", "3e+02", "uint8"), None, [0, None]),
+        (old_row("0e+00", "nan", "float"), None, [0, None]),
+        (old_row("0e+00", "3e+02", "uint8"), "all_to_all", [0, None]),
+        (old_row("0", "512", "float none -1") + SOUND, None, [0, None]),
+        (old_row("1e+00", "1e+00", "float") + FAILED, "pt2pt", [1, None]),
+        (old_row("0e+00", "3e+02", "uint8"), "all_gather", [0, 1]),
+        (old_row("0e+00", "3e+02", "uint8") + FAILED, None, [0, 1]),
+        (old_row("0", "512", "float none -1"), None, [0, 512]),
+        # Rounding grows with the ranks, of which a paste may list only the first.
+        (old_row("1e+00", "2e+00", "half sum"), None, [None, None]),
+        (devices(1) + old_row("2e-07", "3e+00"), None, [None, 1]),
+        (devices(2) + old_row("2e-02", "2e-02", "half sum"), None, [None, None]),
+        (devices(4) + old_row("3e-05", "4e-05"), None, [0, 1]),
+        (devices(4) + old_row("4e-05", "0e+00") + SOUND, None, [0, 0]),
+        # The paste ends within a figure.
+        (old_row("2e-07", "2e-07") + old_row("2e-07", "2"), None, [None, None]),
+    ],
+)
+def test_only_what_nccl_tests_would_count_is_a_wrong_result(text, op, wrong):
+    assert [row.wrong for row in rows(text, op=op)] == wrong
+    assert bool(findings(text, "wrong-results", op=op)) == any(wrong)
+
+
+def test_an_in_place_deviation_that_cannot_be_judged_is_still_mentioned():
+    (note,) = findings(old_row("0e+00", "3e+02", "uint8"), "note")
+    assert "Give --op to have it judged" in note.summary
+
+
 ALONE = [nccl_log(HEALTHY, ranks=1, pid=pid) for pid in (1, 2, 3)]
 PER_HOST = [nccl_log(HEALTHY, ranks=8, gpus=8, host=host) for host in "abc"]
 TAGGED = [prefixed(nccl_log(HEALTHY), f"[1,{rank}]<stdout>:") for rank in range(3)]
@@ -73,7 +116,7 @@ def test_a_job_that_starts_while_another_prints():
     assert findings(text, "several-jobs")[0].evidence == {"jobs": 2}
 
 
-@pytest.mark.parametrize("name", ["ds_bench.log", "osu.log"])
+@pytest.mark.parametrize("name", ["ds_bench.log", "osu.log", "imb.log"])
 def test_several_jobs_of_other_tools(name):
     doubled = interleaved(sample(name), sample(name))
     assert findings(doubled, "several-jobs")[0].evidence == {"jobs": 2}
@@ -91,6 +134,22 @@ def test_one_rank_and_a_cut_log():
     assert [each.kind for each in findings(ALONE[0])] == ["one-rank"]
     (cut,) = findings(NEW.partition("    16777216")[0])
     assert (cut.kind, cut.summary) == ("incomplete", "The results break off after 1 MiB.")
+
+
+def test_bare_rows_without_bus_bandwidth_are_of_one_rank():
+    bare = "".join(ALONE[0].splitlines(keepends=True)[5:-1])
+    assert [each.kind for each in findings(bare, op="all_reduce")] == ["one-rank"]
+
+
+def test_a_file_is_asked_for_its_ranks_once_and_never_for_those_of_a_pair():
+    (asked,) = findings(sample("comms-logger.log"))
+    assert (asked.source, asked.advice) == ("log", "Give it with --ranks.")
+    assert findings("# OSU MPI Latency Test v7.5\n# Size Latency (us)\n8 1.50\n") == []
+
+
+def test_a_training_job_that_waits_for_its_ranks_has_no_cliff():
+    waiting = sample("comms-logger.log").replace("0.41      ", "950.00    ")
+    assert findings(waiting, ranks=4) == []
 
 
 def with_debug(*messages, log=NEW):

@@ -93,6 +93,13 @@ def test_several_runs_of_several_tools_in_one_file():
     assert not findings(together, "several-jobs")
 
 
+def test_tools_whose_rows_look_alike_take_turns():
+    names = ["osu.log", "imb.log", "comms-logger.log", "osu.log", "imb.log"]
+    together = "".join(map(sample, names))
+    assert rows(together) == [row for name in names for row in rows(sample(name))]
+    assert not findings(together, "damaged-rows")
+
+
 def test_a_run_that_crashed_at_the_start_does_not_colour_the_next():
     crashed = NEW.partition("#  Rank  2")[0].replace("Rank  1", "Rank 63") + "Segmentation fault\n"
     assert runs(crashed + NEW) == runs(NEW)
@@ -105,6 +112,8 @@ def test_a_run_that_crashed_at_the_start_does_not_colour_the_next():
         ("nccl-2025.log", "61.75", "61,75", 2),
         ("nccl-2025.log", "61.75", "61.75 61.75", 2),
         ("ds_bench.log", "61.750 us", "us", 2),
+        ("imb.log", "60.75        63.75", "63.75", 2),
+        ("comms-logger.log", "654.72", "", 1),
         ("osu.log", "61.75             60.75", "60.75", 1),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from mixcomm._tools.bench.formats.ds_bench import DsBenchPrinter
 from mixcomm._tools.bench.formats.nccl_tests import NcclTestsPrinter
 from mixcomm._tools.bench.formats.table import TablePrinter
 from mixcomm._tools.bench.results import CompressionResult, write_csv
+from mixcomm._tools.report.series import series_of
 from tests.bench.test_formats import BARRIER, GATHER, OURS, PEER, RESULTS, printed
 from tests.report.logs import BENCH_JSON, SIZES, TIMES, findings, rows, runs, sample
 
@@ -32,6 +34,9 @@ NEW = sample("nccl-2025.log")
         ("osu.log", "all_reduce", 1.5),
         ("osu.log", "all_to_all", 0.75),
         ("osu.log", "pt2pt", 1),
+        ("imb.log", "all_reduce", 1.5),
+        ("imb.log", "reduce_scatter", 0.75),
+        ("imb.log", "pt2pt", 1),
     ],
 )
 def test_one_measurement_reads_the_same_from_every_tool(name, op, factor):
@@ -39,7 +44,8 @@ def test_one_measurement_reads_the_same_from_every_tool(name, op, factor):
     found = [row for row in rows(sample(name), **given) if row.op == op and not row.in_place]
     close = {"rel": 0.03 if "2017" in name else 1e-3}  # That era rounds to microseconds.
     rates = [size / time / 1e3 for size, time in zip(SIZES, TIMES, strict=True)]
-    assert [(row.bytes, row.ranks) for row in found] == [(size, 4) for size in SIZES]
+    ranks = 2 if op == "pt2pt" else 4
+    assert [(row.bytes, row.ranks) for row in found] == [(size, ranks) for size in SIZES]
     assert [row.time_us["mean"] for row in found] == pytest.approx(TIMES, **close)
     assert [row.algbw_GBps for row in found] == pytest.approx(rates, **close)
     assert [row.busbw_GBps for row in found] == pytest.approx([factor * r for r in rates], **close)
@@ -120,6 +126,81 @@ def test_kinds_of_osu_test(title, heading, row, op, times):
 def test_a_one_sided_osu_test_is_not_taken_for_a_send():
     with pytest.raises(ValueError, match=r"MPI_Put Latency Test has no counterpart"):
         runs("# OSU MPI_Put Latency Test v5.6\n# Size  Latency (us)\n8  1.50\n")
+
+
+RANGE = "t_min[usec] t_max[usec] t_avg[usec]"
+
+
+@pytest.mark.parametrize(
+    ("title", "columns", "figures", "op", "size", "mean"),
+    [
+        ("Allgatherv", RANGE, "1.00 3.00 2.00", "all_gather", 4096, 2),
+        ("Bcast", RANGE, "1.00 3.00 2.00", "broadcast", 1024, 2),
+        ("Exchange", f"{RANGE} Mbytes/sec", "1.00 3.00 2.00 1365.33", "exchange", 2048, 2),
+        ("Uniband", "Mbytes/sec Msg/sec", "512.00 500000", "pt2pt", 1024, 4),
+        ("Biband", "Mbytes/sec Msg/sec", "512.00 500000", "exchange", 1024, 8),
+        ("Ireduce", "t_ovrl[usec] t_pure[usec] overlap[%]", "9.00 5.00 20.00", "reduce", 1024, 5),
+    ],
+)
+def test_kinds_of_imb_test(title, columns, figures, op, size, mean):
+    heading = f"# Benchmarking {title}\n# #processes = 4\n#bytes #repetitions {columns}\n"
+    (found,) = rows(f"{heading}1024 100 {figures}\n")
+    assert (found.op, found.ranks, found.bytes, found.time_us["mean"]) == (op, 4, size, mean)
+    assert found.async_op == (title == "Ireduce")
+
+
+def test_imb_with_groups_defects_and_a_size_that_it_gave_up():
+    text = (
+        "# Benchmarking Multi-Bcast\n# ( 2 groups of 3 processes each running simultaneous )\n"
+        f"# Group 0: 0 1 2\n Group #bytes #repetitions {RANGE} defects\n"
+        "0 8 100 1.00 3.00 2.00 0.00\n1 8 100 1.00 3.00 2.00 1.00\n0 16 time-out.; too slow\n"
+    )
+    assert [(row.ranks, row.bytes, row.wrong) for row in rows(text)] == [(3, 8, 0), (3, 8, 1)]
+    assert runs(text)[0].notes == ["IMB did not measure 16 bytes: time-out."]
+
+
+def test_an_old_imb_lists_the_whole_of_a_reduce_scatter():
+    old = runs(sample("imb.log").replace("2021.7", "2018"))[2]
+    assert [row.bytes for row in old.rows] == [size // 4 for size in SIZES]
+
+
+def test_an_imb_test_without_a_counterpart_is_named():
+    text = sample("imb.log").replace("Allreduce", "Reduce_local")
+    assert [run.test for run in runs(text)] == ["PingPong", "Reduce_scatter", "Barrier"]
+    assert "Reduce_local has no counterpart" in findings(text)[0].summary
+
+
+def test_the_summary_of_deepspeeds_comms_logger():
+    text = sample("comms-logger.log") + "step 7 holds 1.5 GB 3 1.00 2.00 3.00 4.00\n"
+    assert [(row.op, row.bytes, row.samples, row.time_us) for row in rows(text, ranks=4)] == [
+        ("all_reduce", 1536, 40, {"mean": 60, "fastest_rank": 50}),
+        ("all_reduce", 1 << 24, 20, {"mean": 410, "fastest_rank": 300}),
+        ("all_gather", 1 << 24, 10, {"mean": 410}),
+        ("reduce_scatter", 1 << 24, 10, {"mean": 410}),
+        ("barrier", 0, 4, {"mean": 2.5}),
+    ]
+    assert runs(text)[1].test == "all_gather_into_tensor in forward"
+    assert runs(text * 2)[4].rows == runs(text)[0].rows
+
+
+@pytest.mark.parametrize("name", ["nccl-2019.log", "nccl-2025.log", "nccl-2026-per-iteration.log"])
+@pytest.mark.parametrize(
+    ("title", "in_place"),
+    [("in-place", True), ("out-of-place", False), ("out-of-place in-place", False), ("", None)],
+)
+def test_nccl_tests_with_one_placement(name, title, in_place):
+    width = 8 if "iteration" in name else 4
+    whole = re.sub(r" +\d{4}-\d\d-\d\d \S+", "", sample(name))
+    text = re.sub(rf"(?m)^( +\d.*?)(?: +\S+){{{width}}} *$", r"\1", whole)
+    text = re.sub("out-of-place.*", title, text)
+    expected = [replace(row, in_place=in_place) for row in rows(whole) if not row.in_place]
+    assert [run.rows for run in runs(text * 2)] == [expected] * 2
+    assert not findings(text, "damaged-rows")
+
+
+def test_a_row_with_one_placement_among_rows_with_two_is_damaged():
+    text = re.sub(r"(?m)(61\.75(?: +\S+){3}).*", r"\1", NEW)
+    assert (len(rows(text)), len(findings(text, "damaged-rows"))) == (8, 1)
 
 
 def test_ds_bench_raw_and_with_its_oldest_names():
@@ -224,6 +305,11 @@ def test_streams_and_codecs_stay_apart(printer):
     [
         lambda text: text.replace(",", ";"),
         lambda text: text.replace(",", "\t"),
+        lambda text: "sep=;\n" + text.replace(",", ";").replace(".", ","),
+        lambda text: re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', text),
+        lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text),
+        str.upper,
+        str.title,
         lambda text: text.replace(",", ", ").replace("in_place", "In Place"),
         lambda text: f"My results\n\n```\n{text}  \n```\n".replace("\n", "\r\n"),
         lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.splitlines()),
@@ -232,3 +318,20 @@ def test_streams_and_codecs_stay_apart(printer):
 def test_our_csv_after_a_spreadsheet(tmp_path, save):
     write_csv(tmp_path / "results.csv", RESULTS)
     assert rows(save((tmp_path / "results.csv").read_text())) == rows(BENCH_JSON.read_text())
+
+
+@pytest.mark.parametrize(
+    "cells", ["1.024;2,5", "1,024;2.5", "8;1.234,5", "8;2,5\nreduce;x;8;1.234"]
+)
+def test_a_number_that_may_have_a_thousands_separator_is_refused(cells):
+    with pytest.raises(ValueError, match=r"line \d: .* no thousands separator.* not '1[.,]"):
+        runs(f"op;dist;bytes;mean_us\nreduce;x;{cells}\n")
+
+
+def test_letter_case_does_not_split_a_series():
+    (run,) = runs(
+        "op,dist,backend,dtype,reduction,bytes,mean_us,run\n"
+        "all_reduce,mixcomm,auto,float32,sum,8,1.5,a\n"
+        "AllReduce,MixComm,Auto,Float32,SUM,16,1.5,A\n"
+    )
+    assert [list(series.points) for series in series_of(run)] == [[8, 16]]

@@ -1,13 +1,13 @@
 """What stands out in a run. Each kind of finding is one function."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.report.model import BenchmarkRun, ReportFinding
 from mixcomm._tools.report.normalize import OPS, bus_factor, bus_factor_fits
 from mixcomm._tools.report.series import SizeSeries, series_of, shared_statistic
-from mixcomm._tools.report.text import count, duration, some
+from mixcomm._tools.report.text import count, duration, figure, some
 
 # Bandwidth should rise with size. Leaving a cache costs about a third, so only more is a cliff.
 _CLIFF = 0.6
@@ -25,7 +25,7 @@ def examine(runs: Sequence[BenchmarkRun]) -> list[ReportFinding]:
         for series in series_of(run):
             for finding in (*_wrong_results(series), *_cliffs(series)):
                 found[finding.source, finding.summary] = finding
-    return list(found.values())
+    return [*found.values(), *_ranks_not_stated(runs)]
 
 
 def by_severity(findings: Sequence[ReportFinding]) -> list[ReportFinding]:
@@ -95,19 +95,27 @@ def _network(run: BenchmarkRun) -> Iterator[ReportFinding]:
         )
 
 
-def _not_stated(run: BenchmarkRun) -> Iterator[ReportFinding]:
+def _op_not_stated(run: BenchmarkRun) -> Iterator[ReportFinding]:
     if any(row.op is None for row in run.rows):
         summary = "The log does not name the operation."
         yield ReportFinding(
             "not-stated", "note", run.name, summary, f"Give it with --op.{_hint(run)}"
         )
-    if lacking := [row for row in run.rows if row.ranks is None]:
+
+
+def _ranks_not_stated(runs: Sequence[BenchmarkRun]) -> Iterator[ReportFinding]:
+    """Once for a file, which may have a run for every operation."""
+    lacking = (run for run in runs if any(row.ranks is None for row in run.rows))
+    for file, group in groupby(lacking, lambda run: run.file):
+        first, *others = group
+        rows = [row for run in (first, *others) for row in run.rows if row.ranks is None]
         summary = "The log does not give the number of ranks"
-        if any(row.op and row.bytes is None for row in lacking):
-            summary += ", so sizes are one rank's part and bandwidths are unknown"
-        elif any(row.op not in (None, "barrier") and row.busbw_GBps is None for row in lacking):
+        if any(row.op and row.bytes is None for row in rows):
+            summary += ", so some sizes are one rank's part and their bandwidths are unknown"
+        elif any(row.op not in (None, "barrier") and row.busbw_GBps is None for row in rows):
             summary += ", so busbw is unknown"
-        yield ReportFinding("not-stated", "note", run.name, f"{summary}.", "Give it with --ranks.")
+        source = file if others else first.name
+        yield ReportFinding("not-stated", "note", source, f"{summary}.", "Give it with --ranks.")
 
 
 def _hint(run: BenchmarkRun) -> str:
@@ -134,6 +142,9 @@ def _damage(run: BenchmarkRun) -> Iterator[ReportFinding]:
 
 
 def _cliffs(series: SizeSeries) -> Iterator[ReportFinding]:
+    # A training job's times include waiting for other ranks, and a lone rank's are of a copy.
+    if series.run.tool == "DeepSpeed" or series.call.ranks == 1:
+        return
     statistic = shared_statistic(series.points.values())
     times = {size: row.time_us[statistic] for size, row in series.points.items() if size}
     rates = {size: size / time / 1e3 for size, time in times.items()}
@@ -169,7 +180,7 @@ def _cliff(
         fix = "`mixcomm tune` shows whether another backend does better there."
     else:
         fix = "Look at the library's thresholds near that size."
-    fall = " to ".join(f"{rate:.3g} GB/s at {format_size(size)}" for size, rate in (before, at))
+    fall = " to ".join(f"{figure(rate)} GB/s at {format_size(size)}" for size, rate in (before, at))
     return ReportFinding(
         "cliff",
         "warning",
@@ -186,5 +197,5 @@ _RUN_CHECKS: tuple[Callable[[BenchmarkRun], Iterator[ReportFinding]], ...] = (
     _several_jobs,
     _network,
     _damage,
-    _not_stated,
+    _op_not_stated,
 )

@@ -25,11 +25,15 @@ DTYPE_NAMES = (
     | {dtype.nccl_name: name for name, dtype in DTYPES.items() if dtype.nccl_name}
     | {"char": "int8", "int": "int32"}
 )
+MPI_DTYPES = {"CHAR": "int8", "INT": "int32", "FLOAT": "float32", "DOUBLE": "float64"}
 # Where a tool's size column is one rank's part of the message.
 _LISTS_A_PART = {
     "ds_bench": {"all_gather"},
     "OSU": {"all_gather", "all_to_all", "gather", "scatter"},
+    "IMB": {"all_gather", "all_to_all", "gather", "scatter", "reduce_scatter"},
+    "DeepSpeed": {"all_gather", "gather", "scatter"},
 }
+_TOOLS = {tool.lower(): tool for tool in (*_LISTS_A_PART, "nccl-tests", "mixcomm bench")}
 
 
 def find_op(name: str) -> str | None:
@@ -39,6 +43,9 @@ def find_op(name: str) -> str | None:
 
 def normalize(run: BenchmarkRun, op: str | None, ranks: int | None) -> None:
     """Fill in what the run does not say from `op` and `ranks`, then derive what follows."""
+    run.tool = _TOOLS.get(run.tool.lower(), run.tool)
+    for row in run.rows:
+        _respell(row)
     said_ops = {row.op for row in run.rows} - {None}
     said_ranks = {row.ranks for row in run.rows if row.ranks}
     if op and said_ops and op not in said_ops:
@@ -61,6 +68,20 @@ def normalize(run: BenchmarkRun, op: str | None, ranks: int | None) -> None:
         )
     for row in run.rows:
         _derive_bandwidths(row, keep_bus=inconsistent)
+
+
+def _respell(row: Row) -> None:
+    """One spelling of each name, so that a file edited by hand has the same series."""
+    for key in ("op", "dist", "backend", "dtype", "reduction", "device", "codec"):
+        if name := getattr(row, key):
+            setattr(row, key, name.lower())
+    row.op = row.op and (find_op(row.op) or row.op)
+    if row.dist in ("osu", "imb"):
+        row.dist = row.dist.upper()
+    if row.dtype and row.dtype.startswith("mpi_"):
+        row.dtype = row.dtype.upper()
+    elif row.dtype:
+        row.dtype = DTYPE_NAMES.get(row.dtype, row.dtype)
 
 
 def bus_factor(op: str | None, ranks: int | None) -> float | None:

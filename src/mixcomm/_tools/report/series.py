@@ -49,10 +49,11 @@ class SizeSeries:
         call = self.call
         dist, backend, streams, codec, shared_tensors = call.library
         library = label(dist or "?", backend or "?", streams, codec, shared_tensors)
+        tool = self.run.tool.lower()
         traits = {
             "run": self.run.name,
             "test": self.run.test,
-            "library": None if dist in (None, self.run.tool) else library,
+            "library": None if (dist or tool).lower() == tool else library,
             "dtype": call.dtype,
             "reduction": call.reduction,
             "root": None if call.root is None else f"root {call.root}",

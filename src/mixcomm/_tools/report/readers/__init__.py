@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mixcomm._tools.report.model import Report
 from mixcomm._tools.report.normalize import normalize
-from mixcomm._tools.report.readers import logs, nccl_json, own_files
+from mixcomm._tools.report.readers import logs, nccl_json, own_csv, own_files
 from mixcomm._tools.report.readers.fields import Fields
 from mixcomm._tools.report.text import plain
 
@@ -19,8 +19,8 @@ MAX_BYTES = 64 << 20
 STANDARD_INPUT = Path("-")
 
 _EXPECTED = (
-    "expected the output of nccl-tests (text or JSON), ds_bench, the OSU benchmarks or "
-    "mixcomm bench, or the JSON of mixcomm doctor"
+    "expected the output of nccl-tests (text or JSON), ds_bench, the OSU or Intel MPI benchmarks, "
+    "DeepSpeed's comms logger or mixcomm bench, or the JSON of mixcomm doctor"
 )
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _OBJECT = re.compile(r'\s*(?=\{\s*")')
@@ -47,7 +47,7 @@ def read_files(paths: Sequence[Path], op: str | None = None, ranks: int | None =
 
 
 def read_text(text: str, name: str, op: str | None = None, ranks: int | None = None) -> Report:
-    report = _read(text, name)
+    report = _read(text, name, op)
     for number, run in enumerate(report.runs, 1):
         run.file = run.file or name
         run.name = run.name or (f"{name} #{number}" if len(report.runs) > 1 else name)
@@ -55,12 +55,12 @@ def read_text(text: str, name: str, op: str | None = None, ranks: int | None = N
     return report
 
 
-def _read(text: str, name: str) -> Report:
+def _read(text: str, name: str, op: str | None) -> Report:
     if _OBJECT.match(text):
         return _read_json(text, name)
-    if runs := own_files.read_csv(text):
+    if runs := own_csv.read(text):
         return Report(runs)
-    runs, why_not = logs.read(text)
+    runs, why_not = logs.read(text, op)
     if runs:
         return Report(runs)
     unquoted = _QUOTE_MARKS.sub("", text)

@@ -41,6 +41,11 @@ class Line(NamedTuple):
         return _CLOCK.sub("", self.text[:end]).strip(" #\\")
 
 
+def letters(tag: str) -> str:
+    """What stays of a tag from line to line, while its numbers change."""
+    return re.sub("[^a-zA-Z]", "", tag)
+
+
 def clean_lines(text: str) -> Iterator[Line]:
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     text = _MARKUP.sub(" ", _ESCAPES.sub("", text)).replace("\u2212", "-").replace("\\_", "_")

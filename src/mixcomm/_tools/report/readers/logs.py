@@ -5,7 +5,9 @@ from collections import defaultdict
 from typing import Any
 
 from mixcomm._tools.report.model import BenchmarkRun
+from mixcomm._tools.report.readers.comms_logger import CommsLoggerReader
 from mixcomm._tools.report.readers.ds_bench import DsBenchReader
+from mixcomm._tools.report.readers.imb import ImbReader
 from mixcomm._tools.report.readers.lines import Draft, LogReader, clean_lines
 from mixcomm._tools.report.readers.nccl_debug import DebugOutput
 from mixcomm._tools.report.readers.nccl_text import NcclTestsReader
@@ -19,16 +21,18 @@ _RANK_TAG = re.compile(
 )
 
 
-def read(text: str) -> tuple[list[BenchmarkRun], str]:
+def read(text: str, op: str | None) -> tuple[list[BenchmarkRun], str]:
     """The runs that have results, and why others have none, as far as the log shows."""
-    readers: list[LogReader[Any]] = [NcclTestsReader(), DsBenchReader(), TableReader(), OsuReader()]
+    readers: list[LogReader[Any]] = [NcclTestsReader(op), DsBenchReader(), TableReader()]
+    readers += CommsLoggerReader(), OsuReader(), ImbReader()
     debug = DebugOutput()
     for line in clean_lines(text):
         if line.nccl_message is not None:
             debug.feed(line.number, line.nccl_message)
             readers[0].feed(line)  # Only nccl-tests prints a row in pieces.
-        else:
-            any(reader.feed(line) for reader in readers)
+        elif next((reader for reader in readers if reader.feed(line)), None) is readers[-1]:
+            # The last two have rows alike, which go to the one that took a line last.
+            readers[-2:] = readers[-1], readers[-2]
     for reader in readers:
         reader.finish()
     drafts: list[Draft] = [draft for reader in readers for draft in reader.drafts]

@@ -9,6 +9,7 @@ from mixcomm._tools.report.normalize import DTYPE_NAMES, find_op
 from mixcomm._tools.report.readers.fields import known_times
 
 _VARIANTS = ("hypercube", "alltoallv", "sendrecv")
+_VISIBLE_ALGBW = 0.05  # Half of it is well above 0 in two decimals.
 _HOST_TIME = (
     "With -C 1 the log gives the host's time to issue a call. Times here are size over algbw, "
     "and are missing where algbw has too few digits."
@@ -62,7 +63,7 @@ def complete(
         run.notes.append(
             "sendrecv is a ring: unlike in other pt2pt tests, every rank also receives."
         )
-    ranks = _ranks(run, devices, per_process)
+    ranks = _ranks(run, devices, per_process) or (1 if _has_no_peers(run) else None)
     run.hosts = list(dict.fromkeys(device.host for device in devices if device.host))
     run.hardware = next((device.name for device in devices), None)
     for row in run.rows:
@@ -71,6 +72,12 @@ def complete(
             row.reduction = None  # sendrecv prints one that it does not use.
         if "mean" in row.time_us and not blocking:
             row.time_us["back_to_back"] = row.time_us["mean"]
+
+
+def _has_no_peers(run: BenchmarkRun) -> bool:
+    """With a peer, busbw is at least half of algbw. Without one it is 0 in most tests."""
+    shows = any((row.algbw_GBps or 0) >= _VISIBLE_ALGBW for row in run.rows)
+    return shows and all(row.busbw_GBps == 0 for row in run.rows)
 
 
 def _ranks(run: BenchmarkRun, devices: Sequence[LoggedDevice], per_process: int) -> int | None:

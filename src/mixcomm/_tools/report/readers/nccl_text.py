@@ -1,15 +1,17 @@
 """Reads nccl-tests' text, and `mixcomm bench --format nccl-tests`.
 
 A row is a *head* (size, count, type, and in most eras a reduction and a root) and the figures of
-two placements. Each of the three is printed apart, so other output can land between them.
+two placements. Each of the three is printed apart, so other output can land between them. Some
+forks measure only one placement.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mixcomm._tools.report.model import LARGEST, BenchmarkRun, LibraryId, Row
 from mixcomm._tools.report.normalize import DTYPE_NAMES
-from mixcomm._tools.report.readers import nccl_rows
+from mixcomm._tools.report.readers import nccl_checks, nccl_rows
 from mixcomm._tools.report.readers.fields import known_times
 from mixcomm._tools.report.readers.lines import DECIMAL, INTEGER, START, Draft, Line, LogReader
 from mixcomm._tools.report.readers.nccl_rows import LoggedDevice
@@ -35,13 +37,13 @@ _REMARK = re.compile(
     r"|(?P<device>Rank (?P<rank>[0-9]{1,7}) (?:Group (?P<group>[0-9]{1,9}) )?"
     r"(?:Pid (?P<pid>[0-9]{1,9}) )?on (?P<host>.{1,200}?) device [0-9]{1,4} "
     r"\[(?P<bus>[^\]]{0,40})\] ?(?P<name>.{0,100}))"
+    r"|(?P<placements>(?: ?\b(?:out-of|in)-place(?: \(\+ per-iteration\))?){1,2})$"
     r"|(?P<heading>(?:size count|bytes N) type [^0-9]{0,40}time algbw busbw .{1,200})"
     r"|Out of bounds values ?: (?P<footer>[0-9]{1,9})"
 )
 _OPENINGS = ("version", "library", "program", "settings")
 _LEAST_ALGBW = 0.5  # With two decimals, that is exact to 1%.
-# Until 2022 the check column held the largest deviation. nccl-tests allowed this much a peer.
-_TOLERANCES = {"float16": 1e-2, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-12}
+_DEVIATION = re.compile(r"[0-9]e[+-][0-9]{2,3}")
 
 
 @dataclass
@@ -60,8 +62,9 @@ class _NcclDraft(Draft):
     devices: list[LoggedDevice] = field(default_factory=list)
     device_type: str | None = None
     heading: list[str] = field(default_factory=list)
+    first_in_place: bool | None = None  # Which placement the title over the heading starts with.
     partial: _Partial | None = None
-    deviations: list[tuple[Row, float]] = field(default_factory=list)
+    deviations: list[tuple[Row, str]] = field(default_factory=list)
     unfinished_before: int = 0  # Jobs that began earlier, and whose rows may still come.
 
     @property
@@ -70,8 +73,9 @@ class _NcclDraft(Draft):
 
 
 class NcclTestsReader(LogReader[_NcclDraft]):
-    def __init__(self) -> None:
+    def __init__(self, op: str | None) -> None:
         super().__init__()
+        self._op = op
         self._hosts: set[str] = set()
 
     def _new(self, tag: str, line: Line) -> _NcclDraft:
@@ -90,12 +94,14 @@ class NcclTestsReader(LogReader[_NcclDraft]):
 
     def _remark(self, line: Line, found: re.Match[str]) -> None:
         kind, tag = found.lastgroup or "", line.tag(found.start())
+        if self.drafts:
+            _take_lone_placement(self._current(tag, line))
         if kind in _OPENINGS:
             draft = self._opening(kind, tag, line)
         else:
             draft = self._current(tag, line)
             awaited = draft.seen[kind] < draft.seen["settings"]
-            if kind in ("devices", "heading") and draft.run.rows and not awaited:
+            if kind in ("devices", "placements", "heading") and draft.run.rows and not awaited:
                 draft = self._begin(tag, line)
             draft.seen[kind] += 1
         if kind == "library":
@@ -106,6 +112,8 @@ class NcclTestsReader(LogReader[_NcclDraft]):
             draft.per_process = max(int(found["threads"]) * int(found["gpus"]), 1)
         elif kind == "device":
             self._device(draft, found)
+        elif kind == "placements":
+            draft.first_in_place = found[kind].split()[0] == "in-place"
         elif kind == "heading":
             draft.heading = found[kind].split()
         elif kind == "footer":
@@ -156,24 +164,10 @@ class NcclTestsReader(LogReader[_NcclDraft]):
         ends_piece = {int("root" in heading)} if heading else {0, 1}
         if len(new) < len(words) and (len(figures) + 1) % 4 in ends_piece:
             figures += filter(None, [self._untouch(words[len(new)])])
-        width = 8 if "i_p99" in heading or (not heading and len(figures) >= 16) else 4
-        has_root = "root" in heading if heading else len(figures) % 4 == 1
-        if len(figures) < has_root + 2 * width:
-            return
-        try:
-            if len(figures) > has_root + 2 * width:
-                raise ValueError("too many figures")
-            if has_root and (root := int(figures.pop(0))) >= 0:
-                partial.call.root = root
-            rows = [
-                _placement(draft, replace(partial.call, in_place=in_place), part)
-                for in_place, part in ((False, figures[:width]), (True, figures[width:]))
-            ]
-        except ValueError:
-            _abandon(draft)
-        else:
-            draft.add(partial.line, partial.tag, *(_measured(rows) if draft.library else rows))
-            draft.partial = None
+        has_root, width = _layout(draft, figures)
+        if len(figures) >= has_root + 2 * width:
+            draft.seen["both placements"] += 1
+            _take(draft, partial, (False, True))
 
     def _untouch(self, word: str) -> str | None:
         """The figure at the start of a word such as "-1node7:52:52". Host names may be digits."""
@@ -186,7 +180,7 @@ class NcclTestsReader(LogReader[_NcclDraft]):
 
     def finish(self) -> None:
         for draft in self.drafts:
-            _finish(draft)
+            _finish(draft, self._op)
 
 
 def _leading_figures(words: list[str]) -> list[str]:
@@ -194,7 +188,42 @@ def _leading_figures(words: list[str]) -> list[str]:
     return words[:end]
 
 
+def _layout(draft: _NcclDraft, figures: list[str]) -> tuple[bool, int]:
+    """Whether a root comes first, and how many figures a placement has."""
+    if heading := draft.heading:
+        return "root" in heading, 8 if "i_p99" in heading else 4
+    return len(figures) % 4 == 1, 8 if len(figures) >= 16 else 4
+
+
+def _take(draft: _NcclDraft, partial: _Partial, placements: Sequence[bool | None]) -> None:
+    draft.partial, figures = None, partial.figures
+    has_root, width = _layout(draft, figures)
+    try:
+        if len(figures) != has_root + len(placements) * width:
+            raise ValueError("too many figures")
+        if has_root and (root := int(figures.pop(0))) >= 0:
+            partial.call.root = root
+        rows = [
+            _placement(draft, replace(partial.call, in_place=in_place), figures[at : at + width])
+            for in_place, at in zip(placements, (0, width), strict=False)
+        ]
+    except ValueError:
+        draft.run.unread_lines.append(partial.line.number)
+    else:
+        draft.add(partial.line, partial.tag, *(_measured(rows) if draft.library else rows))
+
+
+def _take_lone_placement(draft: _NcclDraft) -> None:
+    """A row that ends after one placement is whole, unless others in its table have two."""
+    partial = draft.partial
+    if partial and not draft.seen["both placements"]:
+        has_root, width = _layout(draft, partial.figures)
+        if len(partial.figures) == has_root + width:
+            _take(draft, partial, [draft.first_in_place])
+
+
 def _abandon(draft: _NcclDraft) -> None:
+    _take_lone_placement(draft)
     if draft.partial:
         draft.run.unread_lines.append(draft.partial.line.number)
         draft.partial = None
@@ -213,13 +242,16 @@ def _placement(draft: _NcclDraft, row: Row, figures: list[str]) -> Row:
         row.time_us |= known_times(mean=time)
     if figures[3] == "N/A":
         return row
+    # A large count has an exponent too, but never one below 6.
     is_count = "#wrong" in heading if heading else not re.search(r"e-|e\+0[0-5]", figures[3])
     if check is None:
         row.wrong = 1
-    elif is_count:
+    elif figures[3] == "0" or (is_count and not draft.deviations):
         row.wrong = int(check)
+    elif _DEVIATION.fullmatch(figures[3]):
+        draft.deviations.append((row, figures[3]))
     else:
-        draft.deviations.append((row, check))
+        raise ValueError("a deviation that was cut short, as 2 from 2e-07")
     return row
 
 
@@ -232,10 +264,10 @@ def _number(figure: str) -> float | None:
 def _measured(rows: list[Row]) -> list[Row]:
     """Our own benchmark repeats one placement's figures, unchecked, for one that it lacks."""
     checked = [row for row in rows if row.wrong is not None]
-    return checked if checked and rows[0].time_us == rows[1].time_us else rows
+    return checked if checked and rows[0].time_us == rows[-1].time_us else rows
 
 
-def _finish(draft: _NcclDraft) -> None:
+def _finish(draft: _NcclDraft, op: str | None) -> None:
     _abandon(draft)
     run, seen = draft.run, draft.seen
     blocking = bool(seen["blocking"])
@@ -243,13 +275,8 @@ def _finish(draft: _NcclDraft) -> None:
     run.complete = True if seen["footer"] else False if seen["settings"] else None
     run.jobs = max(seen["footer"], seen["settings"] if draft.repeats_rows() else 1, 1)
     draft.one_process = len({(device.host, device.pid) for device in draft.devices}) == 1
-    for row, deviation in draft.deviations:
-        if run.failed_checks == 0:
-            row.wrong = 0
-        elif row.ranks:
-            row.wrong = int(deviation > _TOLERANCES.get(row.dtype or "", 0) * (row.ranks - 1))
-        elif deviation == 0 or deviation >= 1:
-            row.wrong = int(deviation > 0)
+    if run.rows and not draft.library:
+        nccl_checks.judge(run, draft.deviations, op)
     if draft.library:
         run.tool, run.test, draft.one_process = "mixcomm bench", None, False
         for row in run.rows:

@@ -1,12 +1,13 @@
 """Reads the output of the OSU micro-benchmarks."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from mixcomm._tools.report.model import BenchmarkRun, Row
-from mixcomm._tools.report.normalize import find_op
+from mixcomm._tools.report.normalize import MPI_DTYPES, find_op
 from mixcomm._tools.report.readers.fields import known_times
-from mixcomm._tools.report.readers.lines import INTEGER, START, Draft, Line, LogReader
+from mixcomm._tools.report.readers.lines import INTEGER, Line
+from mixcomm._tools.report.readers.numbers import NumberTable, NumberTableReader
 from mixcomm._tools.report.text import plain
 
 _TITLE = re.compile(
@@ -19,8 +20,7 @@ _COLUMN = r"[A-Z][A-Za-z0-9_. ]{1,24}? ?\((?:us|%|MB/s)\)|MB/s|Messages/s|Iterat
 _HEADING = re.compile(
     rf"\b(?:Size|(?=Avg Latency|Overall ?\())(?P<columns>(?: ?(?:{_COLUMN})){{1,16}})"
 )
-_VALUE = r"[0-9]{1,15}\.[0-9]{1,9}"
-_LOOKS_LIKE_A_ROW = re.compile(rf"{START}{INTEGER} [0-9]{{1,15}}[.,][0-9]{{2}}\b")
+_PATTERNS = {"iterations": INTEGER, "validation": "Pass|Fail", "size": INTEGER}
 
 _TIMES = {
     "latency(us)": "mean",
@@ -33,7 +33,6 @@ _TIMES = {
     "p99taillat(us)": "p99",
 }
 _RATES = ("bandwidth(mb/s)", "bi-bandwidth(mb/s)", "mb/s")
-_DTYPES = {"CHAR": "int8", "INT": "int32", "FLOAT": "float32", "DOUBLE": "float64"}
 _POINT_TO_POINT = {
     "Latency": "pt2pt",
     "Multi Latency": "pt2pt",
@@ -43,21 +42,17 @@ _POINT_TO_POINT = {
     "Multiple Bandwidth / Message Rate": "pt2pt",
     "Bi-Directional Bandwidth": "exchange",
 }
+_ANY_NUMBER_OF_PAIRS = ("Multi Latency", "Multiple Bandwidth / Message Rate")
 
 
 @dataclass
-class _OsuDraft(Draft):
-    call: Row = field(default_factory=lambda: Row(dist="OSU"))
+class _OsuDraft(NumberTable):
     pairs: int = 1
-    foreign: bool = False  # It measures what we have no operation for.
-    columns: list[str] = field(default_factory=list)
-    row: re.Pattern[str] | None = None
-    tag_letters: str = ""
 
 
-class OsuReader(LogReader[_OsuDraft]):
+class OsuReader(NumberTableReader[_OsuDraft]):
     def _new(self, tag: str, line: Line) -> _OsuDraft:
-        return _OsuDraft(BenchmarkRun("OSU"), tag, line.number)
+        return _OsuDraft(BenchmarkRun("OSU"), tag, line.number, call=Row(dist="OSU"))
 
     def feed(self, line: Line) -> bool:
         if found := _TITLE.search(line.text):
@@ -69,7 +64,7 @@ class OsuReader(LogReader[_OsuDraft]):
             return False
         elif found := _DATATYPE.search(line.text):
             table = self._part("datatype", line.tag(found.start()), line)
-            table.call.dtype = _DTYPES.get(found[1], f"MPI_{found[1]}")
+            table.call.dtype = MPI_DTYPES.get(found[1], f"MPI_{found[1]}")
         elif found := _PAIRS.search(line.text):
             table = self._current(line.tag(found.start()), line)
             table.pairs = int(found[1])
@@ -87,28 +82,20 @@ class OsuReader(LogReader[_OsuDraft]):
         table.seen[kind] += 1
         return table
 
-    def _row(self, line: Line) -> bool:
-        latest = self.drafts[-1].row
-        found = (latest and latest.search(line.text)) or _LOOKS_LIKE_A_ROW.search(line.text)
-        if not found:
-            return False
-        tag = line.tag(found.start())
-        table = self._current(tag, line)
-        if table.foreign or not table.row:
-            return False
-        # A row is only numbers, so words before it that the heading lacked make it other output.
-        if _letters(tag) not in ("", table.tag_letters):
-            if table.call.op != "barrier":
-                table.run.unread_lines.append(line.number)
-        elif not (found := table.row.match(line.text, found.start())):
-            table.run.unread_lines.append(line.number)
-        elif table.call.op != "barrier" or len(table.run.rows) < table.seen["heading"]:
-            table.add(line, tag, _measurement(table, found.groups()))
-        return True
-
-
-def _letters(tag: str) -> str:
-    return re.sub("[^a-zA-Z]", "", tag)
+    def _measurement(self, table: _OsuDraft, cells: dict[str, str]) -> Row:
+        size = int(cells.get("size", 0))
+        times = {_TIMES[name]: float(value) for name, value in cells.items() if name in _TIMES}
+        if rate := next((float(cells[name]) for name in _RATES if name in cells), None):
+            # The rate is the sum over all pairs and directions, in bytes a microsecond.
+            flows = table.pairs * (2 if table.call.op == "exchange" else 1)
+            times["mean"] = times["back_to_back"] = flows * size / rate
+        return replace(
+            table.call,
+            listed_bytes=size,
+            time_us=known_times(**times),
+            samples=int(cells["iterations"]) if "iterations" in cells else None,
+            wrong={"Pass": 0, "Fail": 1}.get(cells.get("validation", "")),
+        )
 
 
 def _title(table: _OsuDraft, found: re.Match[str]) -> None:
@@ -119,32 +106,14 @@ def _title(table: _OsuDraft, found: re.Match[str]) -> None:
     call.backend = found["library"].lower()
     call.device = found["device"] and found["device"].lower()
     table.run.test = name if name in _POINT_TO_POINT else None
-    table.foreign = call.op is None
-    table.run.notes = [f"{plain(found[0])} has no counterpart here"] * table.foreign
+    if name in _POINT_TO_POINT:  # The others refuse to run on any number of ranks but two.
+        call.ranks = None if name in _ANY_NUMBER_OF_PAIRS else 2
+    table.foreign, table.run.notes = False, []
+    if call.op is None:
+        table.set_foreign(plain(found[0]))
 
 
 def _heading(table: _OsuDraft, found: re.Match[str], tag: str) -> None:
     names = re.findall(rf" ?(Iterations|Validation|{_COLUMN})", found["columns"])
-    table.columns = [name.lower().replace(" ", "") for name in names]
-    patterns = {"iterations": INTEGER, "validation": "Pass|Fail", "size": INTEGER}
-    if found[0].startswith("Size"):
-        table.columns.insert(0, "size")
-    values = " ".join(f"({patterns.get(name, _VALUE)})" for name in table.columns)
-    table.row, table.tag_letters = re.compile(rf"{START}{values}$"), _letters(tag)
-
-
-def _measurement(table: _OsuDraft, values: tuple[str, ...]) -> Row:
-    cells = dict(zip(table.columns, values, strict=True))
-    size = int(cells.get("size", 0))
-    times = {_TIMES[name]: float(value) for name, value in cells.items() if name in _TIMES}
-    if rate := next((float(cells[name]) for name in _RATES if name in cells), None):
-        # The rate is the sum over all pairs and directions, in bytes a microsecond.
-        flows = table.pairs * (2 if table.call.op == "exchange" else 1)
-        times["mean"] = times["back_to_back"] = flows * size / rate
-    return replace(
-        table.call,
-        listed_bytes=size,
-        time_us=known_times(**times),
-        samples=int(cells["iterations"]) if "iterations" in cells else None,
-        wrong={"Pass": 0, "Fail": 1}.get(cells.get("validation", "")),
-    )
+    columns = [name.lower().replace(" ", "") for name in names]
+    table.set_columns(["size"] * found[0].startswith("Size") + columns, _PATTERNS, tag)

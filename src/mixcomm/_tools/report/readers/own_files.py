@@ -1,11 +1,8 @@
-"""Reads the JSON and CSV of `mixcomm bench` and `mixcomm report`, and `mixcomm doctor`'s JSON."""
+"""Reads the JSON of `mixcomm bench` and `mixcomm report`, and `mixcomm doctor`'s JSON."""
 
-import csv
-import io
 import json
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 from mixcomm._tools.bench import results
 from mixcomm._tools.report.model import (
@@ -57,52 +54,6 @@ def read_json(document: Fields, name: str) -> Report:
     return report
 
 
-def read_csv(text: str) -> list[BenchmarkRun] | None:
-    """None if it is not our CSV. A spreadsheet may have saved it again, in its own way."""
-    if not (heading := _find_heading(text)):
-        return None
-    skipped, delimiter, columns = heading
-    runs: dict[str | None, BenchmarkRun] = {}
-    lines = islice(io.StringIO(text, newline=None), skipped, None)
-    table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in table:
-            where = f"line {skipped + table.line_num}"
-            if not "".join(cells).strip(" `\t"):
-                continue
-            if len(cells) != len(columns):
-                raise ValueError(f"{where} has other columns than the heading")
-            values: dict[str, object] = {
-                key: cell.strip().removeprefix("'") or None
-                for key, cell in zip(columns, cells, strict=True)
-            }
-            values["time_us"] = {name: values.get(f"{name}_us") for name in TIMES}
-            fields = Fields(values, f"{where}: ")
-            if "dist" not in fields:  # Such as a row of totals.
-                raise fields.refuse("dist", "a library's name")
-            if (name := fields.text("run")) not in runs:
-                tool = fields.text("tool") or "mixcomm bench"
-                runs[name] = BenchmarkRun(tool, name or "", test=fields.text("test"))
-            runs[name].rows.append(_row(fields))
-    except csv.Error as error:
-        raise ValueError(f"line {skipped + table.line_num} is not CSV: {error}") from None
-    if not runs:
-        raise ValueError("no results; expected rows under the CSV heading")
-    return list(runs.values())
-
-
-def _find_heading(text: str) -> tuple[int, str, list[str]] | None:
-    """The number of its line, its delimiter and its columns."""
-    for number, line in enumerate(io.StringIO(text[:4096], newline=None), 1):
-        for delimiter in ",;\t":
-            names = [
-                "_".join(name.replace('"', "").lower().split()) for name in line.split(delimiter)
-            ]
-            if {"op", "dist", "bytes", "mean_us"} <= set(names):
-                return number, delimiter, [name.replace("w_gbps", "w_GBps") for name in names]
-    return None
-
-
 def _runs(document: Fields) -> list[BenchmarkRun]:
     meta = document.child("meta")
     runs = [_run(each) for each in meta.children("runs")] or [_bench_run(meta)]
@@ -110,15 +61,21 @@ def _runs(document: Fields) -> list[BenchmarkRun]:
         index = result.integer("run") or 0
         if index >= len(runs):
             raise result.refuse("run", f"below {len(runs)}")
-        runs[index].rows.append(_row(result))
+        runs[index].rows.append(read_row(result))
     return [run for run in runs if run.rows]
 
 
 def _bench_run(meta: Fields) -> BenchmarkRun:
     places = list(meta.children("places"))
+    hosts = {
+        place.integer("host_index") if "host_index" in place else place.text("host"): place.text(
+            "host"
+        )
+        for place in places
+    }
     return BenchmarkRun(
         "mixcomm bench",
-        hosts=list(dict.fromkeys(filter(None, (place.text("host") for place in places)))),
+        hosts=list(filter(None, hosts.values())),
         hardware=places[0].text("device_name") if places else None,
         complete=meta.flag("complete"),
         notes=meta.texts("notes", _SENTENCES),
@@ -155,7 +112,7 @@ def _network(fields: Fields) -> Network:
     )
 
 
-def _row(fields: Fields) -> Row:
+def read_row(fields: Fields) -> Row:
     if "bytes" not in fields and "listed_bytes" not in fields:
         raise fields.refuse("bytes", "a number")
     times = fields.child("time_us")
@@ -180,6 +137,8 @@ def _row(fields: Fields) -> Row:
         tcp_streams=fields.integer("tcp_streams"),
         codec=fields.text("codec"),
         shared_tensors=bool(fields.flag("shared_tensors")),
+        reference_us=fields.number("reference_us"),
+        starved_share=fields.number("starved_share"),
         listed_bytes=fields.integer("listed_bytes"),
     )
 
