@@ -22,7 +22,7 @@ def await_open_calls(traces, ranks, calls):
     while time.monotonic() < deadline:
         time.sleep(0.05)
         if len([file for file in traces.glob("*") if file.stat().st_size > 4096]) == 3:
-            own = [read_trace(traces).ranks[rank].calls for rank in ranks]
+            own = [read_trace(traces).ranks[rank].find() for rank in ranks]
             own = [each[each["backend"] != 0] for each in own]
             if all(len(each) == calls and each["outcome"][-1] == UNFINISHED for each in own):
                 return
@@ -80,10 +80,10 @@ DIE = "os.kill(os.getpid(), 9)"
     [
         (("comm.barrier()", "busy()", f"when_in_a_call(0); {DIE}"), [2], "never entered"),
         (("comm.barrier()", "busy()", "when_in_a_call(0)"), [2], "never entered"),
-        (("busy()", f"comm.recv(x, 0, async_op=True); {DIE}"), [1], "died or froze inside"),
+        (("busy()", f"comm.recv(x, 0, async_op=True); {DIE}"), [1], "was killed inside a call"),
         (("comm.recv(x, None)", f"when_in_a_call(0); {DIE}"), [1], "a send for rank 0's recv"),
         (("comm.all_reduce(x)", "comm.all_reduce(x[1:])", "comm.all_reduce(x)"), [1], "disagree"),
-        (("busy()", DIE), None, "rank 1 died"),
+        (("busy()", DIE), [1], "Rank 1 crashed or was killed between two calls"),
     ],
     ids=["killed", "exited", "in a receive", "any sender", "mismatch", "between calls"],
 )
@@ -96,13 +96,13 @@ def test_a_rank_that_was_only_busy_is_not_blamed(tmp_path, monkeypatch, programs
                 time.sleep(0.01)
 
         def when_in_a_call(rank):
-            watch(lambda ranks: (ranks[rank].calls["outcome"] == {UNFINISHED}).any())
+            watch(lambda ranks: len(ranks[rank].incomplete))
 
         def busy():
-            watch(lambda ranks: "failure" in [note.topic for note in ranks[comm.rank].notes])
+            watch(lambda ranks: ranks[comm.rank].failures)
 
         comm.barrier()
-        watch(lambda ranks: all({DONE} in own.calls["outcome"] for own in ranks.values()))
+        watch(lambda ranks: all({DONE} in own.find()["outcome"] for own in ranks.values()))
         exec({programs}[comm.rank])
     """
     hosts = [None] * len(programs)
@@ -110,12 +110,13 @@ def test_a_rank_that_was_only_busy_is_not_blamed(tmp_path, monkeypatch, programs
         for rank in ranks:
             rank.wait(60)
     # On a loaded machine, the error may be slow to come.
-    monkeypatch.setattr("mixcomm._tools.doctor.stalls._IN_FLIGHT_NS", 60 * 10**9)
+    monkeypatch.setattr("mixcomm._tools.doctor.stalls.group.IN_FLIGHT_SECONDS", 60)
     facts = examine(read_trace(tmp_path / "traces"))
     stuck = [finding for finding in diagnose(facts) if finding.kind == "stuck"]
 
-    assert [finding.ranks for finding in stuck] == ([blamed] if blamed else [])
-    assert said in (stuck[0].summary if blamed else facts.notes[0])
+    assert [finding.ranks for finding in stuck] == [blamed]
+    assert said in stuck[0].summary
+    assert stuck[0].evidence["cause"] == ("mismatch" if said == "disagree" else "crash")
 
 
 def test_text_from_a_trace_stays_text():

@@ -1,4 +1,4 @@
-"""Say why a job is slow or stuck, from a probe of its hosts or from a trace."""
+"""Say why a job is slow or stuck, from a probe of its hosts, a trace or torch's dumps."""
 
 import argparse
 from pathlib import Path
@@ -14,7 +14,8 @@ _PROBE_FLAGS = ("np", "backend", "device", "seconds")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", nargs="?", type=Path, metavar="DIR", help="read what MIXCOMM_TRACE=DIR wrote")
+    recorded = "read what MIXCOMM_TRACE=DIR wrote, or the dumps of torch's flight recorder"
+    add("trace", nargs="?", type=Path, metavar="DIR", help=recorded)
     add("-np", type=integer(1), metavar="N", help="local ranks to start (default: 2)")
     add("--backend", help="the backend to examine (default: MIXCOMM_BACKEND, or auto)")
     add("--device", choices=["cpu", "cuda"], help="default: cpu, or cuda for NCCL")
@@ -57,8 +58,7 @@ def _probe(args: argparse.Namespace, placement: Placement, backend: str, kind: s
 
 def _read_trace(args: argparse.Namespace) -> int:
     from mixcomm._tools.doctor.output import report
-    from mixcomm._tools.doctor.trace_analysis import examine
-    from mixcomm._tracing.trace import read_trace
+    from mixcomm._tools.doctor.recordings import examine_path, is_of_dumps
 
     if given := [name for name in _PROBE_FLAGS if getattr(args, name)]:
         flag = "-np" if given[0] == "np" else f"--{given[0]}"
@@ -69,5 +69,7 @@ def _read_trace(args: argparse.Namespace) -> int:
         check_writable(args.json)
         if args.json.resolve().suffix == ".trace" or args.json.resolve() == args.trace.resolve():
             raise ValueError(f"--json {args.json} would be a trace's file: choose another name")
-    report(examine(read_trace(args.trace)), open_console(placement), args.json)
+        if is_of_dumps(args.json):
+            raise ValueError(f"--json {args.json} would overwrite a dump: choose another name")
+    report(examine_path(args.trace), open_console(placement), args.json)
     return 0

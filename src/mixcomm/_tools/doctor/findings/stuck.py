@@ -1,42 +1,142 @@
-"""Findings about a call that did not finish."""
+"""Findings about a job that crashed, hangs, or whose ranks made different calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from mixcomm._tools.doctor.blame import IN_FLIGHT_SECONDS, at
 from mixcomm._tools.doctor.facts import Facts, StalledCall
-from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND, Evidence, Finding, duration
+from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND, Evidence, Finding
+from mixcomm._tools.units import duration
 from mixcomm.errors import name_ranks
 
-_SURELY_STUCK_SECONDS = 1.0
+# The cause in one sentence, the details, and the advice.
+_Words = tuple[str, list[str], str]
+
+# What happened to a rank, and what to look for in its output.
+_CRASHES = {
+    "died": (
+        "crashed or was killed",
+        "If it shows no error, look in the host's `dmesg` for a kill over memory.",
+    ),
+    "exited": (
+        "crashed or exited early",
+        "If it shows no exception, look for a loop or a data loader that ends sooner there.",
+    ),
+    "aborted": (
+        "crashed or aborted the job",
+        "Fix the error that it shows, since those of the other ranks only follow from it.",
+    ),
+}
 
 
 def stuck(facts: Facts) -> Iterator[Finding]:
     for stall in facts.stalls[:MOST_OF_A_KIND]:
-        evidence: Evidence = {"call": stall.call, "waiting": name_ranks(stall.waiting)}
-        evidence |= {"waited_s": stall.waited_s} | ({"error": stall.error} if stall.error else {})
-        ranks, summary, advice = _explain(stall)
-        yield Finding("stuck", ranks, summary, evidence, advice)
+        explain = {"crash": _crash, "mismatch": _mismatch, "hang": _hang}[stall.cause]
+        cause, details, advice = explain(stall)
+        if stall.held_up:
+            where = _at(stall, stall.held_up) or " in other calls"
+            details.append(f"That also holds up {name_ranks(stall.held_up)}{where}.")
+        summary = cause + "\n" + " ".join(filter(None, [*details, stall.doubt]))
+        evidence: Evidence = {
+            "cause": stall.cause,
+            "site": _site(stall, [*stall.blamed, *stall.waiting]),
+            "call": stall.call,
+            "waiting": name_ranks(stall.waiting) if stall.waiting else "",
+            "waited_s": stall.waited_s,
+            "error": stall.error or "",
+        }
+        evidence = {key: value for key, value in evidence.items() if value != ""}
+        yield Finding("stuck", stall.blamed, summary, evidence, advice)
 
 
-def _explain(stall: StalledCall) -> tuple[list[int], str, str]:
-    waited = f"{name_ranks(stall.waiting)} waited at least {duration(stall.waited_s * 1e6)}"
-    if not stall.waited_s:  # A rank notes the time only every few seconds.
-        waited = f"it was still open on {name_ranks(stall.waiting)}"
+def _crash(stall: StalledCall) -> _Words:
+    who = name_ranks(stall.blamed)
+    fate, look = _CRASHES[stall.crash or "died"]
+    if len(stall.blamed) > 1:
+        fate = fate.replace("was", "were")
     if stall.absent:
-        who = name_ranks(absent := sorted(stall.absent))
-        states = " ".join(f"Rank {rank} {stall.absent[rank]}." for rank in absent[:MOST_OF_A_KIND])
+        when = " before a call that needs it" if stall.call else " between two calls"
+        details = [_never_entered(stall) if stall.call else "", *_states(stall)]
+    else:
+        when = f" inside a call{_at(stall, stall.lost)}"
+        details = [f"That was {stall.call}."]
+    return f"{who.capitalize()} {fate}{when}.", details, f"Read the output of {who}. {look}"
+
+
+def _mismatch(stall: StalledCall) -> _Words:
+    sides: dict[str, list[int]] = {}
+    for rank in sorted(stall.made, key=lambda rank: (rank not in stall.blamed, rank)):
+        sides.setdefault(stall.made[rank], []).append(rank)
+    # The last side is the majority, where there is one.
+    shown = list(sides.items())
+    del shown[MOST_OF_A_KIND:-1]
+    calls = [f"{name_ranks(ranks)} called {call}{_at(stall, ranks)}" for call, ranks in shown]
+    details = [f"The ranks disagree on {stall.call}."]
+    if len(calls) > 1:
+        cause = f"The calls are mismatched: {', '.join(calls[:-1])}, but {calls[-1]}."
+    else:
+        cause = f"The arguments are mismatched: {''.join(calls)}, but not in the same way."
+        details.append("The error says what differs.")
+    advice = (
+        "Make the ranks issue the same calls in the same order. Look for a branch, a shape or a "
+        f"dtype that differs on {name_ranks(stall.blamed)}, or for a skipped call before it."
+    )
+    return cause, details, advice
+
+
+def _hang(stall: StalledCall) -> _Words:
+    who, here = name_ranks(stall.blamed), _at(stall, stall.waiting)
+    wait = f"{name_ranks(stall.waiting)} wait{'s' * (len(stall.waiting) == 1)}"
+    hangs = f"The job hangs{here}, where" if here else "The job hangs:"
+    if stall.lost and not stall.absent:
+        cause = f"{hangs} {who} stopped inside a call."
         advice = (
-            f"Look at the output of {who} for a crash or a kill, and at the code before this call "
-            "for a branch, a loop or a data loader that differs by rank."
+            f"Check that the process and the host of {who} are alive, and look in its output and "
+            "its `dmesg` for a kill or a faulty device."
         )
-        if stall.waited_s < _SURELY_STUCK_SECONDS and not stall.error:
-            advice += " The wait on record is short, so the job may only have been stopped here."
-        return absent, f"{who.capitalize()} never entered {stall.call}; {waited}. {states}", advice
-    if stall.lost:
-        who = name_ranks(stall.lost)
-        advice = f"Look at the output of {who}, and at its host's `dmesg` for a kill over memory."
-        return stall.lost, f"{who.capitalize()} died or froze inside {stall.call}.", advice
-    if stall.out_of_line is not None:
-        advice = "Find why the op, size or dtype differs by rank here, or who skipped a call."
-        return stall.out_of_line, f"The ranks disagree on {stall.call}.", advice
-    advice = "Check that all ranks make the same call here, and that the network is up."
-    return [], f"No rank was absent from {stall.call}, but it did not finish; {waited}.", advice
+        return cause, [f"{who.capitalize()} died or froze inside {stall.call}."], advice
+    if not stall.absent:
+        cause = f"{hangs} all the ranks are in the same call."
+        details = [f"No rank was absent from {stall.call}, but it did not finish.", _waited(stall)]
+        advice = (
+            "Check the network between these ranks, and that they pass the same root and counts."
+        )
+        return cause, details, advice
+    there = _at(stall, stall.blamed)
+    if stall.deadlock:
+        cause = f"{hangs} {wait} for {who} in a deadlock."
+        advice = "Make the ranks issue these calls in one order, across all groups and messages."
+    elif there:
+        cause = f"The job hangs{there}, where {who} stopped while {wait}{here}."
+        advice = f"See what that line waits for on {who}. If it is just slow, raise the timeout."
+    else:
+        cause = f"{hangs} {wait} for {who}."
+        advice = (
+            f"Read the output of {who} for a crash or a kill. If it is alive, `py-spy dump` shows "
+            "its line: look for a branch, a loop or a data loader that differs by rank."
+        )
+    return cause, [_never_entered(stall), *_states(stall), _waited(stall)], advice
+
+
+def _never_entered(stall: StalledCall) -> str:
+    where = at(_site(stall, stall.waiting), ",") if stall.crash else ""
+    return f"{name_ranks(stall.absent).capitalize()} never entered {stall.call}{where}."
+
+
+def _states(stall: StalledCall) -> list[str]:
+    return [f"Rank {rank} {stall.absent[rank]}." for rank in stall.blamed[:MOST_OF_A_KIND]]
+
+
+def _waited(stall: StalledCall) -> str:
+    if stall.waited_s >= IN_FLIGHT_SECONDS or stall.error:
+        return f"The wait lasted at least {duration(stall.waited_s * 1e6)}."
+    if stall.doubt or stall.deadlock:
+        return ""
+    return "No long wait is on record, so the job may only have been stopped or read here."
+
+
+def _site(stall: StalledCall, ranks: Iterable[int]) -> str:
+    return next(filter(None, map(stall.sites.get, ranks)), "")
+
+
+def _at(stall: StalledCall, ranks: Iterable[int]) -> str:
+    return at(_site(stall, ranks))
