@@ -94,11 +94,9 @@ class Bootstrap:
         peer_infos = self._gather(self._listen_on_host)
         key = hmac.digest(secret, b"key" + peer_infos[0]["token"].encode(), "sha256")
         local = [local_route(info["socket"]) for info in peer_infos]
-        firsts = self._gather(lambda: next(r for r, way in enumerate(local) if _is_reachable(way)))
-        numbers = {first: index for index, first in enumerate(dict.fromkeys(firsts))}
-        hosts = tuple(numbers[first] for first in firsts)
+        hosts = find_hosts(local, self._gather)
         routes = {peer: [local[peer]] for peer in range(self._rank)}
-        endpoints = self._gather(self._listeners.listen_on_network) if len(numbers) > 1 else []
+        endpoints = self._gather(self._listeners.listen_on_network) if any(hosts) else []
         for peer in routes:
             if hosts[peer] != hosts[self._rank]:
                 routes[peer] = self._listeners.routes_to(endpoints[peer])
@@ -173,6 +171,15 @@ def open_store(placement: Placement, settings: Settings) -> Store:
         f"rank {placement.rank} of {placement.size} has no store through which to find the others: "
         + ", or ".join(fixes)
     )
+
+
+def find_hosts(
+    local: Sequence[NetworkRoute], gather: Callable[[Callable[[], int]], list[int]]
+) -> tuple[int, ...]:
+    """Each rank's host, from the way to its Unix socket. `gather` takes a step on all ranks."""
+    firsts = gather(lambda: next(rank for rank, way in enumerate(local) if _is_reachable(way)))
+    numbers = {first: index for index, first in enumerate(dict.fromkeys(firsts))}
+    return tuple(numbers[first] for first in firsts)
 
 
 def _is_reachable(route: NetworkRoute) -> bool:

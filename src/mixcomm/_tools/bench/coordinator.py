@@ -2,18 +2,20 @@
 
 import json
 import os
-import socket
 import zlib
 from abc import ABC, abstractmethod
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from mixcomm._bootstrap.joining import find_hosts
+from mixcomm._bootstrap.listeners import Listeners, local_route
 from mixcomm._tools.bench.adapters.base import LibraryAdapter
 from mixcomm._tools.bench.buffer_pool import BufferSlot
 from mixcomm._tools.bench.devices import Device
 from mixcomm._tools.bench.dtypes import DTYPES
+from mixcomm._tools.bench.load import LoadMeter
 from mixcomm._tools.bench.operations import OPERATIONS, Case
 from mixcomm._tools.bench.timing import BoundCall
 from mixcomm.communicator import Communicator, context_of
@@ -27,23 +29,25 @@ class Coordinator(ABC):
 
     def __init__(self, rank: int, size: int, device: Device) -> None:
         self.rank, self.size = rank, size
+        with closing(Listeners(None)) as listeners:
+            local = list(map(local_route, self.all_gather_object(listeners.listen_on_host())))
+            # As `init` would find them, though the library under test may never call it.
+            self.hosts = find_hosts(local, lambda step: self.all_gather_object(step()))
+        self.load = LoadMeter(rank, self.hosts[rank], self.all_gather_object)
+        places = self.load.places
         self.rank_info: list[dict[str, Any]] = self.all_gather_object(
             {
-                "host": socket.gethostname(),
+                "host": places[rank].host_name,
+                "host_index": self.hosts[rank],
                 "pid": os.getpid(),
                 "device_index": device.index,
                 "device_name": device.name,
             }
         )
         # Containers on one machine differ in name, but draw on the same memory and clock.
-        self.machines: list[str] = self.all_gather_object(
-            Path("/proc/sys/kernel/random/boot_id").read_text()
-        )
-        cores = sorted(os.sched_getaffinity(0))
-        affinities = self.all_gather_object([self.machines[rank], cores])
-        neighbours = [
-            other for other, affinity in enumerate(affinities) if affinity == affinities[rank]
-        ]
+        self.machines = [place.machine for place in places]
+        machine, cores = self.machines[rank], places[rank].cores
+        neighbours = [p.rank for p in places if (p.machine, p.cores) == (machine, cores)]
         may_collide = 1 < len(neighbours) <= len(cores)
         self._own_core = cores[neighbours.index(rank)] if may_collide else None
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 # Of the time that the job's own ranks leave to a rank. One other busy process on its core takes
 # half.
 _BUSY_SHARE = 0.2
+# Cores' worth. With less, ranks were waiting for each other or for a library's threads.
+_LEAST_OTHER_LOAD = 0.3
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Place:
     """The cores' worth of time that its container may take."""
     starved_share: float | None = field(default=None, kw_only=True)
     """Of the time in which its thread could run, the share in which it waited for a core."""
+    other_load: float | None = field(default=None, kw_only=True)
+    """The cores' worth of time that others took on the cores of its machine's ranks."""
 
 
 def crowded_sets(places: Sequence[Place]) -> Iterator[tuple[list[Place], int, float]]:
@@ -52,4 +56,5 @@ def starved_by_others(places: Sequence[Place]) -> list[Place]:
         place
         for place in places
         if (1 - (place.starved_share or 0)) * turns.get(place.rank, 1) <= 1 - _BUSY_SHARE
+        and (place.other_load is None or place.other_load >= _LEAST_OTHER_LOAD)
     ]

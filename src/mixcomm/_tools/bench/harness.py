@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, cycle, islice, repeat, starmap
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from mixcomm import _bandwidth as bandwidth
@@ -15,14 +15,17 @@ from mixcomm._tools.bench.buffer_pool import BufferPool, BufferSlot
 from mixcomm._tools.bench.checking import Check
 from mixcomm._tools.bench.coordinator import AdapterCoordinator, Coordinator
 from mixcomm._tools.bench.devices import DeviceBytes
+from mixcomm._tools.bench.load import worst_share
 from mixcomm._tools.bench.operations import Case
+from mixcomm._tools.bench.reference import Reference
 from mixcomm._tools.bench.results import Outcome, Result, Skipped, Times
 from mixcomm._tools.bench.sizes import format_size, with_bytes
 from mixcomm._tools.bench.timing import BoundCall
 
 _MEMORY_CEILING = 0.8  # Of what is available, for buffers and the libraries' scratch together.
 _CALLS_A_ROUND = 10  # With fewer short calls, the ranks' uneven start would weigh on the time.
-_ESTIMATE_US = 500.0  # A run this long gives a call's time well enough to plan with.
+# A run this long, or of this many calls, gives a call's time well enough to plan with.
+_ESTIMATE_US, _ESTIMATE_CALLS = 500.0, 256
 _LATE_ARRIVAL_S = 0.005  # Far longer than a barrier that does not wait would take.
 
 _Slots = dict[BufferPool, list[BufferSlot]]
@@ -32,9 +35,10 @@ _Slots = dict[BufferPool, list[BufferSlot]]
 class Method:
     """How to measure. It must be equal on all ranks."""
 
-    trials: int | None = None  # Calls timed each way. None leaves that to the next three.
+    trials: int | None = None  # Calls timed each way. None leaves that to the next four.
     seconds: float = 0.03
     min_trials: int = 10
+    max_trials: int = 1_000_000
     max_samples: int = 2000  # Enough for a p99 with 20 samples above it. With 0, rounds stand in.
     warmups: int = 5
     # Untimed calls before each round too, so that a link's burst allowance is spent.
@@ -43,6 +47,7 @@ class Method:
     rounds: int = 5  # The most rounds that an adapter's trials are spread over.
     reuse_buffers: bool = False
     memory_fraction: float | None = None  # Of what is available. None takes all that is safe.
+    reference: bool = False  # Time the `Reference` in each round, if the calls stay in one host.
 
 
 @dataclass
@@ -59,12 +64,14 @@ class _Measurement:
     sample_count: int = 0
     round_times: list[float] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
+    reference_times: list[float] = field(default_factory=list)
 
 
 class Harness:
     """Making one, and each method, is collective, and gives every rank the same answer.
 
     `inspect` is shown each checked call's slot, "before" and "after", on one rank at a time.
+    `checkpoint` is called on all ranks between the steps of a measurement, and may raise to end it.
     """
 
     def __init__(
@@ -73,7 +80,9 @@ class Harness:
         method: Method,
         inspect: Callable[[str, LibraryAdapter, Case, BufferSlot], None] | None = None,
         coordinator: Coordinator | None = None,
+        checkpoint: Callable[[], None] = lambda: None,
     ) -> None:
+        self._checkpoint = checkpoint
         self.adapters, self.method, self._inspect = adapters, method, inspect
         coordinator = coordinator or AdapterCoordinator(
             min(adapters, key=lambda each: each.coordinator_order)
@@ -90,6 +99,8 @@ class Harness:
         self._seeds = count()
         self._unsupported: dict[tuple[LibraryAdapter, Case], str | None] = {}
         self._barrier_us = self._estimate(repeat(coordinator.barrier))
+        on_one_host = self.device.kind == "cpu" and not any(coordinator.hosts)
+        self._reference = Reference(coordinator) if method.reference and on_one_host else None
 
         devices = coordinator.all_gather_object(
             [coordinator.machines[coordinator.rank], self.device.index]
@@ -166,6 +177,7 @@ class Harness:
     ) -> dict[LibraryAdapter, Result]:
         measurements = []
         for adapter in adapters:
+            self._checkpoint()
             own = slots[self._pools[adapter]]
             calls = _endless_calls(adapter, case, own)
             wrong = [
@@ -176,17 +188,20 @@ class Harness:
         inputs = Check(case, self.coordinator.rank, self.device, next(self._seeds))
         for own in slots.values():
             inputs.prepare_for_timing(own)
+        start = self.coordinator.load.read()
         with _no_garbage_collection():
             for measurement in measurements:
+                self._checkpoint()
                 self._warm_up(measurement)
             for round_index in range(self.method.rounds):
                 # Alternate the order, so that no adapter always runs first or after the same one.
                 for measurement in measurements[:: -1 if round_index % 2 else 1]:
                     if round_index < measurement.rounds:
+                        self._checkpoint()
                         self._time_round(measurement, round_index)
-        return {
-            measurement.adapter: self._result(measurement, case) for measurement in measurements
-        }
+        starved = self.coordinator.load.starved_since(start)
+        share = worst_share(starved) if starved else None
+        return {each.adapter: self._result(each, share) for each in measurements}
 
     def _check(self, adapter: LibraryAdapter, case: Case, slot: BufferSlot) -> int:
         call = adapter.bind(case, slot)
@@ -231,6 +246,7 @@ class Harness:
         )
         if method.trials is None:
             call_us, budget_us = self._estimate(measurement.calls), method.seconds * 1e6
+            call_us = max(call_us, budget_us / method.max_trials)
             measurement.trials = max(int(budget_us / call_us), method.min_trials)
             affordable = int(budget_us / (call_us + self._barrier_us))
             measurement.sample_count = min(max(affordable, method.min_trials), method.max_samples)
@@ -251,7 +267,7 @@ class Harness:
             return coordinator.max_over_ranks([elapsed])[0]
 
         number = 1
-        while (elapsed := run(number)) < _ESTIMATE_US:
+        while (elapsed := run(number)) < _ESTIMATE_US and number < _ESTIMATE_CALLS:
             number *= 4
         return elapsed / number
 
@@ -271,9 +287,12 @@ class Harness:
             else timer.back_to_back(calls, barrier) / trials
         )
         measurement.samples += timer.one_by_one(islice(measurement.calls, samples), barrier)
+        if self._reference:
+            measurement.reference_times.append(self._reference.time_us())
 
-    def _result(self, measurement: _Measurement, case: Case) -> Result:
-        max_over_ranks = self.coordinator.max_over_ranks
+    def _result(self, measurement: _Measurement, starved_share: float | None) -> Result:
+        case, max_over_ranks = measurement.case, self.coordinator.max_over_ranks
+        references = max_over_ranks(measurement.reference_times)
         rounds = max_over_ranks(measurement.round_times)
         times = Times.summarise(max_over_ranks(measurement.samples) or rounds, rounds)
         name, size, has_bandwidth = (
@@ -291,6 +310,8 @@ class Harness:
             wrong=measurement.wrong,
             samples=len(measurement.samples),
             back_to_back_calls=measurement.trials,
+            reference_us=median(references) if references else None,
+            starved_share=starved_share,
         )
 
 

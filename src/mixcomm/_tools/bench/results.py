@@ -14,6 +14,7 @@ from mixcomm._files import replace_file
 
 FORMAT = "mixcomm-bench"
 VERSION = 2
+_OPTIONAL_KEYS = ("reference_us", "starved_share")  # A file has them if one of its results does.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Result(Subject):
     wrong: int | None  # Elements, over all ranks and checks. None where nothing was checked.
     samples: int
     back_to_back_calls: int
+    reference_us: float | None = field(default=None, kw_only=True)  # See `Reference`.
+    starved_share: float | None = field(default=None, kw_only=True)  # If other work disturbed it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +98,7 @@ def label(
 
 
 class FileVersion(NamedTuple):
-    """A version of the files, and the keys of a result that it does not have yet."""
+    """A version of the files, and the keys of a result that it does not have."""
 
     number: int
     lacks: tuple[str, ...]
@@ -103,9 +106,11 @@ class FileVersion(NamedTuple):
     @classmethod
     def oldest_for(cls, rows: Iterable[Any]) -> "FileVersion":
         """Version 1 where it will do. Its readers would take shared tensors for ordinary ones."""
+        rows = list(rows)
+        unused = [key for key in _OPTIONAL_KEYS if not any(getattr(r, key, None) for r in rows)]
         if any(row.shared_tensors for row in rows):
-            return cls(VERSION, ())
-        return cls(1, ("shared_tensors",))
+            return cls(VERSION, (*unused,))
+        return cls(1, ("shared_tensors", *unused))
 
     def kept(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key not in self.lacks}

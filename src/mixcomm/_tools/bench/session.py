@@ -4,7 +4,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timezone
 from itertools import takewhile
 from pathlib import Path
@@ -26,6 +26,7 @@ from mixcomm._tools.bench.formats.ds_bench import DsBenchPrinter
 from mixcomm._tools.bench.formats.nccl_tests import NcclTestsPrinter
 from mixcomm._tools.bench.formats.table import TablePrinter
 from mixcomm._tools.bench.harness import Harness, Method
+from mixcomm._tools.bench.load import describe_waiting
 from mixcomm._tools.bench.operations import Case
 from mixcomm._tools.bench.output import open_console, progress_bar
 from mixcomm._tools.bench.results import Outcome, Result, Skipped, write_csv, write_json
@@ -74,13 +75,17 @@ def run_rank(config: BenchConfig, placement: Placement) -> int:
         ):  # Only now, so that the others hear of a failure and do not wait for this rank.
             config.check_files()
         kind = CompressionHarness if any(each.codec for each in adapters) else Harness
-        harness = kind(adapters, config.method, _dump if config.debug else None)
+        harness = kind(
+            adapters, replace(config.method, reference=True), _dump if config.debug else None
+        )
         cases = list(config.sweep.cases(placement.size, harness.memory_limit))
         if is_rank_0:
             outcomes = _run_rank_0(config, harness, cases, notes, open_console(placement))
         else:
+            start = harness.coordinator.load.read()
             wanted = takewhile(lambda _: harness.coordinator.all_gather_object(None)[0], cases)
             outcomes = [outcome for case in wanted for outcome in harness.measure(case)]
+            harness.coordinator.load.starved_since(start)
         failures = list(_failures(outcomes))
         if is_rank_0 and failures:
             print("\n".join(f"mixcomm bench: {line}" for line in failures), file=sys.stderr)
@@ -99,6 +104,7 @@ def _run_rank_0(
     printer = printer_class(console, config.style, meta)
     files = _Files(config, meta, outcomes)
     printer.start()
+    start = harness.coordinator.load.read()
     try:
         with progress_bar(console) as bar:
             task = bar.add_task("", total=len(cases))
@@ -106,7 +112,7 @@ def _run_rank_0(
                 # With no reader and no file, nobody would see the rest.
                 wanted = done == 0 or not console.quiet or bool(config.json or config.csv)
                 if not harness.coordinator.all_gather_object(wanted)[0]:
-                    return outcomes
+                    break
                 label = f"{case.operation.name} {format_size(case.message_bytes)}"
                 bar.update(task, description=label, completed=done, refresh=True)
                 measured = harness.measure(case)
@@ -114,7 +120,13 @@ def _run_rank_0(
                 meta["contenders"] = list(map(_facts, harness.adapters))
                 files.save_partial()
                 printer.show(measured)
-        meta["complete"] = True
+            else:
+                meta["complete"] = True
+        if starved := harness.coordinator.load.starved_since(start):
+            meta["busy_machine"] = True
+            printer.note(
+                f"busy machine: other work disturbed these figures; {describe_waiting(starved)}"
+            )
     finally:  # A run that breaks off keeps what it has measured.
         files.save()
         printer.finish()
@@ -146,13 +158,14 @@ def _meta(config: BenchConfig, harness: Harness, notes: list[str]) -> dict[str, 
     return {
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "complete": False,
+        "busy_machine": False,
         "argv": list(config.argv),
         "ranks": harness.coordinator.size,
         "places": harness.coordinator.rank_info,
         "platform": platform.platform(),
         "python": platform.python_version(),
         "contenders": list(map(_facts, harness.adapters)),
-        "method": asdict(config.method),
+        "method": asdict(harness.method),
         "sizes": asdict(config.sweep.sizes),
         "memory_limit": harness.memory_limit,
         "notes": [*notes, *dict.fromkeys(_caveats(config, harness))],

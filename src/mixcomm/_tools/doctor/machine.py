@@ -1,12 +1,12 @@
 """What this rank's kernel tells of its cores and its network."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from mixcomm._cgroups import read_or_empty
-from mixcomm._tools.bench.cores import Place
 from mixcomm._nic import nic_GBps
+from mixcomm._tools.bench.cores import Place
 from mixcomm._tools.doctor.facts import RankInfo
 from mixcomm.communicator import Communicator
 
@@ -15,7 +15,7 @@ def own_rank_info(comm: Communicator, place: Place) -> RankInfo:
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     interface = comm.stats()["native"]["interface"]
     return RankInfo(
-        **asdict(place) | {"threads": int(threads) if threads.isdecimal() else None},
+        **asdict(replace(place, threads=int(threads) if threads.isdecimal() else None)),
         interface=interface,
         nic_GBps=nic_GBps(interface),
     )

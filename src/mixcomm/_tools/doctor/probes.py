@@ -3,20 +3,23 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from mixcomm._startup import init
 from mixcomm._tools.bench.coordinator import all_gather_over_control
+from mixcomm._tools.bench.cores import Place, starved_by_others
 from mixcomm._tools.bench.devices import Device
+from mixcomm._tools.bench.load import Counters
+from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.bench.timing import BoundCall, HostTimer
 from mixcomm._tools.bench.transports import backends_in_use
 from mixcomm._tools.doctor.facts import CallSeries, Facts, RankInfo, VariantTimes
 from mixcomm._tools.doctor.links import probe_links
 from mixcomm._tools.doctor.machine import ip_bytes_sent, own_rank_info
-from mixcomm._tools.doctor.timer import LARGEST_BYTES, ProbeTimer, long_size
+from mixcomm._tools.doctor.timer import LARGEST_BYTES, ProbeTimer, is_set_by_the_link, long_size
 from mixcomm.backends.registry import BACKENDS
 from mixcomm.communicator import Communicator
 from mixcomm.errors import CommError
@@ -35,17 +38,16 @@ _TORCH_IMPORT_SECONDS = 4.0
 def probe(control_comm: Communicator, backend: str, device: Device, seconds: float) -> Facts:
     """`control_comm` is on `native`, and keeps the ranks in step while `backend` is examined."""
     timer = ProbeTimer(control_comm, device, seconds)
-    places = [
-        RankInfo(**place)
-        for place in all_gather_over_control(control_comm, asdict(own_rank_info(control_comm)))
-    ]
+    start = timer.load.read()
+    own = own_rank_info(control_comm, timer.load.places[control_comm.rank])
+    places = [RankInfo(**place) for place in all_gather_over_control(control_comm, asdict(own))]
     with connect(device, backend) as comm:
         facts = Facts("probe", places, backends_in_use(comm, backend, device.kind), device.kind)
         if comm.size == 1:
             facts.notes.append("a job of one rank has nothing to measure")
             return facts
         facts.tcp_streams = len(control_comm.stats()["native"]["streams"]) or None
-        job = _JobProbes(timer, comm, facts)
+        job = _JobProbes(timer, comm, facts, start)
         # Each has until its share of the time has passed, and leaves what it saves to the next.
         probes: list[tuple[str, Callable[[], None], float]] = [
             ("links", partial(probe_links, timer, comm, facts), 0.25),
@@ -60,6 +62,7 @@ def probe(control_comm: Communicator, backend: str, device: Device, seconds: flo
                 run()
             else:
                 facts.notes.append(f"no time was left to probe {name}: raise --seconds")
+        job.note_load()
     return facts
 
 
@@ -70,13 +73,30 @@ def connect(device: Device, backend: str, tcp_streams: int | None = None) -> Com
 
 
 class _JobProbes:
-    def __init__(self, timer: ProbeTimer, comm: Communicator, facts: Facts) -> None:
-        self._timer, self._comm, self._facts = timer, comm, facts
+    def __init__(
+        self, timer: ProbeTimer, comm: Communicator, facts: Facts, start: Counters
+    ) -> None:
+        self._timer, self._comm, self._facts, self._start = timer, comm, facts, start
+        self._withheld: list[str] = []
+        self._disturbed: list[Place] = []
         self._zeros = timer.tensor(LARGEST_BYTES)
 
     @cached_property
     def _long_bytes(self) -> int:
         return long_size(lambda nbytes: self._timer.time_us(self._all_reduce(self._comm, nbytes)))
+
+    def note_load(self) -> None:
+        """Over the whole probe, unless only a part of it was disturbed."""
+        facts, measured = self._facts, self._timer.load.since(self._start)
+        if not starved_by_others(measured):
+            measured = self._disturbed or measured
+        facts.places = [
+            replace(place, starved_share=load.starved_share, other_load=load.other_load)
+            for place, load in zip(facts.places, measured, strict=True)
+        ]
+        if starved_by_others(measured):
+            withheld = ", ".join(dict.fromkeys([*self._withheld, "small differences among links"]))
+            facts.notes.append(f"on a busy machine these cannot be judged: {withheld}")
 
     def probe_streams(self) -> None:
         facts, nbytes = self._facts, self._long_bytes
@@ -98,7 +118,7 @@ class _JobProbes:
                 ):
                     other = connect(self._timer.device, backend, count)
                     variants[str(count)] = self._all_reduce(stack.enter_context(other), nbytes)
-            timings = facts.streams = self._compare("streams", nbytes, variants)
+            timings = facts.streams = self._compare("streams", nbytes, variants, link_bound="1")
         if timings and "1" in timings.times_us:
             counts = [variant for variant in timings.times_us if variant.isdecimal()]
             helpful = [
@@ -120,7 +140,11 @@ class _JobProbes:
                 variants[codec] = partial(reduce, noise[: nbytes // 4])
             if not (
                 timings := self._compare(
-                    "compression", nbytes, variants, brief=nbytes < self._long_bytes
+                    f"compression at {format_size(nbytes)}",
+                    nbytes,
+                    variants,
+                    brief=nbytes < self._long_bytes,
+                    link_bound="none" if len(self._facts.hosts) > 1 else None,
                 )
             ):
                 break
@@ -149,12 +173,12 @@ class _JobProbes:
         part = max(self._long_bytes // 64 // comm.size // 4, 1) * 4
         call = partial(comm.all_to_all, *(timer.tensor(part * comm.size) for _ in range(2)))
         work = partial(np.sort, np.random.default_rng(0).random(_WORK_ELEMENTS))
-        started = time.monotonic()
+        started, start = time.monotonic(), timer.load.read()
         steps: list[list[float]] = []
         while len(steps) < _STEADY_CALLS and timer.seconds_left() > 0:
             working = HostTimer().back_to_back([work], timer.comm.barrier)
             steps.append([working, timer.device.timer.back_to_back([call], timer.comm.barrier)])
-        if steps:
+        if steps and not self._withholds("steadiness", start):
             works, calls = np.array(all_gather_over_control(timer.comm, steps)).T
             subject = "all_to_all", "+".join(self._facts.backends), part * comm.size
             self._facts.series.append(
@@ -163,6 +187,8 @@ class _JobProbes:
             self._facts.span_us = timer.max_over_ranks(time.monotonic() - started) * 1e6
 
     def probe_backends(self) -> None:
+        if self._withholds("backends", self._start):
+            return
         with ExitStack() as stack:
             comms = {"+".join(self._facts.backends): self._comm}
             for name in self._other_backends():
@@ -232,11 +258,28 @@ class _JobProbes:
         return partial(comm.all_reduce, self._zeros[: nbytes // 4])
 
     def _compare(
-        self, topic: str, nbytes: int, variants: dict[str, BoundCall], *, brief: bool = False
+        self,
+        topic: str,
+        nbytes: int,
+        variants: dict[str, BoundCall],
+        *,
+        brief: bool = False,
+        link_bound: str | None = None,
     ) -> VariantTimes | None:
-        """The first variant is the current one."""
-        times, current = self._timer.time_variants(variants, brief=brief), next(iter(variants))
-        if current in times and len(times) > 1:
-            return VariantTimes("all_reduce", nbytes, current, times)
-        self._facts.notes.append(f"time ran out while probing {topic}: raise --seconds")
-        return None
+        """The first variant is the current one. A link may be what holds `link_bound` back."""
+        start, current = self._timer.load.read(), next(iter(variants))
+        times = self._timer.time_variants(variants, brief=brief)
+        if current not in times or len(times) < 2:
+            self._facts.notes.append(f"time ran out while probing {topic}: raise --seconds")
+            return None
+        holds_anyway = link_bound in times and is_set_by_the_link(times, link_bound)
+        if not holds_anyway and self._withholds(topic, start):
+            return None
+        return VariantTimes("all_reduce", nbytes, current, times)
+
+    def _withholds(self, topic: str, start: Counters) -> bool:
+        """Whether other work has taken the ranks' cores since `start`. If so, it is noted."""
+        if busy := bool(starved_by_others(measured := self._timer.load.since(start))):
+            self._withheld.append(topic)
+            self._disturbed = measured
+        return busy

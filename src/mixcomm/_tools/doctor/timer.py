@@ -3,13 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from mixcomm._tools.bench.adapters.base import as_tensor
+from mixcomm._tools.bench.coordinator import all_gather_over_control
 from mixcomm._tools.bench.devices import Device
 from mixcomm._tools.bench.dtypes import DTYPES
+from mixcomm._tools.bench.load import LoadMeter
 from mixcomm._tools.bench.timing import BoundCall
 from mixcomm.communicator import Communicator
 
@@ -21,8 +25,13 @@ _LONG_US = 50_000  # A call this long outlasts a link's burst allowance, and a t
 # a prediction, but not for telling which variant is faster.
 _ROUND_US, _BRIEF_ROUND_US = 30_000, 6_000
 _ROUNDS = 5
+# A round cannot be cut short, and each call takes a time slice if spinning ranks lose their cores.
+_MOST_REPEATS = 200
 _SETTLED = 1.05  # A variant whose times agree this well needs no more rounds.
 _NEEDS_NO_WARM_UP_US = 400_000
+# With ranks waiting for cores 70% of the time, the rounds of calls that a link held back stayed
+# within 1.13x of each other, and those of calls that the cores held back spread by 1.3x to 3x.
+_STEADY, _SURE_GAIN = 1.2, 2.0
 
 
 class ProbeTimer:
@@ -31,6 +40,7 @@ class ProbeTimer:
     def __init__(self, comm: Communicator, device: Device, seconds: float) -> None:
         self.comm, self.device, self._seconds = comm, device, seconds
         self._started = self._deadline = time.monotonic()
+        self.load = LoadMeter(comm.rank, comm.host_index, partial(all_gather_over_control, comm))
 
     def allow_until(self, share: float) -> bool:
         """Give the next probe the time up to this share of the whole; False if that has passed."""
@@ -65,7 +75,7 @@ class ProbeTimer:
                 took = self.time_us(call, repeats[name])
                 if round_index == 0 and took < round_us:  # The first call may have had to connect.
                     took = self.time_us(call)
-                repeats[name] = math.ceil(round_us / took)
+                repeats[name] = min(math.ceil(round_us / took), _MOST_REPEATS)
                 if round_index > 0 or took > _NEEDS_NO_WARM_UP_US:
                     times[name].append(took)
         return times
@@ -85,7 +95,22 @@ class ProbeTimer:
 def long_size(time_us: Callable[[int], float]) -> int:
     """The bytes at which a call is long. Doubling keeps the last try short on a slow link."""
     nbytes = _FIRST_BYTES
-    # A second try tells a long call from a disturbed one.
-    while nbytes < LARGEST_BYTES and (time_us(nbytes) < _LONG_US or time_us(nbytes) < _LONG_US):
+    while nbytes < LARGEST_BYTES and (first := time_us(nbytes)) < _NEEDS_NO_WARM_UP_US:
+        # A second try tells a long call from a disturbed one.
+        if first >= _LONG_US and time_us(nbytes) >= _LONG_US:
+            break
         nbytes *= 2
     return nbytes
+
+
+def is_set_by_the_link(times_us: Mapping[str, list[float]], base: str) -> bool:
+    """Whether a comparison with `base` holds even on a busy machine.
+
+    Calls that wait for a link are long and steady whatever the cores do. Load can only have slowed
+    the other variants, so they must be far faster in spite of it, or else all take the same time.
+    """
+    own = times_us[base]
+    if len(own) < 2 or min(own) < _LONG_US / 2 or max(own) > _STEADY * min(own):
+        return False
+    medians = [median(times) for times in times_us.values()]
+    return min(own) >= _SURE_GAIN * min(medians) or max(medians) <= _STEADY * min(medians)

@@ -50,6 +50,8 @@ class Row:
     tcp_streams: int | None = None
     codec: str | None = None
     shared_tensors: bool = False
+    reference_us: float | None = None
+    starved_share: float | None = None
     listed_bytes: int | None = None  # The tool's own size column, which may be one rank's part.
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mixcomm._bootstrap.environment import Placement
 from mixcomm._runtime.routing import Table
-from mixcomm._tools.bench.adapters.base import LibraryAdapter, UnsupportedError
+from mixcomm._tools.bench.adapters.base import AgreedError, LibraryAdapter, UnsupportedError
 from mixcomm._tools.bench.devices import Device
 from mixcomm.settings import load_settings
 
@@ -170,7 +170,7 @@ def _start(choice: AdapterSpec, device: Device, placement: Placement) -> Library
 def closing(adapter: LibraryAdapter) -> Iterator[LibraryAdapter]:
     try:
         yield adapter
-    except BaseException:
-        adapter.close(failed=True)
+    except BaseException as error:
+        adapter.close(failed=not isinstance(error, AgreedError))
         raise
     adapter.close(failed=False)

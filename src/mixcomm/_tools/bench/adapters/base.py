@@ -17,6 +17,10 @@ class UnsupportedError(Exception):
     """A library cannot do this. The message is the reason, for the user."""
 
 
+class AgreedError(Exception):
+    """All ranks raise it together between calls, so their libraries can close in good order."""
+
+
 class LibraryAdapter(ABC):
     """One library on one backend. Creating and closing one are collective."""
 

@@ -34,6 +34,11 @@ class Printer(ABC):
         for note in self._meta["notes"]:
             self._remark(note)
 
+    def note(self, text: str) -> None:
+        """Add to the run's notes after `start`."""
+        self._meta["notes"].append(text)
+        self._remark(text)
+
     @abstractmethod
     def show(self, outcomes: Sequence[Outcome]) -> None: ...
 

@@ -21,7 +21,9 @@ class TablePrinter(Printer):
 
     def start(self) -> None:
         meta = self._meta
-        hosts = _count(len({place["host"] for place in meta["places"]}), "host")
+        hosts = _count(
+            len({place.get("host_index", place["host"]) for place in meta["places"]}), "host"
+        )
         device = meta["places"][0]["device_name"]
         self._line(f"mixcomm bench: {_count(meta['ranks'], 'rank')} on {hosts}, {device}", "bold")
         for label, adapter in zip(self._labels, meta["contenders"], strict=True):

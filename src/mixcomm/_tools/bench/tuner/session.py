@@ -20,7 +20,7 @@ from mixcomm._runtime.routing.router import describe_layout
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._startup import init
 from mixcomm._tools.bench.adapters import closing
-from mixcomm._tools.bench.adapters.base import LibraryAdapter
+from mixcomm._tools.bench.adapters.base import AgreedError, LibraryAdapter
 from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
 from mixcomm._tools.bench.coordinator import ControlCoordinator, Coordinator
 from mixcomm._tools.bench.devices import Device, open_device
@@ -28,6 +28,7 @@ from mixcomm._tools.bench.dtypes import DType
 from mixcomm._tools.bench.harness import Harness
 from mixcomm._tools.bench.output import open_console, progress_bar
 from mixcomm._tools.bench.tuner import streams
+from mixcomm._tools.bench.tuner.budget import Budget, OutOfTimeError
 from mixcomm._tools.bench.tuner.report import show_routes, show_stream_times, show_times
 from mixcomm._tools.bench.tuner.search import SCREENING, BackendSearch
 from mixcomm._tools.bench.tuner.selection import TuningPoint
@@ -37,7 +38,6 @@ from mixcomm.settings import load_settings
 
 # MIXCOMM_TUNING may well name the table that this run is to make, or to repair.
 _NO_TABLE = ""
-_STREAMS_SHARE = 0.15  # Of the time allowed.
 
 
 @dataclass(frozen=True)
@@ -64,48 +64,62 @@ def run_rank(config: TuneConfig, placement: Placement) -> int:
     device = open_device(config.device, config.device_index, placement)
     console = open_console(placement) if placement.rank == 0 else Console(quiet=True)
     with init(backend="tcp" if _without_shared_memory() else "auto", tuning=_NO_TABLE) as comm:
-        coordinator = ControlCoordinator(comm, device)
-        hosts = coordinator.all_gather_object(comm.host_index)
-        layout = layout_of(hosts)
-        earlier = _on_rank_0(coordinator, lambda: _earlier_table(config, layout))
-        table = Table.from_json(earlier) if earlier else Table(layout, {})
-        backends, notes = _candidates(config, coordinator, comm.backends)
-        title = f"mixcomm tune: {describe_layout(layout)}, {device.name}: {', '.join(backends)}"
-        console.print(title, style="bold", highlight=False, soft_wrap=True)
-        started = time.monotonic()
-        with _status_bar(console, config.seconds) as announce:
-            announce("TCP streams")
-            table, stream_point = _choose_streams(config, table, backends, coordinator, device)
-            (spent,) = coordinator.max_over_ranks([time.monotonic() - started])
-            with _started(config, backends, device, table.tcp_streams, notes) as adapters:
-                search = BackendSearch(
-                    Harness(adapters, SCREENING, coordinator=coordinator),
-                    config.dtype,
-                    hosts,
-                    _preferred(table, config.device),
-                    announce,
-                )
-                search.run(config.most_bytes, config.seconds, spent)
-        notes += search.notes
-        if not (routes := search.routes()):
-            raise ValueError(f"nothing could be measured: {'; '.join(notes)}")
-        table = replace(
-            table,
-            routes={**table.routes, config.device: routes},
-            meta={**table.meta, config.device: _meta(config, search, stream_point, notes)},
-        )
-        show_times(console, search.points(), list(search.candidates))
-        if stream_point:
-            show_stream_times(console, stream_point)
-        show_routes(console, routes, table.tcp_streams)
-        if comm.rank == 0:
-            sys.stderr.writelines(f"mixcomm tune: {note}\n" for note in notes)
-        _on_rank_0(coordinator, lambda: table.write(config.output))
-        console.out(_advice(table, config.output, time.monotonic() - started), highlight=False)
-        coordinator.all_gather_object(
-            None
-        )  # A launcher may end rank 0 as soon as another rank exits.
-    return 0
+        coordinator, status = ControlCoordinator(comm, device), 0
+        try:
+            _tune(config, coordinator, comm.backends, device, console)
+        except AgreedError as error:
+            status = 1
+            if comm.rank == 0:
+                print(f"mixcomm tune: {error}", file=sys.stderr)
+        coordinator.barrier()  # A launcher may end rank 0 as soon as another rank exits.
+    return status
+
+
+def _tune(
+    config: TuneConfig,
+    coordinator: Coordinator,
+    usable: Sequence[str],
+    device: Device,
+    console: Console,
+) -> None:
+    budget, layout = Budget(coordinator, config.seconds), layout_of(coordinator.hosts)
+    earlier = _on_rank_0(coordinator, lambda: _earlier_table(config, layout))
+    table = Table.from_json(earlier) if earlier else Table(layout, {})
+    backends, notes = _candidates(config, coordinator, usable)
+    title = f"mixcomm tune: {describe_layout(layout)}, {device.name}: {', '.join(backends)}"
+    console.print(title, style="bold", highlight=False, soft_wrap=True)
+    with _status_bar(console, config.seconds) as announce:
+        announce("waiting for free cores")
+        budget.wait_for_cores()
+        announce("TCP streams")
+        stream_point = None
+        try:
+            table, stream_point = _choose_streams(
+                config, table, backends, coordinator, device, budget
+            )
+        except OutOfTimeError:
+            notes.append("there was no time to compare counts of TCP streams: see --seconds")
+        with _started(config, backends, device, table.tcp_streams, notes) as adapters:
+            harness = Harness(adapters, SCREENING, None, coordinator, budget.check)
+            preferred = _preferred(table, config.device)
+            search = BackendSearch(harness, budget, config.dtype, preferred, announce)
+            search.run(config.most_bytes)
+    notes += search.notes
+    if not (routes := search.routes()):
+        raise ValueError(f"nothing could be measured: {'; '.join(notes)}")
+    table = replace(
+        table,
+        routes={**table.routes, config.device: routes},
+        meta={**table.meta, config.device: _meta(config, search, stream_point, notes)},
+    )
+    show_times(console, search.points(), list(search.candidates))
+    if stream_point:
+        show_stream_times(console, stream_point)
+    show_routes(console, routes, table.tcp_streams)
+    if coordinator.rank == 0:
+        sys.stderr.writelines(f"mixcomm tune: {note}\n" for note in notes)
+    _on_rank_0(coordinator, lambda: table.write(config.output))
+    console.out(_advice(table, config.output, budget.elapsed()), highlight=False)
 
 
 def _without_shared_memory() -> bool:
@@ -177,6 +191,7 @@ def _choose_streams(
     backends: Sequence[str],
     coordinator: Coordinator,
     device: Device,
+    budget: Budget,
 ) -> tuple[Table, TuningPoint | None]:
     """`table` with the count to use, and the times, if counts were measured."""
     own = next((name for name in backends if BACKENDS[name].library is None), None)
@@ -196,9 +211,8 @@ def _choose_streams(
             )
             for count in streams.counts_to_try(table.tcp_streams)
         }
-        seconds = config.seconds * _STREAMS_SHARE
         stream_point = streams.compare_counts(
-            by_count, coordinator, config.dtype, config.most_bytes, seconds
+            by_count, coordinator, config.dtype, config.most_bytes, budget
         )
     if not stream_point.screening:
         return table, None

@@ -1,7 +1,7 @@
 """Chooses the number of TCP streams, before `native` is compared with other backends."""
 
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from mixcomm._tools.bench.adapters.base import LibraryAdapter
 from mixcomm._tools.bench.coordinator import Coordinator
@@ -10,6 +10,7 @@ from mixcomm._tools.bench.harness import Harness, Method
 from mixcomm._tools.bench.operations import OPERATIONS, Case
 from mixcomm._tools.bench.results import Result
 from mixcomm._tools.bench.sizes import with_bytes
+from mixcomm._tools.bench.tuner.budget import Budget
 from mixcomm._tools.bench.tuner.search import REPEAT, SCREENING
 from mixcomm._tools.bench.tuner.selection import BackendTimes, TuningPoint
 from mixcomm.settings import DEFAULT_TCP_STREAMS
@@ -22,6 +23,7 @@ _COUNTS = (1, 2, 4, 8, 16, 32)
 _LONG_CALL_US, _FACTOR = 20_000, 4
 # A screening alone is too rough to replace a count, however short the time.
 _LEAST_REPEATS = 2
+_PLANNED_SHARE, _MOST_SHARE = 0.15, 0.6  # Of the time allowed.
 
 
 def counts_to_try(earlier: int | None) -> list[int]:
@@ -34,17 +36,19 @@ def compare_counts(
     coordinator: Coordinator,
     dtype: DType,
     most_bytes: int,
-    seconds: float,
+    budget: Budget,
 ) -> TuningPoint:
-    """One long all-reduce, with the counts in place of backends."""
-    started = time.monotonic()
+    """One long all-reduce, with the counts in place of backends. May raise `OutOfTimeError`."""
+    planned_end = budget.elapsed() + _PLANNED_SHARE * budget.seconds
     adapters = {str(count): adapter for count, adapter in by_count.items()}
-    harness = Harness(list(adapters.values()), SCREENING, coordinator=coordinator)
+    checkpoint = partial(budget.check, _MOST_SHARE)
+    harness = Harness(list(adapters.values()), SCREENING, None, coordinator, checkpoint)
     case = Case(OPERATIONS["all_reduce"], dtype, coordinator.size, 0, in_place=True)
 
     def measure(counts: Sequence[str], nbytes: int, method: Method) -> BackendTimes:
         harness.method = method
-        outcomes = harness.measure(with_bytes(case, nbytes), [adapters[n] for n in counts])
+        among = [adapters[count] for count in counts]
+        outcomes = budget.undisturbed(partial(harness.measure, with_bytes(case, nbytes), among))
         return {
             count: outcome.time_us.back_to_back
             for count, outcome in zip(counts, outcomes, strict=True)
@@ -55,15 +59,14 @@ def compare_counts(
         times = measure([str(DEFAULT_TCP_STREAMS)], nbytes, REPEAT)
         return any(us < _LONG_CALL_US for us in times.values())
 
-    def has_time() -> bool:
-        return coordinator.max_over_ranks([time.monotonic() - started])[0] < seconds
-
     nbytes = LEAST_BYTES
     while nbytes * _FACTOR <= min(most_bytes, harness.memory_limit) and is_short(nbytes):
         nbytes *= _FACTOR
     point = TuningPoint("all_reduce", nbytes, list(adapters))
     point.screening = measure(point.preference, nbytes, SCREENING)
-    while point.screening and (len(point.repeats) < _LEAST_REPEATS or has_time()):
+    while point.screening and (
+        len(point.repeats) < _LEAST_REPEATS or budget.elapsed() < planned_end
+    ):
         if not (shortlist := point.shortlist(exempt=point.preference[:1])):
             break
         point.repeats.append(measure(point.rotated(shortlist), nbytes, REPEAT))

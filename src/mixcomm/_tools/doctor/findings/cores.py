@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mixcomm._tools.bench.cores import Place, crowded_sets, starved_by_others
+from mixcomm._tools.bench.load import describe_waiting, worst_share
 from mixcomm._tools.doctor.facts import Facts
 from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND, Finding
-from mixcomm.errors import name_ranks
 
 
 def oversubscribed(facts: Facts) -> Iterator[Finding]:
@@ -35,11 +35,8 @@ def oversubscribed_sets(facts: Facts) -> Iterator[tuple[list[Place], int, float]
 def busy_machine(facts: Facts) -> Iterator[Finding]:
     if not (starved := starved_ranks(facts)):
         return
-    share = max(place.starved_share or 0 for place in starved)
-    ranks = [place.rank for place in starved]
     summary = (
-        f"Other work is taking the cores of {_host_names(starved)}: {name_ranks(ranks)} waited "
-        f"for a core {'up to ' * (len(ranks) > 1)}{share:.0%} of the time."
+        f"Other work is taking the cores of {_host_names(starved)}: {describe_waiting(starved)}."
     )
     if facts.source == "probe":
         advice = "Stop the other work, which `top` shows, or move the job, and then probe again."
@@ -49,7 +46,8 @@ def busy_machine(facts: Facts) -> Iterator[Finding]:
             "Look with `top` for what else runs there, the job's own data loaders included. Stop "
             "it, or give the ranks cores of their own."
         )
-    yield Finding("busy-machine", ranks, summary, {"starved_share": share}, advice)
+    ranks = [place.rank for place in starved]
+    yield Finding("busy-machine", ranks, summary, {"starved_share": worst_share(starved)}, advice)
 
 
 def starved_ranks(facts: Facts) -> list[Place]:

@@ -7,12 +7,13 @@ from mixcomm._bandwidth import busbw
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.doctor.facts import Facts, LinkStats, VariantTimes
 from mixcomm._tools.doctor.findings.base import Evidence, Finding, prediction
-from mixcomm._tools.doctor.findings.cores import oversubscribed_sets
+from mixcomm._tools.doctor.findings.cores import oversubscribed_sets, starved_ranks
 from mixcomm._tools.units import duration, rate
 from mixcomm.errors import name_ranks
 
 # Healthy links differ by less than these factors. Within a host, sockets and caches add to that.
 _SLOWER_BETWEEN_HOSTS, _SLOWER_WITHIN_A_HOST = 2.0, 4.0
+_SLOWER_ON_A_BUSY_MACHINE = 5.0
 _HARMLESS_LATENCY_US = 500.0
 _STREAMS_HELP = 1.3
 _AS_GOOD = 1.1
@@ -25,10 +26,10 @@ Slowness = Callable[[LinkStats, LinkStats], float]
 def slow_link(facts: Facts) -> Iterator[Finding]:
     host_of = {place.rank: place.host for place in facts.places}
     across = [link for link in facts.links if len({host_of[rank] for rank in link.ranks}) > 1]
-    groups = [(across, _SLOWER_BETWEEN_HOSTS)]
-    if not any(
-        oversubscribed_sets(facts)
-    ):  # Else shared memory is as fast as the scheduler lets it be.
+    busy = bool(starved_ranks(facts))
+    groups = [(across, _SLOWER_ON_A_BUSY_MACHINE if busy else _SLOWER_BETWEEN_HOSTS)]
+    # With too few cores, shared memory is as fast as the scheduler lets it be.
+    if not (busy or any(oversubscribed_sets(facts))):
         for host in facts.hosts:
             within = [k for k in facts.links if {host_of[rank] for rank in k.ranks} == {host}]
             groups.append((within, _SLOWER_WITHIN_A_HOST))
