@@ -98,7 +98,8 @@ class Harness:
         }
         self._seeds = count()
         self._unsupported: dict[tuple[LibraryAdapter, Case], str | None] = {}
-        self._barrier_us = self._estimate(repeat(coordinator.barrier))
+        # The best of several: one time slice lost here would leave every case with few samples.
+        self._barrier_us = min(self._estimate(repeat(coordinator.barrier)) for _ in range(5))
         on_one_host = self.device.kind == "cpu" and not any(coordinator.hosts)
         self._reference = Reference(coordinator) if method.reference and on_one_host else None
 
