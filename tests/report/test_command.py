@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -64,6 +65,14 @@ def test_our_time_is_taken_as_the_other_tool_took_its_own(report):
     assert "1 MiB 61.50 25.58 50.00 20.97 0.81x 1250 WRONG 20.33x" in lines
 
 
+def test_no_figure_has_an_exponent_or_a_row_of_zeros(report):
+    times = "1 10141.00\n2 90000000.00\n1000000000 3.29\n2000000000 99.00\n"
+    printed = report(write("log", f"# OSU MPI Latency Test\n# Size Latency (us)\n{times}"))
+    assert "<0.0001" in printed
+    assert "303,951 GB/s" in printed
+    assert not re.search(r"[0-9]e[+-][0-9]|0\.0{5}", printed)
+
+
 def test_json_is_our_result_format_and_reads_back_whole(report):
     printed = report(*EVERY_SAMPLE, "--json", "one.json")
     assert report("one.json", "--json", "two.json") == printed
@@ -72,8 +81,9 @@ def test_json_is_our_result_format_and_reads_back_whole(report):
     assert (document["format"], document["version"]) == ("mixcomm-bench", 1)
     ours = json.loads(BENCH_JSON.read_text())["results"][0]
     assert all(result.keys() >= ours.keys() for result in document["results"])
-    assert document["results"][0]["time_us"].keys() == ours["time_us"].keys()
-    assert document["results"][0]["time_us"]["p99"] is None
+    plainest = next(result for result in document["results"] if result["dist"] == "ds_bench")
+    assert plainest["time_us"].keys() == ours["time_us"].keys()
+    assert plainest["time_us"]["p99"] is None
 
 
 def test_version_1_is_written_as_it_always_was(report):

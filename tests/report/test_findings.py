@@ -23,7 +23,7 @@ def test_a_healthy_log_has_no_findings():
 def test_a_cliff_is_named_once_with_both_sizes():
     (cliff,) = findings(nccl_log([*HEALTHY[:5], 300, 600, 1200], in_place=HEALTHY))
     assert cliff.kind == "cliff"
-    assert "0.55 GB/s at 16 KiB to 0.11 GB/s at 32 KiB (" in cliff.summary
+    assert "0.546 GB/s at 16 KiB to 0.109 GB/s at 32 KiB (" in cliff.summary
 
 
 def test_one_slow_size_is_told_from_a_lasting_fall():

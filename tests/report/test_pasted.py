@@ -34,7 +34,9 @@ MANGLINGS = {
     "grep -n": counted("{}:"),
     "cat -n": counted("{:6}\t"),
     "no hashes": lambda text: re.sub(r"(?m)^#", "", text),
-    "fences": lambda text: f"We see this on 2 nodes:\n```text\n{text}```\nIs 3.50 normal?\n",
+    "fences": lambda text: (
+        f"We see this on 2 nodes:\n```text\n{text}```\nIs 3.50 normal in-place\n"
+    ),
     "colours": lambda text: re.sub(r"(\S+)", "\x1b[1;32m\\1\x1b[0m", text),
     "lost escapes": lambda text: re.sub(r"(?m)^(.+)$", r"^[[32m\1[0m", text),
     "crlf": lambda text: text.replace("\n", "\r\n"),

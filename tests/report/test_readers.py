@@ -335,3 +335,8 @@ def test_letter_case_does_not_split_a_series():
         "AllReduce,MixComm,Auto,Float32,SUM,16,1.5,A\n"
     )
     assert [list(series.points) for series in series_of(run)] == [[8, 16]]
+
+
+def test_a_csv_that_lacks_a_column_names_it():
+    with pytest.raises(ValueError, match="line 1 lacks the column mean_us"):
+        runs("op,dist,bytes\nreduce,x,8\n")

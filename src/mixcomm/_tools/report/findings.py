@@ -7,7 +7,8 @@ from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.report.model import BenchmarkRun, ReportFinding
 from mixcomm._tools.report.normalize import OPS, bus_factor, bus_factor_fits
 from mixcomm._tools.report.series import SizeSeries, series_of, shared_statistic
-from mixcomm._tools.report.text import count, duration, figure, some
+from mixcomm._tools.report.text import count, duration, some
+from mixcomm._tools.units import significant
 
 # Bandwidth should rise with size. Leaving a cache costs about a third, so only more is a cliff.
 _CLIFF = 0.6
@@ -166,7 +167,7 @@ def _cliffs(series: SizeSeries) -> Iterator[ReportFinding]:
                 series.run.name,
                 f"{format_size(size)} takes {duration(time)}, against {duration(times[after])} "
                 f"for {format_size(after)} ({series.describe()}).",
-                "This is noise, unless it comes back at the same size in another run.",
+                "Repeat the run: it is noise, unless it comes back at the same size.",
             )
         best, previous = max(best, size, key=rates.__getitem__), size
 
@@ -180,7 +181,7 @@ def _cliff(
         fix = "`mixcomm tune` shows whether another backend does better there."
     else:
         fix = "Look at the library's thresholds near that size."
-    fall = " to ".join(f"{figure(rate)} GB/s at {format_size(size)}" for size, rate in (before, at))
+    fall = " to ".join(f"{_rate(rate)} at {format_size(size)}" for size, rate in (before, at))
     return ReportFinding(
         "cliff",
         "warning",
@@ -190,6 +191,12 @@ def _cliff(
         if recovers
         else f"The algorithm or protocol changes there, or the data outgrows a cache. {fix}",
     )
+
+
+def _rate(gigabytes_per_second: float) -> str:
+    if gigabytes_per_second < 0.01:
+        return f"{significant(gigabytes_per_second * 1e3)} MB/s"
+    return f"{significant(gigabytes_per_second)} GB/s"
 
 
 _RUN_CHECKS: tuple[Callable[[BenchmarkRun], Iterator[ReportFinding]], ...] = (

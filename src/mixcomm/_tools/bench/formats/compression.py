@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mixcomm._tools.bench.formats.table import TablePrinter, _figure
 from mixcomm._tools.bench.results import CompressionResult, Outcome, Result
 from mixcomm._tools.bench.sizes import format_size
+from mixcomm._tools.units import significant
 
 
 class CompressionPrinter(TablePrinter):
@@ -38,7 +39,7 @@ class CompressionPrinter(TablePrinter):
             _figure(result.time_us.back_to_back),
             self._size(result.wire_bytes),
             "-" if error is None else f"{error:.2g}",
-            "-" if speed is None else f"{speed:.3g}" if speed else "never",
+            "-" if speed is None else significant(speed) if speed else "never",
         ]
         check = {None: "-", 0: "ok"}.get(result.wrong, f"{result.wrong} WRONG")
         size, style = self._size(result.bytes), "red" if result.wrong else ""

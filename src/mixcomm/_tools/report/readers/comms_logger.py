@@ -42,7 +42,7 @@ class CommsLoggerReader(LogReader[Draft]):
     def feed(self, line: Line) -> bool:
         if found := _HEADING.search(line.text):
             self._tag_letters = letters(line.tag(found.start()))
-            self._stragglers, self._name = bool(found["stragglers"]), ""
+            self._stragglers, self._name, self._op = bool(found["stragglers"]), "", None
             if not self._stragglers:
                 self._rows = {}
             return True

@@ -52,7 +52,7 @@ class Fields:
         if not math.isfinite(number):
             return None
         if isinstance(self.values[key], bool) or not least <= number < LARGEST:
-            raise self.refuse(key, f"a number from {least:g} to {LARGEST:g}")
+            raise self.refuse(key, f"a number from {least:g} up, of at most 19 digits")
         return number
 
     def integer(self, key: str, least: int = 0) -> int | None:

@@ -37,10 +37,10 @@ _REMARK = re.compile(
     r"|(?P<device>Rank (?P<rank>[0-9]{1,7}) (?:Group (?P<group>[0-9]{1,9}) )?"
     r"(?:Pid (?P<pid>[0-9]{1,9}) )?on (?P<host>.{1,200}?) device [0-9]{1,4} "
     r"\[(?P<bus>[^\]]{0,40})\] ?(?P<name>.{0,100}))"
-    r"|(?P<placements>(?: ?\b(?:out-of|in)-place(?: \(\+ per-iteration\))?){1,2})$"
     r"|(?P<heading>(?:size count|bytes N) type [^0-9]{0,40}time algbw busbw .{1,200})"
     r"|Out of bounds values ?: (?P<footer>[0-9]{1,9})"
 )
+_PLACEMENTS = re.compile(r"\b(out-of|in)-place\b.{0,60}$")
 _OPENINGS = ("version", "library", "program", "settings")
 _LEAST_ALGBW = 0.5  # With two decimals, that is exact to 1%.
 _DEVIATION = re.compile(r"[0-9]e[+-][0-9]{2,3}")
@@ -76,6 +76,7 @@ class NcclTestsReader(LogReader[_NcclDraft]):
     def __init__(self, op: str | None) -> None:
         super().__init__()
         self._op = op
+        self._first_in_place: bool | None = None
         self._hosts: set[str] = set()
 
     def _new(self, tag: str, line: Line) -> _NcclDraft:
@@ -90,6 +91,8 @@ class NcclTestsReader(LogReader[_NcclDraft]):
         if remark := _REMARK.search(line.text):
             self._remark(line, remark)
             return True
+        if title := _PLACEMENTS.search(line.text):  # It counts only if a heading follows.
+            self._first_in_place = title[1] == "in"
         return bool(self.drafts) and self._continuation(line)
 
     def _remark(self, line: Line, found: re.Match[str]) -> None:
@@ -101,7 +104,7 @@ class NcclTestsReader(LogReader[_NcclDraft]):
         else:
             draft = self._current(tag, line)
             awaited = draft.seen[kind] < draft.seen["settings"]
-            if kind in ("devices", "placements", "heading") and draft.run.rows and not awaited:
+            if kind in ("devices", "heading") and draft.run.rows and not awaited:
                 draft = self._begin(tag, line)
             draft.seen[kind] += 1
         if kind == "library":
@@ -112,10 +115,8 @@ class NcclTestsReader(LogReader[_NcclDraft]):
             draft.per_process = max(int(found["threads"]) * int(found["gpus"]), 1)
         elif kind == "device":
             self._device(draft, found)
-        elif kind == "placements":
-            draft.first_in_place = found[kind].split()[0] == "in-place"
         elif kind == "heading":
-            draft.heading = found[kind].split()
+            draft.heading, draft.first_in_place = found[kind].split(), self._first_in_place
         elif kind == "footer":
             draft.run.failed_checks = (draft.run.failed_checks or 0) + int(found[kind])
 

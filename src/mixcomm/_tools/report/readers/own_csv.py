@@ -6,16 +6,14 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from mixcomm._tools.report.model import TIMES, BenchmarkRun
+from mixcomm._tools.report.model import TIMES, BenchmarkRun, Row
 from mixcomm._tools.report.readers.fields import Fields
 from mixcomm._tools.report.readers.own_files import read_row
 
 _REQUIRED = {"op", "dist", "bytes", "mean_us"}
-_DECIMALS = (*(f"{name}_us" for name in TIMES), "algbw_GBps", "busbw_GBps")
-_COUNTS = (
-    *("ranks", "bytes", "listed_bytes", "root", "wrong"),
-    *("samples", "back_to_back_calls", "tcp_streams"),
-)
+_COUNTS = [key for key, kind in Row.__annotations__.items() if kind == int | None]
+_DECIMALS = [key for key, kind in Row.__annotations__.items() if kind == float | None]
+_TIMES = [f"{name}_us" for name in TIMES]
 _THOUSANDS = re.compile(r"[0-9]{1,3}[.,][0-9]{3}")
 
 _Cells = dict[str, str]
@@ -50,8 +48,10 @@ def _find_heading(text: str) -> tuple[int, str, list[str]] | None:
         except csv.Error:
             continue
         columns = ["_".join(name.lower().split()).replace("_gbps", "_GBps") for name in names]
-        if _REQUIRED.issubset(columns):
+        if not (missing := _REQUIRED.difference(columns)):
             return number, delimiter, columns
+        if len(missing) == 1 and "dist" in columns:
+            raise ValueError(f"the CSV heading in line {number} lacks the column {missing.pop()}")
     return None
 
 
@@ -77,10 +77,10 @@ def _records(
 def _numbers(cells: _Cells, marks: set[str], where: str) -> _Cells:
     """The numbers, with decimal points. `marks` gathers the file's points and commas.
 
-    We never separate thousands, so one mark throughout is the decimal mark. Where a mark may be
-    such a separator, the value is off by 1000 if we choose wrongly.
+    We never separate thousands, so one mark throughout is the decimal mark. Anything else is
+    refused, since a wrong choice would put a value off by a factor of 1000.
     """
-    numbers = {key: cells[key] for key in (*_COUNTS, *_DECIMALS) if key in cells}
+    numbers = {key: cells[key] for key in (*_COUNTS, *_TIMES, *_DECIMALS) if key in cells}
     for key, cell in numbers.items():
         marks.update(mark for mark in ".," if mark in cell)
         if len(marks) > 1 or (key in _COUNTS and _THOUSANDS.fullmatch(cell)):
