@@ -40,13 +40,17 @@ JOBS, ROUNDS, STEPS, DELAY_US = 5, 3, 100, 20_000
 Findings = dict[str, dict[str, Any]]
 
 
-def findings_of(launch: Launch, *flags: object) -> Findings:
+def report_of(launch: Launch, *flags: object) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "doctor.json")
         command = [*DOCTOR, "--json", str(output), *map(str, flags)]
         if status := launch(["sh", "-c", '"$@" > /dev/null', "sh", *command]):
             sys.exit(status)
-        return {each["kind"]: each for each in json.loads(output.read_text())["findings"]}
+        return json.loads(output.read_text())
+
+
+def findings_of(launch: Launch, *flags: object) -> Findings:
+    return {each["kind"]: each for each in report_of(launch, *flags)["findings"]}
 
 
 def traced(launch: Launch, *flags: object) -> tuple[Findings, float]:

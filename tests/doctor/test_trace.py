@@ -1,5 +1,6 @@
 """Causes planted in real jobs, and found in their traces."""
 
+import json
 import sys
 import textwrap
 from pathlib import Path
@@ -83,3 +84,79 @@ def test_small_calls_back_to_back(hosts, tmp_path):
 
     assert finding["evidence"]["mean_bytes"] == 1024
     assert 500 < finding["evidence"]["calls"] <= 1000
+
+
+def test_planted_shares_on_a_slow_link(hosts, tmp_path):
+    source = f"""
+        import json
+        big, computing = np.zeros(125_000, "f"), []
+
+        def compute(seconds):
+            started = time.perf_counter()
+            time.sleep(seconds)
+            computing.append(time.perf_counter() - started)
+
+        for step in range(9):
+            compute(0.02 + 0.04 * comm.rank)
+            comm.barrier()  # the line
+            work = comm.all_reduce(big, async_op=True)
+            compute(0.02)
+            work.wait()
+            comm.all_reduce(big)
+            if step == 0:
+                computing, started = [], time.perf_counter()
+        took = time.perf_counter() - started
+        json.dump([took, computing], open(f"{tmp_path}/{{comm.rank}}.json", "w"))
+    """
+    command = job(source)
+    report = trace_report(hosts(2, rate="100mbit"), command, tmp_path)
+
+    run, own = report["run"], [json.loads((tmp_path / f"{r}.json").read_text()) for r in (0, 1)]
+    took, early, late = own[0][0], own[0][1], own[1][1]
+    first, second = run["shares_by_rank"].values()
+    assert (run["steps"], run["step_us"]) == (9, pytest.approx(took / 8 * 1e6, rel=0.1))
+    assert first["computing"] == pytest.approx(sum(early) / took, abs=0.05)
+    assert first["waiting"] == pytest.approx((sum(late) - sum(early)) / took, abs=0.05)
+    assert second["computing"] == pytest.approx(sum(late) / took, abs=0.05)
+    assert second["hidden"] == pytest.approx(sum(late[1::2]) / took, abs=0.05)
+    assert report.only("communication-bound")["evidence"]["link_GBps"] < 0.02
+    line = command[-1].partition("# the line")[0].count("\n") + 1
+    assert f"at <string>:{line}." in report.only("straggler")["summary"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", ["DistributedDataParallel(model)", "sharded(model)"])
+def test_a_torch_model_on_a_slow_link_gets_the_switch(hosts, tmp_path, wrap):
+    source = f"""
+        import os, torch, mixcomm.torch
+        from torch.distributed.fsdp import fully_shard
+        from torch.nn.parallel import DistributedDataParallel
+
+        def sharded(model):
+            for module in (*model, model):
+                fully_shard(module)
+            return model
+
+        torch.distributed.init_process_group(
+            "mixcomm", f"file://{tmp_path}/store", rank=int(os.environ["RANK"]), world_size=2
+        )
+        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+        model = {wrap}
+        for _ in range(8):
+            model(torch.ones(4, 256)).sum().backward()
+    """
+    command, traces = [sys.executable, "-c", textwrap.dedent(source)], tmp_path / "traces"
+    run_on(
+        hosts(2, rate="50mbit"),
+        command,
+        tmp_path,
+        torch=True,
+        OMP_NUM_THREADS="1",
+        MIXCOMM_TRACE=str(traces),
+    )
+    report = read(traces)
+
+    assert report["run"]["steps"] == 8
+    assert report["run"]["shares"]["exposed"] > 0.5
+    switch = report.only("communication-bound")["evidence"]["switch"]
+    assert switch == "MIXCOMM_COMPRESS=int8" + ",weights=int8" * ("sharded" in wrap)

@@ -1,31 +1,25 @@
 """A trace becomes a timeline whose slices Perfetto can lay out."""
 
 import json
+import re
 import shutil
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from mixcomm._tracing.records import CALL, DONE, FAILED, IS_CALL, IS_NOTE, UNFINISHED
+from mixcomm._tracing.records import DONE, FAILED, UNFINISHED
 from tests.support.scripts import run_script
+from tests.support.traces import Job, record, write_rank
 
 SAMPLE = Path(__file__).parents[1] / "tracing" / "trace-v1"
-HEADER = json.loads(min(SAMPLE.iterdir()).read_bytes().partition(b"\n")[0])
 
 
-def write_rank(rank, calls, *notes, size=2):
+def write_calls(rank, calls, *notes, size=2):
     """Each call is (op, entered, ended, outcome)."""
-    records = np.zeros(len(calls), CALL)
-    records["kind"], records["peer"] = IS_CALL, -1
-    records["op"] = [HEADER["names"]["op"].index(call[0]) for call in calls]
-    for at, field in enumerate(("entered", "ended", "outcome"), 1):
-        records[field] = [call[at] for call in calls]
-    header = json.dumps(HEADER | {"run": "run", "rank": rank, "size": size}).encode() + b"\n"
-    pieces = [bytes([IS_NOTE]) + note.encode().ljust(CALL.itemsize - 1, b"\0") for note in notes]
-    Path(f"run.rank{rank}.trace").write_bytes(header + records.tobytes() + b"".join(pieces))
+    records = [record(op, start, end, outcome=outcome) for op, start, end, outcome in calls]
+    write_rank(".", rank, size, records, *notes)
 
 
 def slices(path):
@@ -76,10 +70,10 @@ def test_a_real_run_with_overlapping_and_unfinished_calls(report, tmp_path):
 
 def test_clocks_are_aligned_and_tracks_are_reused(report):
     ahead = 7_000_000_000
-    write_rank(0, [("barrier", 1000, 3500, DONE)])
+    write_calls(0, [("barrier", 1000, 3500, DONE)])
     spans = [(2000, 3500, DONE), (3000, 5000, FAILED), (3500, 4000, DONE), (6000, 0, UNFINISHED)]
     calls = [("barrier", start + ahead, end + ahead, outcome) for start, end, outcome in spans]
-    write_rank(1, calls, f"clock 0 {ahead + 1500} {-ahead} 400")
+    write_calls(1, calls, f"clock 0 {ahead + 1500} {-ahead} 400")
     assert "aligned to within 0.2 µs" in report(".", "--json", "merged.json")
     found = slices("merged.json")
     assert [(each["name"], each["ts"], each.get("dur")) for each in found] == [
@@ -93,7 +87,7 @@ def test_clocks_are_aligned_and_tracks_are_reused(report):
 
 
 def test_what_is_missing_is_said(report):
-    write_rank(1, [("send", at, at + 1, DONE) for at in range(3)], size=3)
+    write_calls(1, [("send", at, at + 1, DONE) for at in range(3)], size=3)
     printed = report("run.rank1.trace")
     assert "no file here: 0, 2." in printed
     assert "never compared with rank 0's: 1." in printed
@@ -112,3 +106,26 @@ def test_what_is_missing_is_said(report):
 def test_refusals(report, arguments, message):
     shutil.copytree(SAMPLE, "trace")
     assert message in report(*arguments, status=1)
+
+
+def test_a_run_is_drawn_on_one_page(report):
+    job = Job(20)
+    job.notes.append('site 0 0 {"id": 1, "file": "<b>.py", "line": 3, "wrapper": "ddp"}')
+    job.compute([30 if rank == 11 else 10 for rank in range(20)])
+    job.call("all_reduce", 1 << 22, 70, line=0, is_async=True)
+    for own in job.records:
+        own[-1]["site"] = 1
+    job.wait()
+    job.write(".", repeats=10)
+    assert "Wrote run.html." in report(".", "--html", "run.html")
+
+    page = Path("run.html").read_text()
+    assert not list(Path().glob("*.json"))
+    assert not re.search("<script|<link|src=|href=|url\\(", page)
+    assert "with 10 steps of 100 ms." in page
+    assert "70.0% exposed communication" in page
+    assert page.count("<span>rank 11</span>") == 2
+    assert page.count("<span>rank ") == 2 * 16
+    assert re.findall(r"step (\d+): 100 ms", page) == ["5", "6", "7", "8"]
+    assert "MIXCOMM_COMPRESS=int8" in page
+    assert "at &lt;b&gt;.py:3" in page

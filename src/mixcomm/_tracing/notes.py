@@ -103,8 +103,8 @@ class Notes:
                 if len(self._readings) > _MOST_READINGS:
                     self._readings = _thin_out(self._readings)
             case "load":
-                ran, waited = map(int, note.text.split())
-                self._loads[1:] = [(ran, waited)]  # The first and the latest.
+                _ran, waited = map(int, np.array(note.text.split(), np.int64))
+                self._loads[1:] = [(note.time, waited)]  # The first and the latest.
             case "site":
                 site = json.loads(note.text)
                 place = f"{site['file']}:{site['line']}"
@@ -125,11 +125,11 @@ class Notes:
         return Clock(np.array(self._readings, READING))
 
     def starved_share(self) -> float | None:
-        """Of the time in which the rank's main thread could run, the part without a core."""
+        """The share of the run in which the rank's main thread waited for a core."""
         if len(self._loads) < 2:
             return None
-        ran, waited = (max(last - first, 0) for first, last in zip(*self._loads, strict=True))
-        return waited / max(ran + waited, 1)
+        elapsed, waited = (last - first for first, last in zip(*self._loads, strict=True))
+        return min(max(waited, 0) / max(elapsed, 1), 1)
 
 
 def _thin_out(readings: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:

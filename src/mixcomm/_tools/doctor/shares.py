@@ -1,5 +1,7 @@
 """Divides each rank's time among computing, communication and waiting for other ranks."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mixcomm._tools.doctor.facts import Run, Shares, Timeline
@@ -12,6 +14,7 @@ _COMPUTING, _HIDDEN, _EXPOSED, _WAITING = range(4)
 # The open intervals of each sort are counted side by side in one integer.
 _BLOCKED, _EARLY, _MOVING = 1, 1 << 20, 1 << 40
 _DRAWN_STEPS, _DRAWN_SLICES = 4, 720
+_AS_MANY_CALLS = 0.9
 
 
 class ShareCounter:
@@ -23,7 +26,11 @@ class ShareCounter:
         self._ended = max(own.last_seen for own in trace.ranks.values())
         self.start = int(steps.marks[0]) if steps else self._born
         self.end = int(steps.marks[-1]) if steps else self._ended
-        self._drawn = self._choose_drawn()
+        self._drawn = np.array([self.start, self.end])
+        """The times at which the timeline's steps begin and end."""
+        if steps:
+            marks = np.interp(_drawn_steps(steps), steps.numbers, steps.marks)
+            self._drawn = marks.astype(np.int64) + steps.offset
         self._edges = np.linspace(0, self._drawn[-1] - self._drawn[0], _DRAWN_SLICES + 1)
         self._totals = {rank: np.zeros(4) for rank in trace.ranks}
         self._slices = {rank: np.zeros((3, _DRAWN_SLICES), np.float32) for rank in trace.ranks}
@@ -39,42 +46,47 @@ class ShareCounter:
                     by_slice = np.diff(np.interp(self._edges, times - self._drawn[0], spent))
                     self._slices[rank][row] += by_slice / max(self._edges[1], 1)
 
-    def run(self) -> Run:
-        shares = {}
-        for rank, own in self._trace.ranks.items():
+    def run(self) -> Run | None:
+        if not (shares := self._shares()):
+            return None
+        steps, counted_us = self._steps, (self.end - self.start) / 1e3
+        ticks_us = ((self._drawn - self._drawn[0]) / 1e3).tolist()
+        wall_us = (self._ended - self._born) / 1e3
+        if not steps:
+            return Run(wall_us, counted_us, shares, Timeline(1, ticks_us, self._slices))
+        uncounted = steps.count - int(steps.numbers[-1])
+        timeline = Timeline(uncounted + int(_drawn_steps(steps)[1]), ticks_us, self._slices)
+        times_us = np.diff(steps.marks) / np.diff(steps.numbers) / 1e3
+        by_step = dict(
+            zip((steps.numbers[1:] + uncounted).tolist(), times_us.tolist(), strict=True)
+        )
+        step_us = counted_us / int(steps.numbers[-1])
+        return Run(wall_us, counted_us, shares, timeline, steps.count, step_us, by_step)
+
+    def _shares(self) -> dict[int, Shares]:
+        ranks, seen = self._trace.ranks, {}
+        for rank, own in ranks.items():
             # In an elastic job, a rank may have had only a part of the run.
             if (lived := min(own.last_seen, self.end) - max(own.first_seen, self.start)) > 0:
                 _, hidden, exposed, waiting = (self._totals[rank] / lived).tolist()
-                shares[rank] = Shares(max(1 - exposed - waiting, 0), exposed, hidden, waiting)
-        ticks_us = ((self._drawn - self._drawn[0]) / 1e3).tolist()
-        timeline = Timeline(self._first_drawn() + 1, ticks_us, self._slices)
-        run = Run((self._ended - self._born) / 1e3, (self.end - self.start) / 1e3, shares, timeline)
-        if steps := self._steps:
-            run.steps, run.step_us = steps.count, run.counted_us / int(steps.numbers[-1])
-            times_us = np.diff(steps.marks) / np.diff(steps.numbers) / 1e3
-            uncounted = steps.count - int(steps.numbers[-1])
-            numbers = (steps.numbers[1:] + uncounted).tolist()
-            run.step_times_us = dict(zip(numbers, times_us.tolist(), strict=True))
-        return run
+                seen[rank] = Shares(max(1 - exposed - waiting, 0), exposed, hidden, waiting)
+        # A late rank's data is late too, and the wait for it looks like transfer. But no link could
+        # save a rank the time by which another, which makes as many calls, computes for longer.
+        most = max(own.count for own in ranks.values())
+        alike = [rank for rank in seen if ranks[rank].count >= _AS_MANY_CALLS * most]
+        least_blocked = min((1 - seen[rank].computing for rank in alike), default=1)
+        for rank in alike:
+            if (excess := seen[rank].exposed - least_blocked) > 0:
+                seen[rank] = replace(
+                    seen[rank], exposed=least_blocked, waiting=seen[rank].waiting + excess
+                )
+        return seen
 
-    def _first_drawn(self) -> int:
-        steps = self._steps
-        return (
-            steps.count - int(steps.numbers[-1]) + int(steps.numbers[self._middle()])
-            if steps
-            else 0
-        )
 
-    def _middle(self) -> int:
-        return max(len(self._steps.numbers) - _DRAWN_STEPS, 0) // 2 if self._steps else 0
-
-    def _choose_drawn(self) -> Records:
-        """The times at which the timeline's steps begin and end."""
-        if not (steps := self._steps):
-            return np.array([self.start, self.end])
-        first = steps.numbers[self._middle()]
-        numbers = np.arange(first, min(first + _DRAWN_STEPS, steps.numbers[-1]) + 1)
-        return np.interp(numbers, steps.numbers, steps.marks).astype(np.int64) + steps.offset
+def _drawn_steps(steps: Steps) -> Records:
+    """The numbers of the marks between which the timeline lies."""
+    first = steps.numbers[max(len(steps.numbers) - _DRAWN_STEPS, 0) // 2]
+    return np.arange(first, min(first + _DRAWN_STEPS, steps.numbers[-1]) + 1)
 
 
 def _states(records: Records, waited_until: Records) -> tuple[Records, Records]:

@@ -57,7 +57,7 @@ def _measure(trace: Trace, facts: Facts) -> None:
             first, last = min(first, began.min()), max(last, (began + arrivals.transfer).max())
             series.add(attribution.own_lateness(arrivals, window.records_of))
             bursts.add(arrivals)
-    facts.run = run if (run := shares.run()).shares else None
+    facts.run = shares.run()
     facts.span_us = float(max(last - first, 1)) / 1e3
     facts.series = series.series(shares.start, shares.end)
     facts.rivals = list(series.rivals())

@@ -9,7 +9,6 @@ from mixcomm._tools.report.series import STATISTICS, Comparison
 from mixcomm._tools.report.text import figure
 
 _NOTABLE_RATIO = 1.1
-_LEAST_SHOWN = 0.0001  # More zeros than this are hard to count.
 _SHORT_NAMES = {"back_to_back": "b2b"}
 
 
@@ -44,7 +43,7 @@ def tabulate(comparison: Comparison) -> ComparisonTable:
 def _in_full(row: Row, times: list[str]) -> list[Cell]:
     figures = [*map(row.time_us.get, times), row.algbw_GBps, row.busbw_GBps]
     check = Cell("WRONG", "wrong") if row.wrong else Cell("-" if row.wrong is None else "ok")
-    return [*(Cell(_figure(each)) for each in figures), check]
+    return [*(Cell(figure(each)) for each in figures), check]
 
 
 def _side_by_side(comparison: Comparison, reference_label: str) -> ComparisonTable:
@@ -52,7 +51,7 @@ def _side_by_side(comparison: Comparison, reference_label: str) -> ComparisonTab
         if row is None:
             return [Cell("")] * (2 + with_ratio)
         time = Cell(figure(row.time_us[comparison.statistic]))
-        rate = Cell("WRONG", "wrong") if row.wrong else Cell(_figure(comparison.bandwidth(row)))
+        rate = Cell("WRONG", "wrong") if row.wrong else Cell(figure(comparison.bandwidth(row)))
         return [time, rate, _ratio(comparison.ratio(row))] if with_ratio else [time, rate]
 
     reference, columns = comparison.reference[1], comparison.columns
@@ -75,14 +74,10 @@ def _side_by_side(comparison: Comparison, reference_label: str) -> ComparisonTab
     )
 
 
-def _figure(value: float | None) -> str:
-    return f"<{_LEAST_SHOWN}" if value and value < _LEAST_SHOWN else figure(value)
-
-
 def _ratio(ratio: float | None) -> Cell:
     if ratio is None:
         return Cell("")
-    text = f"{_figure(ratio)}x"
+    text = f"{figure(ratio)}x"
     if max(ratio, 1 / ratio) < _NOTABLE_RATIO:
         return Cell(text)
     return Cell(text, "slower" if ratio > 1 else "faster")

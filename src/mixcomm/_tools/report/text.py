@@ -7,6 +7,8 @@ from mixcomm._tools import units
 from mixcomm._tools.report.model import BenchmarkRun, Network, ReportFinding
 from mixcomm._tools.units import significant
 
+_LEAST_SHOWN = 0.0001
+
 
 def plain(text: str, limit: int = 200) -> str:
     """`text` on one line, without the control characters that a terminal would obey."""
@@ -19,7 +21,9 @@ def plain(text: str, limit: int = 200) -> str:
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
-    if 1e-9 < value < 0.1:  # Two significant digits.
+    if 0 < value < _LEAST_SHOWN:
+        return f"<{_LEAST_SHOWN}"
+    if 0 < value < 0.1:  # Two significant digits.
         return f"{value:.{1 - math.floor(math.log10(value))}f}"
     return f"{value:.{2 if value < 100 else 1 if value < 1000 else 0}f}"
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mixcomm._tools.doctor.facts import CallSeries, Facts
 from mixcomm._tools.doctor.findings.base import MOST_OF_A_KIND, Evidence, Finding
-from mixcomm._tools.doctor.findings.cores import oversubscribed_sets
+from mixcomm._tools.doctor.findings.cores import oversubscribed_sets, starved_ranks
 from mixcomm._tools.units import duration
 from mixcomm.errors import name_ranks
 
@@ -61,6 +61,9 @@ def _lateness(series: CallSeries, facts: Facts) -> Finding | None:
         return None
     if facts.source == "probe" and not (always and late.mean() >= _SAME_RANK):
         return None  # With equal work, anything less is passing load.
+    share = min(_share(wait[late], series, facts), 1.0)
+    if any(p.rank in ranks and (p.starved_share or 0) >= share for p in starved_ranks(facts)):
+        return None  # It may only have been waiting for a core, which `busy-machine` reports.
     # A call takes the first rank its wait and the transfer, and the last rank the transfer alone.
     explained = max(1 - transfer.var() / np.concatenate([transfer, transfer + wait]).var(), 0)
     who = name_ranks(ranks)
@@ -88,7 +91,7 @@ def _lateness(series: CallSeries, facts: Facts) -> Finding | None:
         "wait_us": typical,
         "transfer_us": float(np.median(transfer)),
         "spread_explained": float(explained),
-        "share_of_run": min(_share(wait[late], series, facts), 1.0),
+        "share_of_run": share,
     }
     return Finding(
         "straggler",
@@ -124,6 +127,8 @@ def warm_up_calls(series: CallSeries) -> int:
 
 def jitter(facts: Facts) -> Iterator[Finding]:
     """For the series in which varying costs most."""
+    if starved_ranks(facts):
+        return  # The cause is known.
     for series in sorted(_collectives(facts), key=lambda series: -_excess_us(series)):
         warm_up = warm_up_calls(series)
         times = series.transfer_us[warm_up:]

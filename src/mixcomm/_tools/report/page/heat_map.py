@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from mixcomm._tools.report.page.markup import Markup, element
+from mixcomm._tools.units import significant
 
 _SIDE, _MARGIN = 400, 28
 _MOST_LABELS = 16
@@ -24,7 +25,7 @@ def heat_map(values: dict[tuple[int, int], float], unit: str, *, more_is_better:
         for (a, b), value in values.items():
             slowness = most - math.log(value) if more_is_better else math.log(value) - least
             shade = slowness / max(most - least, math.log(_LEAST_RANGE))
-            text = f"{value:.3g}" if value < 1000 else f"{value:.0f}"
+            text = significant(value)
             yield element(
                 "rect",
                 element("title", f"rank {a} to rank {b}: {text} {unit}"),
