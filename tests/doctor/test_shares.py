@@ -210,11 +210,13 @@ def test_a_damaged_trace_gives_no_traceback(tmp_path, capfd, seed):
             assert "\x1b" not in capfd.readouterr().out
 
 
-@pytest.mark.parametrize(("starved", "kind"), [(0.05, "straggler"), (0.6, "busy-machine")])
-def test_a_rank_that_waits_for_a_core_is_no_straggler(tmp_path, starved, kind):
+@pytest.mark.parametrize(("starved", "advice"), [(0.05, "Find what"), (0.6, "Free the cores")])
+def test_a_late_rank_may_be_waiting_for_a_core(tmp_path, starved, advice):
     job = Job()
     job.notes += ["load 0 0 0 0", f"load 0 {10**9} 1 {int(starved * 10**9)}"]
     job.compute([25, 49])
     job.call("all_reduce", MIB, 1)
+    *busy, late = diagnose(examined(job, tmp_path))
 
-    assert [each.kind for each in diagnose(examined(job, tmp_path))] == [kind]
+    assert [each.kind for each in busy] == ["busy-machine"] * (starved > 0.5)
+    assert late.advice.startswith(advice)

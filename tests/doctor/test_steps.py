@@ -110,7 +110,7 @@ def test_steps_are_found_after_a_long_start(tmp_path, program):
     assert run.steps == STEPS
     assert run.step_us == pytest.approx((job.now[0] - started) / STEPS / 1e3, rel=0.1)
     assert run.wall_us == pytest.approx(job.now[0] / 1e3)
-    assert run.mean.waiting == 0
+    assert run.mean.waiting == pytest.approx(0)
 
 
 def test_calls_that_do_not_repeat_have_shares_and_no_steps(tmp_path):

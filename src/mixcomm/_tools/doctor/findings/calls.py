@@ -62,12 +62,12 @@ def _lateness(series: CallSeries, facts: Facts) -> Finding | None:
     if facts.source == "probe" and not (always and late.mean() >= _SAME_RANK):
         return None  # With equal work, anything less is passing load.
     share = min(_share(wait[late], series, facts), 1.0)
-    if any(p.rank in ranks and (p.starved_share or 0) >= share for p in starved_ranks(facts)):
-        return None  # It may only have been waiting for a core, which `busy-machine` reports.
     # A call takes the first rank its wait and the transfer, and the last rank the transfer alone.
     explained = max(1 - transfer.var() / np.concatenate([transfer, transfer + wait]).var(), 0)
     who = name_ranks(ranks)
-    if not always:
+    if any(p.rank in ranks and (p.starved_share or 0) >= share for p in starved_ranks(facts)):
+        advice = f"Free the cores of {who} first: the wait for a core may be all of this."
+    elif not always:
         advice = "Even out the work before this call, such as batch lengths or tokens per expert."
     elif facts.source == "probe":
         advice = f"All ranks had the same work, so look for other load or throttling on {who}."
