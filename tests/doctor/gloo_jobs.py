@@ -14,6 +14,8 @@ import torch.distributed as dist
 SIZE = 4
 BRIEF = timedelta(seconds=1.5)
 JOBS = {}
+FORKS = multiprocessing.get_context("fork")  # So that torch is imported once.
+MEETING = FORKS.Barrier(SIZE)  # A rank that leaves too soon could fail a call that it did make.
 
 
 def job(function):
@@ -48,6 +50,7 @@ def sound_but_dumped_at_other_moments(rank, x, dump):
 def skipped_after_the_buffer_wrapped(rank, x, dump):
     for _ in range(100):
         dist.all_reduce(x)
+    MEETING.wait(60)
     if rank != 2:
         dist.all_reduce(x)  # skipped_after_the_buffer_wrapped
 
@@ -58,6 +61,7 @@ def skipped_backward(rank, x, dump):
     model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-4)
     for step in range(4):
         loss = model(x).sum()
+        MEETING.wait(60)
         if (rank, step) != (1, 3):
             loss.backward()  # skipped_backward
 
@@ -103,6 +107,16 @@ def skipped_a_subgroups_first_call(rank, x, dump):
 
 
 @job
+def last_rank_of_a_subgroup_killed(rank, x, dump):
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    if rank < 2:
+        dist.all_reduce(x, group=pair)
+    if rank == 2:
+        dist.all_reduce(x, group=pair, async_op=True)  # last_rank_of_a_subgroup_killed
+    dump(leave_none=rank == 3)
+
+
+@job
 def timed_out_without_a_dump(rank, x, dump):
     dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(BRIEF)
     if rank == 1:
@@ -111,7 +125,7 @@ def timed_out_without_a_dump(rank, x, dump):
         dist.all_reduce(x)  # timed_out_without_a_dump
 
 
-def run_rank(name, rank, folder, ready, dumped):
+def run_rank(name, rank, folder):
     store = f"file://{folder.with_suffix('.store')}"
     dist.init_process_group("gloo", store, timedelta(seconds=60), SIZE, rank)
     has_dumped = False
@@ -126,24 +140,22 @@ def run_rank(name, rank, folder, ready, dumped):
 
     x = torch.ones(8)
     dist.all_reduce(x)
-    ready.wait(60)
+    MEETING.wait(60)
     with contextlib.suppress(RuntimeError):
         JOBS[name](rank, x, dump)
     stays = has_dumped or name == "timed_out_without_a_dump"
     dump()
     if stays:  # Otherwise its exit fails the calls that the others have open.
-        dumped.wait(60)
+        MEETING.wait(60)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    forks = multiprocessing.get_context("fork")  # So that torch is imported once.
     for name in JOBS:
         folder = Path(sys.argv[1], name)
         (folder / "json").mkdir(parents=True)
-        barriers = forks.Barrier(SIZE), forks.Barrier(SIZE)
         ranks = [
-            forks.Process(target=run_rank, args=(name, rank, folder, *barriers), daemon=True)
+            FORKS.Process(target=run_rank, args=(name, rank, folder), daemon=True)
             for rank in range(SIZE)
         ]
         for process in ranks:

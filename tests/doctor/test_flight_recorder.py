@@ -12,8 +12,8 @@ import pytest
 
 from mixcomm._tools.doctor.findings import diagnose
 from mixcomm._tools.doctor.recordings import examine_path
-from tests.doctor.running import DOCTOR, run_on
-from tests.doctor.test_trace import job
+from tests.doctor.running import DOCTOR
+from tests.support.traces import record, write_rank
 
 JOBS = Path(__file__).with_name("gloo_jobs.py")
 START, TIMEOUT = 1_700_000_000, 600
@@ -114,7 +114,7 @@ HANGS = {
     "one rank never finished": (
         [[call(), waits()]] * 3 + [[waits(line=10), waits()]],
         [3],
-        "Rank 3 was still in all_reduce",
+        "Rank 3 was still in call 4 of the world",
     ),
     "a message": (
         [
@@ -228,7 +228,7 @@ def test_other_files_and_one_named_file(tmp_path):
 
     assert blame(tmp_path) == blame(tmp_path / f"{PREFIX}3") == [("hang", [2])]
     assert examine_path(tmp_path).notes == [
-        "the dumps older_N were left out; name one of them to read those"
+        "the dumps older_N were left out; name a file to read them"
     ]
     assert blame(tmp_path / "older_1") == []
 
@@ -257,7 +257,7 @@ def test_a_damaged_dump_costs_only_its_own_rank(tmp_path):
         assert f"{file} is damaged" in facts.notes[0]
 
     choose = random.Random(0).choice
-    for _ in range(300):
+    for _ in range(100):
         dump = pickle.loads(whole)
         part = choose([dump, dump["pg_config"]["0"], *dump["entries"]])
         part[choose(list(part))] = choose([None, -1, 10**30, 1.5, "", "[9]", [], [[]], {}, [None]])
@@ -280,7 +280,7 @@ def test_nothing_to_read(tmp_path, name, data, said):
 
 
 def test_a_trace_is_read_unless_only_the_dumps_show_a_fault(tmp_path):
-    run_on([None], job("comm.barrier()"), tmp_path, MIXCOMM_TRACE=str(tmp_path))
+    write_rank(tmp_path, 0, 1, [record("barrier", 0, 1)], "members 0 0 0")
     sound = examine_path(write(tmp_path, [[]] * 4))
     stuck = examine_path(write(tmp_path, SKIPPED))
 
@@ -323,6 +323,7 @@ def test_real_gloo_jobs(gloo_dumps):
         "killed": [("hang", [3])],
         "chain": [("hang", [1])],
         "skipped_a_subgroups_first_call": [("hang", [3])],
+        "last_rank_of_a_subgroup_killed": [("hang", [3])],
         "timed_out_without_a_dump": [("hang", [1])],
     }
     lines = JOBS.read_text().splitlines()

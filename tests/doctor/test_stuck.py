@@ -1,6 +1,8 @@
 """Jobs that crash, hang or disagree, and what the doctor reads from their traces."""
 
 import io
+import json
+import sys
 import time
 
 import pytest
@@ -10,11 +12,12 @@ from mixcomm._tools.doctor.facts import StalledCall
 from mixcomm._tools.doctor.findings import diagnose
 from mixcomm._tools.doctor.output import show
 from mixcomm._tools.doctor.trace_analysis import examine
-from mixcomm._tracing.records import DONE, UNFINISHED
+from mixcomm._tracing.records import DONE, FAILED, REJECTED, UNFINISHED
 from mixcomm._tracing.trace import read_trace
 from tests.doctor.running import read, started_on
 from tests.doctor.test_findings import facts
 from tests.doctor.test_trace import job
+from tests.support.traces import MS, record, write_rank
 
 
 def await_open_calls(traces, ranks, calls):
@@ -126,3 +129,146 @@ def test_text_from_a_trace_stays_text():
 
     assert "Rank 1 died or froze inside call 3." in text.getvalue()
     assert "[red] [2J" in text.getvalue()
+
+
+SECOND = 1000 * MS
+GROUPS = ["members 0 0 0 1 2", "members 5 0 1 2"]
+SITES = [
+    f"site 0 0 {json.dumps({'id': line, 'file': 'train.py', 'line': line, 'wrapper': ''})}"
+    for line in range(1, 10)
+]
+
+
+def call(op="all_reduce", outcome=FAILED, number=2, line=5, **fields):
+    fields = {"bytes": 1024, "outcome": outcome, "number": number, "site": line} | fields
+    return record(op, number * SECOND, 9 * SECOND, **fields)
+
+
+def message(op, peer, outcome=UNFINISHED, **fields):
+    return call(op, outcome, peer=peer, **fields)
+
+
+def failure(cause, ranks, sites=None):
+    """An error whose words tell nothing, since the doctor must go by the fields."""
+    fields = {"cause": cause, "ranks": ranks, "sites": sites or {}, "error": "Oh dear"}
+    return f"failure 0 {9 * SECOND} {json.dumps(fields)}"
+
+
+CLOSED, CLOSED_EARLY = f"closed 0 {10 * SECOND} ", f"closed 0 {2 * SECOND} "
+DIED, MISMATCH = failure("died", [1]), failure("mismatch", [1])
+TIMED_OUT = failure("timeout", [1], {1: "loader.py:7"})
+OPEN = call(outcome=UNFINISHED)
+
+# Each rank's calls and notes after a first all_reduce, and the findings' first lines.
+RUNS = {
+    "a timeout knows the line": (
+        [[call(), TIMED_OUT], [], [call(), TIMED_OUT]],
+        "hang [1] The job hangs at loader.py:7, where rank 1 stopped while ranks 0, 2 wait at "
+        "train.py:5.",
+    ),
+    "a job that hangs is killed": (
+        [[call(), DIED], [], [OPEN]],
+        "hang [1] The job hangs at train.py:5, where rank 0 waits for rank 1.",
+    ),
+    "the others outlive a crash": (
+        [[call(), DIED, CLOSED], [], [call(), DIED, CLOSED]],
+        "crash [1] Rank 1 crashed or was killed before the call at train.py:5.",
+    ),
+    "the crashed rank has no file": (
+        [[call(), DIED, CLOSED], None, [call(), DIED, CLOSED]],
+        "crash [1] Rank 1 crashed or was killed before the call at train.py:5.",
+    ),
+    "an abort between calls": (
+        [[failure("aborted", [1])], [], []],
+        "crash [1] Rank 1 crashed or aborted the job between two calls.",
+    ),
+    "the launcher kills the rest": (
+        [[DIED], [], [CLOSED_EARLY]],
+        "crash [2] Rank 2 crashed or exited early between two calls.",
+    ),
+    "a chain of groups": (
+        [[OPEN], [call(outcome=UNFINISHED, communicator=5, line=3)], []],
+        "hang [2] The job hangs at train.py:3, where rank 1 waits for rank 2.",
+    ),
+    "a deadlock": (
+        [[message("recv", 1)], [message("recv", 0, line=6)], []],
+        "hang [1] The job hangs at train.py:5, where rank 0 waits for rank 1 in a deadlock.",
+        "hang [0] The job hangs at train.py:6, where rank 1 waits for rank 0 in a deadlock.",
+    ),
+    "a spare receive is no deadlock": (
+        [[OPEN], [message("recv", 0, is_async=True)], [OPEN]],
+        "hang [1] The job hangs at train.py:5, where ranks 0, 2 wait for rank 1.",
+    ),
+    "another dtype": (
+        [[call(), MISMATCH], [call(dtype="int32", line=3)], [call()]],
+        "mismatch [1] The calls are mismatched: rank 1 called all_reduce of 1 KiB with native in "
+        "int32 at train.py:3, but ranks 0, 2 called all_reduce of 1 KiB with native in float32 at "
+        "train.py:5.",
+    ),
+    "another call, and no error yet": (
+        [[OPEN], [call("barrier", UNFINISHED, line=3, bytes=0)], [OPEN]],
+        "mismatch [1] The calls are mismatched: rank 1 called barrier with native at train.py:3, "
+        "but ranks 0, 2 called all_reduce of 1 KiB with native at train.py:5.",
+    ),
+    "two roots fail only in the next call": (
+        [
+            [call("broadcast", DONE, peer=root, line=3), call(number=3), MISMATCH]
+            for root in (0, 1, 0)
+        ],
+        "mismatch [1] The calls are mismatched: rank 1 called broadcast of 1 KiB with native and "
+        "root 1 at train.py:3, but ranks 0, 2 called broadcast of 1 KiB with native and root 0 at "
+        "train.py:3.",
+    ),
+    "a bad argument": (
+        [[call(), MISMATCH], [call(outcome=REJECTED)], [call()]],
+        "mismatch [1] The calls are mismatched: rank 1 called all_reduce of 1 KiB with native with "
+        "a bad argument at train.py:5, but ranks 0, 2 called all_reduce of 1 KiB with native at "
+        "train.py:5.",
+    ),
+    "a message of another size": (
+        [
+            [message("send", 1, DONE, line=3), call()],
+            [message("recv", 0, FAILED, line=4, bytes=512), failure("mismatch", [])],
+            [call()],
+        ],
+        "mismatch [0, 1] The calls are mismatched: rank 0 called send of 1 KiB with native in "
+        "float32 at train.py:3, but rank 1 called recv of 512 B with native in float32 at "
+        "train.py:4.",
+    ),
+    "a receive that closing gave up": ([[message("recv", 1, FAILED), CLOSED], [CLOSED], [CLOSED]],),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_first_line_is_the_cause(tmp_path, name):
+    programs, *expected = RUNS[name]
+    first = record("all_reduce", 0, MS, number=1, site=1)
+    for rank, program in enumerate(programs):
+        if program is not None:
+            notes = [each for each in program if isinstance(each, str)]
+            calls = [each for each in program if not isinstance(each, str)]
+            write_rank(tmp_path, rank, 3, [first, *calls], *GROUPS, *SITES, *notes)
+    stuck = [each for each in diagnose(examine(read_trace(tmp_path))) if each.kind == "stuck"]
+
+    assert [
+        f"{each.evidence['cause']} {each.ranks} {each.summary.splitlines()[0]}" for each in stuck
+    ] == expected
+
+
+@pytest.mark.slow
+def test_a_real_hang_begins_with_its_line(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import time, mixcomm\n"
+        "mixcomm.init().close(); comm = mixcomm.init(timeout=3)  # Once both have started.\n"
+        "time.sleep(600 * comm.rank)\n"
+        "comm.barrier()\n"
+    )
+    traces = tmp_path / "traces"
+    command = [sys.executable, script]
+    with started_on([None] * 2, command, tmp_path, MIXCOMM_TRACE=str(traces)) as ranks:
+        assert ranks[0].wait(60)
+    finding = read(traces).only("stuck")
+
+    assert finding["ranks"] == [1]
+    assert finding["summary"].startswith(f"The job hangs at {script}:3, where rank 1 stopped")

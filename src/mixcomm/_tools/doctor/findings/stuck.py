@@ -54,7 +54,10 @@ def _crash(stall: StalledCall) -> _Words:
     if len(stall.blamed) > 1:
         fate = fate.replace("was", "were")
     if stall.absent:
-        when = " before a call that needs it" if stall.call else " between two calls"
+        when = " between two calls"
+        if stall.call:
+            here = _at(stall, stall.waiting)
+            when = f" before the call{here}" if here else " before a call that needs it"
         details = [_never_entered(stall) if stall.call else "", *_states(stall)]
     else:
         when = f" inside a call{_at(stall, stall.lost)}"
@@ -118,8 +121,7 @@ def _hang(stall: StalledCall) -> _Words:
 
 
 def _never_entered(stall: StalledCall) -> str:
-    where = at(_site(stall, stall.waiting), ",") if stall.crash else ""
-    return f"{name_ranks(stall.absent).capitalize()} never entered {stall.call}{where}."
+    return f"{name_ranks(stall.absent).capitalize()} never entered {stall.call}."
 
 
 def _states(stall: StalledCall) -> list[str]:

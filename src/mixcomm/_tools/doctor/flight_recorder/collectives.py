@@ -122,9 +122,10 @@ def _without_absent(
         return None
     # NCCL records a call when it is queued, perhaps behind one that never ends.
     running = {r: call for r, call in waiting.items() if not _is_queued(group, r, call)}
-    return group.stall(
-        name, running or waiting, [r for r in waiting if running and r not in running]
-    )
+    if running and (queued := [rank for rank in waiting if rank not in running]):
+        return group.stall(name, running, queued)
+    doubt = f"But a rank above {group.job.size - 1} may have left no dump, which Gloo cannot show."
+    return group.stall(name, waiting, (), "" if group.job.is_size_known else doubt)
 
 
 def _open_in(group: Group, rank: int) -> str | None:

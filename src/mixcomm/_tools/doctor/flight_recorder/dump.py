@@ -112,7 +112,7 @@ def read_dump(path: Path) -> Dump:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except KeyError as error:
-        raise ValueError(f"{path} is not a dump of torch 2.4 or later: it lacks {error}") from None
+        raise ValueError(f"{path} is damaged, or from too old a torch: it lacks {error}") from None
     except Exception as error:  # Unpickling damaged bytes may raise anything.
         raise ValueError(f"{path} is damaged: {str(error)[:200] or repr(error)}") from None
 
@@ -124,18 +124,19 @@ def _parse(document: Any, written: float) -> Dump:
     }
     entries = _typed(document.get("entries", []), list)
     # After destroy_process_group, a new group may take the name of an old one.
-    latest = {entry["process_group"][0]: _typed(entry["pg_id"], int) for entry in entries}
-    current = [entry for entry in entries if entry["pg_id"] == latest[entry["process_group"][0]]]
+    ids = [(entry["process_group"][0], _typed(entry.get("pg_id", 0), int)) for entry in entries]
+    latest = dict(ids)
+    current = [
+        entry for entry, (name, id_) in zip(entries, ids, strict=True) if id_ == latest[name]
+    ]
+    groups = (entry["process_group"] for entry in current)
     made = max([*latest.values(), *map(int, document.get("pg_status", ()))], default=0)
     return Dump(
         written,
         list(_parse_calls(current, written)),
-        bool(entries and entries[0]["record_id"]),
+        bool(entries and entries[0].get("record_id")),
         {backend for entry in current if (backend := _parse_name(entry["profiling_name"])[0])},
-        {
-            _typed(name, str): _typed(what, str)
-            for name, what in (e["process_group"] for e in current)
-        },
+        {_typed(name, str): _typed(description, str) for name, description in groups},
         members,
         skips_a_group=len(set(latest.values()) - {0}) < made,
     )
@@ -144,7 +145,7 @@ def _parse(document: Any, written: float) -> Dump:
 def _parse_calls(entries: list[Any], written: float) -> Iterator[Call]:
     # NCCL's coalesced calls have no state of their own. An entry without tensors closes the batch.
     batches = {_batch(entry): entry for entry in entries if _closes_batch(entry)}
-    has_events = any(entry["state"] != "scheduled" for entry in entries)
+    has_events = any(entry["state"] == "completed" for entry in entries)
     last_step = _last_step(entries)
     for index, entry in enumerate(entries):
         if _closes_batch(entry):
@@ -197,8 +198,8 @@ def _last_step(entries: list[Any]) -> int:
     return start
 
 
-def _batch(entry: Any) -> tuple[int, int, int]:
-    return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
+def _batch(entry: Any) -> tuple[str, int, int]:
+    return entry["process_group"][0], entry["collective_seq_id"], entry["p2p_seq_id"]
 
 
 def _closes_batch(entry: Any) -> bool:

@@ -60,7 +60,11 @@ class Group:
         likely = [rank for rank in others if self._has_a_group_without_calls(rank)]
         if likely or len(self.members) > 1:
             return likely
-        return [rank for rank in others if self._is_in_a_subgroup(rank)] or others
+        # The ranks of most jobs use equally many groups.
+        usual = len(self.job.dumps[self.members[0]].groups)
+        others = [rank for rank in others if self._is_in_a_subgroup(rank)] or others
+        fewer = [rank for rank in others if len(self.job.dumps[rank].groups) < usual]
+        return fewer or (others if self.job.is_size_known else [self.job.size])
 
     def last_state(self, rank: int) -> str:
         """What became of a rank, as the rest of a sentence about it."""
@@ -68,10 +72,10 @@ class Group:
             return "left no sound dump, so it may have crashed or been killed"
         if not dump.calls:
             return "has no call on record"
-        if call := dump.first_open():
-            return f"was still in {call} of {_name(dump, call.group)}{at(call.site, ',')}"
-        call = dump.calls[-1]
-        return f"last called {call} of {_name(dump, call.group)}{at(call.site, ',')}"
+        call = dump.first_open() or dump.calls[-1]
+        verb = "was still in" if call.state is State.OPEN else "last made"
+        number = f"call {call.number}" if call.peer is None else "a call"
+        return f"{verb} {number} of {_name(dump, call.group)} ({call}){at(call.site)}"
 
     def stall(
         self, name: str, waiting: dict[int, Call], absent: Iterable[int], doubt: str = ""

@@ -18,7 +18,8 @@ class Job:
     dumps: dict[int, Dump]
     """By world rank."""
     size: int
-    """At least. Gloo forgets the world's size once it has a subgroup."""
+    is_size_known: bool
+    """Gloo forgets it on a rank that is in a subgroup, so higher ranks may have left no dump."""
     problems: list[str]
     """Why files were left out."""
 
@@ -60,12 +61,14 @@ def read_job(path: Path) -> Job:
         return path in files, not has_pickled_twin, latest  # Only a pickle has source lines.
 
     files: dict[int, Path] = {}
-    problems = []
+    others, problems = [], []
     for pattern in sorted(series, key=preference, reverse=True):
         if files.keys().isdisjoint(series[pattern]):  # Each host may have its own prefix.
             files |= series[pattern]
         else:
-            problems.append(f"the dumps {pattern} were left out; name one of them to read those")
+            others.append(pattern)
+    if others:
+        problems.append(f"the dumps {', '.join(others)} were left out; name a file to read them")
     dumps, damage = {}, []
     for rank, file in sorted(files.items()):
         try:
@@ -78,8 +81,9 @@ def read_job(path: Path) -> Job:
     for rank in [rank for rank, dump in dumps.items() if _is_of_an_earlier_run(dump, newest)]:
         problems.append(f"{files.pop(rank)} was left out, since an earlier run wrote it")
         del dumps[rank]
-    listed = (rank for dump in dumps.values() for each in dump.members.values() for rank in each)
-    return Job(dumps, max([*files, *listed]) + 1, damage + problems)
+    groups = (members for dump in dumps.values() for members in dump.members.values())
+    highest = max((max(members) for members in groups if members), default=-1)
+    return Job(dumps, max(highest, *files) + 1, highest >= max(files), damage + problems)
 
 
 def _is_of_an_earlier_run(dump: Dump, newest: Dump) -> bool:

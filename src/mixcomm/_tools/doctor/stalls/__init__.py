@@ -7,6 +7,7 @@ from mixcomm._tools.doctor.stalls.group import Group
 from mixcomm._tools.doctor.stalls.transfers import Transfers
 from mixcomm._tracing.notes import Failure
 from mixcomm._tracing.trace import Trace
+from mixcomm.errors import name_ranks
 
 
 def find_stalls(trace: Trace) -> list[StalledCall]:
@@ -14,15 +15,12 @@ def find_stalls(trace: Trace) -> list[StalledCall]:
     replaced = trace.replaced()  # The job has got over whatever went wrong on these.
     groups = [Group(trace, each) for each in trace.communicators if each not in replaced]
     transfers = list(map(Transfers, groups))
-    found = [stall for group in groups for stall in stalled_collective(group)]
-    found += [stall for each in transfers for stall in each.awaited()]
+    found = []
+    for group, messages in zip(groups, transfers, strict=True):
+        found += list(messages.mismatched()) or [*stalled_collective(group), *messages.awaited()]
     found = found or [stall for each in transfers for stall in each.left_open()]
     stalls = root_causes([stall for _, stall in sorted(found, key=lambda each: each[0])])
-    if not stalls and (failure := first_failure(trace)):
-        group = Group(trace, failure.communicator)
-        if absent := {rank: group.last_state(rank) for rank in group.gone}:
-            return [StalledCall("", [], 0.0, absent, [], failure.error, crash=failure.cause)]
-    return stalls
+    return stalls or _crash_between_calls(trace)
 
 
 def first_failure(trace: Trace) -> Failure | None:
@@ -31,3 +29,21 @@ def first_failure(trace: Trace) -> Failure | None:
     failures = (failure for own in trace.ranks.values() for failure in own.failures)
     counted = (failure for failure in failures if failure.communicator not in replaced)
     return min(counted, key=lambda failure: failure.time, default=None)
+
+
+def _crash_between_calls(trace: Trace) -> list[StalledCall]:
+    if not (failure := first_failure(trace)):
+        return []
+    group = Group(trace, failure.communicator)
+    gone, crash, doubt = group.gone, failure.cause, ""
+    # A rank that raises closes in good order, and then its launcher kills the others.
+    left = [rank for rank in group.ranks if group.has_closed(rank, before=failure.time)]
+    if crash == "died" and 0 < len(left) <= len(group.ranks) / 2:
+        doubt = f"Later {name_ranks(gone)} died, perhaps because the launcher ended the job."
+        gone, crash = left, "exited"
+    absent = {rank: group.last_state(rank) for rank in gone}
+    return (
+        [StalledCall("", [], 0, absent, [], failure.error, crash=crash, doubt=doubt)]
+        if gone
+        else []
+    )

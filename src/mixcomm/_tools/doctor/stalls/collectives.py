@@ -1,12 +1,13 @@
 """Who is at fault for a traced collective that did not finish."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from mixcomm._tools.doctor.blame import IN_FLIGHT_SECONDS, outside_majority
 from mixcomm._tools.doctor.facts import StalledCall
-from mixcomm._tools.doctor.stalls.group import Group, began
+from mixcomm._tools.doctor.stalls.group import Group, began, latest
 from mixcomm._tracing.records import FAILED, REJECTED, UNFINISHED, Records, is_message
+
+_LOOK_BACK = 8  # Calls. Each costs a read of the end of every file.
 
 
 def stalled_collective(group: Group) -> Iterator[tuple[int, StalledCall]]:
@@ -17,39 +18,41 @@ def stalled_collective(group: Group) -> Iterator[tuple[int, StalledCall]]:
     number = int(min(numbers))
     calls = _calls_numbered(group, number)
     waiting = {r: call for r, call in calls.items() if call["outcome"] in (UNFINISHED, FAILED)}
+    if not waiting:
+        return  # The job is running, and the call has finished since its file was opened.
     if (gone := group.gone_early(waiting)) and set(gone).isdisjoint(group.members):
         return  # It only follows from an error on another communicator.
-    stall = _mismatch(group, number, calls, waiting) or _absence(group, number, calls, waiting)
+    if group.is_mismatched and (first := _first_to_differ(group, number)) < number:
+        number, calls = first, _calls_numbered(group, first)
+    stall = _mismatch(group, number, calls) or _absence(group, number, calls, waiting)
     if stall.blamed or stall.error or stall.waited_s >= IN_FLIGHT_SECONDS:
         yield began(waiting), stall
 
 
 def _calls_numbered(group: Group, number: int) -> dict[int, Records]:
-    found = {}
-    for rank, own in group.ranks.items():
-        calls = group.incomplete(rank, collective=True)
-        if not len(calls := calls[calls["number"] == number]):
-            calls = own.find(number=number, communicator=group.communicator)
-        if len(calls := calls[~is_message(calls, group.trace.names["op"])]):
-            found[rank] = calls[0]
-    return found
+    def is_up_to_it(calls: Records) -> Records:
+        is_here = (calls["communicator"] == group.communicator) & (calls["number"] <= number)
+        found: Records = is_here & ~is_message(calls, group.trace.names["op"])
+        return found
+
+    latest_of = {rank: latest(own, is_up_to_it) for rank, own in group.ranks.items()}
+    return {r: call for r, calls in latest_of.items() for call in calls[calls["number"] == number]}
 
 
-def _mismatch(
-    group: Group, number: int, calls: dict[int, Records], waiting: dict[int, Records]
-) -> StalledCall | None:
+def _mismatch(group: Group, number: int, calls: dict[int, Records]) -> StalledCall | None:
     made = _tell_apart(group, calls)
-    rejected = [rank for rank, call in calls.items() if call["outcome"] == REJECTED]
-    if group.failure and group.failure.cause == "mismatch":
-        odd = rejected or group.failure.ranks or list(calls)
-    elif not (odd := rejected or outside_majority(made)):
-        return None
-    return replace(
-        group.stall(f"call {number} of {group}", waiting, {}, []),
-        out_of_line=odd,
-        made=made,
-        sites={rank: group.ranks[rank].site(call) for rank, call in calls.items()},
-    )
+    odd = [rank for rank, call in calls.items() if call["outcome"] == REJECTED]
+    if group.failure and group.is_mismatched:
+        odd = odd or group.failure.ranks or outside_majority(made) or list(calls)
+    odd = odd or outside_majority(made)
+    return group.mismatch(f"call {number} of {group}", calls, made, odd) if odd else None
+
+
+def _first_to_differ(group: Group, number: int) -> int:
+    """Ranks that only send return at once, and so fail later than the call that differs."""
+    recent = range(max(number - _LOOK_BACK, 0), number)
+    made = {each: _tell_apart(group, _calls_numbered(group, each)) for each in recent}
+    return next((each for each in recent if outside_majority(made[each])), number)
 
 
 def _tell_apart(group: Group, calls: dict[int, Records]) -> dict[int, str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixcomm._tools.doctor.blame import IN_FLIGHT_SECONDS
 from mixcomm._tools.doctor.facts import StalledCall
-from mixcomm._tools.doctor.stalls.group import Group
+from mixcomm._tools.doctor.stalls.group import Group, latest
 from mixcomm._tracing.records import UNFINISHED, Records
 
 _ANY_PEER = -1
@@ -26,6 +26,23 @@ class Transfers:
             if rank not in group.failures:
                 self._open[rank] = calls.compress(calls["outcome"] == UNFINISHED)
         self._posted = cache(self._count_posted)
+
+    def mismatched(self) -> Iterator[tuple[int, StalledCall]]:
+        """The receive that failed over the size or dtype of its message, if one did."""
+        group = self._group
+        for rank, calls in self._open.items() if group.is_mismatched else ():
+            for recv in calls[calls["op"] == group.trace.names["op"].index("recv")][:1]:
+                for sender, send in self._latest_sends(rank, recv):
+                    if (send["bytes"], send["dtype"]) != (recv["bytes"], recv["dtype"]):
+                        pair = {sender: send, rank: recv}
+                        dtypes = group.trace.names["dtype"]
+                        made = {
+                            r: f"{group.describe(call)} in {dtypes[call['dtype']]}"
+                            for r, call in pair.items()
+                        }
+                        name = f"the size or dtype of {self._name(rank, recv)}"
+                        yield int(recv["entered"]), group.mismatch(name, pair, made, list(pair))
+                        return
 
     def awaited(self) -> Iterator[tuple[int, StalledCall]]:
         """Each rank's first whose other half was never posted, or in which the rank died."""
@@ -70,6 +87,23 @@ class Transfers:
             return None
         absent = {peer: group.last_state(peer)}
         return group.stall(f"the {other} for {name}", {rank: call}, absent, [])
+
+    def _latest_sends(self, rank: int, recv: Records) -> Iterator[tuple[int, Records]]:
+        """From each rank that the receive accepts."""
+        group = self._group
+
+        def is_for_it(calls: Records) -> Records:
+            found: Records = (
+                (calls["communicator"] == group.communicator)
+                & (calls["op"] == group.trace.names["op"].index("send"))
+                & (calls["peer"] == group.members.index(rank))
+                & (calls["tag"] == recv["tag"])
+            )
+            return found
+
+        for sender, own in group.ranks.items():
+            if recv["peer"] in (_ANY_PEER, group.members.index(sender)):
+                yield from ((sender, send) for send in latest(own, is_for_it)[-1:])
 
     def _name(self, rank: int, call: Records) -> str:
         return f"rank {rank}'s {self._group.describe(call)}, tag {call['tag']}"
