@@ -13,9 +13,10 @@ DOCTOR = [sys.executable, "-m", "mixcomm", "doctor"]
 
 
 @contextlib.contextmanager
-def started_on(hosts, command, folder, torch=False, **variables):
+def started_on(hosts, command, folder, torch=False, prelude="", **variables):
     """A rank on each of `hosts`, where None is this machine. They are killed on the way out."""
-    shared = environment(folder, torch=torch) | {"WORLD_SIZE": str(len(hosts))} | variables
+    shared = environment(folder, torch=torch, prelude=prelude)
+    shared |= {"WORLD_SIZE": str(len(hosts))} | variables
     with contextlib.ExitStack() as stack:
         shared["MIXCOMM_STORE"] = stack.enter_context(tempfile.TemporaryDirectory())
         ranks = []

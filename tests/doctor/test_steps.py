@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mixcomm._tools.doctor.findings import diagnose
 from mixcomm._tools.doctor.trace_analysis import examine
 from mixcomm._tracing.trace import read_trace
 from tests.support.traces import MS, Job
@@ -117,6 +118,8 @@ def test_calls_that_do_not_repeat_have_shares_and_no_steps(tmp_path):
     job = Job()
     job.compute(30)
     job.call("all_reduce", MIB, 10)
-    run = examine(read_trace(job.write(tmp_path))).run
+    facts = examine(read_trace(job.write(tmp_path)))
+    run = facts.run
 
+    assert not diagnose(facts)
     assert (run.steps, run.wall_us, run.mean.exposed) == (None, 40 * MS / 1e3, 0.25)

@@ -13,6 +13,7 @@ from mixcomm.compress._codecs import BLOCK, CODECS
 from mixcomm.settings import DEFAULT_TCP_STREAMS
 
 _BOUND = 0.25  # The share of exposed communication from which a run counts as bound by it.
+_LEAST_RUN_US = 1e6
 _WORTHWHILE = 0.05  # The share of the time that a remedy must save.
 _SMALL_BYTES = 16 << 10  # Up to here, a call takes as long as an empty one.
 _FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -40,6 +41,8 @@ def communication_bound(facts: Facts) -> Iterator[Finding]:
     calls = [_Calls(series, series.traffic) for series in facts.series if series.traffic]
     if not (facts.complete and calls and (run := facts.run) and run.mean.exposed >= _BOUND):
         return
+    if not run.steps and (facts.stalls or run.counted_us < _LEAST_RUN_US):
+        return  # It ended before it had a pace.
     main = max(calls, key=lambda each: each.traffic.share)
     link_GBps = _link_rate(main)
     verdicts = [_compression(facts, run, calls), _streams(facts, main, link_GBps)]
