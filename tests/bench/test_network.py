@@ -41,6 +41,22 @@ def test_stream_counts_take_turns_in_one_run(cluster, tmp_path):
         assert sum(stream["sent_bytes"] for stream in streams) > 3 << 20
 
 
+@pytest.mark.parametrize("dist", ["mixcomm", pytest.param("mpi4py", marks=pytest.mark.slow)])
+def test_hosts_are_counted_as_init_does_whatever_their_names(cluster, tmp_path, capsys, dist):
+    flags = ("--barrier", "--dist", dist, *QUICK)
+    one_name = "import socket; socket.gethostname = lambda: 'node'"
+    done = bench(tmp_path, *flags, launcher=cluster.mpirun(COMMAND), prelude=one_name)
+
+    assert "2 ranks on 2 hosts" in done.stdout
+    assert main(["report", str(tmp_path / "results.json")]) == 0
+    assert "2 ranks on 2 hosts" in capsys.readouterr().out
+
+
+def test_ranks_of_one_host_may_differ_in_name(tmp_path):
+    own_names = "import os, socket; socket.gethostname = lambda: f'pod{os.getpid()}'"
+    assert "2 ranks on 1 host" in bench(tmp_path, "--barrier", *QUICK, prelude=own_names).stdout
+
+
 def test_streams_on_one_host_are_said_not_to_matter(tmp_path):
     flags = ("--barrier", "--backend", "native,tcp", "--tcp-streams", 2)
     done = bench(tmp_path, *QUICK, *flags)

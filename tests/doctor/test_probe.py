@@ -7,15 +7,17 @@ import pytest
 
 from mixcomm._tools.cli import main
 from mixcomm._tools.doctor.links import round_robin
+from mixcomm._tools.doctor.timer import is_set_by_the_link
 from tests.bench.running import environment
 from tests.doctor.running import DOCTOR, Report, probe
+from tests.support.load import IGNORE_LOAD, busy_cores
 
 # The probe ends when it is done. This only keeps load from making it skip a part.
 UNHURRIED = ("--seconds", "90")
 
 
 def test_a_capped_link(hosts, tmp_path):
-    report = probe(hosts(2, rate="200mbit"), tmp_path, *UNHURRIED)
+    report = probe(hosts(2, rate="200mbit"), tmp_path, *UNHURRIED, prelude=IGNORE_LOAD)
 
     assert report.only("link-saturated")["evidence"]["rate_GBps"] == pytest.approx(0.025, rel=0.5)
     assert report.only("compression-pays")["evidence"]["predicted_gain"] > 1.5
@@ -26,12 +28,45 @@ def test_a_capped_link(hosts, tmp_path):
 
 
 def test_capped_flows(hosts, tmp_path):
-    report = probe(hosts(2, flow_rate="200mbit"), tmp_path, *UNHURRIED, MIXCOMM_TCP_STREAMS="1")
+    report = probe(
+        hosts(2, flow_rate="200mbit"),
+        tmp_path,
+        *UNHURRIED,
+        prelude=IGNORE_LOAD,
+        MIXCOMM_TCP_STREAMS="1",
+    )
 
     finding = report.only("flow-limited")
     assert finding["evidence"]["predicted_gain"] > 1.5
     assert f"MIXCOMM_TCP_STREAMS={finding['evidence']['streams']} " in finding["advice"]
     assert "link-saturated" not in report.kinds
+
+
+@pytest.mark.slow
+def test_a_busy_machine_is_named_and_a_plain_link_is_not_blamed(hosts, tmp_path):
+    two = hosts(2, rate="1gbit")
+    with busy_cores():
+        report = probe(two, tmp_path, "--seconds", "8")
+
+    assert report.only("busy-machine")["ranks"] == [0, 1]
+    assert not {"flow-limited", "slow-link", "straggler", "jitter"} & set(report.kinds)
+    assert "cannot be judged" in report["meta"]["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("one_ms", "eight_ms", "holds"),
+    [
+        ([87, 84, 90], [88, 85, 101], True),
+        ([87, 84, 90], [16, 30, 25], True),
+        ([87, 84, 90], [60, 55, 58], False),
+        ([87, 140, 110], [16, 30, 25], False),
+        ([9, 9, 9], [3, 3, 3], False),
+        ([87], [20], False),
+    ],
+)
+def test_under_load_only_long_and_steady_calls_are_judged(one_ms, eight_ms, holds):
+    times = {"1": [1e3 * ms for ms in one_ms], "8": [1e3 * ms for ms in eight_ms]}
+    assert is_set_by_the_link(times, "1") == holds
 
 
 def test_one_slow_host_among_three(hosts, tmp_path):

@@ -104,6 +104,48 @@ def test_a_drifting_machine_is_no_regression_but_a_doubling_on_it_is():
     assert regressions(sweep(wandering, tail=1.05), sweep(steady, tail=1.05))
 
 
+OPS = ["all_reduce", "all_gather", "all_to_all", "broadcast", "reduce", "gather", "scatter"]
+
+
+def full_run(seed, *, machine=1, library=lambda _op: 1, **others):
+    """Six short calls and five longer ones for each operation, scattered by 10%."""
+    generator, rows = random.Random(seed), []
+    for op in OPS:
+        for at, usual in enumerate([1, 1, 1, 1, 1.5, 2.5, 8, 30, 120, 500, 2000]):
+            time = usual * machine ** (1 if usual < 5 else 0.5) * library(op)
+            time *= generator.lognormvariate(0, 0.1)
+            times = {"mean": time, "p50": time, "p99": 2 * time}
+            row = {"op": op, "bytes": 16 * 4**at, "time_us": times, "samples": 2000}
+            rows.append(row | {"reference_us": 10 * machine} | others)
+    return ours(*rows)
+
+
+@pytest.mark.parametrize("machine", [0.5, 1, 2])
+def test_the_machines_own_speed_is_divided_out(machine):
+    def found(library):
+        return regressions(full_run(1, machine=machine, library=library), full_run(0))
+
+    assert not found(lambda _op: 1)
+    assert found(lambda _op: 1.3)[-1].startswith("Slower at most of the calls under 5")
+    (finding,) = found(lambda op: 2 if op == "all_gather" else 1)
+    assert "(all_gather " in finding
+
+
+def test_of_disturbed_measurements_only_a_gross_slowdown_counts():
+    def kinds(factor):
+        now = full_run(1, library=lambda _op: factor, starved_share=0.5)
+        return {each.kind for each in find_regressions(runs(now), runs(full_run(0)), 0.1)}
+
+    assert kinds(3) == {"busy-machine", "baseline"}
+    assert "regression" in kinds(20)
+
+
+def test_results_without_a_reference_compare_with_those_that_have_one():
+    before = full_run(0, reference_us=None)
+    assert not regressions(full_run(1), before)
+    assert regressions(full_run(1, library=lambda _op: 2.5), before)
+
+
 def test_each_library_is_held_against_itself_unless_it_replaces_another():
     slow = {"backend": "gloo", "time_us": {"mean": 900}}
     assert not regressions(ours({}, slow), ours({}, slow))

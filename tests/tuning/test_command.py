@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import math
 import os
 import subprocess
 import sys
@@ -19,15 +20,20 @@ from mixcomm._runtime.routing.table import SIZED_OPS, UNSIZED_OPS
 from mixcomm._tools.cli import main
 from mixcomm.communicator import context_of
 from tests.bench.running import bench, environment
+from tests.doctor.running import run_on
+from tests.support.hosts import Cluster, unavailable
+from tests.support.load import IGNORE_LOAD, busy_cores
 from tests.support.pool import RankPool, own_hosts
 from tests.tuning.tables import route, sample_with
+
+TUNE = [sys.executable, "-m", "mixcomm", "tune"]
 
 
 def test_from_tuning_to_using_the_table(tmp_path):
     (tmp_path / "my table.json").write_text("damaged")
     done = subprocess.run(
-        [sys.executable, "-m", "mixcomm", "tune", "-np", "2", "-e", "64", "-o", "my table.json"],
-        env=environment(tmp_path) | {"MIXCOMM_TUNING": "my table.json"},
+        [*TUNE, "-np", "2", "-e", "64", "-o", "my table.json"],
+        env=environment(tmp_path, prelude=IGNORE_LOAD) | {"MIXCOMM_TUNING": "my table.json"},
         cwd=tmp_path,
         capture_output=True,
         text=True,
@@ -50,6 +56,35 @@ def test_from_tuning_to_using_the_table(tmp_path):
     assert "not used" not in done.stderr  # It knew to start mpirun.
 
 
+@pytest.mark.slow
+def test_a_busy_machine_leaves_the_old_table(tmp_path):
+    path = sample_with(tmp_path)
+    before = path.read_text()
+    with busy_cores():
+        done = subprocess.run(
+            [*TUNE, "--backend", "native,tcp", "--seconds", "1", "-o", path],
+            env=environment(tmp_path),
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+    assert done.returncode == 1
+    assert done.stderr.count("the machine is busy") == 1
+    assert path.read_text() == before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(unavailable()), reason="needs test hosts")
+def test_the_limit_cuts_off_what_a_slow_link_has_no_time_for(tmp_path):
+    path = tmp_path / "table.json"
+    command = [*TUNE, "--backend", "native", "--seconds", "1", "-o", str(path)]
+    with Cluster(2, rate="5mbit") as cluster:
+        text = run_on(cluster.hosts, command, tmp_path, prelude=IGNORE_LOAD)
+    assert "no time to compare counts of TCP streams" in text
+    assert "sizes end at" in text
+    assert Table.read(path).backends() == {"native"}
+
+
 def tune(_world, fault, *flags, op="all_gather", **variables):
     """Run the command in this rank, with `fault` after every call of `op`."""
     method = getattr(Communicator, op)
@@ -63,6 +98,9 @@ def tune(_world, fault, *flags, op="all_gather", **variables):
         mock.patch.object(Communicator, op, faulty),
         mock.patch.dict(os.environ, variables),
         mock.patch("mixcomm._tools.cli.prepare_to_fail"),
+        # Other tests load the machine, which must neither stop this run nor cut it short.
+        mock.patch("mixcomm._tools.bench.cores._LEAST_OTHER_LOAD", math.inf),
+        mock.patch("mixcomm._tools.bench.tuner.budget._LEAST_LIMIT_SECONDS", 600),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):

@@ -2,71 +2,35 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
 from mixcomm._tools.bench.sizes import format_size
-from mixcomm._tools.report.model import BenchmarkRun, LibraryId, ReportFinding, Row
-from mixcomm._tools.report.series import (
-    STATISTICS,
-    CallKey,
-    SizeSeries,
-    series_of,
-    shared_statistic,
-)
+from mixcomm._tools.report.model import BenchmarkRun, ReportFinding
+from mixcomm._tools.report.noise import SHORT_US, Change, Pair, changes_of, scatter
+from mixcomm._tools.report.pairing import BaselineIndex
+from mixcomm._tools.report.series import STATISTICS, series_of
 from mixcomm._tools.report.text import count, duration, some
 
-_SIGMAS = 3
-_SIGMAS_TO_P99 = 2.33  # Of a normal distribution, as are the next two.
-_MEDIAN_ERROR = 1.25  # The standard error of a median, over that of a mean.
-_MEDIAN_STEP = 0.954  # The median distance between two draws, in sigmas.
-_FEWEST_FOR_SCATTER = 6
-# Chosen on 36 pairs of identical runs on a shared virtual machine. A doubling clears the limit.
-_DRIFT_SIGMAS, _MOST_DRIFT, _LONGEST_STRIDE = 5, 0.6, 3
-_RESOLUTION_US = 0.1
-_MOST_ALIKE = 100  # Keeps the search linear.
-_CALL_FIELDS = ("op", "dtype", "reduction", "root", "async_op", "ranks", "in_place", "sized")
+# The noise of a series' median change, in sigmas of the scatter. Its sizes are measured one after
+# another, so they share their luck, and only more series make the noise less.
+_SERIES_SIGMAS = 2.4
+_FEWEST_FOR_A_MEDIAN = 5
+_HARMLESS_SHARE = 0.1  # Of the measurements. Even a quiet machine disturbs a few.
 
-_Key = tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class _Change:
-    size: int
-    before_us: float
-    now_us: float
-    noise: float  # As a share of the earlier time.
-
-    def exceeds(self, noises: float) -> bool:
-        return self.now_us > self.before_us * (1 + noises * self.noise) + _RESOLUTION_US
-
-
-class _Pair:
-    """A series and its counterpart, at the sizes that both have."""
-
-    def __init__(self, old: SizeSeries, new: SizeSeries, sizes: list[int]) -> None:
-        self.old, self.new, self.sizes = old, new, sizes
-        self.rows = [(old.points[size], new.points[size]) for size in sizes]
-        self.statistic = shared_statistic(row for both in self.rows for row in both)
-        self.times = [(a.time_us[self.statistic], b.time_us[self.statistic]) for a, b in self.rows]
-
-    def steps(self, stride: int) -> list[float]:
-        """How far the change at each size is from that `stride` sizes on, as a logarithm."""
-        logs = [math.log(now / before) for before, now in self.times]
-        return [b - a for a, b in zip(logs, logs[stride:], strict=False)]
+_Changes = Mapping[Pair, Mapping[int, Change]]
 
 
 def find_regressions(
     runs: Sequence[BenchmarkRun], baseline: Sequence[BenchmarkRun], tolerance: float
 ) -> list[ReportFinding]:
     """Each regression, then a summary. `tolerance` is the least noise assumed, as a share."""
-    earlier = _Index(
+    earlier = BaselineIndex(
         [series for run in baseline for series in series_of(run) if series.points],
         libraries_now={row.library for run in runs for row in run.rows},
     )
     findings: list[ReportFinding] = []
-    compared = unmatched = 0
+    compared = unmatched = disturbed = 0
     reached: dict[int, set[int]] = defaultdict(set)
     noises: list[float] = []
     for run in runs:
@@ -77,19 +41,11 @@ def find_regressions(
             compared, unmatched = compared + len(sizes), unmatched + len(series.points) - len(sizes)
             if old and sizes:
                 reached[id(old)].update(sizes)
-                pairs.append(_Pair(old, series, sizes))
-        drift = _drift(pairs)
-        changes = {
-            pair.new.call: (pair, _changes(pair, max(tolerance, drift, _drift([pair]))))
-            for pair in pairs
-        }
-        for call, (pair, own) in changes.items():
-            other_placement = changes.get(call._replace(in_place=not call.in_place))
-            if slower := list(
-                _regressions(list(own.values()), other_placement[1] if other_placement else {})
-            ):
-                findings.append(_finding(pair.new, pair.statistic, slower))
-            noises += (change.noise for change in own.values())
+                pairs.append(Pair(old, series, sizes))
+        changes = dict(zip(pairs, changes_of(pairs, tolerance), strict=True))
+        findings += _judge(run, changes, tolerance)
+        noises += (change.noise for own in changes.values() for change in own.values())
+        disturbed += sum(share > 0 for pair in pairs for share in pair.starved)
     if not compared:
         raise ValueError(
             "the baseline shares no measurement with these results; they must agree in operation, "
@@ -100,125 +56,56 @@ def find_regressions(
     summary = f"{headline}: {count(compared, 'measurement')} compared"
     if unmatched or missing:
         summary += f", {unmatched} only here, {missing} only in the baseline"
+    if disturbed > _HARMLESS_SHARE * compared:
+        findings.append(
+            ReportFinding(
+                "busy-machine",
+                "warning",
+                baseline[0].file,
+                f"Other work took the ranks' cores during {disturbed} of the measurements, here or "
+                "in the baseline, so only a gross slowdown of those would show.",
+                "Measure again on a quiet machine.",
+            )
+        )
     advice = ""
     if (usual := median(noises)) > tolerance:
-        advice = f"The runs are noisy: at most sizes, a slowdown under {usual:.0%} would not show."
+        advice = (
+            f"The runs are noisy: a slowdown under {usual:.0%} at only a few sizes would not show."
+        )
     return [*findings, ReportFinding("baseline", "note", baseline[0].file, f"{summary}.", advice)]
 
 
-class _Index:
-    """Finds a series' counterpart. What either side does not state matches anything."""
+def _judge(run: BenchmarkRun, changes: _Changes, tolerance: float) -> Iterator[ReportFinding]:
+    """By sizes, then by whole series, then by all short calls: each can tell a smaller slowdown."""
+    by_call = {pair.new.call: own for pair, own in changes.items()}
+    sigma = scatter(list(changes))
 
-    def __init__(self, every: list[SizeSeries], libraries_now: Set[LibraryId]) -> None:
-        self._libraries_now = libraries_now
-        pooled: dict[tuple[CallKey, str | None], SizeSeries] = {}
-        for series in every:  # Several runs of one call are repeats, and show its noise.
-            pool = pooled.setdefault(
-                (series.call, series.run.test), SizeSeries(series.run, series.call, {})
+    def slower_at_the_median(subject: str, groups: list[list[Change]]) -> Iterator[ReportFinding]:
+        ratios = [change.ratio for group in groups for change in group]
+        if len(ratios) < _FEWEST_FOR_A_MEDIAN:
+            return
+        noise = math.expm1(_SERIES_SIGMAS * sigma / math.sqrt(sum(map(bool, groups))))
+        if (slowdown := median(ratios) - 1) > (noise := max(noise, tolerance)):
+            summary = (
+                f"Slower at most {subject}: {slowdown:+.0%} at the median, beyond what the "
+                f"machine's own speed explains, with noise of {noise:.0%}."
             )
-            for size, rows in series.repeats.items():
-                pool.repeats.setdefault(size, []).extend(rows)
-        self.series = list(pooled.values())
-        self._by_stated: dict[tuple[str, ...], list[SizeSeries]] = defaultdict(list)
-        for series in self.series:
-            self._by_stated[_stated(series.call, _CALL_FIELDS)].append(series)
-        self._exact = pooled
-        self._tables: dict[_Key, dict[_Key, list[SizeSeries]]] = {}
+            yield ReportFinding("regression", "error", run.name, summary)
 
-    def counterpart(self, series: SizeSeries) -> SizeSeries | None:
-        call = series.call
-        if exact := self._exact.get((call, series.run.test)):
-            return exact
-        candidates: list[SizeSeries] = []
-        for stated in self._by_stated:
-            shared = _stated(call, stated)
-            candidates += self._table(stated, shared).get(_values(call, shared), [])[:_MOST_ALIKE]
-        candidates = [
-            old
-            for old in candidates
-            if _same_test(old.run, series.run)
-            and old.call.library.shared_tensors == call.library.shared_tensors
-        ]
-        # Another library stands in only if it was replaced, and not merely joined, by this one.
-        alike = [old for old in candidates if old.call.library == call.library] or [
-            old for old in candidates if old.call.library not in self._libraries_now
-        ]
-        # Two placements of one call are no reason to give up: take the first.
-        calls = {old.call._replace(in_place=None) for old in alike}
-        return alike[0] if len(calls) == 1 else None
-
-    def _table(
-        self, stated: tuple[str, ...], shared: tuple[str, ...]
-    ) -> dict[_Key, list[SizeSeries]]:
-        if (stated, shared) not in self._tables:
-            table = self._tables[stated, shared] = {}
-            for series in self._by_stated[stated]:
-                table.setdefault(_values(series.call, shared), []).append(series)
-        return self._tables[stated, shared]
+    short = []
+    for pair, own in changes.items():
+        call = pair.new.call
+        other_placement = by_call.get(call._replace(in_place=not call.in_place), {})
+        if slower := list(_regressions(list(own.values()), other_placement)):
+            yield _finding(pair, slower)
+        elif pair.has_reference:
+            quiet = [own[size] for size, share in zip(own, pair.starved, strict=True) if not share]
+            yield from slower_at_the_median(f"sizes ({pair.new.describe()})", [quiet])
+            short.append([change for change in quiet if change.before_us < SHORT_US])
+    yield from slower_at_the_median(f"of the calls under {duration(SHORT_US)}", short)
 
 
-def _stated(call: CallKey, names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(name for name in names if getattr(call, name) is not None)
-
-
-def _values(call: CallKey, names: Sequence[str]) -> _Key:
-    return tuple(getattr(call, name) for name in names)
-
-
-def _same_test(one: BenchmarkRun, other: BenchmarkRun) -> bool:
-    return one.tool != other.tool or one.test == other.test
-
-
-def _changes(pair: _Pair, least_noise: float) -> dict[int, _Change]:
-    if len(pair.sizes) >= _FEWEST_FOR_SCATTER:
-        # A real change moves neighbouring sizes together. How far they move apart is noise.
-        least_noise = max(least_noise, _SIGMAS * median(map(abs, pair.steps(1))) / _MEDIAN_STEP)
-    changes = {}
-    for size, rows, (before, now) in zip(pair.sizes, pair.rows, pair.times, strict=True):
-        sampling = math.hypot(*map(_standard_error, rows))
-        ranges = (_range(series.repeats[size], pair.statistic) for series in (pair.old, pair.new))
-        changes[size] = _Change(size, before, now, max(least_noise, _SIGMAS * sampling, *ranges))
-    return changes
-
-
-def _drift(pairs: Sequence[_Pair]) -> float:
-    """How far the machine's own speed may have moved, which shifts whole stretches of a sweep.
-
-    It takes two signs: single calls have a long tail, and the change wanders from size to size.
-    """
-    tails = [_tail(row) for pair in pairs for both in pair.rows for row in both]
-    wander: list[float] = []
-    for pair in pairs:
-        # Strides stay short enough that a few sizes which really changed spoil under half.
-        strides = min((len(pair.sizes) - 2) // 3, _LONGEST_STRIDE)
-        for steps in map(pair.steps, range(1, strides + 1)):
-            trend = median(steps)
-            wander += (abs(step - trend) for step in steps)
-    if not wander:
-        return 0
-    sigma = min(median(wander) / _MEDIAN_STEP, 1)
-    return min(median(tails), math.expm1(_DRIFT_SIGMAS * sigma), _MOST_DRIFT)
-
-
-def _tail(row: Row) -> float:
-    """How far p99 lies above the median, as a share of it; 0 if the row does not say."""
-    known = {"p50", "p99"} <= row.time_us.keys()
-    return max(row.time_us["p99"] / row.time_us["p50"] - 1, 0) if known else 0
-
-
-def _standard_error(row: Row) -> float:
-    """Of the row's time, as a share of it, as far as its percentiles show."""
-    # A few stalls can lift p99 without limit, and barely move the median.
-    sigma = min(_tail(row), 1) / _SIGMAS_TO_P99
-    return _MEDIAN_ERROR * sigma / math.sqrt(row.samples or 20)
-
-
-def _range(rows: list[Row], statistic: str) -> float:
-    times = [row.time_us[statistic] for row in rows if statistic in row.time_us]
-    return max(times) / min(times) - 1
-
-
-def _regressions(changes: list[_Change], other_placement: dict[int, _Change]) -> Iterator[_Change]:
+def _regressions(changes: list[Change], other_placement: Mapping[int, Change]) -> Iterator[Change]:
     """Among many sizes one is often slow by chance, so a size on its own needs more proof."""
     for at, change in enumerate(changes):
         neighbours = changes[max(at - 1, 0) : at] + changes[at + 1 : at + 2]
@@ -229,8 +116,10 @@ def _regressions(changes: list[_Change], other_placement: dict[int, _Change]) ->
             yield change
 
 
-def _finding(series: SizeSeries, statistic: str, slower: list[_Change]) -> ReportFinding:
-    worst = max(slower, key=lambda change: change.now_us / change.before_us)
+def _finding(pair: Pair, slower: list[Change]) -> ReportFinding:
+    series, statistic = pair.new, pair.statistic
+    worst = max(slower, key=lambda change: change.ratio)
+    machine = f" The machine's own speed explains {worst.slowness - 1:+.0%}." * pair.has_reference
     return ReportFinding(
         "regression",
         "error",
@@ -238,5 +127,5 @@ def _finding(series: SizeSeries, statistic: str, slower: list[_Change]) -> Repor
         f"Slower at {some([format_size(change.size) for change in slower])} ({series.describe()}). "
         f"At {format_size(worst.size)} the {STATISTICS[statistic]} went from "
         f"{duration(worst.before_us)} to {duration(worst.now_us)}: "
-        f"{worst.now_us / worst.before_us - 1:+.0%}, with noise of {worst.noise:.0%}.",
+        f"{worst.now_us / worst.before_us - 1:+.0%}, with noise of {worst.noise:.0%}.{machine}",
     )

@@ -107,6 +107,8 @@ def _merge(rows: list[Row]) -> Row:
         time_us={name: time for name, time in times.items() if time},
         algbw_GBps=middle(row.algbw_GBps for row in rows),
         busbw_GBps=middle(row.busbw_GBps for row in rows),
+        reference_us=middle(row.reference_us for row in rows),
+        starved_share=middle(row.starved_share or 0 for row in rows) or None,
         wrong=sum(checks) if checks else None,
     )
 

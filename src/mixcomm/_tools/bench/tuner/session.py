@@ -71,7 +71,8 @@ def run_rank(config: TuneConfig, placement: Placement) -> int:
             status = 1
             if comm.rank == 0:
                 print(f"mixcomm tune: {error}", file=sys.stderr)
-        coordinator.barrier()  # A launcher may end rank 0 as soon as another rank exits.
+        # A launcher may end rank 0 as soon as another rank exits.
+        coordinator.all_gather_object(None)
     return status
 
 

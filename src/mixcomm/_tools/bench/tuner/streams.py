@@ -10,7 +10,7 @@ from mixcomm._tools.bench.harness import Harness, Method
 from mixcomm._tools.bench.operations import OPERATIONS, Case
 from mixcomm._tools.bench.results import Result
 from mixcomm._tools.bench.sizes import with_bytes
-from mixcomm._tools.bench.tuner.budget import Budget
+from mixcomm._tools.bench.tuner.budget import Budget, OutOfTimeError
 from mixcomm._tools.bench.tuner.search import REPEAT, SCREENING
 from mixcomm._tools.bench.tuner.selection import BackendTimes, TuningPoint
 from mixcomm.settings import DEFAULT_TCP_STREAMS
@@ -23,6 +23,7 @@ _COUNTS = (1, 2, 4, 8, 16, 32)
 _LONG_CALL_US, _FACTOR = 20_000, 4
 # A screening alone is too rough to replace a count, however short the time.
 _LEAST_REPEATS = 2
+_LEAST_CALLS = 11  # Of each count, in the screening and those repeats.
 _PLANNED_SHARE, _MOST_SHARE = 0.15, 0.6  # Of the time allowed.
 
 
@@ -55,12 +56,15 @@ def compare_counts(
             if isinstance(outcome, Result) and not outcome.wrong
         }
 
-    def is_short(nbytes: int) -> bool:
-        times = measure([str(DEFAULT_TCP_STREAMS)], nbytes, REPEAT)
-        return any(us < _LONG_CALL_US for us in times.values())
+    def call_us(nbytes: int) -> float:
+        return min(measure([str(DEFAULT_TCP_STREAMS)], nbytes, REPEAT).values(), default=0)
 
-    nbytes = LEAST_BYTES
-    while nbytes * _FACTOR <= min(most_bytes, harness.memory_limit) and is_short(nbytes):
+    # Do not start what a slow link leaves no time to finish.
+    least_us = _FACTOR * call_us(LEAST_BYTES // _FACTOR) * _LEAST_CALLS * len(adapters)
+    if least_us > _MOST_SHARE * budget.limit * 1e6:
+        raise OutOfTimeError
+    nbytes, most_bytes = LEAST_BYTES, min(most_bytes, harness.memory_limit)
+    while nbytes * _FACTOR <= most_bytes and call_us(nbytes) < _LONG_CALL_US:
         nbytes *= _FACTOR
     point = TuningPoint("all_reduce", nbytes, list(adapters))
     point.screening = measure(point.preference, nbytes, SCREENING)

@@ -67,12 +67,9 @@ def _runs(document: Fields) -> list[BenchmarkRun]:
 
 def _bench_run(meta: Fields) -> BenchmarkRun:
     places = list(meta.children("places"))
-    hosts = {
-        place.integer("host_index") if "host_index" in place else place.text("host"): place.text(
-            "host"
-        )
-        for place in places
-    }
+    names = [place.text("host") for place in places]
+    indices = [place.integer("host_index") for place in places]
+    hosts = dict(zip(names if None in indices else indices, names, strict=True))
     return BenchmarkRun(
         "mixcomm bench",
         hosts=list(filter(None, hosts.values())),
