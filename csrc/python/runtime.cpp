@@ -82,7 +82,12 @@ void bind_request(nb::module_& module) {
                     return PolledRequests::on_stream(group.shared_from_this(), operation);
                   })
       .def("test", &Request::test, ReleaseGil())
-      .def("finish_if_brief", &Request::finish_if_brief, ReleaseGil())
+      .def("finish_if_brief",
+           [](Request& request) {
+             const TracedWait wait(request, true);
+             const WithoutGil released;
+             return request.finish_if_brief();
+           })
       .def("wait", wait_for, "timeout"_a = nb::none())
       .def(
           "wait_for_future", [](Request& request) { request.wait(std::nullopt, Tensors::Keep); },

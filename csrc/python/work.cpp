@@ -3,8 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 
-#include "python/call_sites.h"
-
 namespace mixcomm {
 namespace {
 
@@ -40,15 +38,16 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
 
 }  // namespace
 
+void TracedWait::begin(Request& request, bool blocks_host) {
+  if (request.group().inherited_by_fork() || request.is_done()) return;
+  CallRecorder& recorder = request.group().recorder();
+  site_.emplace(recorder);
+  blocks_host ? void(waiting_.emplace(recorder)) : request.trace_wait();
+}
+
 bool wait_for(Request& request, std::optional<double> seconds) {
   const ReleaseDropped afterwards;
-  std::optional<AtCallSite> site;
-  std::optional<CallRecorder::Waiting> waiting;
-  CallRecorder& recorder = request.group().recorder();
-  if (recorder.traces_waits_here() && !request.group().inherited_by_fork() && !request.is_done()) {
-    site.emplace(recorder);
-    !seconds&& request.is_stream_ordered() ? request.trace_wait() : void(waiting.emplace(recorder));
-  }
+  const TracedWait wait(request, seconds || !request.is_stream_ordered());
   const WithoutGil released;
   return request.wait(seconds ? std::optional(Seconds(*seconds)) : std::nullopt);
 }

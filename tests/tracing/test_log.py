@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import time
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 import torch
 
 import mixcomm
+from mixcomm.compress import CompressedAllReduce
 from tests.support.pool import RankPool, mpirun_ranks
+from tests.tracing.traced import source_at
 
 
 def by_kind(rows):
@@ -98,8 +101,28 @@ def test_the_late_rank_is_named(ranks):
     # A root that leaves early is quick, and not late.
     assert by_kind(rows)["broadcast", "native", 3, 32]["late_rank"] == 1
     assert "1 (100%)" in printed
+    assert source_at(row["late_site"]).startswith("call(x[")
     (line,) = (line for line in printed.splitlines() if line.startswith("all_reduce"))
-    assert float(line.split()[7]) == pytest.approx(row["algbw_GBps"], rel=0.01)
+    assert line.endswith(row["late_site"])
+    assert line.count("< 0.001") == 2
+
+
+def compressed(comm):
+    all_reduce = CompressedAllReduce(comm, "int8")
+    for _ in range(3):
+        all_reduce(torch.ones(1024, dtype=torch.bfloat16))
+    comm.all_gather(np.ones(4 * 264, np.uint8), np.ones(2 * 264, np.uint8))
+
+
+def test_compressed_calls_show_their_codec_and_what_it_saved(ranks):
+    (rows, printed), _ = ranks(2).run(logged, compressed, True)
+    keys = ("op", "codec", "count", "compared", "saved_bytes")
+    assert [tuple(map(row.get, keys)) for row in rows if row["bytes"] == 4 * 264] == [
+        ("all_gather", None, 1, 1, 0),
+        ("all_gather", "int8", 3, 3, 3 * (2048 - 4 * 264)),
+        ("all_to_all", "int8", 3, 3, 3 * (2048 - 4 * 264)),
+    ]
+    assert re.search(r"int8 +2,976 ", printed)
 
 
 def in_subgroups(comm):
