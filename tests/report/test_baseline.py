@@ -131,13 +131,11 @@ def test_the_machines_own_speed_is_divided_out(machine):
     assert "(all_gather " in finding
 
 
-def test_of_disturbed_measurements_only_a_gross_slowdown_counts():
-    def kinds(factor):
-        now = full_run(1, library=lambda _op: factor, starved_share=0.5)
-        return {each.kind for each in find_regressions(runs(now), runs(full_run(0)), 0.1)}
-
-    assert kinds(3) == {"busy-machine", "baseline"}
-    assert "regression" in kinds(20)
+def test_disturbed_measurements_are_not_judged():
+    busy = full_run(1, library=lambda _op: 30, starved_share=0.5)
+    warning, note = find_regressions(runs(busy), runs(full_run(0)), 0.1)
+    assert warning.kind == "busy-machine"
+    assert note.summary == "Nothing could be judged: 0 measurements compared, 77 disturbed."
 
 
 def test_results_without_a_reference_compare_with_those_that_have_one():

@@ -41,11 +41,16 @@ def find_regressions(
             compared, unmatched = compared + len(sizes), unmatched + len(series.points) - len(sizes)
             if old and sizes:
                 reached[id(old)].update(sizes)
-                pairs.append(Pair(old, series, sizes))
+                quiet = [
+                    size
+                    for size in sizes
+                    if not (old.points[size].starved_share or series.points[size].starved_share)
+                ]
+                disturbed += len(sizes) - len(quiet)
+                pairs += [Pair(old, series, quiet)] if quiet else []
         changes = dict(zip(pairs, changes_of(pairs, tolerance), strict=True))
         findings += _judge(run, changes, tolerance)
         noises += (change.noise for own in changes.values() for change in own.values())
-        disturbed += sum(share > 0 for pair in pairs for share in pair.starved)
     if not compared:
         raise ValueError(
             "the baseline shares no measurement with these results; they must agree in operation, "
@@ -53,26 +58,28 @@ def find_regressions(
         )
     missing = sum(len(old.points) - len(reached[id(old)]) for old in earlier.series)
     headline = "Slower than the baseline" if findings else "Nothing is slower than the baseline"
-    summary = f"{headline}: {count(compared, 'measurement')} compared"
+    if disturbed == compared:
+        headline = "Nothing could be judged"
+    summary = f"{headline}: {count(compared - disturbed, 'measurement')} compared"
+    summary += f", {disturbed} disturbed" * (disturbed > 0)
     if unmatched or missing:
         summary += f", {unmatched} only here, {missing} only in the baseline"
     if disturbed > _HARMLESS_SHARE * compared:
-        findings.append(
-            ReportFinding(
-                "busy-machine",
-                "warning",
-                baseline[0].file,
-                f"Other work took the ranks' cores during {disturbed} of the measurements, here or "
-                "in the baseline, so only a gross slowdown of those would show.",
-                "Measure again on a quiet machine.",
-            )
-        )
+        findings.append(_busy_machine(baseline[0].file, disturbed))
     advice = ""
-    if (usual := median(noises)) > tolerance:
-        advice = (
-            f"The runs are noisy: a slowdown under {usual:.0%} at only a few sizes would not show."
-        )
+    if noises and (usual := median(noises)) > tolerance:
+        advice = f"The runs are noisy: a slowdown under {usual:.0%} at a few sizes would not show."
     return [*findings, ReportFinding("baseline", "note", baseline[0].file, f"{summary}.", advice)]
+
+
+def _busy_machine(source: str, disturbed: int) -> ReportFinding:
+    summary = (
+        f"Other work took the ranks' cores during {count(disturbed, 'measurement')}, here or in "
+        "the baseline. What it disturbed is not judged."
+    )
+    return ReportFinding(
+        "busy-machine", "warning", source, summary, "Measure again on a quiet machine."
+    )
 
 
 def _judge(run: BenchmarkRun, changes: _Changes, tolerance: float) -> Iterator[ReportFinding]:
@@ -99,9 +106,8 @@ def _judge(run: BenchmarkRun, changes: _Changes, tolerance: float) -> Iterator[R
         if slower := list(_regressions(list(own.values()), other_placement)):
             yield _finding(pair, slower)
         elif pair.has_reference:
-            quiet = [own[size] for size, share in zip(own, pair.starved, strict=True) if not share]
-            yield from slower_at_the_median(f"sizes ({pair.new.describe()})", [quiet])
-            short.append([change for change in quiet if change.before_us < SHORT_US])
+            yield from slower_at_the_median(f"sizes ({pair.new.describe()})", [[*own.values()]])
+            short.append([change for change in own.values() if change.before_us < SHORT_US])
     yield from slower_at_the_median(f"of the calls under {duration(SHORT_US)}", short)
 
 

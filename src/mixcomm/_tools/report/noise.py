@@ -42,7 +42,7 @@ class Change:
 
 
 class Pair:
-    """A series and its counterpart, at the sizes that both have."""
+    """A series and its counterpart, at some of the sizes that both have."""
 
     def __init__(self, old: SizeSeries, new: SizeSeries, sizes: list[int]) -> None:
         self.old, self.new, self.sizes = old, new, sizes
@@ -54,16 +54,12 @@ class Pair:
             _slowness(*rows, before) if self.has_reference else 1.0
             for rows, (before, _) in zip(self.rows, self.times, strict=True)
         ]
-        self.starved = [max(row.starved_share or 0 for row in both) for both in self.rows]
 
     def steps(self, stride: int) -> list[float]:
         """How far the change at each size is from that `stride` sizes on, as a logarithm."""
         logs = [
             math.log(now / (before * slowness))
-            for (before, now), slowness, starved in zip(
-                self.times, self.slowness, self.starved, strict=True
-            )
-            if not starved
+            for (before, now), slowness in zip(self.times, self.slowness, strict=True)
         ]
         return [b - a for a, b in zip(logs, logs[stride:], strict=False)]
 
@@ -84,7 +80,7 @@ def scatter(pairs: Sequence[Pair]) -> float:
     wander: list[float] = []
     for pair in pairs:
         # Strides stay short enough that a few sizes which really changed spoil under half.
-        strides = min((len(pair.steps(1)) - 1) // 3, _LONGEST_STRIDE)
+        strides = min((len(pair.sizes) - 2) // 3, _LONGEST_STRIDE)
         for steps in map(pair.steps, range(1, strides + 1)):
             trend = median(steps)
             wander += (abs(step - trend) for step in steps)
@@ -97,21 +93,16 @@ def _slowness(old: Row, new: Row, before_us: float) -> float:
 
 
 def _changes(pair: Pair, least_noise: float) -> dict[int, Change]:
-    if len(steps := pair.steps(1)) + 1 >= _FEWEST_FOR_SCATTER:
+    if len(pair.sizes) >= _FEWEST_FOR_SCATTER:
         # A real change moves neighbouring sizes together. How far they move apart is noise.
-        least_noise = max(least_noise, _SIGMAS * median(map(abs, steps)) / _MEDIAN_STEP)
+        least_noise = max(least_noise, _SIGMAS * median(map(abs, pair.steps(1))) / _MEDIAN_STEP)
     changes = {}
     for at, size in enumerate(pair.sizes):
         sampling = math.hypot(*map(_standard_error, pair.rows[at]))
         ranges = (_range(series.repeats[size], pair.statistic) for series in (pair.old, pair.new))
-        noise = max(least_noise, _SIGMAS * sampling, *ranges, _load_noise(pair.starved[at]))
+        noise = max(least_noise, _SIGMAS * sampling, *ranges)
         changes[size] = Change(size, *pair.times[at], pair.slowness[at], noise)
     return changes
-
-
-def _load_noise(starved_share: float) -> float:
-    """A call goes on only while two ranks have their cores at once, and finds cold caches."""
-    return 2 / (1 - min(starved_share, 0.99)) ** 2 - 1 if starved_share else 0
 
 
 def _drift(pairs: Sequence[Pair]) -> float:
