@@ -61,7 +61,12 @@ void fail(Group& group, nb::handle error, const std::string& preface, bool seen)
   if (group.inherited_by_fork()) return;
   Failure failure = failure_in(error);
   failure.message.insert(0, preface);
-  group.fail(std::move(failure));
+  if (failure.cause == Failure::Cause::Mismatch && preface.empty()) {
+    const WithoutGil released;
+    group.fail_for_mismatch(failure);
+  } else {
+    group.fail(std::move(failure));
+  }
   if (seen) group.failure().mark_seen();
 }
 

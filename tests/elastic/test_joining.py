@@ -228,3 +228,13 @@ def test_changes_show_in_the_log_and_the_doctor(processes, tmp_path):
     ):
         assert (tmp_path / "log").read_text().count(change) == 1
         assert sum(change in note for note in facts.notes) == 1
+
+
+@pytest.mark.slow
+def test_a_newcomer_that_cannot_write_its_trace_joins_all_the_same(processes, tmp_path):
+    (tmp_path / "file").touch()
+    run = Run(2, joins=1)
+    ranks = processes.found(2, train, run, MIXCOMM_TRACE=str(tmp_path / "trace"))
+    newcomer = processes.add(train, run, MIXCOMM_TRACE=str(tmp_path / "file"))
+    assert check(run, [*ranks, newcomer])[-1][1] == 3
+    assert list(read_trace(tmp_path / "trace").ranks) == [0, 1]

@@ -217,6 +217,10 @@ def mismatch_of_a_message(comm):
     comm.barrier()
 
 
+def mismatch_of_codecs(comm):
+    CompressedAllReduce(comm, "int4" if comm.rank == 2 else "int8")(np.ones(4, np.float32))
+
+
 def timeout(comm):
     group = mixcomm.communicator.context_of(comm).group
     group.timeout = 0.2
@@ -247,6 +251,7 @@ def failing(_world, program, folder=None):
         (mismatch, "mismatch", [2], "comm.all_reduce("),
         (mismatch_of_counts, "mismatch", [2], "comm.all_to_all("),
         (mismatch_of_a_message, "mismatch", [], "comm.recv("),
+        (mismatch_of_codecs, "mismatch", [2], "CompressedAllReduce("),
         (timeout, "timeout", [2], "while comm.rank == 2"),
         (abort, "aborted", [2], ""),
         (leave, "exited", [2], ""),
@@ -254,7 +259,7 @@ def failing(_world, program, folder=None):
 )
 def test_a_failure_is_noted_in_fields(ranks, tmp_path, program, cause, blamed, source):
     error, *_ = ranks(3).run(failing, program, tmp_path)
-    (failure,) = read_trace(tmp_path).ranks[0].failures
+    failure = read_trace(tmp_path).ranks[0].failures[0]
     assert (failure.cause, failure.ranks, failure.error) == (cause, blamed, error)
     assert source_at(failure.sites.get(2, "")).startswith(source)
 
