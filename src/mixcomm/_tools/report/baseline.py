@@ -1,20 +1,23 @@
 """Whether runs are slower than earlier ones, by more than their noise."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.report.model import BenchmarkRun, ReportFinding
-from mixcomm._tools.report.noise import SHORT_US, Change, Pair, changes_of, scatter
+from mixcomm._tools.report.noise import (
+    SHORT_US,
+    Change,
+    Pair,
+    changes_of,
+    noise_of_median,
+    residual_scatter,
+)
 from mixcomm._tools.report.pairing import BaselineIndex
 from mixcomm._tools.report.series import STATISTICS, series_of
 from mixcomm._tools.report.text import count, duration, some
 
-# The noise of a series' median change, in sigmas of the scatter. Its sizes are measured one after
-# another, so they share their luck, and only more series make the noise less.
-_SERIES_SIGMAS = 2.4
 _FEWEST_FOR_A_MEDIAN = 5
 _HARMLESS_SHARE = 0.1  # Of the measurements. Even a quiet machine disturbs a few.
 
@@ -85,14 +88,14 @@ def _busy_machine(source: str, disturbed: int) -> ReportFinding:
 def _judge(run: BenchmarkRun, changes: _Changes, tolerance: float) -> Iterator[ReportFinding]:
     """By sizes, then by whole series, then by all short calls: each can tell a smaller slowdown."""
     by_call = {pair.new.call: own for pair, own in changes.items()}
-    sigma = scatter(list(changes))
+    scatter = residual_scatter(list(changes))
 
     def slower_at_the_median(subject: str, groups: list[list[Change]]) -> Iterator[ReportFinding]:
         ratios = [change.ratio for group in groups for change in group]
         if len(ratios) < _FEWEST_FOR_A_MEDIAN:
             return
-        noise = math.expm1(_SERIES_SIGMAS * sigma / math.sqrt(sum(map(bool, groups))))
-        if (slowdown := median(ratios) - 1) > (noise := max(noise, tolerance)):
+        noise = max(noise_of_median(scatter, series=sum(map(bool, groups))), tolerance)
+        if (slowdown := median(ratios) - 1) > noise:
             summary = (
                 f"Slower at most {subject}: {slowdown:+.0%} at the median, beyond what the "
                 f"machine's own speed explains, with noise of {noise:.0%}."

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, pstdev
 
 from mixcomm._tools.report.model import Row
 from mixcomm._tools.report.series import SizeSeries, shared_statistic
@@ -21,6 +21,10 @@ _RESOLUTION_US = 0.1
 SHORT_US, _LONG_CALL_POWERS = 5.0, (0.3, 0.7)
 # With a reference, the noise of one size in sigmas of the scatter: stalls give that a long tail.
 _SIZE_SIGMAS = 5
+# The noise of a median has a part for each series, whose sizes are measured one after another and
+# share their luck, and a part for the whole run.
+_SERIES_SIGMAS, _RUN_SIGMAS = 2.0, 0.7
+_UNEXPLAINED = 0.6  # What the reference misses, beside how much it moves itself.
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Change:
         return self.now_us / (self.before_us * self.slowness)
 
     def exceeds(self, noises: float) -> bool:
-        expected_us = self.before_us * self.slowness
+        expected_us = self.before_us * max(self.slowness, 1)  # One reference time may be lucky.
         return self.now_us > expected_us * (1 + noises * self.noise) + _RESOLUTION_US
 
 
@@ -51,7 +55,7 @@ class Pair:
         self.times = [(a.time_us[self.statistic], b.time_us[self.statistic]) for a, b in self.rows]
         self.has_reference = all(row.reference_us for both in self.rows for row in both)
         self.slowness = [
-            _slowness(*rows, before) if self.has_reference else 1.0
+            _slowness(_reference_ratio(*rows), before)
             for rows, (before, _) in zip(self.rows, self.times, strict=True)
         ]
 
@@ -66,7 +70,7 @@ class Pair:
 
 def changes_of(pairs: Sequence[Pair], tolerance: float) -> list[dict[int, Change]]:
     """For each of one run's pairs, by size."""
-    sigma, drift = scatter(pairs), _drift(pairs)
+    sigma, drift = residual_scatter(pairs), _drift(pairs)
     return [
         _changes(pair, max(tolerance, math.expm1(_SIZE_SIGMAS * sigma)))
         if pair.has_reference
@@ -75,7 +79,19 @@ def changes_of(pairs: Sequence[Pair], tolerance: float) -> list[dict[int, Change
     ]
 
 
-def scatter(pairs: Sequence[Pair]) -> float:
+def noise_of_median(scatter: float, series: int) -> float:
+    """Of the median change in so many series, given the `residual_scatter` of their run."""
+    sigmas = math.hypot(_SERIES_SIGMAS / math.sqrt(series), _RUN_SIGMAS)
+    return math.expm1(sigmas * scatter)
+
+
+def residual_scatter(pairs: Sequence[Pair]) -> float:
+    """Few sizes may agree by chance, but then a restless reference still gives the noise away."""
+    logs = [math.log(_reference_ratio(*rows)) for pair in pairs for rows in pair.rows]
+    return max(_scatter(pairs), min(_UNEXPLAINED * pstdev(logs or [0]), 1))
+
+
+def _scatter(pairs: Sequence[Pair]) -> float:
     """The standard deviation of the changes' logarithms, from how they wander from size to size."""
     wander: list[float] = []
     for pair in pairs:
@@ -87,8 +103,11 @@ def scatter(pairs: Sequence[Pair]) -> float:
     return min(median(wander) / _MEDIAN_STEP, 1) if wander else 0
 
 
-def _slowness(old: Row, new: Row, before_us: float) -> float:
-    ratio = (new.reference_us or 1) / (old.reference_us or 1)
+def _reference_ratio(old: Row, new: Row) -> float:
+    return new.reference_us / old.reference_us if old.reference_us and new.reference_us else 1.0
+
+
+def _slowness(ratio: float, before_us: float) -> float:
     return ratio if before_us < SHORT_US else max(ratio**power for power in _LONG_CALL_POWERS)
 
 
@@ -111,7 +130,7 @@ def _drift(pairs: Sequence[Pair]) -> float:
     It takes two signs: single calls have a long tail, and the change wanders from size to size.
     """
     tails = [_tail(row) for pair in pairs for both in pair.rows for row in both]
-    return min(median(tails or [0]), math.expm1(_DRIFT_SIGMAS * scatter(pairs)), _MOST_DRIFT)
+    return min(median(tails or [0]), math.expm1(_DRIFT_SIGMAS * _scatter(pairs)), _MOST_DRIFT)
 
 
 def _tail(row: Row) -> float:
