@@ -55,7 +55,7 @@ struct SharedMemory final : Backend, std::enable_shared_from_this<SharedMemory> 
 
   void run(const FlatCall& flat) override { shm.run(Stage::of(flat, size), flat.call.signature); }
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
-    begin_on_host(transfers);
+    begin_on_host(transfers, async);
     return p2p.post(shared_from_this(), std::move(transfers), async);
   }
   void flush() override { p2p.flush(); }
