@@ -220,3 +220,9 @@ def test_a_late_rank_may_be_waiting_for_a_core(tmp_path, starved, advice):
 
     assert [each.kind for each in busy] == ["busy-machine"] * (starved > 0.5)
     assert late.advice.startswith(advice)
+
+
+def test_fsdp2_on_a_gpu_is_only_bounded(tmp_path):
+    facts = examined(bound_by("all_gather", wrapper="fsdp2", on_gpu=True), tmp_path)
+
+    assert "are upper bounds" in facts.notes[0]

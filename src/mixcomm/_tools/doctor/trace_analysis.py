@@ -95,5 +95,12 @@ def _notes(trace: Trace, facts: Facts) -> Iterator[str]:
     yield from trace.damage[:MOST_OF_A_KIND]
     if facts.series and any(own.header.version == 1 for own in trace.ranks.values()):
         yield "this trace is from an older mixcomm, so all its communication counts as exposed"
+    if facts.device == "cuda" and any(
+        s.traffic and s.traffic.wrapper == "fsdp2" for s in facts.series
+    ):
+        yield (
+            "FSDP2 overlaps its calls on streams of its own, which a trace cannot see, so the "
+            "exposed share and the predicted gains are upper bounds"
+        )
     if trace.other_runs:
         yield f"this is run {trace.run}; name one of its files to read another run"
