@@ -44,13 +44,8 @@ def find_regressions(
             compared, unmatched = compared + len(sizes), unmatched + len(series.points) - len(sizes)
             if old and sizes:
                 reached[id(old)].update(sizes)
-                quiet = [
-                    size
-                    for size in sizes
-                    if not (old.points[size].starved_share or series.points[size].starved_share)
-                ]
-                disturbed += len(sizes) - len(quiet)
-                pairs += [Pair(old, series, quiet)] if quiet else []
+                pairs.append(Pair(old, series, sizes))
+        disturbed += sum(pair.disturbed for pair in pairs)
         changes = dict(zip(pairs, changes_of(pairs, tolerance), strict=True))
         findings += _judge(run, changes, tolerance)
         noises += (change.noise for own in changes.values() for change in own.values())

@@ -46,11 +46,17 @@ class Change:
 
 
 class Pair:
-    """A series and its counterpart, at some of the sizes that both have."""
+    """A series and its counterpart, at those of their common `sizes` that no load disturbed."""
 
     def __init__(self, old: SizeSeries, new: SizeSeries, sizes: list[int]) -> None:
-        self.old, self.new, self.sizes = old, new, sizes
-        self.rows = [(old.points[size], new.points[size]) for size in sizes]
+        self.old, self.new = old, new
+        self.sizes = [
+            size
+            for size in sizes
+            if not (old.points[size].starved_share or new.points[size].starved_share)
+        ]
+        self.disturbed = len(sizes) - len(self.sizes)
+        self.rows = [(old.points[size], new.points[size]) for size in self.sizes]
         self.statistic = shared_statistic(row for both in self.rows for row in both)
         self.times = [(a.time_us[self.statistic], b.time_us[self.statistic]) for a, b in self.rows]
         self.has_reference = all(row.reference_us for both in self.rows for row in both)
@@ -115,6 +121,8 @@ def _changes(pair: Pair, least_noise: float) -> dict[int, Change]:
     if len(pair.sizes) >= _FEWEST_FOR_SCATTER:
         # A real change moves neighbouring sizes together. How far they move apart is noise.
         least_noise = max(least_noise, _SIGMAS * median(map(abs, pair.steps(1))) / _MEDIAN_STEP)
+    if pair.disturbed:  # Load that passes also brushes sizes that it is not noticed at.
+        least_noise *= 2
     changes = {}
     for at, size in enumerate(pair.sizes):
         sampling = math.hypot(*map(_standard_error, pair.rows[at]))
