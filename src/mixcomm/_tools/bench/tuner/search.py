@@ -115,11 +115,12 @@ class BackendSearch:
         budget, ops = self._budget, [op for op in self._operations if op != "barrier"]
         sizes = ByteRange(min(_LEAST_BYTES, most_bytes), most_bytes, _FACTOR)
         cases = sizes.apply(self._case("all_reduce", 0), self._harness.memory_limit)
+        began = budget.elapsed()
         for case in cases:
             points = self._add_points(ops, nbytes := case.message_bytes)
             call_us = min(points["all_reduce"].screening.values(), default=0)
             next_ends = budget.elapsed() + _FACTOR * sum(self._costs[op, nbytes] for op in ops)
-            late = next_ends > budget.seconds * _SWEEP_SHARE
+            late = next_ends - began > (budget.seconds - began) * _SWEEP_SHARE
             slow = call_us > budget.seconds * _LONG_CALL_SHARE * 1e6
             if (late or slow) and nbytes >= _SMALL_BYTES and case is not cases[-1]:
                 self._end_sweep()
