@@ -163,7 +163,7 @@ def test_a_rank_whose_buffer_holds_only_another_group(tmp_path):
 def test_a_deadlock(tmp_path, programs):
     findings = diagnose(examine_path(write(tmp_path, programs)))
 
-    assert sorted(finding.ranks for finding in findings) == [[0], [1]]
+    assert [finding.ranks for finding in findings] == [[0, 1]]
     assert all("in a deadlock" in finding.summary for finding in findings)
 
 

@@ -133,10 +133,14 @@ def test_the_remedies_for_a_slow_link_come_fastest_first(tmp_path):
     assert "carries 1.0 Gbit/s" in finding.summary
     times = re.findall(r"about (\d+) ms instead of 100 ms", " ".join(finding.advice.split()))
     assert times == ["41", "87"]
-    assert re.findall(r"\n +(.*)", finding.advice) == [finding.evidence["switch"], "async_op=True"]
+    assert re.findall(r"\n +(.*)", finding.advice) == [*SNIPPET.split("; "), "async_op=True"]
     assert finding.evidence["predicted_step_us"] == pytest.approx(20e3 + 80e3 / 3.88, rel=0.01)
 
 
+SNIPPET = (
+    "from mixcomm.compress import CompressedAllReduce; "
+    'reduce = CompressedAllReduce(comm, "int8", op="sum", seed=0)'
+)
 DDP = {"wrapper": "ddp", "is_async": True}
 LINK = '{"interface": "eth0", "nic_GBps": %s, "streams": %s}'
 
@@ -144,14 +148,16 @@ LINK = '{"interface": "eth0", "nic_GBps": %s, "streams": %s}'
 @pytest.mark.parametrize(
     ("job", "switch", "said"),
     [
-        ({}, 'mixcomm.compress.CompressedAllReduce(comm, "int8", op="sum", seed=0)', "uses 8"),
+        ({}, SNIPPET, "uses 8"),
         (DDP, "MIXCOMM_COMPRESS=int8", "compare the training loss"),
         ({"op": "all_gather", "wrapper": "fsdp2"}, "MIXCOMM_COMPRESS=int8,weights=int8", "500 M"),
         (DDP | {"codec": "int8", "compression": 3.9}, "MIXCOMM_COMPRESS=int4", "as int4"),
         (DDP | {"codec": "int4", "compression": 7.5}, "with model.no_sync():", "not be safe"),
         (DDP | {"nbytes": 200_000_000}, "with model.no_sync():", "cost about what it saves"),
-        ({"dtype": "int64"}, "async_op=True", "only to large sums of floats"),
-        ({"reduction": "max"}, "async_op=True", "only to large sums of floats"),
+        ({"dtype": "int64"}, "async_op=True", "only to large sums"),
+        ({"reduction": "max"}, "async_op=True", "only to large sums"),
+        ({"op": "all_to_all"}, None, "twice as fast. A step should take about 60 ms"),
+        ({"op": "all_gather", "wrapper": "fsdp2", "hosts": 1}, None, "doubling each rank's batch"),
         ({"hosts": 1}, "async_op=True", "no data leaves the host"),
         (DDP | {"hosts": 1, "codec": "int8"}, "MIXCOMM_COMPRESS=off", "use no network"),
         (DDP | {"link": LINK % (0.125, 1)}, "MIXCOMM_COMPRESS=int8", "NIC is rated 1.0 Gbit/s"),
@@ -162,7 +168,7 @@ LINK = '{"interface": "eth0", "nic_GBps": %s, "streams": %s}'
 def test_the_advice_fits_the_job(tmp_path, job, switch, said):
     finding = only(examined(bound_by(**job), tmp_path), "communication-bound")
 
-    assert finding.evidence["switch"] == switch
+    assert finding.evidence.get("switch") == switch
     assert said in finding.summary + finding.advice
     assert "1bit" not in finding.advice
 
@@ -226,3 +232,30 @@ def test_fsdp2_on_a_gpu_is_only_bounded(tmp_path):
     facts = examined(bound_by("all_gather", wrapper="fsdp2", on_gpu=True), tmp_path)
 
     assert "are upper bounds" in facts.notes[0]
+
+
+def test_waiting_for_a_rank_that_is_still_receiving_is_communication(tmp_path):
+    def messages(*calls):
+        return [
+            record(op, (at + begin) * MS, (at + end) * MS, peer=peer, bytes=MIB)
+            for at in range(0, 2000, 100)
+            for op, peer, begin, end in calls
+        ]
+
+    write_rank(tmp_path, 0, 2, messages(("send", 1, 5, 6), ("recv", 1, 6, 100)), "members 0 0 0 1")
+    write_rank(tmp_path, 1, 2, messages(("recv", 0, -44, 50), ("send", 0, 55, 56))[2:])
+    shares = examine(read_trace(tmp_path)).run.shares
+
+    assert astuple(shares[0]) == pytest.approx((0.05, 0.9, 0, 0.05), abs=0.01)
+
+
+def test_a_rank_that_alone_saves_three_checkpoints(tmp_path):
+    job = Job()
+    for _ in range(10):
+        job.compute(10)
+        job.call("all_reduce", MIB, 1)
+    job.compute([500, 0])
+    job.call("barrier", 0, 1, line=19)
+    finding = only(examined(job, tmp_path, 3), "straggler")
+
+    assert (finding.ranks, "barrier at train.py:19" in finding.summary) == ([0], True)

@@ -46,6 +46,20 @@ def small_calls_and_no_work(job, step, work):
     job.call("barrier", 0, 0.05, line=2)
 
 
+def small_calls_after_little_work(job, step, work):
+    work(2)
+    for _ in range(100):
+        work(0.02)
+        job.call("all_reduce", 1024, 0.05)
+
+
+def tensor_and_data_parallel(job, step, work):
+    for _ in range(8):
+        work(2)
+        job.call("all_reduce", MIB, 1)
+    job.call("all_reduce", MIB // 2, 1, line=2)
+
+
 def ddp(job, step, work, buckets=(1, 25, 26, 25, 26, 25, 26, 9)):
     work(8)
     for size in buckets if step else [sum(buckets)]:
@@ -92,6 +106,8 @@ def experts(job, step, work):
         with_metrics_from_unknown_lines,
         a_loop_over_equal_layers,
         small_calls_and_no_work,
+        small_calls_after_little_work,
+        tensor_and_data_parallel,
         ddp,
         ddp_with_equal_buckets,
         fsdp,

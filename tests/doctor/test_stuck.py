@@ -192,8 +192,8 @@ RUNS = {
     ),
     "a deadlock": (
         [[message("recv", 1)], [message("recv", 0, line=6)], []],
-        "hang [1] The job hangs at train.py:5, where rank 0 waits for rank 1 in a deadlock.",
-        "hang [0] The job hangs at train.py:6, where rank 1 waits for rank 0 in a deadlock.",
+        "hang [0, 1] The job hangs at train.py:5, where ranks 0, 1 wait for each other in a "
+        "deadlock.",
     ),
     "a spare receive is no deadlock": (
         [[OPEN], [message("recv", 0, is_async=True)], [OPEN]],

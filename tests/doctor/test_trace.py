@@ -38,9 +38,12 @@ def test_a_rank_that_is_late_for_having_waited_is_not_blamed(tmp_path):
     source = """
         first, second = comm.split(comm.rank != 2 or None), comm.split(comm.rank != 0 or None)
         for _ in range(15):
-            time.sleep(0.04 * (comm.rank == 0))
-            for group in filter(None, (first, second)):
-                group.all_reduce(x)
+            for _ in range(4 if first else 0):
+                time.sleep(0.015 if comm.rank == 0 else 0.005)
+                first.all_reduce(x)
+            if second:
+                time.sleep(0.02 * (comm.rank == 2))
+                second.all_reduce(x)
     """
     assert trace_report([None] * 3, job(source), tmp_path).only("straggler")["ranks"] == [0]
 

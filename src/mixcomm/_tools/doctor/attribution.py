@@ -21,21 +21,33 @@ class Attribution:
         self._message_ns: dict[int, Counter[int]] = defaultdict(Counter)
         """How long each rank was in sends and receives, by peer."""
 
-    def own_lateness(self, arrivals: Arrivals, records_of: dict[int, Records]) -> Arrivals:
+    def own_lateness(
+        self, arrivals: Arrivals, records_of: dict[int, Records], waited_until: dict[int, Records]
+    ) -> Arrivals:
         """With only that part of each wait in which the late rank did work of its own."""
         in_calls, in_messages = np.zeros((2, len(arrivals.wait)), np.int64)
-        is_collective = ~is_message(arrivals.calls, self._ops)
+        is_collective, last_in = ~is_message(arrivals.calls, self._ops), arrivals.calls["entered"]
+        follows = np.r_[False, np.diff(arrivals.calls["communicator"]) == 0]
+        last_met = np.where(follows, np.roll(last_in, 1), last_in - arrivals.wait)
         for rank, records in records_of.items():
             late = np.flatnonzero((arrivals.late_rank == rank) & is_collective)
-            arrived = arrivals.calls["entered"][late]
-            waits = arrived - arrivals.wait[late], arrived
-            messages = is_message(records, self._ops)
-            in_calls[late] = _time_in(records, ~records["is_async"] & ~messages, *waits)
+            waits = last_in[late] - arrivals.wait[late], last_in[late]
+            messages, entered, ended = (
+                is_message(records, self._ops),
+                records["entered"],
+                records["ended"],
+            )
+            blocking = ~records["is_async"] & ~messages
+            in_calls[late] = np.maximum(
+                _time_in(entered[blocking], ended[blocking], *waits),
+                # What it has waited in other groups since these ranks last met is not its fault.
+                _time_in(entered[blocking], waited_until[rank][blocking], last_met[late], waits[1]),
+            )
             if (messages := _blocking(records, messages)).any():
-                in_messages[late] = _time_in(records, messages, *waits)
+                in_messages[late] = _time_in(entered[messages], ended[messages], *waits)
                 self._held_ns[rank] += int(in_messages[late].sum())
                 peers, which = np.unique(records["peer"][messages], return_inverse=True)
-                spent = np.bincount(which, (records["ended"] - records["entered"])[messages])
+                spent = np.bincount(which, (ended - entered)[messages])
                 self._message_ns[rank].update(dict(zip(peers.tolist(), spent, strict=True)))
         wait = arrivals.wait - np.maximum(in_calls, arrivals.inherited) - in_messages
         return replace(arrivals, wait=wait.clip(0))
@@ -63,12 +75,12 @@ def _blocking(records: Records, messages: Records) -> Records:
     return blocking
 
 
-def _time_in(records: Records, which: Records, starts: Records, ends: Records) -> Records:
-    """How much of each interval one rank spent inside any of `which`, which may overlap."""
-    if not (which.any() and len(starts)):
+def _time_in(entered: Records, ended: Records, starts: Records, ends: Records) -> Records:
+    """How much of each interval one rank spent inside any of its calls, which may overlap."""
+    if not (len(entered) and len(starts)):
         return np.zeros_like(starts)
-    order = (entered := records["entered"][which]).argsort(kind="stable")
-    left = np.maximum.accumulate(records["ended"][which][order])
+    order = entered.argsort(kind="stable")
+    left = np.maximum.accumulate(ended[order])
     entered = np.maximum(entered[order], np.r_[entered[order[0]], left[:-1]])
     inside = np.cumsum(left - entered)
     times = np.column_stack([entered, left]).ravel()

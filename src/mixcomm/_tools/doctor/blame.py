@@ -47,11 +47,20 @@ def root_causes(stalls: Sequence[StalledCall]) -> list[StalledCall]:
             roots.append(replace(stall, held_up=held_up, sites=stall.sites | sites))
             explained |= victims | involved
     unexplained = [stall for stall in stalls if explained.isdisjoint(stall.blamed)]
-    return roots + [
-        replace(stall, deadlock=True)
+    cycle = [
+        stall
         for stall in unexplained
         if not _waiting_for(set(stall.waiting), stalls).isdisjoint(stall.absent)
     ]
+    return [*roots, _deadlock(cycle)] if cycle else roots
+
+
+def _deadlock(cycle: Sequence[StalledCall]) -> StalledCall:
+    """One stall for all, since no rank of a cycle is more at fault than another."""
+    waiting = sorted({rank for stall in cycle for rank in stall.waiting})
+    absent = {rank: state for stall in cycle for rank, state in stall.absent.items()}
+    sites = {rank: stall.sites.get(rank, "") for stall in cycle for rank in stall.waiting}
+    return replace(cycle[0], waiting=waiting, absent=absent, sites=sites, deadlock=True)
 
 
 def _waiting_for(ranks: set[int], stalls: Sequence[StalledCall]) -> set[int]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from mixcomm._runtime.routing.router import describe_layout
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tools.bench.sizes import format_size
@@ -54,9 +56,11 @@ def all_clear(facts: Facts) -> str:
         return "No fault shows in what was measured."
     if (lost := 1 - (mean := facts.run.mean).computing) < 0.5 and mean.waiting < 0.25:
         return f"The job is bound by its computing. Communication could gain it {lost:.0%} at most."
+    most = max(facts.series, key=lambda series: series.wait_us.sum())
+    rank = np.bincount(most.late_rank, most.wait_us).argmax()
     return (
-        f"Ranks wait for each other {mean.waiting:.0%} of the time, though at no one collective. "
-        "Even out their work; in a pipeline, use more micro-batches."
+        f"Ranks wait for each other {mean.waiting:.0%} of the time, longest for rank {rank} in "
+        f"{most.located}. Even out their work; in a pipeline, use more micro-batches."
     )
 
 

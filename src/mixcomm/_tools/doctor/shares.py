@@ -73,13 +73,16 @@ class ShareCounter:
         # A late rank's data is late too, and the wait for it looks like transfer. But no link could
         # save a rank the time by which another, which makes as many calls, computes for longer.
         most = max(own.count for own in ranks.values())
-        alike = [rank for rank in seen if ranks[rank].count >= _AS_MANY_CALLS * most]
+        alike = {rank for rank in seen if ranks[rank].count >= _AS_MANY_CALLS * most}
         least_blocked = min((1 - seen[rank].computing for rank in alike), default=1)
-        for rank in alike:
-            if (excess := seen[rank].exposed - least_blocked) > 0:
-                seen[rank] = replace(
-                    seen[rank], exposed=least_blocked, waiting=seen[rank].waiting + excess
-                )
+        # Nor can a rank wait for computing for longer than the others compute. Beyond that, it
+        # waits for a rank that a transfer holds up.
+        computing = sum(shares.computing for shares in seen.values())
+        for rank, shares in seen.items():
+            blocked = 1 - shares.computing
+            waiting = min(shares.waiting, computing - shares.computing)
+            waiting = max(waiting, blocked - least_blocked if rank in alike else 0)
+            seen[rank] = replace(shares, exposed=blocked - waiting, waiting=waiting)
         return seen
 
 

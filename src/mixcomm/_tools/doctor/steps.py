@@ -40,11 +40,12 @@ class Steps:
 
 
 def find_steps(own: RankTrace) -> Steps | None:
+    ops = own.header.names["op"]
     sample = next(own.chunks(_SAMPLE, max(own.length - _SAMPLE, 0) // 2, waits=True), None)
-    if sample is None or (line := _gradient_line(sample, own.header.names["op"])) is None:
+    if sample is None or (line := _gradient_line(sample, ops)) is None:
         return None
     size = _rarest_size(sample.compress(_from_line(sample, line)))
-    every = _marks_per_step(sample, np.flatnonzero(_is_mark(sample, line, size)))
+    every = _marks_per_step(sample, np.flatnonzero(_is_mark(sample, line, size)), ops)
 
     numbers, marks, sent = np.empty((3, 0), np.int64)
     seen, total, stride = 0, 0, 1
@@ -85,6 +86,13 @@ def _is_mark(records: Records, line: int, size: int | None) -> Records:
     return _from_line(records, line) & (size is None or records["bytes"] == size)
 
 
+def _is_reduction(calls: Records, ops: list[str]) -> Records:
+    """A compressed one appears as other operations."""
+    found: Records = np.isin(ops, ["all_reduce", "reduce_scatter"])[calls["op"]]
+    found |= calls["codec"] != 0
+    return found
+
+
 def _weights(calls: Records) -> Records:
     weights: Records = calls["bytes"].clip(1, 1 << 40).astype(np.int64)
     return weights
@@ -96,8 +104,7 @@ def _gradient_line(sample: Records, ops: list[str]) -> int | None:
     weights = np.bincount(which, _weights(calls)) * (counts >= _LEAST_STEPS)
     if not weights.any():
         return None
-    reducing = np.isin(np.array(ops)[calls["op"][firsts]], ["all_reduce", "reduce_scatter"])
-    reducing |= calls["codec"][firsts] != 0
+    reducing = _is_reduction(calls[firsts], ops)
     if weights[reducing].sum() >= _OF_THE_BYTES * weights.sum():
         weights *= reducing
     return int(lines[weights.argmax()])
@@ -124,18 +131,21 @@ def _spacing(rows: Records, length: int) -> int | None:
     return spacing if times >= _REGULAR * max(len(rows) - 1, length / spacing - 2) else None
 
 
-def _marks_per_step(sample: Records, marks: Records) -> int:
+def _marks_per_step(sample: Records, marks: Records, ops: list[str]) -> int:
     is_call = sample["kind"] == IS_CALL
     busy_until = np.maximum.accumulate(sample["ended"] * is_call)
     pauses = np.r_[0, sample["entered"][1:] - busy_until[:-1]].clip(0) * is_call
     others = is_call & (_lines(sample) != _lines(sample[marks[:1]]))
-    # Where marks come back to back, with no step's work between them, any other call ends a step.
+    # Another large reduction ends a step, as data parallelism's does after tensor parallelism's.
+    large = sample["bytes"] >= _OF_THE_SIZE * np.median(sample["bytes"][marks])
+    gradients = _is_reduction(sample, ops) & large
+    # Where marks come back to back, with no step's work between them, any pause or call does.
     back_to_back = np.median(np.diff(np.cumsum(pauses)[marks])) < NO_WORK_NS
     for amounts, extra in (
         (sample["kind"] == IS_WAIT, 1.0),
         (_weights(sample) * is_call, _EXTRA_BYTES),
-        (pauses, _EXTRA_PAUSE),
-        (others * back_to_back, 1.0),
+        (pauses, _EXTRA_PAUSE / (4 if back_to_back else 1)),
+        (others & (back_to_back | gradients), 1.0),
     ):
         if every := _peak_spacing(np.diff(np.cumsum(amounts)[marks]), extra):
             return every

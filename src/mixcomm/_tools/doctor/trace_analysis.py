@@ -55,7 +55,7 @@ def _measure(trace: Trace, facts: Facts) -> None:
         arrivals = arrivals.select((window.start < began) & (began <= window.end))
         if len(began := arrivals.calls["entered"]):
             first, last = min(first, began.min()), max(last, (began + arrivals.transfer).max())
-            series.add(attribution.own_lateness(arrivals, window.records_of))
+            series.add(attribution.own_lateness(arrivals, window.records_of, waited_until))
             bursts.add(arrivals)
     facts.run = shares.run()
     facts.span_us = float(max(last - first, 1)) / 1e3

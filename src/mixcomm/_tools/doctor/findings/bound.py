@@ -49,10 +49,12 @@ def communication_bound(facts: Facts) -> Iterator[Finding]:
     verdicts += [*_overlap(run, calls), *_fusion(facts)]
     remedies = [each for each in verdicts if isinstance(each, _Remedy)]
     remedies.sort(key=lambda remedy: remedy.time or 1)
-    remedies = remedies or [_larger_batches(run)]
+    remedies = remedies or [_half_the_traffic(run, main)]
 
     evidence: Evidence = {"exposed_share": run.mean.exposed, "link_GBps": link_GBps}
-    evidence |= {"op": main.series.op, "bytes": main.series.bytes, "switch": remedies[0].switch}
+    evidence |= {"op": main.series.op, "bytes": main.series.bytes}
+    if remedies[0].switch:
+        evidence["switch"] = "; ".join(remedies[0].switch.splitlines())
     if run.step_us and remedies[0].time:
         evidence |= {"step_us": run.step_us, "predicted_step_us": remedies[0].time * run.step_us}
     useless = " ".join(each for each in verdicts if isinstance(each, str))
@@ -96,7 +98,8 @@ def _describe(remedy: _Remedy, run: Run) -> str:
             f"{'A step' if run.step_us else 'The run'} should take about "
             f"{duration(before * remedy.time, 2)} instead of {duration(before)}."
         )
-    return "\n".join([f"{remedy.action}. {gain} {remedy.caution}".strip(), f"   {remedy.switch}"])
+    sentences = f"{remedy.action}. {gain} {remedy.caution}".strip()
+    return "\n   ".join([sentences, *remedy.switch.splitlines()])
 
 
 def _compression(facts: Facts, run: Run, calls: list[_Calls]) -> _Remedy | str:
@@ -111,7 +114,7 @@ def _compression(facts: Facts, run: Run, calls: list[_Calls]) -> _Remedy | str:
         return "More compression would not be safe for training."
     codec = "int4" if SAFE_CODEC in used else SAFE_CODEC
     if not (chosen := [each for each in calls if _ratio(each, codec) > 1]):
-        return "Compression would not help, because it applies only to large sums of floats."
+        return "Compression would not help: it applies only to large sums of 16 or 32-bit floats."
 
     plain = sum(each.traffic.share for each in chosen)
     coding = sum(_coding_share(each, facts.device, run) for each in chosen)
@@ -126,8 +129,7 @@ def _compression(facts: Facts, run: Run, calls: list[_Calls]) -> _Remedy | str:
         exposed = max(exposed, last, 0 if used else coding)
     if (time := 1 - run.mean.exposed + max(exposed, 0)) > 1 - _WORTHWHILE:
         return "Compression would not help, because it would cost about what it saves."
-    caution = "It loses precision, so compare the training loss."
-    return _Remedy(f"Send the gradients as {codec}", _switch(chosen, codec), time, caution)
+    return _switch(max(chosen, key=lambda each: each.traffic.share), codec, time)
 
 
 def _ratio(calls: _Calls, codec: str) -> float:
@@ -158,15 +160,24 @@ def _coding_share(calls: _Calls, device: str, run: Run) -> float:
     return plain_bytes / _CODEC_BYTES_PER_US[device] / run.counted_us
 
 
-def _switch(chosen: list[_Calls], codec: str) -> str:
-    series, traffic = max(chosen, key=lambda each: each.traffic.share)
-    if traffic.wrapper == "fsdp2":
-        return f"MIXCOMM_COMPRESS={codec},weights={SAFE_CODEC}"
+def _switch(calls: _Calls, codec: str, time: float) -> _Remedy:
+    series, traffic = calls
+    action = f"Send the gradients as {codec}"
+    caution = "It loses precision, so compare the training loss."
     if traffic.wrapper:
-        return f"MIXCOMM_COMPRESS={codec}"
-    name = "ReduceScatter" if series.op == "reduce_scatter" else "AllReduce"
+        weights = f",weights={SAFE_CODEC}" * (traffic.wrapper == "fsdp2")
+        return _Remedy(action, f"MIXCOMM_COMPRESS={codec}{weights}", time, caution)
+    name = "CompressedReduceScatter" if series.op == "reduce_scatter" else "CompressedAllReduce"
     op = traffic.reduction if traffic.reduction == "avg" else "sum"
-    return f'mixcomm.compress.Compressed{name}(comm, "{codec}", op="{op}", seed=0)'
+    caution += (
+        " Make this once, and call it on the gradients in place of the plain call. Under "
+        "torch.distributed, import mixcomm.torch and let comm be mixcomm.torch.communicator(group)."
+    )
+    lines = (
+        f"from mixcomm.compress import {name}",
+        f'reduce = {name}(comm, "{codec}", op="{op}", seed=0)',
+    )
+    return _Remedy(action, "\n".join(lines), time, caution)
 
 
 def _streams(facts: Facts, main: _Calls, link_GBps: float) -> _Remedy | str:
@@ -211,7 +222,16 @@ def _fusion(facts: Facts) -> Iterator[_Remedy]:
             )
 
 
-def _larger_batches(run: Run) -> _Remedy:
-    action = "Exchange half as often, by accumulating the gradients of two batches"
-    caution = "That is for each batch. It doubles the batch size, so check the learning rate."
-    return _Remedy(action, "with model.no_sync():", 1 - run.mean.exposed / 2, caution)
+def _half_the_traffic(run: Run, main: _Calls) -> _Remedy:
+    """Where no setting helps."""
+    time = 1 - min(main.traffic.share, run.mean.exposed) / 2
+    caution = "That is for as many samples. It doubles the batch, so check the learning rate."
+    if main.traffic.wrapper == "ddp":
+        action = "Exchange half as often, by accumulating the gradients of two batches"
+        return _Remedy(action, "with model.no_sync():", time, caution)
+    if main.traffic.wrapper:
+        return _Remedy("Exchange half as often, by doubling each rank's batch", "", time, caution)
+    if main.series.bytes <= _SMALL_BYTES:
+        return _Remedy("Make that call half as often", "", time)
+    link = ", or get a link that is twice as fast" * (main.traffic.hosts > 1)
+    return _Remedy(f"Halve what that call sends, as a narrower dtype would{link}", "", time)

@@ -40,7 +40,7 @@ def _collectives(facts: Facts) -> list[CallSeries]:
 
 def _lateness(series: CallSeries, facts: Facts) -> Finding | None:
     # The first call waits for whoever was slowest to start.
-    start = max(warm_up_calls(series), 1)
+    start = max(warm_up_calls(series), int(series.step is None or series.step[0] == 0))
     wait, transfer = series.wait_us[start:], series.transfer_us[start:]
     if len(wait) < _LEAST_LATE_CALLS:
         return None
@@ -115,7 +115,9 @@ def _late_steps(series: CallSeries, start: int, late: NDArray[Any]) -> tuple[int
         return 0, 1
     step = series.step[start:]
     steps = int(step.max() - step.min()) + 1
-    return min(len(np.unique(step[late])) * series.one_in, steps), steps
+    # Calls near the end of a step may be counted into the next.
+    late_steps = max(len(np.unique(step[late])) * series.one_in, round(late.mean() * steps))
+    return min(late_steps, steps), steps
 
 
 def warm_up_calls(series: CallSeries) -> int:

@@ -104,11 +104,14 @@ def _hang(stall: StalledCall) -> _Words:
             "Check the network between these ranks, and that they pass the same root and counts."
         )
         return cause, details, advice
-    there = _at(stall, stall.blamed)
     if stall.deadlock:
-        cause = f"{hangs} {wait} for {who} in a deadlock."
         advice = "Make the ranks issue these calls in one order, across all groups and messages."
-    elif there:
+        return (
+            f"{hangs} {wait} for each other in a deadlock.",
+            [*_states(stall), _waited(stall)],
+            advice,
+        )
+    if there := _at(stall, stall.blamed):
         cause = f"The job hangs{there}, where {who} stopped while {wait}{here}."
         advice = f"See what that line waits for on {who}. If it is just slow, raise the timeout."
     else:
