@@ -188,7 +188,9 @@ def test_hidden_communication_binds_nothing(tmp_path, capfd):
         "     0% waiting for other ranks",
         "    95% communication hidden behind the computing",
     ]
-    assert "The job is bound by its computing." in printed
+    assert (
+        "The steps are bound by computing. Faster communication could save 5% at most." in printed
+    )
 
 
 def test_waiting_for_a_rank_with_no_file_is_not_called_communication(tmp_path):
@@ -259,3 +261,18 @@ def test_a_rank_that_alone_saves_three_checkpoints(tmp_path):
     finding = only(examined(job, tmp_path, 3), "straggler")
 
     assert (finding.ranks, "barrier at train.py:19" in finding.summary) == ([0], True)
+
+
+def test_what_the_shares_cannot_tell_is_said(tmp_path, capfd):
+    job = Job()
+    job.call("all_reduce", MIB, 100)
+    main(["doctor", str(job.write(tmp_path))])
+    assert "The run is too short to judge" in capfd.readouterr().out
+
+    for _ in range(9):
+        job.compute(99)
+        job.call("all_reduce", MIB, 1)
+    job.compute([3000, 0])
+    job.call("barrier", 0, 0, line=2)
+    main(["doctor", str(job.write(tmp_path))])
+    assert "The shares leave out 3 s before and after the steps." in capfd.readouterr().out

@@ -32,6 +32,13 @@ def with_metrics_from_unknown_lines(job, step, work):
         job.call("all_reduce", 4, 0.1, line=0)
 
 
+def a_tiny_model_and_large_logs(job, step, work):
+    work(10)
+    job.call("all_reduce", 288, 0.1)
+    if step % 10 == 5:
+        job.call("all_gather", MIB, 1, line=2)
+
+
 def a_loop_over_equal_layers(job, step, work):
     work(10)
     for _ in range(6):
@@ -104,6 +111,7 @@ def experts(job, step, work):
         one_call,
         with_metrics_and_checkpoints,
         with_metrics_from_unknown_lines,
+        a_tiny_model_and_large_logs,
         a_loop_over_equal_layers,
         small_calls_and_no_work,
         small_calls_after_little_work,

@@ -4,10 +4,14 @@ import json
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from tests.doctor.running import read, run_on
+from mixcomm._tools.doctor.recordings import examine_path
+from mixcomm._tools.doctor.trace_analysis import examine
+from mixcomm._tracing.trace import read_trace
+from tests.doctor.running import read, run_on, started_on
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "uneven_all_to_all.py"
 PREAMBLE = "import os, time, numpy as np, mixcomm\ncomm = mixcomm.init()\nx = np.zeros(256, 'f')\n"
@@ -163,3 +167,28 @@ def test_a_torch_model_on_a_slow_link_gets_the_switch(hosts, tmp_path, wrap):
     assert report["run"]["shares"]["exposed"] > 0.5
     switch = report.only("communication-bound")["evidence"]["switch"]
     assert switch == "MIXCOMM_COMPRESS=int8" + ",weights=int8" * ("sharded" in wrap)
+
+
+def test_a_job_that_is_running_is_not_stuck(tmp_path):
+    source = f"""
+        comm.barrier()
+        print(flush=True)
+        while comm.rank and not os.path.exists("{tmp_path}/go"):
+            time.sleep(0.01)
+        comm.all_reduce(x)
+        comm.barrier()
+    """
+    traces = tmp_path / "traces"
+    with started_on([None] * 2, job(source), tmp_path, MIXCOMM_TRACE=str(traces)) as ranks:
+        assert all(rank.stdout.readline() for rank in ranks)
+        while not examine(read_trace(traces)).stalls:
+            pass
+
+        def go_on(_seconds):
+            (tmp_path / "go").touch()
+            assert [rank.wait() for rank in ranks] == [0, 0]
+
+        with mock.patch("time.sleep", go_on):
+            facts = examine_path(traces)
+
+    assert (facts.stalls, facts.notes) == ([], ["the job is running, and this is its trace so far"])

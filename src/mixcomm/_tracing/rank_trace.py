@@ -80,6 +80,10 @@ class RankTrace:
             found.append(calls)
         return join(found)
 
+    def has_grown(self) -> bool:
+        """Whether the rank has entered another call since its file was opened."""
+        return IS_CALL in self._read(self.length, _CHUNK)["kind"]
+
     def site(self, call: Records) -> str:
         """The "file:line" that made a call or waited, or "" if that is not known."""
         site = self.sites.get(int(call["site"]))

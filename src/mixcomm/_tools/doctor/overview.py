@@ -9,6 +9,7 @@ from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tools.bench.sizes import format_size
 from mixcomm._tools.doctor.facts import CallSeries, Facts, Run
 from mixcomm._tools.doctor.findings.base import Evidence, Finding
+from mixcomm._tools.doctor.findings.bound import BOUND
 from mixcomm._tools.doctor.findings.calls import warm_up_calls
 from mixcomm._tools.units import duration, rate, significant
 
@@ -20,6 +21,7 @@ SHARE_NAMES = {
 }
 
 _MOST_SERIES = 5
+_NOTABLE = 0.1  # Of the run.
 
 
 def describe_job(facts: Facts) -> str:
@@ -34,7 +36,10 @@ def describe_pace(run: Run) -> str:
     wall = f"The run took {duration(run.wall_us)}"
     if not run.step_us:
         return f"{wall}, and its calls do not repeat as steps."
-    return f"{wall}, with {run.steps:,} steps of {duration(run.step_us)}."
+    pace = f"{wall}, with {run.steps:,} steps of {duration(run.step_us)}."
+    if (rest_us := run.wall_us - (run.steps or 0) * run.step_us) >= _NOTABLE * run.wall_us:
+        pace += f" The shares leave out {duration(rest_us)} before and after the steps."
+    return pace
 
 
 def heading(finding: Finding) -> str:
@@ -54,8 +59,14 @@ def all_clear(facts: Facts) -> str:
     """For a report in which no finding calls for a change."""
     if not (facts.run and facts.complete and facts.series):
         return "No fault shows in what was measured."
-    if (lost := 1 - (mean := facts.run.mean).computing) < 0.5 and mean.waiting < 0.25:
-        return f"The job is bound by its computing. Communication could gain it {lost:.0%} at most."
+    mean, subject = facts.run.mean, "The steps are" if facts.run.steps else "The run is"
+    if mean.exposed >= BOUND:
+        return "The run is too short to judge its communication. Trace more steps."
+    if mean.waiting < BOUND:
+        return (
+            f"{subject} bound by computing. Faster communication could save "
+            f"{mean.exposed:.0%} at most."
+        )
     most = max(facts.series, key=lambda series: series.wait_us.sum())
     rank = np.bincount(most.late_rank, most.wait_us).argmax()
     return (
@@ -84,7 +95,8 @@ def describe_calls(facts: Facts) -> list[str]:
 def _describe_series(series: CallSeries) -> str:
     start, count = warm_up_calls(series), len(series.wait_us) * series.one_in
     wait, transfer = series.wait_us[start:].mean(), series.transfer_us[start:].mean()
-    line = f"{'about ' * (series.one_in > 1)}{count:,} x {series.located} on {series.backend}: "
+    line = f"{count:,}" if series.one_in == 1 else f"about {round(count, 2 - len(str(count))):,}"
+    line += f" x {series.located} on {series.backend}: "
     line += f"on average {duration(wait)} of waiting and {duration(transfer)} of transfer"
     if start:
         line += f", after a warm-up of up to {duration(series.transfer_us[:start].max())}"

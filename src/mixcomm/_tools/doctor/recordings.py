@@ -1,7 +1,9 @@
 """Chooses between the two records that a job may have left: a trace, and torch's dumps."""
 
+import time
 from pathlib import Path
 
+from mixcomm._tools.doctor.blame import IN_FLIGHT_SECONDS
 from mixcomm._tools.doctor.facts import Facts
 from mixcomm._tools.doctor.flight_recorder import examine_dumps
 from mixcomm._tools.doctor.flight_recorder.job import find_dumps, is_dump, read_job
@@ -57,7 +59,15 @@ def _choose(path: Path) -> Facts:
 
 
 def _examine_trace(path: Path) -> Facts:
-    return examine(read_trace(path))
+    trace = read_trace(path)
+    facts = examine(trace)
+    if facts.stalls and all(stall.cause == "hang" and not stall.error for stall in facts.stalls):
+        time.sleep(IN_FLIGHT_SECONDS)
+        waiting = {rank for stall in facts.stalls for rank in stall.waiting}
+        if all(trace.ranks[rank].has_grown() for rank in waiting):
+            facts.stalls = []
+            facts.notes.append("the job is running, and this is its trace so far")
+    return facts
 
 
 def _examine_dumps(path: Path) -> Facts:

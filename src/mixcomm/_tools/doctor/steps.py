@@ -17,7 +17,7 @@ _SAMPLE = 1 << 17  # The records, from the middle of the run, in which the patte
 _MOST_KEPT = 1 << 12
 _LEAST_STEPS = 3
 _REGULAR = 0.6  # The share of steps that must follow the pattern; warm-up and evaluation do not.
-_OF_THE_BYTES = 0.01  # Reductions that carry less are metrics, and not gradients.
+_OF_THE_BYTES = 0.01  # Rare reductions that carry less are metrics, and not gradients.
 _OF_THE_SIZE = 1 / 64  # So are single calls that are smaller than this beside the usual one.
 # What sets a step's end apart must be this much of the step, or it is only an evaluation or a
 # checkpoint. FSDP's forward pass has a third of the bytes, and a loop over gradients has no pauses.
@@ -105,7 +105,8 @@ def _gradient_line(sample: Records, ops: list[str]) -> int | None:
     if not weights.any():
         return None
     reducing = _is_reduction(calls[firsts], ops)
-    if weights[reducing].sum() >= _OF_THE_BYTES * weights.sum():
+    is_frequent = counts[reducing].max(initial=0) > counts[weights.argmax()]
+    if is_frequent or weights[reducing].sum() >= _OF_THE_BYTES * weights.sum():
         weights *= reducing
     return int(lines[weights.argmax()])
 

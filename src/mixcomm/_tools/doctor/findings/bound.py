@@ -12,7 +12,7 @@ from mixcomm._tools.units import duration, rate
 from mixcomm.compress._codecs import BLOCK, CODECS
 from mixcomm.settings import DEFAULT_TCP_STREAMS
 
-_BOUND = 0.25  # The share of exposed communication from which a run counts as bound by it.
+BOUND = 0.25  # The share of exposed communication from which a run counts as bound by it.
 _LEAST_RUN_US = 1e6
 _WORTHWHILE = 0.05  # The share of the time that a remedy must save.
 _SMALL_BYTES = 16 << 10  # Up to here, a call takes as long as an empty one.
@@ -39,7 +39,7 @@ class _Remedy(NamedTuple):
 
 def communication_bound(facts: Facts) -> Iterator[Finding]:
     calls = [_Calls(series, series.traffic) for series in facts.series if series.traffic]
-    if not (facts.complete and calls and (run := facts.run) and run.mean.exposed >= _BOUND):
+    if not (facts.complete and calls and (run := facts.run) and run.mean.exposed >= BOUND):
         return
     if not run.steps and (facts.stalls or run.counted_us < _LEAST_RUN_US):
         return  # It ended before it had a pace.
@@ -108,7 +108,10 @@ def _compression(facts: Facts, run: Run, calls: list[_Calls]) -> _Remedy | str:
     if not any(each.traffic.hosts > 1 for each in calls):
         if used:
             action = "Stop compressing, which only costs time within one host"
-            return _Remedy(action, "MIXCOMM_COMPRESS=off", None)
+            if any(each.traffic.codec and each.traffic.wrapper for each in calls):
+                caution = "Also remove any codec that the script itself names."
+                return _Remedy(action, "MIXCOMM_COMPRESS=off", None, caution)
+            return _Remedy(action, "", None)
         return "Compression would not help, because no data leaves the host."
     if used & {"1bit", "int4"}:
         return "More compression would not be safe for training."
@@ -173,6 +176,10 @@ def _switch(calls: _Calls, codec: str, time: float) -> _Remedy:
         " Make this once, and call it on the gradients in place of the plain call. Under "
         "torch.distributed, import mixcomm.torch and let comm be mixcomm.torch.communicator(group)."
     )
+    if traffic.is_async and not traffic.codec:
+        caution += (
+            f" If a DDP hook makes the call, drop that hook and set MIXCOMM_COMPRESS={codec}."
+        )
     lines = (
         f"from mixcomm.compress import {name}",
         f'reduce = {name}(comm, "{codec}", op="{op}", seed=0)',

@@ -34,6 +34,14 @@ def article(
     return element(
         "article",
         element("h3", kind, element("small", source)),
-        element("div", *(element("p", text, class_=name) for name, text in texts.items() if text)),
+        element(
+            "div",
+            *(element("p", *_with_code(text), class_=name) for name, text in texts.items() if text),
+        ),
         class_=severity,
     )
+
+
+def _with_code(text: str) -> list[str]:
+    """Commands stand in backticks."""
+    return [element("code", part) if at % 2 else part for at, part in enumerate(text.split("`"))]
