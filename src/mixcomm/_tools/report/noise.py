@@ -22,8 +22,8 @@ SHORT_US, _LONG_CALL_POWERS = 5.0, (0.3, 0.7)
 # With a reference, the noise of one size in sigmas of the scatter: stalls give that a long tail.
 _SIZE_SIGMAS = 5
 # The noise of a median has a part for each series, whose sizes are measured one after another and
-# share their luck, and a part for the whole run.
-_SERIES_SIGMAS, _RUN_SIGMAS = 2.0, 0.7
+# share their luck, and a part for the whole run. Chosen on 54 runs on a shared virtual machine.
+_SERIES_SIGMAS, _RUN_SIGMAS = 2.8, 0.5
 _UNEXPLAINED = 0.6  # What the reference misses, beside how much it moves itself.
 
 
