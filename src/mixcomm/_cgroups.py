@@ -10,6 +10,11 @@ from pathlib import Path, PurePosixPath
 _MOUNT = re.compile(r"^\d+ \d+ \S+ (\S+) /(\S*) .*- (cgroup2?) \S* (\S+)$", re.M | re.ASCII)
 
 
+def machine_id(root: Path = Path("/")) -> str:
+    """Equal for processes that draw on the same cores, also in different containers."""
+    return read_or_empty(root / "proc/sys/kernel/random/boot_id")
+
+
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """The tightest of `cpu_quotas`, if there is any."""
     return min(cpu_quotas(root).values(), default=None)
@@ -20,7 +25,7 @@ def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
 
     A key is equal for all processes that draw on that quota, even in different containers.
     """
-    machine = read_or_empty(root / "proc/sys/kernel/random/boot_id")
+    machine = machine_id(root)
     quotas = {}
     for folder in cgroup_folders("cpu", root):
         words = read_or_empty(folder / "cpu.max").split() or [

@@ -24,6 +24,8 @@ class Header:
     size: int
     host: str
     host_index: int
+    machine: str
+    """Equal for hosts that share their cores; empty if that is not known."""
     cores: list[int]
     torch_threads: int | None
     names: dict[str, list[str]]
@@ -58,6 +60,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "size": _is_count,
     "host": _is_text,
     "host_index": _is_count,
+    "machine": _is_text,
     "cores": lambda value: _is_list(value, _is_count),
     "torch_threads": lambda value: value is None or _is_count(value),
     "names": _is_names,
@@ -82,6 +85,7 @@ def read_header(path: Path) -> Header:
             f"{path} is a trace of version {version}, and this mixcomm reads up to version "
             f"{VERSION}: upgrade mixcomm"
         )
+    fields.setdefault("machine", "")
     if version == 1 and isinstance(fields.get("names"), dict):
         fields["names"]["codec"] = [""]
     wrong = [key for key, is_proper in _CHECKS.items() if not is_proper(fields.get(key, ...))]

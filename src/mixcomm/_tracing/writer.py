@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mixcomm import _core
+from mixcomm._cgroups import machine_id
 from mixcomm._control import ControlPlane
 from mixcomm._nic import nic_GBps
 from mixcomm._tracing.records import CALL, FORMAT, VERSION
@@ -49,6 +50,7 @@ def create_file(control: ControlPlane) -> OSError | None:
         "size": max(group.world_ranks) + 1,
         "host": socket.gethostname(),
         "host_index": control.hosts[group.rank],
+        "machine": machine_id(),
         "pid": os.getpid(),
         "cores": sorted(os.sched_getaffinity(0)),
         "torch_threads": torch.get_num_threads() if torch else None,

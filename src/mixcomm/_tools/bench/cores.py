@@ -23,7 +23,7 @@ class Place:
     cpu_quota: float | None = None
     """The cores' worth of time that its container may take."""
     starved_share: float | None = field(default=None, kw_only=True)
-    """Of the time in which its thread could run, the share in which it waited for a core."""
+    """How much its thread waited for a core: of the time it could run, or in a trace of all."""
     other_load: float | None = field(default=None, kw_only=True)
     """The cores' worth of time that others took on the cores of its machine's ranks."""
 

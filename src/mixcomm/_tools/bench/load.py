@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mixcomm._cgroups import cpu_quota, read_or_empty
+from mixcomm._cgroups import cpu_quota, machine_id, read_or_empty
 from mixcomm._tools.bench.cores import Place, starved_by_others
 from mixcomm.errors import name_ranks
 
@@ -40,7 +40,7 @@ class LoadMeter:
             rank,
             host,
             socket.gethostname(),
-            machine=read_or_empty(Path("/proc/sys/kernel/random/boot_id")) or str(host),
+            machine=machine_id() or str(host),
             cores=sorted(os.sched_getaffinity(0)),
             cpu_quota=cpu_quota(),
         )

@@ -51,7 +51,7 @@ def _probe_hosts(backend: str) -> list[dict[str, Any]]:
     timeout = None if os.environ.get("MIXCOMM_TIMEOUT") else _INIT_SECONDS
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report itself covers what `init` warns of.
-        comm = init(backend=backend, timeout=timeout)
+        comm = init(backend=backend, timeout=timeout, log=False)
     with comm:
         comm.all_reduce(np.zeros(_TRIAL_MIB << 20, np.uint8))
         host = {"host": socket.gethostname(), "ranks": comm.local_size}

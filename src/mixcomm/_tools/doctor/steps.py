@@ -133,18 +133,17 @@ def _spacing(rows: Records, length: int) -> int | None:
 
 
 def _marks_per_step(sample: Records, marks: Records, ops: list[str]) -> int:
-    is_call = sample["kind"] == IS_CALL
+    is_call, size = sample["kind"] == IS_CALL, np.median(_weights(sample)[marks])
     busy_until = np.maximum.accumulate(sample["ended"] * is_call)
     pauses = np.r_[0, sample["entered"][1:] - busy_until[:-1]].clip(0) * is_call
     others = is_call & (_lines(sample) != _lines(sample[marks[:1]]))
     # Another large reduction ends a step, as data parallelism's does after tensor parallelism's.
-    large = sample["bytes"] >= _OF_THE_SIZE * np.median(sample["bytes"][marks])
-    gradients = _is_reduction(sample, ops) & large
+    gradients = _is_reduction(sample, ops) & (sample["bytes"] >= _OF_THE_SIZE * size)
     # Where marks come back to back, with no step's work between them, any pause or call does.
     back_to_back = np.median(np.diff(np.cumsum(pauses)[marks])) < NO_WORK_NS
     for amounts, extra in (
         (sample["kind"] == IS_WAIT, 1.0),
-        (_weights(sample) * is_call, _EXTRA_BYTES),
+        (np.minimum(_weights(sample), size) * is_call, _EXTRA_BYTES),
         (pauses, _EXTRA_PAUSE / (4 if back_to_back else 1)),
         (others & (back_to_back | gradients), 1.0),
     ):

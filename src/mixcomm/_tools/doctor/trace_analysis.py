@@ -71,7 +71,7 @@ def _place(own: RankTrace) -> RankInfo:
         header.rank,
         header.host_index,
         header.host,
-        str(header.host_index),
+        header.machine or str(header.host_index),
         header.cores,
         header.torch_threads or 1,
         interface=own.link.interface if own.link else None,

@@ -63,7 +63,8 @@ def run_rank(config: TuneConfig, placement: Placement) -> int:
     """Carry out `config` with the other ranks, and return the exit status."""
     device = open_device(config.device, config.device_index, placement)
     console = open_console(placement) if placement.rank == 0 else Console(quiet=True)
-    with init(backend="tcp" if _without_shared_memory() else "auto", tuning=_NO_TABLE) as comm:
+    backend = "tcp" if _without_shared_memory() else "auto"
+    with init(backend=backend, tuning=_NO_TABLE, log=False) as comm:
         coordinator, status = ControlCoordinator(comm, device), 0
         try:
             _tune(config, coordinator, comm.backends, device, console)
