@@ -75,12 +75,16 @@ class SeriesCollector:
         waited = np.cumsum(np.r_[0, arrivals.wait[1:]])
         telling = waited.searchsorted(waited[-1] / 2)
         own = trace.ranks[int(arrivals.late_rank[telling])]
+        # While a rank waits, its own data is already under way, and the link looks faster.
+        prompt = arrivals.wait <= np.percentile(arrivals.wait, 25)
         traffic = Traffic(
             share=float(arrivals.transfer[counted].sum()) * weight / max(end - start, 1),
             calls=float(counted.sum()) * weight,
             ranks=len(members),
             hosts=len(hosts),
-            bytes_per_us=float(np.median(calls["bytes"] / arrivals.transfer.clip(1)) * 1e3),
+            bytes_per_us=float(
+                np.median((calls["bytes"] / arrivals.transfer.clip(1))[prompt]) * 1e3
+            ),
             dtype=name["dtype"],
             reduction=name["reduction"],
             codec=name["codec"],

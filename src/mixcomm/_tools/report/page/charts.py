@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -14,6 +14,7 @@ from mixcomm._tools.units import significant
 # Small enough that the labels stay legible when a phone scales the picture down.
 _WIDTH, _HEIGHT = 400, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 376, 10, 234
+_CROPPED = 120  # From the top of the chart of steps, which is mostly a flat line.
 _MOST_TICKS = 6
 _MOST_DOTS = 40
 
@@ -70,12 +71,12 @@ def step_chart(times_us: dict[int, float]) -> Markup:
     first, last = min(times_us), max(times_us)
     ticks = [tick for tick in _linear_axis(max(last, _MOST_TICKS)).ticks if first <= tick <= last]
     x = _Axis(first, last, _LEFT + 6, _RIGHT, ticks or [first, last], float)
-    y = _linear_axis(max(times_us.values()))
+    y = replace(_linear_axis(max(times_us.values())), end=_TOP + _CROPPED)
     return element(
         "svg",
         *_grid(x, y, significant, duration),
         element("g", *_curve(Curve("", times_us), x, y), class_="s0"),
-        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        viewBox=f"0 {_CROPPED} {_WIDTH} {_HEIGHT - _CROPPED}",
         role="img",
         aria_label="the time of each step",
     )
