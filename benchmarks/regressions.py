@@ -27,12 +27,12 @@ Trial = tuple[Path, Sequence[Path]]
 """A run and its baselines, which never include it."""
 
 
-def is_reported(trial: Trial, factor: float, op: str | None) -> bool:
+def is_reported(trial: Trial, factor: float, op: str | None, least_bytes: int) -> bool:
     """With the run's times for `op`, or for all operations, multiplied by `factor`."""
     run, baselines = trial
     document = json.loads(run.read_text())
     for result in document["results"]:
-        if op in (None, result["op"]):
+        if op in (None, result["op"]) and (result["bytes"] or 0) >= least_bytes:
             result["time_us"] = {name: us * factor for name, us in result["time_us"].items()}
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file, redirect_stdout(StringIO()):
         json.dump(document, file)
@@ -44,10 +44,17 @@ def is_reported(trial: Trial, factor: float, op: str | None) -> bool:
 
 
 def percent_reported(
-    label: str, trials: Sequence[Trial], factor: float = 1, *, one_op: bool = False
+    label: str,
+    trials: Sequence[Trial],
+    factor: float = 1,
+    *,
+    one_op: bool = False,
+    least_bytes: int = 0,
 ) -> float:
     ops = cycle(SIZED_OPS) if one_op else repeat(None)
-    reported = sum(is_reported(trial, factor, op) for trial, op in zip(trials, ops, strict=False))
+    reported = sum(
+        is_reported(trial, factor, op, least_bytes) for trial, op in zip(trials, ops, strict=False)
+    )
     print(f"  {label:<52}{reported:4} of {len(trials)}", flush=True)
     return 100 * reported / len(trials)
 
@@ -64,6 +71,7 @@ def verdicts(args: argparse.Namespace) -> Iterator[bool]:
         threes = [(run, (runs * 2)[at + 1 : at + 4]) for at, run in enumerate(runs)]
         false_alarms = percent_reported("an identical run", pairs)
         caught = percent_reported("all times raised by 30%", pairs, 1.3)
+        percent_reported("times from 64 KiB up raised by 30%", pairs, 1.3, least_bytes=64 << 10)
         percent_reported("one operation's times raised by 30%", pairs, 1.3, one_op=True)
         percent_reported("one operation's times doubled", pairs, 2, one_op=True)
         percent_reported("an identical run, three baselines", threes)

@@ -39,6 +39,19 @@ def a_tiny_model_and_large_logs(job, step, work):
         job.call("all_gather", MIB, 1, line=2)
 
 
+def with_a_confusion_matrix(job, step, work):
+    one_call(job, step, work)
+    if step % 8 == 0:
+        job.call("all_reduce", 40_000, 0.1, line=2)
+
+
+def gathers_and_then_metrics(job, step, work):
+    work(10)
+    job.call("all_gather", MIB, 5)
+    for _ in range(80 * (step == STEPS - 1)):
+        job.call("all_reduce", 4, 0.01, line=2)
+
+
 def a_loop_over_equal_layers(job, step, work):
     work(10)
     for _ in range(6):
@@ -112,6 +125,8 @@ def experts(job, step, work):
         with_metrics_and_checkpoints,
         with_metrics_from_unknown_lines,
         a_tiny_model_and_large_logs,
+        with_a_confusion_matrix,
+        gathers_and_then_metrics,
         a_loop_over_equal_layers,
         small_calls_and_no_work,
         small_calls_after_little_work,
@@ -147,3 +162,12 @@ def test_calls_that_do_not_repeat_have_shares_and_no_steps(tmp_path):
 
     assert not diagnose(facts)
     assert (run.steps, run.wall_us, run.mean.exposed) == (None, 40 * MS / 1e3, 0.25)
+
+
+def test_ranks_that_are_late_in_turn_have_a_step_for_each_turn(tmp_path):
+    job = Job()
+    for times in ([100, 5], [5, 100]):
+        job.compute(times)
+        job.call("all_reduce", MIB, 2)
+
+    assert examine(read_trace(job.write(tmp_path, 15))).run.steps == 30

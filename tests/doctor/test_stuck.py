@@ -195,6 +195,11 @@ RUNS = {
         "hang [0, 1] The job hangs at train.py:5, where ranks 0, 1 wait for each other in a "
         "deadlock.",
     ),
+    "a rank behind a deadlock": (
+        [[message("recv", 1, line=6)], [message("recv", 2)], [message("recv", 1)]],
+        "hang [1, 2] The job hangs at train.py:5, where ranks 1, 2 wait for each other in a "
+        "deadlock.",
+    ),
     "a spare receive is no deadlock": (
         [[OPEN], [message("recv", 0, is_async=True)], [OPEN]],
         "hang [1] The job hangs at train.py:5, where ranks 0, 2 wait for rank 1.",

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -134,8 +135,37 @@ def test_the_machines_own_speed_is_divided_out(machine):
 def test_disturbed_measurements_are_not_judged():
     busy = full_run(1, library=lambda _op: 30, starved_share=0.5)
     warning, note = find_regressions(runs(busy), runs(full_run(0)), 0.1)
-    assert warning.kind == "busy-machine"
+    assert (warning.kind, warning.severity) == ("busy-machine", "error")
     assert note.summary == "Nothing could be judged: 0 measurements compared, 77 disturbed."
+
+
+def test_a_gate_that_can_judge_too_little_does_not_pass(report):
+    busy = full_run(1, starved_share=0.5)
+    document = json.loads(busy)
+    document["results"][0] |= {"starved_share": None, "time_us": {"mean": 50, "p50": 50}}
+    Path("new.json").write_text(json.dumps(document))
+    Path("old.json").write_text(full_run(0))
+
+    assert "Nothing could be judged" in report("new.json", "--baseline", "old.json", status=1)
+
+
+def test_a_busy_baseline_does_not_spoil_a_quiet_one():
+    busy = full_run(2, library=lambda _op: 30, starved_share=0.5)
+    slower = runs(full_run(1, library=lambda _op: 2))
+    *found, note = find_regressions(slower, runs(full_run(0)) + runs(busy), 0.1)
+
+    assert {each.kind for each in found} == {"regression"}
+    assert "disturbed" not in note.summary
+
+
+def test_a_slowdown_of_long_calls_within_the_noise_is_told():
+    document = json.loads(full_run(1))
+    for row in document["results"]:
+        factor = 1.25 if row["bytes"] >= 64 << 10 else 1
+        row["time_us"] = {name: factor * us for name, us in row["time_us"].items()}
+    note = find_regressions(runs(json.dumps(document)), runs(full_run(0)), 0.1)[-1]
+
+    assert "Calls from 64 KiB up took" in note.advice
 
 
 def test_results_without_a_reference_compare_with_those_that_have_one():

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _draw_trace(args: argparse.Namespace) -> int:
-    from mixcomm._tools.doctor.trace_analysis import examine
+    from mixcomm._tools.doctor.recordings import examine_trace
     from mixcomm._tools.report import export, timeline
     from mixcomm._tools.report.page.run import write_run_page
     from mixcomm._tracing.trace import read_trace
@@ -83,7 +83,7 @@ def _draw_trace(args: argparse.Namespace) -> int:
     export.check_outputs(list(filter(None, [merged, args.html])), list(directory.glob("*.trace")))
     print(*timeline.summarise(trace), sep="\n")
     if args.html:
-        facts = examine(trace)
+        facts = examine_trace(trace)
         with replacing(args.html) as file:
             write_run_page(trace.run, facts, file)
         print(f"Wrote {args.html}.")
@@ -131,7 +131,10 @@ def _compare(args: argparse.Namespace) -> int:
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     failed = any(each.kind in ("regression", "wrong-results") for each in report.findings)
-    return _REGRESSED if args.baseline and failed else 0
+    if args.baseline and failed:
+        return _REGRESSED
+    # A gate that could judge nothing must not pass.
+    return int(any((f.kind, f.severity) == ("busy-machine", "error") for f in report.findings))
 
 
 def _operation(text: str) -> str:

@@ -47,20 +47,24 @@ def root_causes(stalls: Sequence[StalledCall]) -> list[StalledCall]:
             roots.append(replace(stall, held_up=held_up, sites=stall.sites | sites))
             explained |= victims | involved
     unexplained = [stall for stall in stalls if explained.isdisjoint(stall.blamed)]
-    cycle = [
-        stall
-        for stall in unexplained
-        if not _waiting_for(set(stall.waiting), stalls).isdisjoint(stall.absent)
-    ]
-    return [*roots, _deadlock(cycle)] if cycle else roots
+    for stall in unexplained:
+        behind = _waiting_for(set(stall.waiting), stalls)
+        if explained.isdisjoint(stall.waiting) and not behind.isdisjoint(stall.absent):
+            roots.append(_deadlock(stall, behind, stalls))
+            explained |= behind
+    return roots
 
 
-def _deadlock(cycle: Sequence[StalledCall]) -> StalledCall:
-    """One stall for all, since no rank of a cycle is more at fault than another."""
-    waiting = sorted({rank for stall in cycle for rank in stall.waiting})
-    absent = {rank: state for stall in cycle for rank, state in stall.absent.items()}
-    sites = {rank: stall.sites.get(rank, "") for stall in cycle for rank in stall.waiting}
-    return replace(cycle[0], waiting=waiting, absent=absent, sites=sites, deadlock=True)
+def _deadlock(first: StalledCall, behind: set[int], stalls: Sequence[StalledCall]) -> StalledCall:
+    """One stall for the whole cycle, since none of its ranks is more at fault than another."""
+    cycle = {rank for rank in behind if not _waiting_for({rank}, stalls).isdisjoint(first.waiting)}
+    own = [stall for stall in stalls if not cycle.isdisjoint(stall.waiting)]
+    absent = {r: state for stall in own for r, state in stall.absent.items() if r in cycle}
+    sites = {rank: stall.sites.get(rank, "") for stall in stalls for rank in stall.waiting}
+    waiting, held_up = sorted(cycle), sorted(behind - cycle)
+    return replace(
+        first, waiting=waiting, absent=absent, sites=sites, held_up=held_up, deadlock=True
+    )
 
 
 def _waiting_for(ranks: set[int], stalls: Sequence[StalledCall]) -> set[int]:

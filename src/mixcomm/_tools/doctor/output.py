@@ -56,7 +56,7 @@ def show(facts: Facts, findings: Sequence[Finding], console: Console) -> None:
         ranks = f" ({name_ranks(finding.ranks)})" if finding.ranks else ""
         say(overview.heading(finding) + ranks, 0, "bold")
         say(finding.summary, 2)
-        say("What to do:" + ("\n" if "\n" in finding.advice else " ") + finding.advice, 2)
+        say("What to do:" + ("\n" if _LIST_ITEM.match(finding.advice) else " ") + finding.advice, 2)
         say(overview.describe_evidence(finding.evidence), 2, "dim")
     if not any(finding.advice for finding in findings):
         say()

@@ -8,7 +8,7 @@ from mixcomm._tools.doctor.facts import Facts
 from mixcomm._tools.doctor.flight_recorder import examine_dumps
 from mixcomm._tools.doctor.flight_recorder.job import find_dumps, is_dump, read_job
 from mixcomm._tools.doctor.trace_analysis import examine
-from mixcomm._tracing.trace import FILE_NAME, read_trace
+from mixcomm._tracing.trace import FILE_NAME, Trace, read_trace
 
 
 def examine_path(path: Path) -> Facts:
@@ -59,7 +59,11 @@ def _choose(path: Path) -> Facts:
 
 
 def _examine_trace(path: Path) -> Facts:
-    trace = read_trace(path)
+    return examine_trace(read_trace(path))
+
+
+def examine_trace(trace: Trace) -> Facts:
+    """With a second look at an open call, since the job may be running."""
     facts = examine(trace)
     if facts.stalls and all(stall.cause == "hang" and not stall.error for stall in facts.stalls):
         time.sleep(IN_FLIGHT_SECONDS)

@@ -13,6 +13,8 @@ from mixcomm._tools.doctor.bursts import NO_WORK_NS
 from mixcomm._tracing.rank_trace import RankTrace
 from mixcomm._tracing.records import DONE, IS_CALL, IS_WAIT, Records
 
+REDUCTIONS = ("all_reduce", "reduce_scatter")
+
 _SAMPLE = 1 << 17  # The records, from the middle of the run, in which the pattern is sought.
 _MOST_KEPT = 1 << 12
 _LEAST_STEPS = 3
@@ -88,7 +90,7 @@ def _is_mark(records: Records, line: int, size: int | None) -> Records:
 
 def _is_reduction(calls: Records, ops: list[str]) -> Records:
     """A compressed one appears as other operations."""
-    found: Records = np.isin(ops, ["all_reduce", "reduce_scatter"])[calls["op"]]
+    found: Records = np.isin(ops, REDUCTIONS)[calls["op"]]
     found |= calls["codec"] != 0
     return found
 
@@ -100,13 +102,16 @@ def _weights(calls: Records) -> Records:
 
 def _gradient_line(sample: Records, ops: list[str]) -> int | None:
     calls = sample.compress(_lines(sample) >= 0)
-    lines, firsts, which, counts = np.unique(_lines(calls), True, True, True)
+    lines, firsts, which, counts = np.unique(
+        _lines(calls), return_index=True, return_inverse=True, return_counts=True
+    )
     weights = np.bincount(which, _weights(calls)) * (counts >= _LEAST_STEPS)
     if not weights.any():
         return None
     reducing = _is_reduction(calls[firsts], ops)
-    is_frequent = counts[reducing].max(initial=0) > counts[weights.argmax()]
-    if is_frequent or weights[reducing].sum() >= _OF_THE_BYTES * weights.sum():
+    heavy = np.flatnonzero(which == weights.argmax())
+    is_frequent = reducing[which[heavy[0] : heavy[-1]]].sum() > len(heavy)
+    if weights[reducing].sum() >= (1 if is_frequent else _OF_THE_BYTES * weights.sum()):
         weights *= reducing
     return int(lines[weights.argmax()])
 
@@ -133,21 +138,30 @@ def _spacing(rows: Records, length: int) -> int | None:
 
 
 def _marks_per_step(sample: Records, marks: Records, ops: list[str]) -> int:
+    def between_marks(amounts: Records) -> Records:
+        return np.diff(np.cumsum(amounts)[marks])
+
     is_call, size = sample["kind"] == IS_CALL, np.median(_weights(sample)[marks])
     busy_until = np.maximum.accumulate(sample["ended"] * is_call)
-    pauses = np.r_[0, sample["entered"][1:] - busy_until[:-1]].clip(0) * is_call
+    pauses = between_marks(np.r_[0, sample["entered"][1:] - busy_until[:-1]].clip(0) * is_call)
+    # A long pause that does not delay the next mark is only this rank's turn to be late.
+    periods = np.diff(sample["ended"][marks])
+    delays = (periods - np.percentile(periods, 25)).clip(0)
+    pauses = np.minimum(pauses, np.percentile(pauses, 25) + delays)
+
     others = is_call & (_lines(sample) != _lines(sample[marks[:1]]))
-    # Another large reduction ends a step, as data parallelism's does after tensor parallelism's.
-    gradients = _is_reduction(sample, ops) & (sample["bytes"] >= _OF_THE_SIZE * size)
-    # Where marks come back to back, with no step's work between them, any pause or call does.
-    back_to_back = np.median(np.diff(np.cumsum(pauses)[marks])) < NO_WORK_NS
+    # Where marks come back to back, with no work between them, any pause or call ends a step.
+    back_to_back = np.median(pauses) < NO_WORK_NS
+    # So does another large reduction, as data parallelism's does after tensor parallelism's.
+    gradients = _is_reduction(sample, ops) & (sample["bytes"] >= size / 4)
+    gradients &= not sample["is_async"][marks].any()  # Then the waits tell.
     for amounts, extra in (
-        (sample["kind"] == IS_WAIT, 1.0),
-        (np.minimum(_weights(sample), size) * is_call, _EXTRA_BYTES),
+        (between_marks(sample["kind"] == IS_WAIT), 1.0),
+        (between_marks(np.minimum(_weights(sample), size) * is_call), _EXTRA_BYTES),
         (pauses, _EXTRA_PAUSE / (4 if back_to_back else 1)),
-        (others & (back_to_back | gradients), 1.0),
+        (between_marks(others & (back_to_back | gradients)), 1.0),
     ):
-        if every := _peak_spacing(np.diff(np.cumsum(amounts)[marks]), extra):
+        if every := _peak_spacing(amounts, extra):
             return every
     return 1
 

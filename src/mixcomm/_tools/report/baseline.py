@@ -20,6 +20,11 @@ from mixcomm._tools.report.text import count, duration, some
 
 _FEWEST_FOR_A_MEDIAN = 5
 _HARMLESS_SHARE = 0.1  # Of the measurements. Even a quiet machine disturbs a few.
+# Beyond this share, the load has touched the other measurements too.
+_SPOILING_SHARE = 0.5
+# In 264 pairs of identical runs on a shared virtual machine, the median change from this size up
+# reached 56%, as the memory's speed moved. So it is told, but is no verdict.
+_LONG_BYTES = 64 << 10
 
 _Changes = Mapping[Pair, Mapping[int, Change]]
 
@@ -35,7 +40,8 @@ def find_regressions(
     findings: list[ReportFinding] = []
     compared = unmatched = disturbed = 0
     reached: dict[int, set[int]] = defaultdict(set)
-    noises: list[float] = []
+    judged: list[Change] = []
+    lacks_reference = False
     for run in runs:
         pairs = []
         for series in series_of(run):
@@ -45,10 +51,17 @@ def find_regressions(
             if old and sizes:
                 reached[id(old)].update(sizes)
                 pairs.append(Pair(old, series, sizes))
-        disturbed += sum(pair.disturbed for pair in pairs)
+        spoiled, sound = sum(p.disturbed for p in pairs), sum(len(p.sizes) for p in pairs)
+        if spoiled > _SPOILING_SHARE * (spoiled + sound):
+            disturbed += spoiled + sound
+            continue
+        disturbed += spoiled
         changes = dict(zip(pairs, changes_of(pairs, tolerance), strict=True))
         findings += _judge(run, changes, tolerance)
-        noises += (change.noise for own in changes.values() for change in own.values())
+        judged += (change for own in changes.values() for change in own.values())
+        lacks_reference |= any(
+            new.reference_us and not old.reference_us for p in pairs for old, new in p.rows
+        )
     if not compared:
         raise ValueError(
             "the baseline shares no measurement with these results; they must agree in operation, "
@@ -62,21 +75,35 @@ def find_regressions(
     summary += f", {disturbed} disturbed" * (disturbed > 0)
     if unmatched or missing:
         summary += f", {unmatched} only here, {missing} only in the baseline"
+    advice = list(_caveats(judged, tolerance, is_slower=bool(findings)))
+    if findings and lacks_reference:
+        advice.append("The baseline does not tell how fast its machine was then, so make it again.")
     if disturbed > _HARMLESS_SHARE * compared:
-        findings.append(_busy_machine(baseline[0].file, disturbed))
-    advice = ""
-    if noises and (usual := median(noises)) > tolerance:
-        advice = f"The runs are noisy: a slowdown under {usual:.0%} at a few sizes would not show."
-    return [*findings, ReportFinding("baseline", "note", baseline[0].file, f"{summary}.", advice)]
+        findings.append(_busy_machine([*runs, *baseline], disturbed, is_all=disturbed == compared))
+    note = ReportFinding("baseline", "note", baseline[0].file, f"{summary}.", " ".join(advice))
+    return [*findings, note]
 
 
-def _busy_machine(source: str, disturbed: int) -> ReportFinding:
+def _caveats(changes: Sequence[Change], tolerance: float, is_slower: bool) -> Iterator[str]:
+    if changes and (usual := median(change.noise for change in changes)) > tolerance:
+        yield f"The runs are noisy: a slowdown under {usual:.0%} at a few sizes would not show."
+    long = [change.ratio for change in changes if change.size >= _LONG_BYTES]
+    if not is_slower and len(long) >= _FEWEST_FOR_A_MEDIAN and median(long) > 1 + 2 * tolerance:
+        yield (
+            f"Calls from {format_size(_LONG_BYTES)} up took {median(long) - 1:.0%} longer at the "
+            "median. A shared machine can do that by itself, so see whether another run does too."
+        )
+
+
+def _busy_machine(runs: Sequence[BenchmarkRun], disturbed: int, is_all: bool) -> ReportFinding:
+    busiest = max(runs, key=lambda run: sum(bool(row.starved_share) for row in run.rows))
     summary = (
-        f"Other work took the ranks' cores during {count(disturbed, 'measurement')}, here or in "
-        "the baseline. What it disturbed is not judged."
+        f"Other work took the ranks' cores, which leaves {count(disturbed, 'measurement')} "
+        "that cannot be judged."
     )
+    advice = "Measure this again on a quiet machine."
     return ReportFinding(
-        "busy-machine", "warning", source, summary, "Measure again on a quiet machine."
+        "busy-machine", "error" if is_all else "warning", busiest.file, summary, advice
     )
 
 

@@ -25,6 +25,8 @@ class BaselineIndex:
             for size, rows in series.repeats.items():
                 pool.repeats.setdefault(size, []).extend(rows)
         self.series = list(pooled.values())
+        for rows in (rows for series in self.series for rows in series.repeats.values()):
+            rows[:] = [row for row in rows if not row.starved_share] or rows
         self._by_stated: dict[tuple[str, ...], list[SizeSeries]] = defaultdict(list)
         for series in self.series:
             self._by_stated[_stated(series.call, _CALL_FIELDS)].append(series)

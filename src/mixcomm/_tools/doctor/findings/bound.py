@@ -8,6 +8,7 @@ from mixcomm._tools.doctor.facts import CallSeries, Facts, Run, Traffic
 from mixcomm._tools.doctor.findings.base import SAFE_CODEC, Evidence, Finding
 from mixcomm._tools.doctor.findings.network import FILLS_THE_NIC
 from mixcomm._tools.doctor.findings.optimizations import FUSING
+from mixcomm._tools.doctor.steps import REDUCTIONS
 from mixcomm._tools.units import duration, rate
 from mixcomm.compress._codecs import BLOCK, CODECS
 from mixcomm.settings import DEFAULT_TCP_STREAMS
@@ -145,10 +146,7 @@ def _ratio(calls: _Calls, codec: str) -> float:
         return 1 if weights else CODECS[traffic.codec].block_bytes / CODECS[codec].block_bytes
     if series.op == "all_gather" and traffic.wrapper == "fsdp2":
         codec = SAFE_CODEC
-    elif series.op not in ("all_reduce", "reduce_scatter") or traffic.reduction not in (
-        "sum",
-        "avg",
-    ):
+    elif series.op not in REDUCTIONS or traffic.reduction not in ("sum", "avg"):
         return 1
     if series.bytes <= _SMALL_BYTES or traffic.dtype not in _FLOAT_BYTES:
         return 1
@@ -211,8 +209,7 @@ def _overlap(run: Run, calls: list[_Calls]) -> Iterator[_Remedy]:
     blocking = sum(
         traffic.share
         for series, traffic in calls
-        if series.op in ("all_reduce", "reduce_scatter")
-        and not (traffic.is_async or traffic.wrapper)
+        if series.op in REDUCTIONS and not (traffic.is_async or traffic.wrapper)
     )
     if (saving := min(blocking, run.mean.exposed, _BACKWARD * run.mean.computing)) >= _WORTHWHILE:
         action = "Start each reduction as soon as its tensor is ready, and wait for it later"
