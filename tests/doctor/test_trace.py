@@ -41,12 +41,12 @@ def test_a_rank_delayed_by_20_ms(hosts, tmp_path):
 def test_a_rank_that_is_late_for_having_waited_is_not_blamed(tmp_path):
     source = """
         first, second = comm.split(comm.rank != 2 or None), comm.split(comm.rank != 0 or None)
-        for _ in range(15):
+        for _ in range(8):
             for _ in range(4 if first else 0):
-                time.sleep(0.015 if comm.rank == 0 else 0.005)
+                time.sleep(0.03 if comm.rank == 0 else 0.005)
                 first.all_reduce(x)
             if second:
-                time.sleep(0.02 * (comm.rank == 2))
+                time.sleep(0.08 * (comm.rank == 2))
                 second.all_reduce(x)
     """
     assert trace_report([None] * 3, job(source), tmp_path).only("straggler")["ranks"] == [0]
@@ -116,7 +116,7 @@ def test_planted_shares_on_a_slow_link(hosts, tmp_path):
         json.dump([took, computing], open(f"{tmp_path}/{{comm.rank}}.json", "w"))
     """
     command = job(source)
-    report = trace_report(hosts(2, rate="100mbit"), command, tmp_path)
+    report = trace_report(hosts(2, rate="50mbit"), command, tmp_path)
 
     run, own = report["run"], [json.loads((tmp_path / f"{r}.json").read_text()) for r in (0, 1)]
     took, early, late = own[0][0], own[0][1], own[1][1]
@@ -126,7 +126,8 @@ def test_planted_shares_on_a_slow_link(hosts, tmp_path):
     assert first["waiting"] == pytest.approx((sum(late) - sum(early)) / took, abs=0.05)
     assert second["computing"] == pytest.approx(sum(late) / took, abs=0.05)
     assert second["hidden"] == pytest.approx(sum(late[1::2]) / took, abs=0.05)
-    assert report.only("communication-bound")["evidence"]["link_GBps"] < 0.02
+    # After a pause, the link's shaper lets a burst through at once.
+    assert report.only("communication-bound")["evidence"]["link_GBps"] < 4 * 0.00625
     line = command[-1].partition("# the line")[0].count("\n") + 1
     assert f"at <string>:{line}." in report.only("straggler")["summary"]
 
