@@ -14,13 +14,9 @@ Needs torch, mpi4py, Open MPI and root. The exit status is 1 if a target is miss
 import argparse
 import os
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 from common import (
     CALLS,
     INTERFACE,
@@ -30,23 +26,19 @@ from common import (
     new_parser,
     on_ranks,
     open_harness,
-    read_mib,
     several_hosts,
     time_calls,
 )
 from mpis import MPIS
-from numpy.typing import NDArray
 from speed_table import SIZES as TABLE_SIZES
 from speed_table import TCP_ROWS, Row, median_runs, print_table
 
 from mixcomm._bootstrap.environment import detect
-from mixcomm._startup import init
 from mixcomm._tools.bench.adapters import AdapterSpec, closing
 from mixcomm._tools.bench.adapters.runtime import MixcommAdapter
 from mixcomm._tools.bench.coordinator import AdapterCoordinator
 from mixcomm._tools.bench.harness import Harness
 from mixcomm._tools.bench.sizes import format_size, parse_size
-from mixcomm._tools.bench.timing import BoundCall
 
 OPS = ("all_reduce", "all_to_all")
 SIZES = tuple(16 << power for power in range(0, 23, 2))
@@ -102,39 +94,6 @@ def alone_large(args: argparse.Namespace) -> Figures:
         return {"times": time_calls(harness, "all_reduce", LARGE_BYTES)}
 
 
-def measure_resources(_args: argparse.Namespace) -> Figures:
-    """After each stage: seconds, sockets and extra MiB on the rank that has the most."""
-    x, out = (np.ones(LARGE_BYTES // 4, np.float32) for _ in range(2))
-    began = resource_usage()
-    with init(backend="native"):  # It also waits for the last rank to start.
-        figures = {"first init, with MPI's start": resource_usage() - began}
-    began = resource_usage()
-    with init(backend="native") as comm:
-        stages: dict[str, BoundCall] = {
-            "second init": lambda: None,
-            "all_reduce, 16 B": lambda: comm.all_reduce(x[:4]),
-            "all_reduce, 16 MiB": lambda: comm.all_reduce(x),
-            "all_to_all, 16 MiB": lambda: comm.all_to_all(out, x),
-        }
-        for stage, call in stages.items():
-            call()
-            figures[stage] = resource_usage() - began
-            began[0] = time.monotonic()
-        most = np.array(list(figures.values()))
-        comm.all_reduce(most, op="max")
-        assert x[-1] == comm.size
-    return dict(zip(figures, most.tolist(), strict=True))
-
-
-def resource_usage() -> NDArray[np.float64]:
-    """The time, and this process's sockets and resident MiB."""
-    sockets = 0
-    for entry in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):
-            sockets += str(entry.readlink()).startswith("socket:")
-    return np.array([time.monotonic(), sockets, read_mib("status", "VmRSS")])
-
-
 # What the command does with their figures.
 
 
@@ -184,32 +143,22 @@ def pinned(args: argparse.Namespace) -> Iterator[bool]:
     yield from print_table(rows, args.size or TABLE_SIZES, {mpi.title: figures}, whole=False)
 
 
-def scale(args: argparse.Namespace) -> Iterator[bool]:
-    print(f"{args.hosts} hosts: the most on any rank, after each of these in turn", flush=True)
-    with several_hosts(args.hosts) as launch:
-        figures = on_ranks(measure_resources, launch)
-    for stage, (seconds, sockets, mib) in figures.items():
-        print(f"  {stage:<30}{seconds:7.2f} s{sockets:5.0f} sockets{mib:7.1f} MiB")
-    yield from ()
-
-
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__, (capped, limited, free, pinned, scale))
+    parser = new_parser(__doc__, (capped, limited, free, pinned))
     add = parser.add_argument
     add("--op", action="append", choices=CALLS, help="for free and pinned; may be repeated")
     add("--size", action="append", type=parse_size, help="for the same, such as 4K; likewise")
     add("--runs", type=int, default=3, help="jobs for pinned (default: 3)")
     add("--rounds", type=int, default=5, help="turns that each library takes (default: 5)")
-    add("--hosts", type=int, default=16, help="for scale (default: 16)")
     add("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
     args = parser.parse_args()
     args.size = sorted(set(args.size or ()))
-    if min(args.rounds, args.runs) < 1 or args.hosts < 2:
-        parser.error("--rounds and --runs must be at least 1, and --hosts at least 2")
+    if min(args.rounds, args.runs) < 1:
+        parser.error("--rounds and --runs must be at least 1")
     return args
 
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
-    functions = (compare_sizes, compare_pinned, compare_large, alone_large, measure_resources)
+    functions = (compare_sizes, compare_pinned, compare_large, alone_large)
     sys.exit(main(parse_arguments(), functions))
