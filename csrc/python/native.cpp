@@ -29,7 +29,7 @@ std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::
   if (!listeners.empty()) {
     std::vector<TcpConnector::Address> peers;
     for (const auto& [ip, source_ip, port, token] : addresses) {
-      Token& copy = peers.emplace_back(ip, source_ip, port).token;
+      Token& copy = peers.emplace_back(TcpConnector::Address{ip, source_ip, port}).token;
       if (token.size() != copy.size()) throw nb::value_error("a token has the wrong length");
       std::memcpy(copy.data(), token.data(), copy.size());
     }
