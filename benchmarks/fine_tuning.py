@@ -48,7 +48,7 @@ RANKS, CONTEXT, VALIDATION_WINDOWS = 2, 128, 32
 TIMED_FREEZE_STEP, UNTIMED_STEPS = 2, 4
 WARM_UP_PER_CENT = 15
 
-# Under mpirun, `auto` would choose MPI between hosts.
+# With RDMA cards, `auto` would choose MPI between hosts.
 ON_MIXCOMM = "MIXCOMM_REPLACE=gloo MIXCOMM_BACKEND=native"
 REPLICATED = {
     "exact": Method("", ON_MIXCOMM),

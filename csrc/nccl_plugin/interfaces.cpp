@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <tuple>
 
 #include "core/fork.h"
 #include "nccl_plugin/settings.h"
@@ -19,9 +20,11 @@ namespace {
 
 using Addresses = std::vector<Address>;
 
-// Bridges of containers and virtual machines. They seldom lead to another host, so they come last.
-constexpr const char* kLocalBridges[] = {"docker", "br-", "virbr", "lxcbr",
-                                         "lxdbr",  "cni", "podman"};
+// These come last, whatever rate they claim: bridges of containers and virtual machines, which
+// seldom lead to another host, networks that are laid over another, and Wi-Fi.
+constexpr const char* kLastResorts[] = {"docker", "br-",    "virbr",   "lxcbr",  "lxdbr",
+                                        "cni",    "podman", "flannel", "cilium", "vxlan",
+                                        "tunl",   "tap",    "zt",      "wl"};
 // What NCCL's own sockets assume of an interface that does not say.
 constexpr int kUsualMegabits = 10'000;
 
@@ -61,11 +64,11 @@ bool is_loopback(const Address& address) {
   return ip.version == 4 ? ip.bytes[0] == 127 : ip == Ip::parse("::1");
 }
 
-// Of the interfaces that are up, the likeliest to reach another host first.
+// Of the interfaces that are up, the fastest first and last resorts last.
 Addresses local_addresses() {
   ifaddrs* head;
   if (getifaddrs(&head) != 0) throw_errno("listing the network interfaces");
-  std::multimap<std::pair<bool, int>, Address> ranked;
+  std::multimap<std::tuple<bool, int, int>, Address> ranked;
   for (const ifaddrs* entry = head; entry; entry = entry->ifa_next) {
     const int family = entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
     if ((family != AF_INET && family != AF_INET6) || !(entry->ifa_flags & IFF_UP)) continue;
@@ -73,11 +76,11 @@ Addresses local_addresses() {
     // An IPv6 link-local address means nothing without the other host's interface.
     if (parse_subnet("fe80::/10")->contains(ip)) continue;
     const std::string name = entry->ifa_name;
-    const bool unlikely =
-        !(entry->ifa_flags & IFF_RUNNING) ||
-        std::ranges::any_of(kLocalBridges, [&](auto bridge) { return name.starts_with(bridge); });
+    const bool is_last_resort =
+        (entry->ifa_flags & (IFF_RUNNING | IFF_POINTOPOINT)) != IFF_RUNNING ||
+        std::ranges::any_of(kLastResorts, [&](auto prefix) { return name.starts_with(prefix); });
     const Subnet subnet{ip, count_bits(ip_of(entry->ifa_netmask, family))};
-    ranked.insert({{unlikely, ip.version}, {name, subnet}});
+    ranked.insert({{is_last_resort, -megabits_per_second(name), ip.version}, {name, subnet}});
   }
   freeifaddrs(head);
   Addresses addresses;

@@ -32,6 +32,8 @@ class ControlPlane:
     """Whether the job's ranks on this host outnumber the cores that they may use."""
     checking: bool = False
     """Whether ranks compare each collective before a library sees it."""
+    why_not_mpi: str | None = "it has not been considered"
+    """Why untuned `auto` does not take MPI between hosts, or None if it does."""
     endpoints: Mapping[int, Endpoints] = field(default_factory=dict)
     """Where each world rank listens on the network, for as long as it lives."""
     trace: tuple[str, str, float] | None = None

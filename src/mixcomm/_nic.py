@@ -1,5 +1,6 @@
-"""What the kernel tells of a network interface."""
+"""What the kernel tells of this host's network cards."""
 
+import contextlib
 from pathlib import Path
 
 
@@ -10,3 +11,12 @@ def nic_GBps(interface: str | None) -> float | None:
     except (OSError, ValueError):
         return None
     return megabits / 8e3 if megabits > 0 else None
+
+
+def rdma_card() -> str | None:
+    """The name of one that is active: InfiniBand, RoCE, EFA, Omni-Path or Slingshot."""
+    for state in sorted(Path("/sys/class/infiniband").glob("*/ports/*/state")):
+        with contextlib.suppress(OSError):
+            if "ACTIVE" in state.read_text():
+                return state.parents[2].name
+    return min((card.name for card in Path("/sys/class/cxi").glob("cxi*")), default=None)

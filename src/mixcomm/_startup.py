@@ -13,6 +13,7 @@ from mixcomm._cgroups import cpu_quotas, is_short_of_quota
 from mixcomm._control import ControlPlane, require_same
 from mixcomm._runtime.context import start
 from mixcomm._runtime.routing import Table
+from mixcomm._runtime.routing.mpi_choice import why_not_mpi
 from mixcomm._runtime.routing.table import layout_of
 from mixcomm._tracing.writer import start_trace
 from mixcomm.backends.registry import check_name
@@ -89,6 +90,7 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
         switches = control.all_gather([settings.log, settings.summarize, settings.check])
         log, summarize, check = map(any, zip(*switches, strict=True))
         agreed = replace(count_cores(control), tcp_streams=streams, checking=check)
+        agreed = replace(agreed, why_not_mpi=why_not_mpi(control))
         group.set_logging(log)
         return start_trace(agreed, settings.trace), table
 

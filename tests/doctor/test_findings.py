@@ -121,6 +121,21 @@ def test_streams_cannot_matter_on_one_host_or_over_rdma():
     assert not diagnose(facts(1, complete=False))
 
 
+def test_an_rdma_card_beside_tcp_is_pointed_out():
+    first, second = facts().places
+    places = [first, replace(second, rdma_card="mlx5_0")]
+    (ours,) = found(facts(places=places), "rdma-unused")
+    (mpis,) = found(facts(places=places, backends=["mpi"], uses_ip=True), "rdma-unused")
+
+    assert ours.ranks == [1]
+    assert "1 of 2 hosts has an RDMA card (mlx5_0 on node1)" in ours.summary
+    assert "MIXCOMM_BACKEND=mpi" in ours.advice
+    assert "OMPI_MCA_pml=ucx" in mpis.advice
+    for other in ({"backends": ["mpi"]}, {"backends": ["torch-nccl"]}, {"places": places[1:]}):
+        assert not found(facts(**{"places": places} | other), "rdma-unused")
+    assert not found(facts(), "rdma-unused")
+
+
 def test_the_safe_codec_is_advised_and_from_which_size():
     codecs = [
         timings("none", size, none=100, bf16=60, int8=int8, int4=20, _1bit=2)

@@ -27,6 +27,7 @@ SRUN = (
     f"{SBATCH} SLURM_STEP_ID=2 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1"
     " SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=2(x2),4 SLURM_STEP_NODELIST=n[03-04,07]"
 )
+ON_FIRST_NODE = f"{SRUN} SLURMD_NODENAME=n03 SLURM_LOCALID=0 SLURM_GTIDS=5,7"
 ONE_TASK_A_NODE = f"{SBATCH} SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2"
 AZURE = "AZUREML_EXPERIMENT_ID=e AZ_BATCH_MASTER_NODE=many:6000 AZ_BATCHAI_MPI_MASTER_NODE=one"
 SAGEMAKER = 'SM_TRAINING_ENV={} SM_HOSTS=["algo-1","algo-2"] SM_CURRENT_HOST=algo-2'
@@ -56,6 +57,18 @@ def placed(launcher, address=None, port=None, *, by_mpi=False, local=(1, 4), **m
         (f"{SRUN} WORLD_SIZE=8 {MASTER}", placed("srun", "head", 29400)),
         (f"{SRUN} PMI_RANK=5 PMI_SIZE=8", placed("srun", "n03", STEP_PORT, by_mpi=True)),
         (f"{SRUN} PMIX_RANK=5", placed("srun", "n03", STEP_PORT, by_mpi=True)),
+        (f"{SRUN} PMIX_RANK=5 RANK=5", placed("srun", "n03", STEP_PORT, by_mpi=True)),
+        (
+            f"{SRUN} PMI_RANK=5 {PLAIN} LOCAL_RANK=0",
+            placed("srun", "head", 29400, by_mpi=True, local=(0, 4)),
+        ),
+        (
+            f"{SRUN} SLURM_STEP_NUM_TASKS=6 PMIX_RANK=5 {PLAIN}",
+            placed("environment", "head", 29400, local=(None, None)),
+        ),
+        (ON_FIRST_NODE, placed("srun", "n03", STEP_PORT, local=(0, 2), is_first_on_master=True)),
+        (f"{ON_FIRST_NODE} {MASTER}", placed("srun", "head", 29400, local=(0, 2))),
+        (f"{SRUN} SLURMD_NODENAME=n03", placed("srun", "n03", STEP_PORT, is_first_on_master=False)),
         (f"{AZURE} {mpi('OMPI')}", placed("Azure ML", "many", 6105, by_mpi=True)),
         (f"{AZURE} {mpi('OMPI', 8)}", placed("Azure ML", "one", 54965, by_mpi=True, local=(1, 8))),
         (f"{SAGEMAKER} {mpi('OMPI')}", placed("SageMaker", "algo-1", 7777, by_mpi=True)),

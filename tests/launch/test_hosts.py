@@ -8,7 +8,7 @@ import pytest
 
 from mixcomm._bootstrap.interfaces import Address, select
 from tests.launch.jobs import MEMBER, add_cable, all_said, wait_until
-from tests.support import hosts
+from tests.support import cards, hosts
 
 ADDRESSES = [
     Address(name, ipaddress.ip_interface(subnet))
@@ -110,6 +110,37 @@ def test_the_interface_that_is_named_is_used(cluster, spread):
     fast = [("fast0", "10.6.0.1"), ("fast0", "10.6.0.2")]
     assert routes(spread([0, 1], MIXCOMM_INTERFACE="fast0")) == fast
     assert routes(spread([0, 1], MIXCOMM_INTERFACE="^fast0")) == main_routes(cluster)
+
+
+def test_the_fastest_card_is_used_unless_another_is_named(cluster, spread):
+    # A tunnel's or an overlay's rate says nothing of the network beneath it.
+    for index, (name, megabits) in enumerate([("ib0", 100_000), ("flannel0", 400_000)]):
+        add_cable(cluster, name, [f"10.6.{index}.1/24", f"10.6.{index}.2/24"])
+        for host in cluster:
+            cards.set_speed(host, name, megabits)
+    assert routes(spread([0, 1])) == [("ib0", "10.6.0.1"), ("ib0", "10.6.0.2")]
+    assert routes(spread([0, 1], MIXCOMM_INTERFACE="eth0,ib0")) == main_routes(cluster)
+
+
+def test_a_routed_card_counts_and_so_does_its_slower_end(cluster, spread):
+    add_cable(cluster, "lopsided", ["10.5.0.1/24", "10.5.0.2/24"])
+    add_cable(cluster, "routed", ["10.6.0.1/32", "10.6.1.1/32"])
+    for host, megabits in zip(cluster, (400_000, 1000), strict=True):
+        host.configure("ip route add 10.6.0.0/16 dev routed")
+        cards.set_speed(host, "routed", 100_000)
+        cards.set_speed(host, "lopsided", megabits)
+    assert routes(spread([0, 1])) == [("routed", "10.6.0.1"), ("routed", "10.6.1.1")]
+
+
+def test_a_fast_card_that_misses_a_host_is_passed_over(start_rank):
+    if reason := hosts.unavailable():
+        pytest.skip(reason)
+    with hosts.Cluster(3) as cluster:
+        add_cable(cluster.hosts[:2], "ib0", ["10.6.0.1/24", "10.6.0.2/24"])
+        for host in cluster.hosts[:2]:
+            cards.set_speed(host, "ib0", 100_000)
+        jobs = [start_rank(host.command(MEMBER), rank, 3) for rank, host in enumerate(cluster)]
+        assert routes(all_said(jobs)) == main_routes(cluster)
 
 
 def test_no_route_names_what_was_tried(cluster, spread):

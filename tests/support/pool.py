@@ -53,9 +53,9 @@ def fork_ranks(size, address, store, hosts=None):
 
 
 @contextlib.contextmanager
-def mpirun_ranks(size, address, store):
-    """The same, started by MPI."""
-    with _running([*mpirun(size), *_rank_command(address)]):
+def mpirun_ranks(size, address, store, launcher=None):
+    """The same, started by MPI. `launcher` is another mpirun's command line than the local one."""
+    with _running([*(launcher or mpirun(size)), *_rank_command(address)]):
         yield
 
 

@@ -27,10 +27,13 @@ SlurmUser=root
 AuthInfo=socket={directory}/munge.socket
 StateSaveLocation={directory}/state
 SlurmdSpoolDir={directory}/%n.spool
+TmpFS={directory}/%n.spool
 SlurmctldPidFile={directory}/slurmctld.pid
 SlurmdPidFile={directory}/%n.pid
 ProctrackType=proctrack/linuxproc
 MailProg=/bin/true
+# Only the backfill scheduler starts a heterogeneous job.
+SchedulerParameters=bf_interval=1
 NodeName={nodes} CPUs=1
 PartitionName=all Nodes=ALL Default=YES
 """

@@ -27,6 +27,12 @@ class Placement:
     master_addr: str | None = None
     master_port: int | None = None
     launcher_holds_port: bool = False
+    is_first_on_master: bool | None = None
+    """Whether it is the first rank on the master's host, if that need not be rank 0."""
+
+    @property
+    def is_master(self) -> bool:
+        return self.rank == 0 if self.is_first_on_master is None else self.is_first_on_master
 
 
 class _Names(NamedTuple):
@@ -46,6 +52,10 @@ _MPI = {
     "MVAPICH": _Names(*(f"MVP_COMM_WORLD_{name.upper()}" for name in _Names._fields)),
     "MPICH": _Names("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
+_MPI_JOB_PREFIXES = (
+    *("SLURM_", "PMI_", "PMIX_", "PALS_", "I_MPI_PMI"),
+    *("OMPI_MCA_ess", "OMPI_MCA_orte", "OMPI_MCA_pmix"),
+)
 
 
 def detect(environ: Environ = os.environ) -> Placement | None:
@@ -59,8 +69,8 @@ def detect(environ: Environ = os.environ) -> Placement | None:
 
 def with_master(placement: Placement, environ: Environ = os.environ) -> Placement:
     """Let MASTER_ADDR and MASTER_PORT override what the launcher implies."""
-    if environ.get("MASTER_ADDR"):
-        placement = replace(placement, master_addr=environ["MASTER_ADDR"])
+    if (address := environ.get("MASTER_ADDR")) and address != placement.master_addr:
+        placement = replace(placement, master_addr=address, is_first_on_master=None)
     if environ.get("MASTER_PORT"):
         placement = replace(placement, master_port=_port(environ, "MASTER_PORT"))
     return placement
@@ -75,6 +85,12 @@ def without_launchers(environ: Environ) -> dict[str, str]:
         for name, value in environ.items()
         if name not in dropped and not name.startswith("TORCHELASTIC_")
     }
+
+
+def without_mpi_launchers(environ: Environ) -> dict[str, str]:
+    """Also drop what would make an MPI look for an outer job, or for Slurm's allocation."""
+    kept = without_launchers(environ)
+    return {name: value for name, value in kept.items() if not name.startswith(_MPI_JOB_PREFIXES)}
 
 
 def _torchrun(environ: Environ) -> Placement | None:
@@ -119,19 +135,35 @@ def _plain(environ: Environ) -> Placement | None:
         elsewhere = "SLURM_JOB_ID" in environ or "SM_HOSTS" in environ or slurm.in_step(environ)
         if elsewhere or environ.get("WORLD_SIZE", "1") == "1":
             return None
+    elif RUN_MARKER not in environ and (task := _renamed_task(environ)):
+        return task
     return _read(environ, _TORCH, "mixcomm run" if RUN_MARKER in environ else "environment")
+
+
+def _renamed_task(environ: Environ) -> Placement | None:
+    """A script that sets RANK=$SLURM_PROCID is no launcher of its own."""
+    if environ["RANK"] != environ.get(_SRUN.rank) or not (task := _srun(environ)):
+        return None
+    given = _read({_TORCH.size: str(task.size), **environ}, _TORCH, "srun")
+    if given.size != task.size:
+        return None
+    local_rank = task.local_rank if given.local_rank is None else given.local_rank
+    return replace(task, local_rank=local_rank, local_size=given.local_size or task.local_size)
 
 
 def _srun(environ: Environ) -> Placement | None:
     if not slurm.in_step(environ):
         return None
     names = _SRUN if _SRUN.size in environ else _SRUN._replace(size="SLURM_NTASKS")
+    task, node = _read(environ, names, "srun"), slurm.node_index(environ)
     return replace(
-        _read(environ, names, "srun"),
+        task,
         local_size=slurm.tasks_on_this_node(environ),
         started_by_mpi="PMIX_RANK" in environ or "PMI_RANK" in environ,
-        master_addr=slurm.first_node(environ),
+        master_addr=next(iter(slurm.step_nodes(environ)), None),
         master_port=slurm.step_port(environ),
+        # No variable tells the other tasks which node rank 0 is on.
+        is_first_on_master=None if node is None else node == 0 and task.local_rank == 0,
     )
 
 

@@ -18,7 +18,7 @@ from mixcomm._bootstrap.environment import RUN_MARKER, Placement, detect, with_m
 from mixcomm._bootstrap.links import MAX_PENDING_CONNECTIONS, NetworkRoute
 from mixcomm._bootstrap.listeners import Endpoints, Listeners, local_route
 from mixcomm._bootstrap.mesh import Mesh
-from mixcomm._bootstrap.store_gather import StoreAllGather
+from mixcomm._bootstrap.store_gather import LINGER_SECONDS, StoreAllGather
 from mixcomm._bootstrap.stores import DirectoryStore, Store
 from mixcomm.errors import CommError
 from mixcomm.settings import Settings
@@ -47,6 +47,8 @@ def join(settings: Settings, store: Any = None) -> BootstrapResult:
     if store is not None and not isinstance(store, Store):
         store = torch_store.TorchStore(store)
     placement = placement_of(settings)
+    if store is not None:  # Its server is not ours, and its ranks need not be the launcher's.
+        placement = replace(placement, is_first_on_master=None)
     alone = BootstrapResult(
         placement.rank,
         placement.size,
@@ -87,6 +89,7 @@ class Bootstrap:
         self._all_gather = all_gather
         self._rank = placement.rank
         self._size = placement.size
+        self._is_master = placement.is_master
         self._settings = settings
         self._listeners = Listeners(settings.interface)
 
@@ -96,11 +99,11 @@ class Bootstrap:
         local = [local_route(info["socket"]) for info in peer_infos]
         hosts = find_hosts(local, self._gather)
         routes = {peer: [local[peer]] for peer in range(self._rank)}
-        endpoints = self._gather(self._listeners.listen_on_network) if any(hosts) else []
+        endpoints = self._listen_on_network(hosts) if any(hosts) else []
         for peer in routes:
             if hosts[peer] != hosts[self._rank]:
                 routes[peer] = self._listeners.routes_to(endpoints[peer])
-        mesh = Mesh(self._rank, self._size, key, self._listeners.sockets, routes)
+        mesh = Mesh(self._rank, self._size, key, self._listeners.sockets, routes, self._is_master)
         links = mesh.connect(self._settings.timeout, deadline, self._all_gather.close)
         used = Counter(s.getsockname()[0] for s in links.values() if s.family != socket.AF_UNIX)
         address = max(used, key=used.__getitem__, default=None)
@@ -123,12 +126,25 @@ class Bootstrap:
             result = step()
         except (OSError, ValueError) as error:
             result = _setup_error(self._rank, error)
-        return self._all_gather.gather(result)
+        try:
+            return self._all_gather.gather(result)
+        except CommError:
+            if self._is_master and self._rank != 0:  # The others have yet to read it in our store.
+                time.sleep(LINGER_SECONDS)
+            raise
 
     def _listen_on_host(self) -> dict[str, str]:
         # A peer on another host may be tried over several routes at once.
         reserve_descriptors(self._size + _SPARE_DESCRIPTORS, 3 * (self._size + _SPARE_DESCRIPTORS))
         return {"socket": self._listeners.listen_on_host(), "token": os.urandom(32).hex()}
+
+    def _listen_on_network(self, hosts: Sequence[int]) -> list[Endpoints]:
+        listeners = self._listeners
+        offers = self._gather(lambda: [listeners.listen_on_network(), listeners.rates()])
+        elsewhere = {host: rates for host, (_, rates) in zip(hosts, offers, strict=True)}
+        del elsewhere[hosts[self._rank]]
+        listeners.prefer_fastest(list(elsewhere.values()))
+        return [endpoints for endpoints, _ in offers]
 
 
 def placement_of(settings: Settings) -> Placement:
@@ -157,8 +173,8 @@ def open_store(placement: Placement, settings: Settings) -> Store:
     if settings.store is not None:
         return DirectoryStore(os.fsdecode(settings.store))
     if placement.master_addr and placement.master_port and importlib.util.find_spec("torch"):
-        if placement.rank == 0 and not placement.launcher_holds_port:
-            return torch_store.TcpStoreServer(placement.master_port)
+        if placement.is_master and not placement.launcher_holds_port:
+            return torch_store.TcpStoreServer(placement.master_port, placement.rank)
         return torch_store.TcpStoreClient(placement.master_addr, placement.master_port)
     if placement.started_by_mpi and importlib.util.find_spec("mpi4py"):
         return mpi.open_store(placement, settings.timeout)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mixcomm._bootstrap import interfaces
 from mixcomm._bootstrap.links import NetworkRoute
@@ -16,6 +16,7 @@ class Listeners:
         self.sockets: list[socket.socket] = []
         self._interface = interface
         self._addresses: list[interfaces.Address] = []
+        self._preferred: str | None = None
 
     def listen_on_host(self) -> str:
         """Return the name of a new abstract Unix socket, which anyone on the host can list."""
@@ -35,8 +36,18 @@ class Listeners:
             raise OSError("it cannot listen on any network address")
         return endpoints
 
+    def rates(self) -> dict[str, float]:
+        return {address.ip: interfaces.rate_GBps(address.interface) for address in self._addresses}
+
+    def prefer_fastest(self, hosts: Sequence[Mapping[str, float]]) -> None:
+        """`hosts` has the `rates` of each other host. A list of interfaces keeps its own order."""
+        if not interfaces.is_ordered(self._interface):
+            self._preferred = interfaces.fastest_to_all(self._addresses, hosts)
+
     def routes_to(self, endpoints: Endpoints) -> list[NetworkRoute]:
-        return interfaces.routes_to(endpoints, self._addresses, pin_source=bool(self._interface))
+        return interfaces.routes_to(
+            endpoints, self._addresses, self._preferred, pin_source=bool(self._interface)
+        )
 
     def interface_of(self, ip: str | None) -> str | None:
         return next((a.interface for a in self._addresses if a.ip == ip), None)

@@ -29,8 +29,10 @@ class Mesh(Linker):
         key: bytes,
         listeners: Sequence[socket.socket],
         routes: Mapping[int, Sequence[NetworkRoute]],
+        is_master: bool,
     ) -> None:
         super().__init__(rank, key, listeners, routes)
+        self._is_master = is_master
         self._peers = set(range(size)) - {rank}
         self._links: dict[int, socket.socket] = {}
         self._reported: set[int] = set()  # Peers that have reported, or never will.
@@ -40,7 +42,7 @@ class Mesh(Linker):
     def connect(
         self, timeout: float, deadline: float, leave_store: Callable[[], None]
     ) -> dict[int, socket.socket]:
-        """Return the links. By then every rank has called `leave_store`, rank 0 last."""
+        """Return the links. By then every rank has called `leave_store`, the master last."""
         try:
             while self._reported != self._peers and time.monotonic() < deadline:
                 self._step(deadline)
@@ -66,9 +68,9 @@ class Mesh(Linker):
         return dict(sorted(self._links.items()))
 
     def _may_report(self) -> bool:
-        # A peer that has linked is past reading the store. Rank 0 may be the store's server, so
-        # it also waits until the others have left.
-        return len(self._reported if self._rank == 0 else self._links) == len(self._peers)
+        # A peer that has linked is past reading the store. The master may be the store's server,
+        # so it also waits until the others have left.
+        return len(self._reported if self._is_master else self._links) == len(self._peers)
 
     def _awaits(self, peer: int) -> bool:
         return peer in self._peers and peer not in self._links

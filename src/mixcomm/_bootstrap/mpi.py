@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixcomm._bootstrap.environment import Placement, detect
+from mixcomm._bootstrap.mpi_checks import why_cannot_join
 from mixcomm._bootstrap.stores import MAX_VALUE_BYTES, Store
 from mixcomm.errors import CommError
 
@@ -48,12 +49,13 @@ class MpiStore(Store):
         self._sends += [world.Isend(message, reader, STORE_TAG) for reader in readers]
 
     def get(self, key: str) -> bytes | None:
-        status = self._mpi.Status()
-        while pending := self._mpi.COMM_WORLD.Improbe(self._mpi.ANY_SOURCE, STORE_TAG, status):
+        world, status = self._mpi.COMM_WORLD, self._mpi.Status()
+        # Not Improbe: over libfabric's TCP provider, Open MPI 5.0 fails to receive what that finds.
+        while world.Iprobe(self._mpi.ANY_SOURCE, STORE_TAG, status):
             if status.Get_count() > MAX_VALUE_BYTES:
                 raise CommError(f"the program uses tag {STORE_TAG} on {self}, which mixcomm needs")
             message = bytearray(status.Get_count())
-            pending.Recv(message)
+            world.Recv(message, status.source, STORE_TAG)
             name, _, value = bytes(message).partition(b"\0")
             self._values[name.decode(errors="replace")] = value
         return self._values.get(key)
@@ -83,16 +85,22 @@ def placement() -> Placement | None:
 
 
 def open_store(placement: Placement, timeout: float) -> Store:
-    initialise(placement, timeout)
+    try:
+        initialise(placement, timeout)
+    except CommError as error:
+        others = "ranks can also meet in MIXCOMM_STORE, or through torch at MASTER_ADDR:MASTER_PORT"
+        raise CommError(f"{error}. Without MPI, {others}", error.ranks) from None
     return _shared_store()
 
 
 def initialise(placement: Placement, timeout: float) -> Any:
     """Initialise MPI unless the program has, and check that it is the launcher's MPI."""
+    if not loaded_mpi() and (reason := why_cannot_join()):
+        raise CommError(reason, [placement.rank])
     try:
         with (
             contextlib.nullcontext()
-            if _loaded_mpi()
+            if loaded_mpi()
             else _killed_on_timeout(placement.rank, timeout)
         ):
             from mpi4py import MPI
@@ -113,14 +121,14 @@ def initialise(placement: Placement, timeout: float) -> Any:
 
 def abort_at_exit(status: int) -> None:
     """Have this process end the MPI job as it exits, rather than wait in MPI_Finalize."""
-    mpi = _loaded_mpi()
+    mpi = loaded_mpi()
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
 
 
-def _loaded_mpi() -> Any:
+def loaded_mpi() -> Any:
     return sys.modules.get("mpi4py.MPI")
 
 

@@ -27,14 +27,26 @@ def step_port(environ: Mapping[str, str]) -> int:
     return _PORTS[(job * _PORTS_PER_JOB + step) % len(_PORTS)]
 
 
-def first_node(environ: Mapping[str, str]) -> str | None:
+def is_interactive(environ: Mapping[str, str]) -> bool:
+    """Whether this step has a terminal, as in `srun --pty bash`."""
+    return "SLURM_PTY_PORT" in environ
+
+
+def step_nodes(environ: Mapping[str, str]) -> list[str]:
+    """Not in the order of the tasks, if the step is heterogeneous or distributed arbitrarily."""
     for name in ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"):
         if name in environ:
             try:
-                return next(expand_nodes(environ[name]))
+                return list(expand_nodes(environ[name]))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-    return None
+    return []
+
+
+def node_index(environ: Mapping[str, str]) -> int | None:
+    """This node's place in `step_nodes`, which SLURM_NODEID is not in a heterogeneous step."""
+    nodes, here = step_nodes(environ), environ.get("SLURMD_NODENAME", "")
+    return nodes.index(here) if here in nodes else None
 
 
 def expand_nodes(nodes: str) -> Iterator[str]:
@@ -61,7 +73,9 @@ def _expand(pattern: str) -> Iterator[str]:
 
 
 def tasks_on_this_node(environ: Mapping[str, str]) -> int | None:
-    """Look this node up in a list such as "4(x2),3"."""
+    """Count its tasks' numbers, or else look this node up in a list such as "4(x2),3"."""
+    if "SLURM_GTIDS" in environ:
+        return len(environ["SLURM_GTIDS"].split(","))
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
     node = environ.get("SLURM_NODEID", "")

@@ -30,7 +30,7 @@ _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.05
 # Once the all-gather is bound to fail, how long rank 0 waits for more ranks to come and be told.
 _LATE_RANK_SECONDS = 3.0
 # How long rank 0 then keeps the error posted for those that have not read it.
-_LINGER_SECONDS = 1.0
+LINGER_SECONDS = 1.0
 
 
 class StoreAllGather:
@@ -85,6 +85,8 @@ class StoreAllGather:
                 # Post again, and stay a while, so that the duplicate finds out too.
                 del self._posted[key]
                 has_duplicate = True
+            elif self._store.get(key) is None:  # A server on another rank was not up yet.
+                self._posted.pop(key, None)
             present = {
                 rank: e for rank, e in self._read_replies().items() if e["call"] == challenge
             }
@@ -136,7 +138,7 @@ class StoreAllGather:
             if self._overwritten(key):
                 known_error = entry["error"] = wire.error_to_json(self._duplicate_rank_error())
             if known_error:
-                deadline = min(deadline, now + _LATE_RANK_SECONDS + _LINGER_SECONDS)
+                deadline = min(deadline, now + _LATE_RANK_SECONDS + LINGER_SECONDS)
             elif lost:
                 raise lost
             if now > deadline:
@@ -150,7 +152,7 @@ class StoreAllGather:
 
     def _linger(self, heard: list[str]) -> None:
         """Keep the summary posted until the ranks that it lists have removed their replies."""
-        deadline = time.monotonic() + _LINGER_SECONDS
+        deadline = time.monotonic() + LINGER_SECONDS
         for now in _polls():
             replies = self._read_replies().values()
             if now > deadline or not any(reply["nonce"] in heard for reply in replies):

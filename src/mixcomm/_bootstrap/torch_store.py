@@ -48,9 +48,9 @@ class TorchStore(Store):
 
 
 class TcpStoreServer(TorchStore):
-    """Rank 0's end. It shares the server of a process group that is on this port already."""
+    """The master's end. It shares the server of a process group that is on this port already."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, rank: int) -> None:
         self._port = port
         try:
             store = _tcp_store_class()(
@@ -64,7 +64,7 @@ class TcpStoreServer(TorchStore):
         except RuntimeError as error:
             busy = "EADDRINUSE" in str(error) or "in use" in str(error)
             cause = "it is in use; choose another MASTER_PORT" if busy else _first_line(error)
-            raise CommError(f"rank 0 cannot listen on port {port}: {cause}", [0]) from None
+            raise CommError(f"rank {rank} cannot listen on port {port}: {cause}", [rank]) from None
         super().__init__(store)
 
     def __str__(self) -> str:

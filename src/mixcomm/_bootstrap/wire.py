@@ -6,7 +6,7 @@ from typing import Any
 from mixcomm.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
 # Raise this with any change to what ranks send each other, here or in the C++ core.
-WIRE_VERSION = 11
+WIRE_VERSION = 12
 
 _KINDS = {kind.__name__: kind for kind in (CommTimeoutError, MismatchError, PeerLostError)}
 

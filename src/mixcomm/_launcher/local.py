@@ -9,7 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mixcomm._bootstrap.environment import RUN_MARKER, Placement, detect, without_launchers
+from mixcomm._bootstrap import slurm
+from mixcomm._bootstrap.environment import (
+    RUN_MARKER,
+    Placement,
+    detect,
+    without_launchers,
+    without_mpi_launchers,
+)
 from mixcomm._cgroups import cpu_quota
 from mixcomm._launcher import supervisor
 from mixcomm._launcher.ranks import shell_status
@@ -67,7 +74,9 @@ def run_elastic_ranks(
             "MASTER_PORT, or name a directory that all hosts share in MIXCOMM_STORE"
         )
     environ |= _job_variables(directory, count, hosts=host.size, restarts=0)
-    ranks = _rank_variables(count, host=host.rank)
+    # Rank 0 must be on the master's host, which is the first that Slurm lists.
+    node = None if host.is_first_on_master is None else slurm.node_index(os.environ)
+    ranks = _rank_variables(count, host=host.rank if node is None else node)
     with SignalForwarder() as signals:
         return _supervise(command, ranks, environ, directory, signals, max_restarts)
 
@@ -75,7 +84,7 @@ def run_elastic_ranks(
 def run_mpi_ranks(command: list[str], count: int) -> int:
     """Run `count` ranks of `command` under mpirun, and return its status."""
     directory = _unused_directory()
-    environ = _job_environment(count)
+    environ = without_mpi_launchers(_job_environment(count))
     environ.pop("MIXCOMM_STORE", None)
     mpirun = [find_mpirun(), "-np", str(count)]
     version = subprocess.run([mpirun[0], "--version"], capture_output=True, text=True).stdout

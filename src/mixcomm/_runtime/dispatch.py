@@ -30,11 +30,8 @@ class Dispatcher:
         self._on_stream = {name for name, spec in BACKENDS.items() if spec.stream_ordered}
         self._first_calls: dict[str, _core.Request] = {}
         self.backends = BackendSet(control, engine)
-        self.router = Router(table, layout_of(control.hosts), self.backends.usable)
-        self.has_free_choice = self._default == "auto" and (
-            not table or bool(self.router.set_aside)
-        )
-        """Whether the user has neither named a backend nor given a table that applies."""
+        layout = layout_of(control.hosts)
+        self.router = Router(table, layout, self.backends.usable, not control.why_not_mpi)
         for name in self._needed_at_once():
             if name in self._on_stream:
                 self.gpu.start(name)

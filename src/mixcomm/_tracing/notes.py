@@ -59,6 +59,7 @@ class Link(NamedTuple):
     interface: str
     nic_GBps: float | None
     streams: int
+    rdma_card: str | None
 
 
 @dataclass
@@ -112,7 +113,8 @@ class Notes:
             case "link":
                 link = json.loads(note.text)
                 speed = float(link["nic_GBps"] or 0) or None
-                self.link = Link(str(link["interface"]), speed, int(link["streams"]))
+                card = str(link.get("rdma_card") or "") or None
+                self.link = Link(str(link["interface"]), speed, int(link["streams"]), card)
             case "failure":
                 self.failures.append(
                     _failure(note) if self.version > 1 else _failure_in_words(note)

@@ -14,7 +14,7 @@ from pathlib import Path
 from mixcomm import _core
 from mixcomm._cgroups import machine_id
 from mixcomm._control import ControlPlane
-from mixcomm._nic import nic_GBps
+from mixcomm._nic import nic_GBps, rdma_card
 from mixcomm._tracing.records import CALL, FORMAT, VERSION
 from mixcomm.errors import name_ranks
 
@@ -101,6 +101,6 @@ def _note_link(control: ControlPlane) -> None:
     settings, has_hosts = control.settings, len(set(control.hosts)) > 1
     within_host = "lo" if "tcp" in (settings.backend, *settings.backends) else None
     if interface := control.interface if has_hosts else within_host:
-        link = {"interface": interface, "nic_GBps": nic_GBps(interface)}
+        link = {"interface": interface, "nic_GBps": nic_GBps(interface), "rdma_card": rdma_card()}
         text = json.dumps(link | {"streams": control.tcp_streams})
         control.group.recorder.note_of_rank("link", text)

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import secrets
-import sys
 import threading
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,6 +11,7 @@ from typing import Any
 from mixcomm import _core
 from mixcomm._bootstrap import mpi as launcher
 from mixcomm._bootstrap.environment import Placement
+from mixcomm._bootstrap.mpi_checks import why_cannot_join
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common import cuda_mpi
 from mixcomm.backends._common.memory import HOST, ITEMSIZES
@@ -50,11 +50,16 @@ class Mpi(Backend[memoryview]):
 
     @classmethod
     def check(cls, control: ControlPlane) -> None:
-        if _placement().size != control.group.size and "mpi4py.MPI" not in sys.modules:
+        placement = _placement()
+        if launcher.loaded_mpi():
+            return
+        if placement.size != control.group.size:
             raise RuntimeError(
                 "MPI must be initialised by all of the job's ranks, not by a subgroup: "
                 'name it in init(backends=["mpi"])'
             )
+        if reason := why_cannot_join():
+            raise RuntimeError(reason)
 
     @classmethod
     def load(cls, control: ControlPlane) -> None:

@@ -94,7 +94,7 @@ class CompressedCollective:
         context_of(self._comm).dispatcher.choose(backend, "all_to_all", device, None)
         if device >= 0:
             return self._launch(buffers, backend)
-        task = partial(self._run_on_host, buffers, backend or self._executor.host_backend)
+        task = partial(self._run_on_host, buffers, backend)
         if async_op:
             return self._executor.submit(task)
         self._executor.run(task)

@@ -43,9 +43,6 @@ class Executor:
         self.layout = ShardLayout(0, 1, parent.rank, parent.size)
         self.hosts = self._parent.control.hosts
         self.host_sizes = list(Counter(self.hosts).values())
-        # Waiting for MPI takes a core from the codec: at 10 Gbit/s, int8 took twice as long.
-        self.host_backend = "native" if self._parent.dispatcher.has_free_choice else None
-        """What carries the payloads of CPU tensors, if the call names none."""
         if len(self.host_sizes) > 1 and max(self.host_sizes) > 1:
             share, shares = parent.local_rank, min(self.host_sizes)
             self.intra_host = self._split(parent, parent.host_index, share)

@@ -51,6 +51,8 @@ def discover(timeout: timedelta | None = None) -> dict[str, str]:
     """Set the variables of `env://` that the launcher did not, and return those."""
     place = detect() or with_master(Placement(0, 1, "none", local_rank=0))
     address, port, local_rank = place.master_addr, place.master_port, place.local_rank
+    if place.is_first_on_master is not None and not os.environ.get("MASTER_ADDR"):
+        address = None  # torch needs rank 0's.
     if address is None or port is None:
         # The ranks meet as `mixcomm.init` does, which also finds a route to rank 0 that works.
         with init(backend="native", timeout=timeout) as comm:
@@ -58,8 +60,6 @@ def discover(timeout: timedelta | None = None) -> dict[str, str]:
             (address, port), local_rank = context_of(comm).all_gather(mine)[0], comm.local_rank
     values = dict(zip(_VARIABLES, (place.rank, place.size, address, port), strict=True))
     values["LOCAL_RANK"] = local_rank
-    if place.launcher == "srun" and place.started_by_mpi:
-        del values["RANK"]  # It would pass for an inner launcher's, and so hide MPI.
     new = {n: str(v) for n, v in values.items() if v is not None and not os.environ.get(n)}
     os.environ.update(new)
     return new

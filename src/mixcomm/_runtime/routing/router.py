@@ -6,13 +6,19 @@ from mixcomm._runtime.routing.table import DEVICES, SIZED_OPS, UNSIZED_OPS, Layo
 
 
 class Router:
-    def __init__(self, table: Table | None, layout: Layout, usable: Collection[str]) -> None:
+    def __init__(
+        self,
+        table: Table | None,
+        layout: Layout,
+        usable: Collection[str],
+        prefers_mpi: bool = False,
+    ) -> None:
         self.set_aside = table and _objection(table, layout, usable)
         """Why the table is not used, if it is not."""
         tuned = table.routes if table and not self.set_aside else {}
         self.routes: dict[str, dict[str, Sequence[Range]]] = {}
         for device in DEVICES:
-            untuned = [Range(None, _untuned(device, layout, usable))]
+            untuned = [Range(None, _untuned(device, layout, prefers_mpi and "mpi" in usable))]
             ops = tuned.get(device, {})
             self.routes[device] = {op: ops.get(op, untuned) for op in SIZED_OPS + UNSIZED_OPS}
 
@@ -38,10 +44,10 @@ def describe_layout(layout: Layout) -> str:
     return f"{sum(layout)} ranks on {len(layout)} hosts ({', '.join(map(str, each))} on each)"
 
 
-def _untuned(device: str, layout: Layout, usable: Collection[str]) -> str:
+def _untuned(device: str, layout: Layout, prefers_mpi: bool) -> str:
     if device == "cuda":
         return "torch-nccl"
-    return "mpi" if len(layout) > 1 and "mpi" in usable else "native"
+    return "mpi" if len(layout) > 1 and prefers_mpi else "native"
 
 
 def _objection(table: Table, layout: Layout, usable: Collection[str]) -> str | None:

@@ -10,6 +10,8 @@ import numpy as np
 
 from mixcomm._bootstrap import interfaces
 from mixcomm._bootstrap.environment import Placement
+from mixcomm._nic import rdma_card
+from mixcomm._runtime.routing.mpi_choice import ONE_HOST
 from mixcomm._startup import init
 from mixcomm._tools.bench.coordinator import all_gather_over_control
 from mixcomm._tools.bench.transports import (
@@ -18,6 +20,7 @@ from mixcomm._tools.bench.transports import (
     describe_transport,
     transport_of,
 )
+from mixcomm.communicator import context_of
 from mixcomm.errors import CommError
 from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
 
@@ -33,6 +36,8 @@ def probe(placement: Placement | None, settings: Settings) -> dict[str, Any]:
         "candidates": [],
         "hosts": [],
         "problem": None,
+        "rdma_card": rdma_card(),
+        "why_not_mpi": ONE_HOST,
     }
     try:
         usable = interfaces.select(interfaces.local_addresses(), settings.interface)
@@ -41,22 +46,24 @@ def probe(placement: Placement | None, settings: Settings) -> dict[str, Any]:
         facts["problem"] = str(error)
     if placement and placement.size > 1:
         try:
-            facts |= {"hosts": _probe_hosts(facts["backend"]), "problem": None}
+            facts |= _probe_job(facts["backend"]) | {"problem": None}
         except (CommError, ValueError) as error:
+            facts["why_not_mpi"] = "the ranks did not meet"
             facts["problem"] = f"the ranks did not meet: {error}"
     return facts
 
 
-def _probe_hosts(backend: str) -> list[dict[str, Any]]:
+def _probe_job(backend: str) -> dict[str, Any]:
     timeout = None if os.environ.get("MIXCOMM_TIMEOUT") else _INIT_SECONDS
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report itself covers what `init` warns of.
-        comm = init(backend=backend, timeout=timeout, log=False)
+        comm = init(backend=backend, backends=["auto"], timeout=timeout, log=False)
     with comm:
         comm.all_reduce(np.zeros(_TRIAL_MIB << 20, np.uint8))
         host = {"host": socket.gethostname(), "ranks": comm.local_size}
         ours = host | transport_of(comm, backend) if comm.local_rank == 0 else None
-        return list(filter(None, all_gather_over_control(comm, ours)))
+        hosts = list(filter(None, all_gather_over_control(comm, ours)))
+        return {"hosts": hosts, "why_not_mpi": context_of(comm).control.why_not_mpi}
 
 
 def describe(facts: dict[str, Any], *, alone: bool) -> Iterator[str]:
@@ -69,5 +76,7 @@ def describe(facts: dict[str, Any], *, alone: bool) -> Iterator[str]:
     if not facts["hosts"] and facts["candidates"]:
         candidates = ", ".join(facts["candidates"])
         yield f"across hosts: {facts['tcp_streams']} TCP streams, on one of {candidates}"
+    if facts["rdma_card"]:
+        yield f"this host has the RDMA card {facts['rdma_card']}, which mpi and NCCL can use"
     if facts["problem"]:
         yield facts["problem"]

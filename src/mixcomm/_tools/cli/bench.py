@@ -217,7 +217,7 @@ def _choices(args: argparse.Namespace, device: str) -> list["AdapterSpec"]:
             counts.append(stream_count(text))
         except ValueError as error:
             raise ValueError(f"--tcp-streams {text!r}: {error}") from None
-    if device == "cpu" and "auto" not in backends:  # Under mpirun, auto would measure MPI.
+    if device == "cpu" and "auto" not in backends:  # With RDMA cards, auto would measure MPI.
         choices = [c._replace(backend="native") if c.backend == "auto" else c for c in choices]
     return with_streams(choices, list(dict.fromkeys(counts)), device)
 

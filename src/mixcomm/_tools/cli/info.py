@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mixcomm._bootstrap.environment import Placement, detect
+from mixcomm._bootstrap.mpi import loaded_mpi
+from mixcomm._bootstrap.mpi_checks import why_cannot_join
 from mixcomm._files import check_writable, replace_file
 from mixcomm._launcher import nccl_plugin
 from mixcomm._launcher.local import find_mpirun
@@ -55,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         "kernels": _core.kernel_level(),
         "launcher": placement and dataclasses.asdict(placement),
         "settings": _settings(settings),
-        "backends": [_item(b.name, b.available, b.detail) for b in registry.probe()],
+        "backends": _backends(),
         "packages": [*map(_package, _PACKAGES), _mpirun()],
         "network": links,
     }
@@ -66,8 +68,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(
                 f"MIXCOMM_BACKEND={settings.backend!r} is not one of {', '.join(known)}"
             )
-        probed = tuple(sorted((host["ranks"] for host in links["hosts"]), reverse=True))
-        facts["routing"] = _routing(settings, placement, probed, usable)
+        facts["routing"] = _routing(settings, placement, links, usable)
     except ValueError as error:  # The other facts are still of use.
         facts["routing"], damage = None, error
     open_console(placement).out(_as_text(facts), highlight=False)
@@ -96,7 +97,7 @@ def _settings(settings: Settings) -> dict[str, Any]:
 
 
 def _routing(
-    settings: Settings, placement: Placement | None, probed: tuple[int, ...], usable: list[str]
+    settings: Settings, placement: Placement | None, links: dict[str, Any], usable: list[str]
 ) -> dict[str, Any]:
     """The routes of `auto` in this job or, outside a job, in one that the table was made for."""
     from mixcomm._runtime.routing import Router, Table
@@ -104,15 +105,23 @@ def _routing(
     from mixcomm._runtime.routing.table import routes_to_json
 
     table = Table.read(settings.tuning) if settings.tuning else None
+    probed = tuple(sorted((host["ranks"] for host in links["hosts"]), reverse=True))
     layout = probed or _likely_layout(placement, table.layout if table else None)
     notes = []
     if table and not placement:
         if lacking := sorted(table.backends() - set(usable)):
             notes.append(f"a job that lacks {' or '.join(lacking)} sets the table aside")
         usable = [*usable, *lacking]
-    router = Router(table, layout, usable)
+    why_not_mpi = links["why_not_mpi"]
+    router = Router(table, layout, usable, not why_not_mpi)
     if router.set_aside:
         notes.append(f"{settings.tuning} is not used: {router.set_aside}")
+    if probed and (not table or router.set_aside):
+        notes.append(
+            f"auto takes native, and not mpi: {why_not_mpi}"
+            if why_not_mpi
+            else "auto takes mpi: every host has an active RDMA card, and MPI has started"
+        )
     if settings.backend != "auto":
         notes.append(f"MIXCOMM_BACKEND gives {settings.backend} every call that names no backend")
     return {
@@ -136,6 +145,16 @@ def _likely_layout(placement: Placement | None, tuned: tuple[int, ...] | None) -
 
 def _item(name: str, available: bool, detail: str) -> dict[str, Any]:
     return {"name": name, "available": available, "detail": detail}
+
+
+def _backends() -> list[dict[str, Any]]:
+    """Unlike `init`, this loads MPI to see whether it suits the launcher."""
+    from mixcomm.backends import registry
+
+    items = {b.name: _item(b.name, b.available, b.detail) for b in registry.probe()}
+    if items["mpi"]["available"] and not loaded_mpi() and (reason := why_cannot_join()):
+        items["mpi"] = _item("mpi", False, reason)
+    return list(items.values())
 
 
 def _package(name: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from mixcomm._tools.bench.sizes import format_size
 class RankInfo(Place):
     interface: str | None = None
     nic_GBps: float | None = None
+    rdma_card: str | None = None
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,8 @@ class Facts:
     """How long the calls in `series` went on."""
     bypasses_ip: bool = False
     """Whether data crossed between hosts unseen by the kernel's IP stack, as with RDMA."""
+    uses_ip: bool = False
+    """Whether it was seen there. Both are false if nobody looked."""
     links: list[LinkStats] = field(default_factory=list)
     streams: VariantTimes | None = None
     codecs: list[VariantTimes] = field(default_factory=list)

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from mixcomm._cgroups import read_or_empty
-from mixcomm._nic import nic_GBps
+from mixcomm._nic import nic_GBps, rdma_card
 from mixcomm._tools.bench.cores import Place
 from mixcomm._tools.doctor.facts import RankInfo
 from mixcomm.communicator import Communicator
@@ -18,6 +18,7 @@ def own_rank_info(comm: Communicator, place: Place) -> RankInfo:
         **asdict(replace(place, threads=int(threads) if threads.isdecimal() else None)),
         interface=interface,
         nic_GBps=nic_GBps(interface),
+        rdma_card=rdma_card(),
     )
 
 

@@ -104,6 +104,7 @@ class _JobProbes:
             return
         ours = facts.backends in (["native"], ["tcp"])
         facts.bypasses_ip = not ours and self._bypasses_ip()
+        facts.uses_ip = not facts.bypasses_ip
         if facts.bypasses_ip:
             return
         current = str(facts.tcp_streams) if ours else "+".join(facts.backends)

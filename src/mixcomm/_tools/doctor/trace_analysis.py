@@ -76,6 +76,7 @@ def _place(own: RankTrace) -> RankInfo:
         header.torch_threads or 1,
         interface=own.link.interface if own.link else None,
         nic_GBps=own.link.nic_GBps if own.link else None,
+        rdma_card=own.link.rdma_card if own.link else None,
         starved_share=own.starved_share,
     )
 

@@ -21,8 +21,6 @@ class CompressedAdapter(MixcommAdapter):
         self.codec = codec
         self.scratch = 16.0  # The errors, their backup and the check's arrays, all in float32.
         self.executor = Executor.of(self._comm)
-        if device.kind == "cpu" and self.executor.host_backend:
-            self._used = [self.executor.host_backend]
         self._latest: tuple[Case, CompressedAllReduce] | None = None
 
     def transports(self) -> dict[str, Transport]:

@@ -13,6 +13,7 @@ _CHECKS = (
     network.slow_link,
     cores.oversubscribed,
     calls.jitter,
+    network.rdma_unused,
     network.no_tcp,
     network.streams,
     optimizations.wrong_backend,

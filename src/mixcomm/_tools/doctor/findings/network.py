@@ -115,6 +115,38 @@ def _link_evidence(link: LinkStats, usual: LinkStats) -> Evidence:
     }
 
 
+def rdma_unused(facts: Facts) -> Iterator[Finding]:
+    equipped = [place for place in facts.places if place.rdma_card]
+    mpi_uses_tcp = "mpi" in facts.backends and facts.uses_ip
+    has_only_tcp = bool(facts.backends) and set(facts.backends) <= {"native", "tcp", "gloo"}
+    if len(facts.hosts) == 1 or not equipped or not (mpi_uses_tcp or has_only_tcp):
+        return
+    first, count = equipped[0], len({place.host for place in equipped})
+    backend = "+".join(facts.backends)
+    if mpi_uses_tcp:
+        advice = (
+            "Use an MPI that is built with UCX or libfabric, and have it insist on the card: for "
+            "Open MPI, set OMPI_MCA_pml=ucx, or OMPI_MCA_pml=cm for EFA, Omni-Path and Slingshot. "
+            "A container also needs the card's devices, such as /dev/infiniband."
+        )
+    else:
+        advice = (
+            "MPI can use the card. Install mpi4py on an MPI with UCX or libfabric, start the job "
+            "with its mpirun or with srun --mpi=pmix (pmi2 for MPICH), and set "
+            "MIXCOMM_BACKEND=mpi. `mixcomm info`, started in the same way, says what is missing."
+        )
+    if count < len(facts.hosts):
+        advice = f"Run the job on hosts that all have such a card. {advice}"
+    yield Finding(
+        "rdma-unused",
+        [place.rank for place in equipped],
+        f"{backend} sends by TCP, although {count} of {len(facts.hosts)} hosts "
+        f"{'has' if count == 1 else 'have'} an RDMA card ({first.rdma_card} on {first.host_name}).",
+        {"card": str(first.rdma_card), "hosts_with_a_card": count, "backend": backend},
+        advice,
+    )
+
+
 def no_tcp(facts: Facts) -> Iterator[Finding]:
     evidence: Evidence = {"hosts": len(facts.hosts), "backend": "+".join(facts.backends)}
     if len(facts.hosts) == 1 and facts.complete:
