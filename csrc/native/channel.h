@@ -3,11 +3,11 @@
 
 #include <bit>
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "core/caches.h"
-#include "native/shm/ring_buffer.h"
-#include "native/tcp/connection.h"
+#include "native/tcp/striped_channel.h"
+#include "native/transport.h"
 
 namespace mixcomm {
 
@@ -23,9 +23,9 @@ class PacketChannel {
   virtual std::optional<Envelope> peek() = 0;
   // Takes the packet that `peek` shows. For Data alone it may return false, to be called again.
   virtual bool read(const Envelope& envelope, std::byte* payload) = 0;
+  // For good: the memory of the packets under way is not touched again.
+  virtual void cancel() = 0;
 
-  // Whether what was written would outlive this process.
-  virtual bool is_delivered() const = 0;
   // For a peer that has left: whether all that it wrote has been read, or can be at once.
   virtual bool has_delivered_all() = 0;
   // After packets have moved either way.
@@ -34,7 +34,8 @@ class PacketChannel {
 
 class ShmChannel final : public PacketChannel {
  public:
-  ShmChannel(RingBuffer ring, Doorbell& bell) : ring_(ring), bell_(bell) {}
+  ShmChannel(SharedRing& ring, uint64_t id) : ring_(ring), member_{id} { ring_.join(member_); }
+  ~ShmChannel() override { cancel(); }
 
   // The reader waits for the first packet, and each costs a little: a round trip was fastest with
   // 8 to 16 KiB at 64 KiB, and with 64 KiB from 1 MiB. The smallest ring holds two of those.
@@ -42,99 +43,64 @@ class ShmChannel final : public PacketChannel {
     return std::clamp<size_t>(std::bit_floor(bytes / 16), 16 << 10, 64 << 10);
   }
   bool try_write(const Envelope& envelope, const std::byte* payload) override {
-    return ring_.try_write(envelope, payload);
+    return ring_.try_write(member_, envelope, payload);
   }
   bool flush() override { return true; }
-  std::optional<Envelope> peek() override { return ring_.peek(); }
+  std::optional<Envelope> peek() override { return ring_.peek(member_); }
   bool read(const Envelope& envelope, std::byte* payload) override {
-    ring_.read(envelope, payload,
-               envelope.kind == Envelope::Kind::Data && outgrows_cache(envelope.count));
-    return true;
+    return ring_.read(member_, envelope, payload), true;
   }
+  void cancel() override { ring_.leave(member_); }
 
-  bool is_delivered() const override { return true; }
-  bool has_delivered_all() override { return true; }
-  void notify() override { bell_.ring(); }
+  bool has_delivered_all() override { return ring_.set_all_aside(), true; }
+  void notify() override { ring_.notify_peer(); }
 
  private:
-  RingBuffer ring_;
-  Doorbell& bell_;
+  SharedRing& ring_;
+  SharedRing::Member member_;
 };
 
 // The end that sends first connects, so a short send does not wait for its receiver. The other end
-// answers on the same link, where TCP's acknowledgements ride on the data instead of costing a
-// packet each. If both ends connect at once, each writes to its own link.
+// answers on the same connection, where TCP's acknowledgements ride on the data instead of costing
+// a packet each. If both ends connect at once, each writes to its own.
 class TcpChannel final : public PacketChannel {
  public:
-  TcpChannel(TcpConnector& connector, int peer)
-      : connector_(connector),
+  TcpChannel(TcpEndpoint& endpoint, int peer, Transport::Connections& connections)
+      : endpoint_(endpoint),
         peer_(peer),
-        ours_(connector, peer, TcpConnector::Purpose::Messages, true),
-        theirs_(connector, peer, TcpConnector::Purpose::Messages, false) {}
+        ours_(endpoint, peer, connections.ours),
+        theirs_(endpoint, peer, connections.theirs) {}
 
   // Other packets wait behind one.
   size_t data_bytes(size_t) const override { return 8 << 20; }
-  bool try_write(const Envelope& envelope, const std::byte* payload) override {
-    if (!out_) out_ = theirs_.was_connected() ? &theirs_ : &ours_;
-    if (!out_->push()) return false;
-    out_->send(std::bit_cast<Chunk::Label>(envelope), payload, envelope.payload_bytes,
-               connector_.streams());
-    out_->push();
-    return true;
-  }
+  bool try_write(const Envelope& envelope, const std::byte* payload) override;
   bool flush() override { return !out_ || out_->push(); }
+  std::optional<Envelope> peek() override;
+  bool read(const Envelope& envelope, std::byte* payload) override;
+  void cancel() override { ours_.cancel(), theirs_.cancel(); }
 
-  std::optional<Envelope> peek() override {
-    if (!next_) {
-      const Chunk* head = find_link() ? in_->peek() : nullptr;
-      if (!head) return std::nullopt;
-      next_ = std::bit_cast<Envelope>(head->label);
-      if (!next_->is_sound(head->total)) connector_.raise_disconnect(peer_, EPROTO);
-      if (next_->kind != Envelope::Kind::Data) {
-        held_.resize(head->total);
-        in_->receive(held_.data());
-      }
-    }
-    return next_->kind == Envelope::Kind::Data || in_->pull() ? next_ : std::nullopt;
-  }
-  bool read(const Envelope& envelope, std::byte* payload) override {
-    if (envelope.kind == Envelope::Kind::Data) {
-      if (!in_->is_receiving()) in_->receive(payload);
-      if (!in_->pull()) return false;
-    } else {
-      copy_bytes(payload, held_.data(), held_.size());
-    }
-    next_.reset();
-    return true;
-  }
-
-  bool is_delivered() const override { return !out_ || out_->is_delivered(); }
-  bool has_delivered_all() override {
-    if (theirs_.was_connected()) return theirs_.has_ended();
-    return out_ != &ours_ || ours_.has_ended();
-  }
+  // The connection outlives the channel, so the control mesh tells the peer where this one ends.
+  void announce_end();
+  bool has_delivered_all() override;
   void notify() override {}
 
-  void watch(Poller& poller, bool reading) {
-    if (out_) out_->watch_sending(poller);
-    if (reading && in_ != &ours_) theirs_.watch_receiving(poller);
-    if (reading && in_ != &theirs_ && out_ == &ours_) ours_.watch_receiving(poller);
-  }
+  void watch(Poller& poller, bool reading);
   uint64_t moved() const { return ours_.moved() + theirs_.moved(); }
 
  private:
-  // Returns whether the peer's first packet has shown which link it writes to.
-  bool find_link() {
-    if (!in_ && theirs_.peek()) in_ = &theirs_;
-    if (!in_ && out_ == &ours_ && ours_.peek()) in_ = &ours_;
-    return in_;
-  }
+  struct End {
+    uint32_t packets;
+    uint32_t sender_connected;
+  };
 
-  TcpConnector& connector_;
+  std::optional<Chunk> peek_head();
+  std::string key_of_end(int sender) const;
+
+  TcpEndpoint& endpoint_;
   const int peer_;
-  StripedConnection ours_, theirs_;  // by which end connects
-  StripedConnection *out_ = nullptr, *in_ = nullptr;
-  std::optional<Envelope> next_;
+  StripedChannel ours_, theirs_;  // by which end connects
+  StripedChannel *out_ = nullptr, *in_ = nullptr;
+  std::optional<Chunk> head_;    // of the next packet
   std::vector<std::byte> held_;  // an Eager packet's payload
 };
 

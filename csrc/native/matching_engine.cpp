@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/caches.h"
+
 namespace mixcomm {
 namespace {
 
@@ -23,42 +25,25 @@ std::byte* bytes_of_offer(Transfer& transfer) {
   return reinterpret_cast<std::byte*>(&transfer.offer);
 }
 
-// A long message moves 1.3 times as fast through 2 MiB as through 512 KiB: the writer then finds
-// lines that have left the reader's L2 cache. Many ranks get less, which bounds a rank's memory.
-size_t ring_capacity(size_t ranks) {
-  return std::bit_floor(std::max<size_t>((8 << 20) / (ranks * ranks), 128 << 10));
-}
-
-// The bells come first, then a ring for each pair of ranks `low <= high`.
-size_t ring_offset(size_t ranks, size_t low, size_t high) {
-  return round_up(ranks * kApart, kPage) +
-         (high * (high + 1) / 2 + low) * RingBuffer::bytes_for(ring_capacity(ranks));
-}
-
 }  // namespace
 
-size_t MatchingEngine::bytes_for(int ranks) { return ring_offset(ranks, 0, ranks); }
-
-MatchingEngine::MatchingEngine(std::byte* memory, HostHeaps& heaps, Group& group,
-                               const Layout& layout, TcpConnector* connector, OnEnd on_end)
+MatchingEngine::MatchingEngine(Transport& transport, HostHeaps& heaps, Group& group,
+                               const Layout& layout, TcpEndpoint* endpoint, OnEnd on_end)
     : heaps_(heaps),
       group_(group),
       on_end_(std::move(on_end)),
-      bell_(reinterpret_cast<Bell*>(memory)[layout.local_rank(group.rank())].bell),
+      bell_(transport.bell()),
       routes_(group.size()),
       posted_(group.size()) {
-  const size_t ranks = layout.neighbours(group.rank()).size(), me = layout.local_rank(group.rank());
-  auto* bells = reinterpret_cast<Bell*>(memory);
   for (int peer = 0; peer < group.size(); ++peer) {
     Route& route = routes_[peer];
+    const int name = group.world_ranks()[peer];
     if (layout.host_of(peer) == layout.host_of(group.rank())) {
-      const size_t other = layout.local_rank(peer);
-      route.local_rank = other;
-      const RingBuffer ring(memory + ring_offset(ranks, std::min(me, other), std::max(me, other)),
-                            ring_capacity(ranks), me > other, other > me);
-      route.channel = std::make_unique<ShmChannel>(ring, bells[other].bell);
+      route.local_rank = layout.local_rank(peer);
+      route.channel = std::make_unique<ShmChannel>(transport.ring(name), group.channel().id());
     } else {
-      route.channel.reset(route.sockets = new TcpChannel(*connector, peer));
+      route.sockets = new TcpChannel(*endpoint, peer, transport.connections(name));
+      route.channel.reset(route.sockets);
     }
   }
 }
@@ -298,13 +283,10 @@ void MatchingEngine::finish(Transfer& transfer, bool succeeded) {
   on_end_(transfer, succeeded);
 }
 
-bool MatchingEngine::is_delivered() const {
-  for (int peer = 0; peer < std::ssize(routes_); ++peer) {
-    if (group_.presence(peer) == Presence::Here && !routes_[peer].channel->is_delivered()) {
-      return false;
-    }
+void MatchingEngine::announce_end() {
+  for (Route& route : routes_) {
+    if (route.sockets) route.sockets->announce_end();
   }
-  return true;
 }
 
 void MatchingEngine::abandon_unmatched_receives() {
@@ -315,6 +297,7 @@ void MatchingEngine::abandon_all() {
   abandon_unmatched_receives();
   poller_.clear();
   for (Route& route : routes_) {
+    route.channel->cancel();
     if (route.leaving) finish(*std::exchange(route.leaving, nullptr), false);
     if (!route.awaiting_cts.empty()) heaps_.revoke();
     for (auto [id, send] : std::exchange(route.awaiting_cts, {})) finish(*send, false);

@@ -24,10 +24,9 @@ class MatchingEngine {
   // After it, the transfer is not touched again.
   using OnEnd = std::function<void(Transfer&, bool succeeded)>;
 
-  static size_t bytes_for(int ranks);
-  // `memory` is this host's. `connector` may be null if there is no other host.
-  MatchingEngine(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
-                 TcpConnector* connector, OnEnd on_end);
+  // `endpoint` may be null if there is no other host.
+  MatchingEngine(Transport& transport, HostHeaps& heaps, Group& group, const Layout& layout,
+                 TcpEndpoint* endpoint, OnEnd on_end);
 
   // The transfer must stay where it is while it is pending.
   void post(Transfer& transfer);
@@ -43,21 +42,19 @@ class MatchingEngine {
 
   size_t pending() const { return pending_; }
   bool idle() const { return pending_ == 0; }
-  // Whether all that was sent to peers that are still here would outlive this process.
-  bool is_delivered() const;
+  // Tells the peers that this rank has written its last packet.
+  void announce_end();
   // For a peer that has left: whether `progress` can already see all that it sent.
   bool has_all_from(int peer) { return routes_[peer].channel->has_delivered_all(); }
   // For one that `post` has thrown on.
   void abandon(Transfer& transfer) { finish(transfer, false); }
   void abandon_unmatched_receives();
+  // For good.
   void abandon_all();
   // After `abandon_all`.
   void close();
 
  private:
-  struct Bell {
-    alignas(kApart) Doorbell bell;
-  };
   struct Route {
     std::unique_ptr<PacketChannel> channel;
     TcpChannel* sockets = nullptr;  // the same, if it leads to another host

@@ -4,21 +4,21 @@ namespace mixcomm {
 
 Native::Native(BackendId id, std::shared_ptr<Group> group, Layout layout,
                std::optional<int> memory_fd, bool oversubscribed,
-               std::unique_ptr<TcpConnector> connector)
+               std::shared_ptr<Transport> transport)
     : Backend(id, std::move(group), Envelope::kEagerLimit),
       layout_(std::move(layout)),
-      connector_(std::move(connector)),
+      transport_(std::move(transport)),
+      use_(transport_->use()),
+      endpoint_(layout_.hosts() > 1 ? new TcpEndpoint(*group_, id, transport_->streams())
+                                    : nullptr),
       local_size_(layout_.neighbours(group_->rank()).size()),
       memory_(memory_fd, bytes_for(local_size_)),
       heaps_(memory_.data() + bytes_for(local_size_) - HostHeaps::bytes_for(local_size_),
              layout_.local_rank(group_->rank()), local_size_),
       shm_(memory_.data(), heaps_, *group_, layout_, oversubscribed),
-      p2p_(memory_.data() + ShmSegment::bytes_for(local_size_), heaps_, *group_, layout_,
-           connector_.get(), oversubscribed) {
-  if (memory_fd && size_of_file(*memory_fd) != memory_.bytes()) {
-    throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
-  }
-  if (connector_) network_.emplace(*group_, layout_, shm_, *connector_);
+      p2p_(*transport_, heaps_, *group_, layout_, endpoint_.get(), oversubscribed) {
+  if (memory_fd) require_size(*memory_fd, memory_.bytes());
+  if (endpoint_) network_.emplace(*group_, layout_, shm_, *transport_, *endpoint_);
 }
 
 void Native::run(const FlatCall& flat) {
@@ -35,10 +35,8 @@ void Native::flush() {
 
 void Native::stop() {
   p2p_.stop();
-  if (network_) {
-    network_->close();
-    connector_->close();
-  }
+  if (network_) network_->close();
+  use_.reset();
   heaps_.close();
   memory_.release();
 }

@@ -12,20 +12,19 @@
 
 namespace mixcomm {
 
-// The `native` and `tcp` backends. Each host has one file of shared memory per communicator,
-// holding a segment for the collectives and ring buffers for sends and receives, and each rank may
-// have a heap of shared tensors. Between hosts there is TCP. For `tcp`, each rank is a host of its
-// own.
+// The `native` and `tcp` backends. On each host a communicator has a segment of shared memory for
+// its collectives, and each rank may have a heap of shared tensors. Sends and receives, and all
+// that goes between hosts, use the Transport. For `tcp`, each rank is a host of its own.
 class Native final : public Backend, public std::enable_shared_from_this<Native> {
  public:
   static size_t bytes_for(int ranks) {
-    return ShmSegment::bytes_for(ranks) + MatchingEngine::bytes_for(ranks) +
-           HostHeaps::bytes_for(ranks);
+    return ShmSegment::bytes_for(ranks) + HostHeaps::bytes_for(ranks);
   }
 
-  // `oversubscribed` says that the host's ranks outnumber its cores. One host needs no `connector`.
+  // `oversubscribed` says that the host's ranks outnumber its cores. It is a user of `transport`
+  // until it stops.
   Native(BackendId id, std::shared_ptr<Group> group, Layout layout, std::optional<int> memory_fd,
-         bool oversubscribed, std::unique_ptr<TcpConnector> connector);
+         bool oversubscribed, std::shared_ptr<Transport> transport);
 
   void run(const FlatCall& flat) override;
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override;
@@ -38,7 +37,8 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
   void stop() override;
 
   HostHeaps& heaps() { return heaps_; }
-  TcpConnector* connector() const { return connector_.get(); }
+  // Null on one host.
+  TcpEndpoint* endpoint() const { return endpoint_.get(); }
 
  private:
   bool is_confirmed() const {
@@ -46,7 +46,9 @@ class Native final : public Backend, public std::enable_shared_from_this<Native>
   }
 
   const Layout layout_;
-  const std::unique_ptr<TcpConnector> connector_;
+  const std::shared_ptr<Transport> transport_;
+  Transport::Use use_;
+  const std::unique_ptr<TcpEndpoint> endpoint_;
   const int local_size_;
   Mapping memory_;
   HostHeaps heaps_;

@@ -7,8 +7,6 @@ namespace {
 
 // The most that a transfer which nobody waits for is left unpolled.
 constexpr Seconds kLongestPause{0.001};
-// How long a closing rank stays for its last packets to reach other hosts.
-constexpr Seconds kDeliveryTime{1};
 
 }  // namespace
 
@@ -47,11 +45,11 @@ class P2pProgress::Batch final : public Operation {
 };
 
 // Waiting on sockets is as if oversubscribed: the kernel needs a core too, for the network.
-P2pProgress::P2pProgress(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
-                         TcpConnector* connector, bool oversubscribed)
+P2pProgress::P2pProgress(Transport& transport, HostHeaps& heaps, Group& group, const Layout& layout,
+                         TcpEndpoint* endpoint, bool oversubscribed)
     : group_(group),
-      oversubscribed_(oversubscribed || connector),
-      matching_(memory, heaps, group, layout, connector,
+      oversubscribed_(oversubscribed || endpoint),
+      matching_(transport, heaps, group, layout, endpoint,
                 std::bind_front(&P2pProgress::on_end, this)),
       backoff_({}, kLongestPause) {}
 
@@ -113,14 +111,8 @@ void P2pProgress::flush() {
   const auto requests = in_flight_;
   lock.unlock();
   for (const auto& request : requests) wait(*request, Deadline(std::nullopt));
-  const Deadline deadline(kDeliveryTime);
-  const auto is_delivered = [&] {
-    const std::lock_guard held(mutex_);
-    return matching_.is_delivered();
-  };
-  while (!is_delivered() && !deadline.passed() && !group_.failed()) {
-    group_.failure().await([] { return false; }, kLongestPause);
-  }
+  lock.lock();
+  matching_.announce_end();
 }
 
 void P2pProgress::stop() {

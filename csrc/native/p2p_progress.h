@@ -15,8 +15,8 @@ namespace mixcomm {
 // on the progress thread. Thread-safe.
 class P2pProgress {
  public:
-  P2pProgress(std::byte* memory, HostHeaps& heaps, Group& group, const Layout& layout,
-              TcpConnector* connector, bool oversubscribed);
+  P2pProgress(Transport& transport, HostHeaps& heaps, Group& group, const Layout& layout,
+              TcpEndpoint* endpoint, bool oversubscribed);
 
   // The transfers have begun. `owner` keeps this object alive.
   std::shared_ptr<Request> post(std::shared_ptr<void> owner, std::vector<Transfer> transfers,
@@ -28,7 +28,7 @@ class P2pProgress {
   bool is_idle();
   // Gives up the receives that nothing has matched.
   void stop_receiving();
-  // Delivers what has been sent.
+  // Finishes the transfers in flight, after which no more may come.
   void flush();
   // After this, no transfer is pending and the shared memory is not touched again.
   void stop();

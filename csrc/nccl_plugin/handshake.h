@@ -15,7 +15,7 @@ namespace mixcomm::nccl {
 
 struct Handle {
   // Change it with any change to what the ends of a connection send each other.
-  static constexpr std::array<char, 4> kMagic = {'m', 'x', 'n', '1'};
+  static constexpr std::array<char, 4> kMagic = {'m', 'x', 'n', '2'};
   struct Endpoint {
     Ip ip;  // of version 0 where there is none
     uint16_t port;

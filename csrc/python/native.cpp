@@ -21,30 +21,41 @@ using namespace nb::literals;
 // Each is an IP address, ours on the way to it, a port and a token.
 using Addresses = std::vector<std::tuple<std::string, std::string, int, nb::bytes>>;
 
-std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::vector<int>& hosts,
-                              std::optional<int> memory_fd, bool oversubscribed,
-                              const std::vector<int>& listeners, const Addresses& addresses,
-                              int streams) {
+std::shared_ptr<Transport> create_transport(Group& group, const std::vector<int>& hosts,
+                                            std::optional<int> memory_fd,
+                                            const std::vector<int>& listeners,
+                                            const Addresses& addresses, int streams) {
   std::unique_ptr<TcpConnector> connector;
   if (!listeners.empty()) {
     std::vector<TcpConnector::Address> peers;
     for (const auto& [ip, source_ip, port, token] : addresses) {
-      Token& copy = peers.emplace_back(TcpConnector::Address{ip, source_ip, port}).token;
+      peers.push_back({ip, source_ip, port});
+      Token& copy = peers.back().token;
       if (token.size() != copy.size()) throw nb::value_error("a token has the wrong length");
       std::memcpy(copy.data(), token.data(), copy.size());
     }
-    connector = std::make_unique<TcpConnector>(*engine.group(), listeners, peers, streams);
+    connector = std::make_unique<TcpConnector>(group.rank(), listeners, peers, streams);
   }
+  auto transport =
+      make_fork_safe<Transport>(group.channel().id(), group.world_ranks(), group.rank(),
+                                Layout(hosts), memory_fd, std::move(connector));
+  transport->start_tending();
+  return transport;
+}
+
+std::shared_ptr<Native> start(Engine& engine, std::string_view name, const std::vector<int>& hosts,
+                              std::optional<int> memory_fd, bool oversubscribed,
+                              Transport& transport) {
   auto native = make_fork_safe<Native>(backend_named(name), engine.group(), Layout(hosts),
-                                       memory_fd, oversubscribed, std::move(connector));
+                                       memory_fd, oversubscribed, transport.shared_from_this());
   engine.adopt(native);
   return native;
 }
 
 std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> traffic(Native& native) {
   std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> streams;
-  for (int i = 0; native.connector() && i < native.connector()->streams(); ++i) {
-    const Traffic& stream = native.connector()->traffic(i);
+  if (!native.endpoint()) return streams;
+  for (const Traffic& stream : native.endpoint()->traffic()) {
     streams.emplace_back(stream.sockets, stream.sent, stream.received);
   }
   return streams;
@@ -106,10 +117,17 @@ nb::list count_traffic(const std::vector<int>& hosts, std::string_view op, size_
 }  // namespace
 
 void bind_native(nb::module_& module) {
+  nb::class_<Transport>(module, "Transport")
+      .def_static("bytes_for", Transport::bytes_for)
+      .def_static("create", create_transport, "group"_a, "hosts"_a, "memory_fd"_a.none(),
+                  "listeners"_a, "addresses"_a, "streams"_a)
+      .def_prop_ro("id", &Transport::id)
+      .def("acquire", [](Transport& transport) { return transport.use().release() != nullptr; })
+      .def("release", &Transport::release);
   nb::class_<Native, Backend>(module, "Native")
       .def_static("bytes_for", Native::bytes_for)
       .def_static("start", start, "engine"_a, "name"_a, "hosts"_a, "memory_fd"_a.none(),
-                  "oversubscribed"_a, "listeners"_a, "addresses"_a, "streams"_a)
+                  "oversubscribed"_a, "transport"_a)
       .def("traffic", traffic)
       .def_prop_ro("heaps", &Native::heaps);
   nb::class_<HostHeaps>(module, "HostHeaps")

@@ -269,6 +269,22 @@ class HostHeaps:
 
     def map_peers(self) -> None: ...
 
+class Transport:
+    id: Final[int]
+    @staticmethod
+    def bytes_for(ranks: int, /) -> int: ...
+    @staticmethod
+    def create(
+        group: Group,
+        hosts: Sequence[int],
+        memory_fd: int | None,
+        listeners: Sequence[int],
+        addresses: Sequence[tuple[str, str, int, bytes]],
+        streams: int,
+    ) -> Transport: ...
+    def acquire(self) -> bool: ...
+    def release(self) -> None: ...
+
 class Native(Backend):
     heaps: Final[HostHeaps]
     @staticmethod
@@ -280,9 +296,7 @@ class Native(Backend):
         hosts: Sequence[int],
         memory_fd: int | None,
         oversubscribed: bool,
-        listeners: Sequence[int],
-        addresses: Sequence[tuple[str, str, int, bytes]],
-        streams: int,
+        transport: Transport,
     ) -> Native: ...
     def traffic(self) -> list[tuple[int, int, int]]: ...
 

@@ -119,6 +119,10 @@ class Script {
 
  private:
   void put(int stream, const Chunk& chunk) {
+    if (draw() % 8 == 0) {  // One of a communicator that has been closed comes first.
+      const Chunk foreign{{}, 100, 0, 100, 0, 1, 7};
+      streams[stream] += damaged(to_wire(foreign), intact_) + std::string(foreign.length, 2);
+    }
     streams[stream] += damaged(to_wire(chunk), intact_) + std::string(chunk.length, 1);
   }
   const bool intact_;
@@ -149,11 +153,15 @@ class StreamFuzzer {
     }
     if (!intact && draw() % 16 == 0) callers.clear();
     const TcpConnector::Address peer{"127.0.0.1", "127.0.0.1", theirs_.port()};
-    TcpConnector connector(*victim_.group, {ours_.fd()}, {peer, peer}, kStreams);
-    connector.accept_from(0, Messages, 0, true);
+    auto connector = std::make_unique<TcpConnector>(0, std::vector{ours_.fd()},
+                                                    std::vector{peer, peer}, kStreams);
+    connector->accept_callers();
+    Transport transport(0, {0, 1}, 0, layout_, std::nullopt, std::move(connector));
+    TcpEndpoint endpoint(*victim_.group, backend_named("tcp"), kStreams);
     bool received = false;
     try {
-      received = point_to_point ? receive_messages(connector) : reduce(connector);
+      received =
+          point_to_point ? receive_messages(transport, endpoint) : reduce(transport, endpoint);
     } catch (const std::exception& error) {
       require(!intact, error.what());
     }
@@ -164,9 +172,9 @@ class StreamFuzzer {
  private:
   static constexpr int kPasses = 64;
 
-  bool receive_messages(TcpConnector& connector) {
+  bool receive_messages(Transport& transport, TcpEndpoint& endpoint) {
     HostHeaps heaps(flags_.data(), 0, 1);
-    MatchingEngine matching(memory_.data(), heaps, *victim_.group, Layout({0, 1}), &connector,
+    MatchingEngine matching(transport, heaps, *victim_.group, layout_, &endpoint,
                             [](Transfer&, bool) {});
     std::vector<int32_t> tensors[2] = {std::vector<int32_t>(kCount), std::vector<int32_t>(kCount)};
     std::deque<Transfer> receives;
@@ -183,19 +191,19 @@ class StreamFuzzer {
     return matching.idle() && tensors[0] == std::vector(kCount, 0x01010101);
   }
 
-  bool reduce(TcpConnector& connector) {
-    StripedConnection connection(connector, 1, TcpConnector::Purpose::Collectives, false);
+  bool reduce(Transport& transport, TcpEndpoint& endpoint) {
+    StripedChannel channel(endpoint, 1, transport.connections(1).collectives);
     const Reducer sum = kernels().find_reducer(Scalar::Int32, Reduction::Sum);
     std::vector<int32_t> x(kCount);
     auto* data = reinterpret_cast<std::byte*>(x.data());
     for (const size_t bytes : {4 * kCount, size_t{0}, 4 * kCount}) {
-      for (int pass = 0; !connection.is_receiving() || !connection.pull(); ++pass) {
+      for (int pass = 0; !channel.is_receiving() || !channel.pull(); ++pass) {
         Poller poller;
-        connection.watch_receiving(poller);
+        channel.watch_receiving(poller);
         poller.look();
-        const Chunk* head = connection.is_receiving() ? nullptr : connection.peek();
+        const auto head = channel.is_receiving() ? std::nullopt : channel.peek();
         if (pass == kPasses || (head && head->total != bytes)) return false;
-        if (head) connection.receive(data, sum, data);
+        if (head) channel.receive(*head, data, sum, data);
       }
     }
     return x == std::vector(kCount, 0x02020202);
@@ -203,7 +211,7 @@ class StreamFuzzer {
 
   Victim victim_;
   Listener ours_{AF_UNIX}, theirs_{AF_INET};
-  Mapping memory_{std::nullopt, MatchingEngine::bytes_for(1)};
+  const Layout layout_{{0, 1}};
   Mapping flags_{std::nullopt, HostHeaps::bytes_for(1)};
 };
 

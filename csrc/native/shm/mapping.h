@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <stdexcept>
 
 #include "core/fork.h"
 
@@ -20,6 +21,11 @@ inline size_t size_of_file(int fd) {
   struct stat file;
   if (fstat(fd, &file) != 0) throw_errno("inspecting shared memory");
   return file.st_size;
+}
+
+inline void require_size(int fd, size_t bytes) {
+  if (size_of_file(fd) == bytes) return;
+  throw std::runtime_error("the shared memory has the wrong size: do mixcomm versions differ?");
 }
 
 // A file of shared memory, mapped; or private memory, for a rank that is alone on its host.

@@ -25,7 +25,8 @@ void RingBuffer::for_payload(Place place, size_t bytes, Copy copy) const {
   if (first < bytes) copy(buffer, first, bytes - first);
 }
 
-bool RingBuffer::try_write(const Envelope& envelope, const std::byte* payload) {
+bool RingBuffer::try_write(const Label& label, const std::byte* payload) {
+  const Envelope& envelope = label.envelope;
   const size_t bytes = buffered_bytes(envelope);
   if (!has_room(bytes)) look_at_reader();
   if (!has_room(bytes)) return false;
@@ -41,7 +42,7 @@ bool RingBuffer::try_write(const Envelope& envelope, const std::byte* payload) {
   } else {
     std::copy_n(payload, envelope.payload_bytes, slot.payload);
   }
-  slot.envelope = envelope;
+  slot.label = label;
   slot.number.store(++written_.packets, std::memory_order_release);
   return true;
 }

@@ -41,12 +41,18 @@ struct Envelope {
 
 // One rank's end of the rings that carry packets between it and a peer. It never blocks.
 //
-// A packet's envelope takes a *slot*: one cache line, which also says that the packet is there and
+// A packet's label takes a *slot*: one cache line, which also says that the packet is there and
 // holds the shortest payloads. Longer ones follow each other in one of the pair's two *buffers*. A
 // rank that answers swaps the buffers if both are empty, so that it writes to the cache lines that
 // it has just read. A round trip of 4 to 64 KiB measured 1.1 to 1.3 times as fast that way.
 class RingBuffer {
  public:
+  static constexpr uint64_t kSlots = 2048;
+  struct Label {
+    uint64_t channel;  // whose packet it is
+    Envelope envelope;
+  };
+
   static size_t bytes_for(size_t capacity) {
     return round_up(sizeof(Header), kPage) + 2 * capacity;
   }
@@ -60,18 +66,16 @@ class RingBuffer {
         writes_(writes),
         reads_(reads) {}
 
-  bool try_write(const Envelope& envelope, const std::byte* payload);
-  std::optional<Envelope> peek() const {
+  bool try_write(const Label& label, const std::byte* payload);
+  const Label* peek() const {
     const Slot& slot = header_.ways[reads_].slots[read_.packets % kSlots];
-    if (slot.number.load(std::memory_order_acquire) != read_.packets + 1) return std::nullopt;
-    return slot.envelope;
+    return slot.number.load(std::memory_order_acquire) == read_.packets + 1 ? &slot.label : nullptr;
   }
   // Takes the packet that `peek` showed.
   void read(const Envelope& envelope, std::byte* payload, bool past_cache);
 
  private:
-  static constexpr uint64_t kSlots = 2048;
-  static constexpr size_t kInlineBytes = kCacheLine - sizeof(uint64_t) - sizeof(Envelope);
+  static constexpr size_t kInlineBytes = kCacheLine - sizeof(uint64_t) - sizeof(Label);
 
   // How far one way has got. The bytes are those in the buffers.
   struct Position {
@@ -82,7 +86,7 @@ class RingBuffer {
   };
   struct alignas(kCacheLine) Slot {
     std::atomic<uint64_t> number;  // of the packet, from 1
-    Envelope envelope;
+    Label label;
     union {
       std::byte payload[kInlineBytes];
       Place place;

@@ -21,12 +21,18 @@ constexpr size_t kWidenedSegmentBytes = 2 << 20, kLeastWidenedPartBytes = 128 <<
 }  // namespace
 
 TcpCollectives::TcpCollectives(Group& group, const Layout& layout, ShmCollectives& shm,
-                               TcpConnector& connector)
+                               Transport& transport, TcpEndpoint& endpoint)
     : group_(group),
       shm_(shm),
-      connector_(connector),
+      streams_(endpoint.streams()),
       schedule_(layout, group.rank(), *this),
-      peers_(group.size()) {}
+      peers_(group.size()) {
+  for (int peer = 0; peer < group.size(); ++peer) {
+    if (layout.host_of(peer) == layout.host_of(group.rank())) continue;
+    TcpConnection& connection = transport.connections(group.world_ranks()[peer]).collectives;
+    peers_[peer].channel.emplace(endpoint, peer, connection, &wakeup_);
+  }
+}
 
 void TcpCollectives::run(const FlatCall& flat) {
   call_ = &flat.call;
@@ -126,8 +132,19 @@ void TcpCollectives::exchange(std::span<const Send> sends, std::span<const Recei
   for (const Send& send : sends) sends_.push_back(&send);
   if (late_) receives_.push_back(&late_->receive);
   for (const Receive& receive : receives) receives_.push_back(&receive);
-  // It is the number of flows that fills a link, whichever peers they lead to.
-  const int width = sends.empty() ? 1 : (connector_.streams() - 1) / sends.size() + 1;
+  try {
+    // It is the number of flows that fills a link, whichever peers they lead to.
+    finish_exchange(sends.empty() ? 1 : (streams_ - 1) / sends.size() + 1);
+  } catch (...) {
+    // Other communicators' threads would go on with these messages.
+    for (Peer& peer : peers_) {
+      if (peer.channel) peer.channel->cancel();
+    }
+    throw;
+  }
+}
+
+void TcpCollectives::finish_exchange(int width) {
   for (bool spins = true;; spins = await_sockets(spins)) {
     poller_.clear();
     std::erase_if(sends_, [&](const Send* send) { return advance(*send, width); });
@@ -136,38 +153,42 @@ void TcpCollectives::exchange(std::span<const Send> sends, std::span<const Recei
   }
 }
 
+void TcpCollectives::receive_later(int peer) {
+  late_ = {{peer, nullptr, 0}, *signature_};
+  peers_[peer].channel->peek();  // From now on, the connection keeps the way clear for it.
+}
+
 // Returns whether the message is done. If not, the poller is told what it waits for.
 bool TcpCollectives::advance(const Send& send, int width) {
-  Peer& to = peer(send.peer);
+  Peer& to = peers_[send.peer];
   if (!to.sending) {
     to.sending = &send;
-    to.connection->send(std::bit_cast<Chunk::Label>(*signature_), send.data, send.bytes, width);
+    to.channel->send(std::bit_cast<Chunk::Label>(*signature_), send.data, send.bytes, width);
   }
   if (to.sending != &send) return false;
-  if (to.connection->push()) to.sending = nullptr;
-  to.connection->watch_sending(poller_);
+  if (to.channel->push()) to.sending = nullptr;
+  to.channel->watch_sending(poller_);
   return !to.sending;
 }
 
 bool TcpCollectives::advance(const Receive& receive) {
-  Peer& from = peer(receive.peer);
-  StripedConnection& connection = *from.connection;
+  Peer& from = peers_[receive.peer];
+  StripedChannel& channel = *from.channel;
   if (!from.receiving) {
     from.receiving = &receive;
-    connection.expect_message();
+    channel.expect_message();
   }
   if (from.receiving != &receive) return false;
-  if (const Chunk* head = connection.is_receiving() ? nullptr : connection.peek()) {
+  if (const auto head = channel.is_receiving() ? std::nullopt : channel.peek()) {
     verify(*head, receive);
-    connection.receive(receive.data, receive.reducer, receive.mine);
+    channel.receive(*head, receive.data, receive.reducer, receive.mine);
   }
-  if (connection.is_receiving() && connection.pull()) {
+  if (channel.is_receiving() && channel.pull()) {
     from.receiving = nullptr;
     return true;
   }
-  if (!connection.is_receiving() && connection.has_ended())
-    connector_.raise_disconnect(receive.peer, 0);
-  connection.watch_receiving(poller_);
+  if (channel.has_ended()) channel.raise_disconnect(0);
+  channel.watch_receiving(poller_);
   return false;
 }
 
@@ -207,15 +228,6 @@ bool TcpCollectives::await_sockets(bool spins) {
   wait_until([&] { return (ready = poller_.look()) || next_pass.passed(); }, poller_, true,
              [&] { group_.check(); });
   return ready;
-}
-
-TcpCollectives::Peer& TcpCollectives::peer(int rank) {
-  Peer& peer = peers_[rank];
-  if (!peer.connection) {
-    peer.connection.emplace(connector_, rank, TcpConnector::Purpose::Collectives,
-                            group_.rank() > rank);
-  }
-  return peer;
 }
 
 void TcpCollectives::copy(std::byte* to, const std::byte* from, size_t bytes) {

@@ -5,7 +5,8 @@
 
 #include "native/schedule.h"
 #include "native/shm/collectives.h"
-#include "native/tcp/connection.h"
+#include "native/tcp/striped_channel.h"
+#include "native/transport.h"
 
 namespace mixcomm {
 
@@ -13,7 +14,8 @@ namespace mixcomm {
 // one.
 class TcpCollectives final : Steps {
  public:
-  TcpCollectives(Group& group, const Layout& layout, ShmCollectives& shm, TcpConnector& connector);
+  TcpCollectives(Group& group, const Layout& layout, ShmCollectives& shm, Transport& transport,
+                 TcpEndpoint& endpoint);
 
   void run(const FlatCall& flat);
   // A root that only sent may not yet have seen that the others made the same call.
@@ -23,8 +25,8 @@ class TcpCollectives final : Steps {
 
  private:
   struct Peer {
-    std::optional<StripedConnection> connection;
-    // The messages of this step that have the connection.
+    std::optional<StripedChannel> channel;  // to another host
+    // The messages of this step that have the channel.
     const Send* sending = nullptr;
     const Receive* receiving = nullptr;
   };
@@ -35,7 +37,7 @@ class TcpCollectives final : Steps {
   };
 
   void exchange(std::span<const Send> sends, std::span<const Receive> receives) override;
-  void receive_later(int peer) override { late_ = {{peer, nullptr, 0}, *signature_}; }
+  void receive_later(int peer) override;
   void within_host(const Stage& stage) override { shm_.run(stage, *signature_); }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override;
   void clear(std::byte* to, size_t bytes) override;
@@ -46,23 +48,24 @@ class TcpCollectives final : Steps {
   void average(Stage call);
   bool sum_may_overflow_bfloat16(const Stage& call);
   void average_in_float32(const Stage& call, const Conversions& conversions);
+  void finish_exchange(int width);
   bool advance(const Send& send, int width);
   bool advance(const Receive& receive);
   void verify(const Chunk& head, const Receive& receive);
   bool await_sockets(bool spins);
-  Peer& peer(int rank);
 
   Group& group_;
   ShmCollectives& shm_;
-  TcpConnector& connector_;
+  const int streams_;
   Schedule schedule_;
+  Wakeup wakeup_;
   std::vector<Peer> peers_;
   std::vector<const Send*> sends_;
   std::vector<const Receive*> receives_;
   std::optional<Late> late_;
   std::vector<std::byte> scratch_;
   std::vector<std::byte> widened_;  // one segment of an average, in float32
-  Poller poller_;
+  Poller poller_{&wakeup_};
   Clock::time_point signals_checked_;
   const Call* call_ = nullptr;
   const Signature* signature_ = nullptr;

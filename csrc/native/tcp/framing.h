@@ -7,6 +7,7 @@
 #include <cstring>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "core/fork.h"
 #include "native/tcp/chunk.h"
@@ -25,6 +26,13 @@ class Outbox {
   void clear() { unsent_ = 0; }
   bool empty() const { return unsent_ == 0; }
   const Chunk& header() const { return header_; }
+  size_t unsent() const { return unsent_; }
+  // Copies the unsent data, so that the message's memory may go.
+  void keep_copy() {
+    const size_t bytes = std::min<size_t>(unsent_, header_.length);
+    copy_.assign(end_ - bytes, end_);
+    end_ = copy_.data() + bytes;
+  }
 
   // Writes what the socket has room for. Returns as `send` does.
   ssize_t write(const Descriptor& socket, int flags = 0) {
@@ -55,6 +63,7 @@ class Outbox {
   Chunk header_;
   const std::byte* end_ = nullptr;  // of the chunk's data
   size_t unsent_ = 0;               // of its header and data
+  std::vector<std::byte> copy_;
 };
 
 // The bytes that came along with a header, and have not been used yet.

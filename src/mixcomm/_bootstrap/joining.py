@@ -25,6 +25,8 @@ from mixcomm.settings import Settings
 
 # Beside the links: listeners, the store, pending connections, shared memory.
 _SPARE_DESCRIPTORS = MAX_PENDING_CONNECTIONS + 16
+# Some containers allow a billion, and a child process may try to close each one.
+_MOST_DESCRIPTORS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -134,8 +136,7 @@ class Bootstrap:
             raise
 
     def _listen_on_host(self) -> dict[str, str]:
-        # A peer on another host may be tried over several routes at once.
-        reserve_descriptors(self._size + _SPARE_DESCRIPTORS, 3 * (self._size + _SPARE_DESCRIPTORS))
+        reserve_descriptors(self._size + _SPARE_DESCRIPTORS)
         return {"socket": self._listeners.listen_on_host(), "token": os.urandom(32).hex()}
 
     def _listen_on_network(self, hosts: Sequence[int]) -> list[Endpoints]:
@@ -211,8 +212,11 @@ def _is_reachable(route: NetworkRoute) -> bool:
         return True
 
 
-def reserve_descriptors(count: int, wanted: int) -> None:
-    """Make room under the limit on open files for `wanted` more, and at least for `count`."""
+def reserve_descriptors(count: int) -> None:
+    """Raise the limit on open files as far as it goes, which must leave room for `count` more.
+
+    Streams are opened on first use, and libraries open sockets of their own for each communicator.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     in_use = len(os.listdir("/proc/self/fd"))
     if in_use + count > hard:
@@ -220,8 +224,7 @@ def reserve_descriptors(count: int, wanted: int) -> None:
             f"it needs about {in_use + count} file descriptors and may open {hard}: raise "
             "`ulimit -n`, or close communicators that are no longer used"
         )
-    if (comfortable := min(in_use + wanted, hard)) > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (comfortable, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
 
 
 def _setup_error(rank: int, cause: Exception) -> CommError:

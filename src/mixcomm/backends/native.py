@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from mixcomm import _core
-from mixcomm._bootstrap.joining import reserve_descriptors
 from mixcomm._control import ControlPlane
-from mixcomm.backends._common.shared_memory import share_segment
+from mixcomm.backends._common.shared_memory import share_files
 
 _LOOPBACK = ("127.0.0.1", "127.0.0.1")
 _TOKEN_BYTES = 16
@@ -17,21 +16,23 @@ _TOKEN_BYTES = 16
 def start(name: str, control: ControlPlane, engine: _core.Engine) -> _core.Native:
     hosts = control.hosts if name == "native" else range(control.group.size)
     with ExitStack() as opened:
-        memory = share_segment(control, opened) if name == "native" else None
-        listeners, addresses = _listen(control, opened) if len(set(hosts)) > 1 else ([], [])
-        return control.run_on_all(
-            f"starting {name}",
-            lambda: _core.Native.start(
-                engine,
-                name,
-                hosts,
-                memory,
-                control.oversubscribed,
-                listeners,
-                addresses,
-                control.tcp_streams,
-            ),
-        )
+        inherited = _inherit_transport(name, control, opened)
+        sizes = [_core.Native.bytes_for] + ([] if inherited else [_core.Transport.bytes_for])
+        files = share_files(control, sizes, opened) if name == "native" else []
+        segment, rings = [*files, None, None][:2]
+        needs_tcp = not inherited and len(set(hosts)) > 1
+        listeners, addresses = _listen(control, opened) if needs_tcp else ([], [])
+
+        def create() -> _core.Native:
+            transport = inherited or _core.Transport.create(
+                control.group, hosts, rings, listeners, addresses, control.tcp_streams
+            )
+            control.transports[name] = transport
+            return _core.Native.start(
+                engine, name, hosts, segment, control.oversubscribed, transport
+            )
+
+        return control.run_on_all(f"starting {name}", create)
 
 
 def describe(backend: _core.Native, name: str, control: ControlPlane) -> dict[str, Any]:
@@ -50,6 +51,18 @@ def describe(backend: _core.Native, name: str, control: ControlPlane) -> dict[st
     }
 
 
+def _inherit_transport(
+    name: str, control: ControlPlane, opened: ExitStack
+) -> _core.Transport | None:
+    """An ancestor's, unless some rank has closed it already or has yet to make it."""
+    transport = control.transports.get(name)
+    if transport and transport.acquire():
+        opened.callback(transport.release)
+    else:
+        transport = None
+    return transport if len(set(control.all_gather(transport and transport.id))) == 1 else None
+
+
 def _listen(
     control: ControlPlane, opened: ExitStack
 ) -> tuple[list[int], list[tuple[str, str, int, bytes]]]:
@@ -59,8 +72,6 @@ def _listen(
     peers = [peer for peer in range(len(routes)) if peer != rank]
 
     def listen() -> dict[str, socket.socket]:
-        # A stream each for collectives, sends and receives; more for the busiest peers.
-        reserve_descriptors(0, wanted=3 * (len(routes) + 4 * control.tcp_streams))
         return {ip: opened.enter_context(_listener(ip)) for ip in {routes[p][0] for p in peers}}
 
     listeners = control.run_on_all("listening for TCP streams", listen)

@@ -66,7 +66,7 @@ class _Linking(Formation):
         """Await the newcomers that are to link with this rank, and learn where all ranks are."""
         group, names = control.group, control.group.world_ranks
         me = names[group.rank]
-        reserve_descriptors(0, wanted=self._roster.next_rank)
+        reserve_descriptors(len(self._newcomers))
         while awaited := {new for new in self._newcomers if new > me} - self._routes.keys():
             group.check()
             if arrival := self._server.take_link():

@@ -6,7 +6,9 @@ The functions are for a collective's turn.
 import ctypes
 import errno
 import functools
+import itertools
 import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,26 +18,27 @@ from mixcomm._control import ControlPlane
 _MFD_CLOEXEC = 1
 
 
-def share_segment(control: ControlPlane, opened: ExitStack) -> int | None:
-    """The descriptor of the file that `native` runs on, unless this rank is alone on its host."""
+def share_files(
+    control: ControlPlane, sizes: Sequence[Callable[[int], int]], opened: ExitStack
+) -> list[int]:
+    """A file for each of `sizes`, which take the host's count of ranks. A lone rank gets none."""
     group = control.group
     first, *others = neighbours = _neighbours(control)
 
-    def create() -> int | None:
-        if group.rank != first or not others:
-            return None
+    def create(size: Callable[[int], int]) -> int:
         fd = _create("mixcomm", opened, "set MIXCOMM_BACKEND=tcp")
-        os.ftruncate(fd, _core.Native.bytes_for(len(neighbours)))
+        os.ftruncate(fd, size(len(neighbours)))
         return fd
 
-    def hand_round(fd: int | None) -> int | None:
+    def hand_round(fds: list[int]) -> list[int]:
         if group.rank != first:
-            return _required(_receive(group, first, opened))
-        for peer in others:
+            return [_required(fd) for fd in [_receive(group, first, opened) for _ in sizes]]
+        for peer, fd in itertools.product(others, fds):
             _send(group, peer, fd)
-        return fd
+        return fds
 
-    created = control.run_on_all("creating shared memory", create)
+    mine = sizes if group.rank == first and others else []
+    created = control.run_on_all("creating shared memory", lambda: list(map(create, mine)))
     return control.run_on_all("sharing memory", lambda: hand_round(created))
 
 
