@@ -90,7 +90,9 @@ def several_hosts(
     with hosts.Cluster(count, **link) as cluster:
         for host in cluster.hosts if congestion else []:
             route = f"{hosts.SUBNET} dev {hosts.INTERFACE} src {host.address}"
-            host.configure(f"ip route replace {route} congctl {congestion}")
+            # A namespace may only default to one that the machine allows to all users.
+            default = f"echo {congestion} > /proc/sys/net/ipv4/tcp_congestion_control"
+            host.configure(f"{default} || ip route replace {route} congctl lock {congestion}")
         yield lambda command: subprocess.call(
             cluster.mpirun(command, ranks_per_host=ranks_per_host),
             env=env,

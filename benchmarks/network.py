@@ -1,6 +1,6 @@
 """`native` across hosts against its targets, beside Gloo and Open MPI.
 
-    python benchmarks/network.py                          # everything, in about three minutes
+    python benchmarks/network.py                          # everything, in about five minutes
     python benchmarks/network.py free --op all_to_all --size 1M
     python benchmarks/network.py pinned --op round_trip --size 4K --runs 9
 
@@ -27,6 +27,7 @@ from common import (
     on_ranks,
     open_harness,
     several_hosts,
+    stop_preempting,
     time_calls,
 )
 from mpis import MPIS
@@ -81,6 +82,7 @@ def compare_pinned(args: argparse.Namespace) -> Figures:
 
 
 def compare_large(args: argparse.Namespace) -> Figures:
+    stop_preempting()
     with (
         open_harness((OURS, GLOO, MPI), args.rounds, LINK_ROUND_SECONDS, warmups=0) as harness,
         closing(MixcommAdapter("native", harness.device, tcp_streams=1)) as unstriped,
@@ -124,6 +126,13 @@ def limited(args: argparse.Namespace) -> Iterator[bool]:
     yield check_target(label, paired / ours, "x", "<=", 1.15)
 
 
+def lossy(args: argparse.Namespace) -> Iterator[bool]:
+    link = f"{args.round_trip:g} ms there and back, {args.loss:g}% lost each way"
+    print(f"{link}: all_reduce of {format_size(LARGE_BYTES)}", flush=True)
+    ours, _, gloo = large_across(args, delay=args.round_trip / 2e3, loss=args.loss / 100)
+    yield check_target("speed-up over Gloo", gloo / ours, "x", ">=", 3)
+
+
 def free(args: argparse.Namespace) -> Iterator[bool]:
     print("free link: microseconds for mixcomm, Gloo and Open MPI, and the speed-up", flush=True)
     with several_hosts(congestion=args.congestion) as launch:
@@ -144,17 +153,21 @@ def pinned(args: argparse.Namespace) -> Iterator[bool]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__, (capped, limited, free, pinned))
+    parser = new_parser(__doc__, (capped, limited, lossy, free, pinned))
     add = parser.add_argument
     add("--op", action="append", choices=CALLS, help="for free and pinned; may be repeated")
     add("--size", action="append", type=parse_size, help="for the same, such as 4K; likewise")
     add("--runs", type=int, default=3, help="jobs for pinned (default: 3)")
     add("--rounds", type=int, default=5, help="turns that each library takes (default: 5)")
     add("--congestion", default="cubic", help="TCP's congestion control, for all (default: cubic)")
+    add("--round-trip", type=float, default=20, help="for lossy, in milliseconds (default: 20)")
+    add("--loss", type=float, default=0.1, help="for lossy, in percent (default: 0.1)")
     args = parser.parse_args()
     args.size = sorted(set(args.size or ()))
     if min(args.rounds, args.runs) < 1:
         parser.error("--rounds and --runs must be at least 1")
+    if args.round_trip < 0 or not 0 <= args.loss < 100:
+        parser.error("--round-trip must be at least 0, and --loss from 0 to below 100")
     return args
 
 

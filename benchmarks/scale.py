@@ -53,7 +53,8 @@ def measure(args: argparse.Namespace) -> Figures:
     folder = Path(args.work[1]).parent
     await_all_ranks(folder / "started")
     inboxes = np.ones((args.ranks_per_host, SENT_BYTES // args.ranks_per_host), np.uint8)
-    rows, before = {}, holdings()
+    rows: dict[str, NDArray[np.float64]] = {}
+    before = holdings()
 
     @contextmanager
     def step(name: str) -> Iterator[None]:

@@ -15,6 +15,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,7 @@ INTERFACE = "eth0"
 SUBNET = "10.77.0.0/24"
 
 _TOOLS = ("ip", "tc", "unshare", "nsenter", "mount", "hostname")
+_DELAY_LINE = Path(__file__).with_name("delay_line.py")
 _SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 
@@ -92,11 +94,13 @@ class Host:
 class Cluster:
     """`count` hosts. `rate`, such as "1gbit", limits each host's link in both directions, and
     may be a list with an entry for each host. `flow_rate` limits each flow that leaves a host.
+    What leaves a host is late by `delay` seconds, and a share `loss` of its packets is dropped.
     """
 
-    def __init__(self, count, *, rate=None, flow_rate=None, ipv4=True, ipv6=False):
+    def __init__(self, count, *, rate=None, flow_rate=None, delay=0, loss=0, ipv4=True, ipv6=False):
         self._count, self._flow_rate, self._ipv4, self._ipv6 = count, flow_rate, ipv4, ipv6
         self._rates = rate if isinstance(rate, list) else [rate] * count
+        self._delay, self._loss = delay, loss
         self.hosts = []
 
     def __enter__(self):
@@ -157,7 +161,7 @@ class Cluster:
         address6 = f"fd77::{index + 1}" if self._ipv6 else None
         host, port = self._new_host(f"host{index}", address, address6), f"port{index}"
         self._switch.configure(
-            f"ip link add {port} type veth peer name {INTERFACE} netns {host.pid}",
+            self._lay_cable(port, host),
             f"ip link set {port} master bridge up",
             *_limit_link(port, self._rates[index]),
         )
@@ -167,6 +171,18 @@ class Cluster:
         lines += _limit_flows(self._flow_rate) or _limit_link(INTERFACE, self._rates[index])
         host.configure(*lines)
         return host
+
+    def _lay_cable(self, port, host):
+        """Returns the switch's shell line that gives `host` the other end of `port`."""
+        if not (self._delay or self._loss):
+            return f"ip link add {port} type veth peer name {INTERFACE} netns {host.pid}"
+        command = [sys.executable, "-I", _DELAY_LINE, port, INTERFACE, self._delay, self._loss]
+        line = subprocess.Popen(self._switch.command([*command, host.name]), stdout=subprocess.PIPE)
+        self._stack.callback(self._stack.enter_context(line).kill)
+        if not line.stdout.readline():
+            raise RuntimeError("delay and loss need TAP devices, from /dev/net/tun")
+        # The queue holds what is sent while the delay line waits for a core.
+        return f"ip link set {INTERFACE} txqueuelen 10000 netns {host.pid}"
 
 
 def _limit_link(device, rate):
