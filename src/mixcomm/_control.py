@@ -45,15 +45,17 @@ class ControlPlane:
     """By backend: this group's, or else that of the nearest group from which it descends."""
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Return every rank's `value`, which must fit in JSON."""
-        group, message = self.group, json.dumps(value).encode()
-        for peer in range(group.size):
-            if peer != group.rank:
-                group.send_message(peer, message)
-        return [
-            json.loads(message if rank == group.rank else group.receive_message(rank)[0])
-            for rank in range(group.size)
-        ]
+        """Return every rank's `value`, which must fit in JSON.
+
+        This is Bruck's algorithm, in which a rank sends log2(size) messages.
+        """
+        group, rank, size = self.group, self.group.rank, self.group.size
+        known = [json.dumps(value).encode()]  # Of this rank, and then of those before it.
+        while (count := len(known)) < size:
+            group.send_message((rank + count) % size, b"\n".join(known[: size - count]))
+            known += group.receive_message((rank - count) % size)[0].split(b"\n")
+        values: list[Any] = json.loads(b"[%b]" % b",".join(known))
+        return values[rank::-1] + values[:rank:-1]
 
     def run_on_all(self, what: str, step: Callable[[], T]) -> T:
         """Run `step` on every rank. If it fails on any, all raise the same error."""

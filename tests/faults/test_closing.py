@@ -107,13 +107,13 @@ def test_waits_for_receipts_do_not_add_up(own_ranks):
 
 
 def split_while_rank_2_fails(world, how, late):
-    """Rank 2's last message of the split reaches rank 1, which goes on, but not rank 3."""
+    """Rank 2 fails halfway through the split's last step, so rank 1 goes on, but not rank 0."""
     all_gather, child = ControlPlane.all_gather, ControlPlane.child
 
     def fail_halfway(control, value):
         if value is not None:
             return all_gather(control, value)
-        control.group.send_message(1, b"null")
+        control.group.send_message(3, b"null")
         if how == "interrupt":
             raise KeyboardInterrupt
         return os.kill(os.getpid(), signal.SIGKILL)
@@ -127,10 +127,10 @@ def split_while_rank_2_fails(world, how, late):
             mock.patch.object(ControlPlane, "all_gather", fail_halfway),
             pytest.raises(KeyboardInterrupt),
         ):
-            world.split(0)
+            world.split(1)
         return None
     with mock.patch.object(ControlPlane, "child", make_late if world.rank == 1 else child):
-        return error_of(world, mixcomm.Communicator.split, world.rank % 2)
+        return error_of(world, mixcomm.Communicator.split, world.rank // 2)
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["in step", "rank 1 is late"])

@@ -112,7 +112,7 @@ class StoreAllGather:
             self._post(key, summary)
         error = error or self._timeout_error(summary["absent"])
         self._post(key, summary | {"error": wire.error_to_json(error)})
-        self._linger(summary["heard"])
+        self._linger(set(summary["heard"]))
         raise error
 
     def _gather_on_peer(self, entry: JsonObject) -> list[Any]:
@@ -127,7 +127,8 @@ class StoreAllGather:
                     raise wire.error_from_json(summary["error"])
                 if isinstance(values := summary.get("values"), list) and len(values) == self._size:
                     return values
-                absent, hint = [r for r in range(self._size) if r in summary["absent"]], ""
+                listed = {rank for rank in summary["absent"] if isinstance(rank, int)}
+                absent, hint = [rank for rank in range(self._size) if rank in listed], ""
                 known_error = summary.get("objection", known_error)
             elif summary and summary["size"] != self._size:
                 hint = f"; a job of size {summary['size']} was seen there, but ours is {self._size}"
@@ -150,7 +151,7 @@ class StoreAllGather:
             wire.error_from_json(known_error) if known_error else self._timeout_error(absent, hint)
         )
 
-    def _linger(self, heard: list[str]) -> None:
+    def _linger(self, heard: set[str]) -> None:
         """Keep the summary posted until the ranks that it lists have removed their replies."""
         deadline = time.monotonic() + LINGER_SECONDS
         for now in _polls():
