@@ -17,7 +17,10 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -49,11 +52,20 @@ HEADINGS = ("seconds", "CPU, ms", "descriptors", "private MiB", "shared MiB")
 # What the ranks do.
 
 
-def measure(args: argparse.Namespace) -> Figures:
-    folder = Path(args.work[1]).parent
-    await_all_ranks(folder / "started")
-    inboxes = np.ones((args.ranks_per_host, SENT_BYTES // args.ranks_per_host), np.uint8)
+def fork_ranks(args: argparse.Namespace) -> Figures:
+    """It runs once on each host. Starting Python for each rank would take longer than the rest."""
+    host, count = detect(), args.ranks_per_host
+    assert host is not None
+    as_rank = partial(measure, Path(args.work[1]).parent, count, host.size * count)
+    with ProcessPoolExecutor(count, get_context("fork")) as pool:
+        first, *_ = pool.map(as_rank, range(host.rank * count, (host.rank + 1) * count))
+    return first
+
+
+def measure(folder: Path, ranks_per_host: int, size: int, rank: int) -> Figures:
+    inboxes = np.ones((ranks_per_host, SENT_BYTES // ranks_per_host), np.uint8)
     rows: dict[str, NDArray[np.float64]] = {}
+    await_all_ranks(folder / "started", rank, size)
     before = holdings()
 
     @contextmanager
@@ -67,7 +79,7 @@ def measure(args: argparse.Namespace) -> Figures:
 
     with ExitStack() as stack:
         with step("init"):
-            world = stack.enter_context(init(backend="native", store=folder / "store"))
+            world = stack.enter_context(init(backend="native", rank=rank, size=size, store=folder))
         with step("collectives"):
             run_collectives(world)
         with step("sends"):
@@ -84,19 +96,17 @@ def measure(args: argparse.Namespace) -> Figures:
         world.all_gather(everyone, np.array(list(rows.values())))
     most, mean = everyone.max(axis=0), everyone.mean(axis=0)
     return {
-        name: [most[i, 0], mean[i, 1], most[i, 2], mean[i, 3], mean[i, 4] * args.ranks_per_host]
+        name: [most[i, 0], mean[i, 1], most[i, 2], mean[i, 3], mean[i, 4] * ranks_per_host]
         for i, name in enumerate(rows)
     }
 
 
-def await_all_ranks(folder: Path) -> None:
-    """So that `init` is not charged with the time that Python takes to start."""
-    placement = detect()
-    assert placement is not None
+def await_all_ranks(folder: Path, rank: int, size: int) -> None:
+    """So that `init` is not charged with the time that the ranks take to start."""
     folder.mkdir(exist_ok=True)
-    (folder / str(placement.rank)).touch()
-    while len(os.listdir(folder)) < placement.size:
-        time.sleep(placement.size / 1000)
+    (folder / str(rank)).touch()
+    while len(os.listdir(folder)) < size:
+        time.sleep(size / 1000)
 
 
 def run_collectives(comm: Communicator) -> None:
@@ -134,7 +144,7 @@ def holdings() -> NDArray[np.float64]:
 
 def report(title: str, launch: Launch, ranks_per_host: int) -> None:
     print(f"{title:<24}" + "".join(f"{heading:>13}" for heading in HEADINGS), flush=True)
-    figures = on_ranks(measure, launch, "--ranks-per-host", ranks_per_host)
+    figures = on_ranks(fork_ranks, launch, "--ranks-per-host", ranks_per_host)
     for name, (seconds, cpu, descriptors, private, shared) in figures.items():
         cells = f"{seconds:13.2f}{cpu:13.1f}{descriptors:13.0f}{private:13.1f}{shared:13.1f}"
         print(f"  {name:<22}{cells}", flush=True)
@@ -142,14 +152,14 @@ def report(title: str, launch: Launch, ranks_per_host: int) -> None:
 
 def local(args: argparse.Namespace) -> Iterator[bool]:
     for ranks in args.ranks:
-        report(f"{ranks} ranks on one host", one_host(ranks, mpi=False), ranks)
+        report(f"{ranks} ranks on one host", one_host(1, mpi=False), ranks)
     yield from ()
 
 
 def spread(args: argparse.Namespace) -> Iterator[bool]:
     for ranks in args.ranks:
         hosts = ranks // RANKS_PER_HOST
-        with several_hosts(hosts, ranks_per_host=RANKS_PER_HOST) as launch:
+        with several_hosts(hosts) as launch:
             report(f"{ranks} ranks on {hosts} hosts", launch, RANKS_PER_HOST)
     yield from ()
 
@@ -166,4 +176,4 @@ def parse_arguments() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    sys.exit(main(parse_arguments(), [measure]))
+    sys.exit(main(parse_arguments(), [fork_ranks]))
