@@ -10,6 +10,10 @@ from mixcomm._bootstrap.links import NetworkRoute
 
 Endpoints = Sequence[tuple[str, int]]
 
+# How long the kernel keeps a silent caller to itself. Otherwise ranks that are slow to send their
+# hello are dropped as too many pending connections, as 4% of the links were among 128 ranks.
+_SILENT_SECONDS = 30
+
 
 class Listeners:
     def __init__(self, interface: str | None) -> None:
@@ -60,6 +64,8 @@ class Listeners:
         listener = socket.socket(family)
         try:
             listener.bind(address)
+            if family != socket.AF_UNIX:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _SILENT_SECONDS)
             listener.listen(socket.SOMAXCONN)
         except OSError:
             listener.close()
