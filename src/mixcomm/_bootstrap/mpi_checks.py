@@ -13,6 +13,8 @@ from mixcomm._bootstrap.environment import without_mpi_launchers
 # The largest MPI_MAX_LIBRARY_VERSION_STRING, which is MPICH's.
 _VERSION_BYTES = 8192
 _TRIAL = "from mpi4py import MPI"
+# Intel MPI would not open its network for one process.
+_TRIAL_DEFAULTS = {"I_MPI_FABRICS": "shm:ofi"}
 
 
 def why_cannot_join(*, if_in_doubt: bool = False) -> str | None:
@@ -44,14 +46,16 @@ def why_trial_fails(seconds: float) -> str | None:
     try:
         trial = subprocess.run(
             [sys.executable, "-c", _TRIAL],
-            env=without_mpi_launchers(os.environ),
+            env=_TRIAL_DEFAULTS | without_mpi_launchers(os.environ),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=seconds,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"a trial of MPI_Init did not finish: {error}"
-    return f"MPI_Init fails, as `python -c '{_TRIAL}'` shows there" if trial.returncode else None
+    if trial.returncode:
+        return "MPI_Init fails in a trial; set MIXCOMM_BACKEND=mpi to see MPI's own message"
+    return None
 
 
 def _mismatch(library: str, offered: str, plugin: str) -> str:
