@@ -7,7 +7,6 @@ work has two parts, interpreting and reading what another rank has just written.
 
 import math
 import mmap
-import os
 import socket
 from contextlib import closing
 from functools import partial
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 from mixcomm._bootstrap.listeners import Listeners, local_route
 from mixcomm._tools.bench.coordinator import Coordinator
 from mixcomm._tools.bench.timing import HostTimer
+from mixcomm.backends._common.shared_memory import memfd_create
 
 _PIECES, _PIECE_BYTES = 5, 64 << 10  # Together they stay in a core's cache.
 _SLICES = 50
@@ -49,7 +49,7 @@ def _share_with_next_rank(coordinator: Coordinator) -> tuple[NDArray[np.uint8], 
     """This rank's pieces, and those of the rank before it."""
     with (
         closing(Listeners(None)) as listeners,
-        open(os.memfd_create("mixcomm-reference"), "r+b") as ours,
+        open(memfd_create("mixcomm-reference"), "r+b") as ours,
         socket.socket(socket.AF_UNIX) as outgoing,
     ):
         ours.truncate(_PIECES * _PIECE_BYTES)

@@ -76,7 +76,7 @@ def _neighbours(control: ControlPlane) -> list[int]:
 
 def _create(name: str, opened: ExitStack, alternative: str) -> int:
     try:
-        fd = _memfd_create(name)
+        fd = memfd_create(name)
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOSYS):
             raise
@@ -86,7 +86,7 @@ def _create(name: str, opened: ExitStack, alternative: str) -> int:
     return fd
 
 
-def _memfd_create(name: str) -> int:
+def memfd_create(name: str) -> int:
     if hasattr(os, "memfd_create"):  # conda's Python lacks it, being built against an old glibc.
         return os.memfd_create(name)
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
