@@ -1,5 +1,6 @@
 #include "control/waits.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "control/interrupts.h"
@@ -18,7 +19,7 @@ Waits::Watch::~Watch() {
 }
 
 void Waits::set_uncancellable(bool uncancellable) {
-  thread_local const bool is_main = gettid() == getpid();
+  thread_local const bool is_main = syscall(SYS_gettid) == getpid();
   interrupts_before_.store(uncancellable && is_main ? int64_t{interrupts} : -1, kRelaxed);
   uncancellable_.store(uncancellable, kRelaxed);
 }

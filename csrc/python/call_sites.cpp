@@ -2,7 +2,6 @@
 // runs no Python code for that, which would take ten times as long as a small call.
 #include "python/call_sites.h"
 
-#include <frameobject.h>
 #include <nanobind/stl/string.h>
 
 #include <map>
@@ -18,11 +17,6 @@ namespace {
 constexpr size_t kMostCodes = 1 << 14;
 
 PyObject* libraries;  // call_sites.LIBRARIES
-
-template <class T>
-nb::object owned(T* object) {
-  return nb::steal(reinterpret_cast<PyObject*>(object));
-}
 
 PyFrameObject* as_frame(nb::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
 
@@ -56,17 +50,19 @@ class SiteFinder {
 
   // It also finds the innermost `wrapper` on the way, unless there is one already.
   std::optional<uint16_t> walk(nb::object frame, nb::handle& wrapper) {
-    for (; frame; frame = owned(PyFrame_GetBack(as_frame(frame)))) {
+    static const nb::handle caller = interned("f_back");
+    for (; frame && !frame.is_none(); frame = frame.attr(caller)) {
       const std::shared_ptr<Code> code = code_of(frame);
       if (!code->library) return site_in(*code, frame, wrapper);
-      if (!wrapper && PyUnicode_GET_LENGTH(code->library.ptr())) wrapper = code->library;
+      if (!wrapper && nb::len(code->library)) wrapper = code->library;
     }
     return std::nullopt;
   }
 
   // Shared, since an allocation may run a finalizer, and that may make a call.
   std::shared_ptr<Code> code_of(nb::handle frame) {
-    const nb::object object = owned(PyFrame_GetCode(as_frame(frame)));
+    const nb::object object =
+        nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
     if (const auto found = codes_.find(object.ptr()); found != codes_.end()) return found->second;
     const auto code = std::make_shared<Code>(Code{object, library_of(frame), {}});
     return codes_[object.ptr()] = code;

@@ -18,6 +18,15 @@ auto take_gil_or_sleep(Take take) noexcept {
   }
 }
 
+inline bool holds_gil() {
+#ifdef Py_LIMITED_API
+  // From Python 3.12, a thread without the GIL has no current state.
+  return PyThreadState_GetDict() != nullptr;
+#else
+  return PyGILState_Check();
+#endif
+}
+
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}

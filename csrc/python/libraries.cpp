@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "kernels/kernels.h"
+#include "python/arrays.h"
 #include "python/library_call.h"
 #include "python/polled.h"
 #include "runtime/engine.h"
@@ -215,21 +216,14 @@ struct Contiguous {
 
 void reduce_locally(nb::handle out, nb::handle x, int parts, const std::string& dtype,
                     uint32_t itemsize, std::string_view op) {
-  if (!PyMemoryView_Check(out.ptr()) || !PyMemoryView_Check(x.ptr())) {
-    throw nb::type_error("only memoryviews can be reduced");
-  }
-  const Py_buffer *to = PyMemoryView_GET_BUFFER(out.ptr()),
-                  *from = PyMemoryView_GET_BUFFER(x.ptr());
+  const Memory to(out, PyBUF_WRITABLE), from(x, PyBUF_SIMPLE);
   const Reducer reducer = kernels().find_reducer(DType(dtype, itemsize).scalar(),
                                                  parse<Reduction>(kReductionNames, op));
-  if (!reducer || from->len != to->len * parts) {
-    throw nb::value_error("these memoryviews cannot be reduced");
-  }
+  require(reducer && from.size() == to.size() * parts, "these memoryviews cannot be reduced");
   std::vector<const std::byte*> sources;
-  for (int i = 0; i < parts; ++i)
-    sources.push_back(static_cast<std::byte*>(from->buf) + i * to->len);
+  for (int i = 0; i < parts; ++i) sources.push_back(from.data() + i * to.size());
   WithoutGil released;
-  reducer({sources.data(), parts, static_cast<size_t>(to->len), static_cast<std::byte*>(to->buf)});
+  reducer({sources.data(), parts, to.size(), to.data()});
 }
 
 }  // namespace

@@ -28,7 +28,8 @@ Dropped* dropped = new Dropped;
 thread_local int releases_to_come = 0;
 
 void drop(void* object) {
-  if (PyGILState_Check()) return Py_DecRef(static_cast<PyObject*>(object));
+  if (holds_gil()) return Py_DecRef(static_cast<PyObject*>(object));
+  if (!Py_IsInitialized()) return;
   {
     std::lock_guard lock(dropped->mutex);
     dropped->objects.push_back(static_cast<PyObject*>(object));
@@ -66,11 +67,12 @@ Error keep_error(nb::python_error& error) {
   Py_XDECREF(traceback);
   const nb::object value = nb::steal(raw);
   const nb::object text = nb::steal(PyObject_Str(raw));
-  const char* message = text.is_valid() ? PyUnicode_AsUTF8(text.ptr()) : nullptr;
+  const char* message = text.is_valid() ? PyUnicode_AsUTF8AndSize(text.ptr(), nullptr) : nullptr;
   PyErr_Clear();
   Error kept;
   kept.value = std::make_shared<std::shared_ptr<void>>(keep_alive(value));
-  kept.text = Py_TYPE(raw)->tp_name + (message && *message ? ": " + std::string(message) : "");
+  kept.text = nb::cast<std::string>(value.type().attr("__name__"));
+  if (message && *message) kept.text += ": " + std::string(message);
   return kept;
 }
 

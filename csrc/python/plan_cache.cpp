@@ -101,12 +101,12 @@ struct {
 bool read_words(std::span<PyObject* const> words, PyObject* keywords, Key& key,
                 Operands& operands) {
   if (words.size() >= key.words.size()) return false;
-  const size_t unnamed = words.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+  const size_t unnamed = words.size() - (keywords ? PyTuple_Size(keywords) : 0);
   key.words[0] = keywords;
   for (size_t i = 0; i < words.size(); ++i) {
     PyObject*& word = key.words[i + 1] = words[i];
     if (word == Py_None || PyBool_Check(word)) continue;
-    PyObject* name = i < unnamed ? nullptr : PyTuple_GET_ITEM(keywords, i - unnamed);
+    PyObject* name = i < unnamed ? nullptr : PyTuple_GetItem(keywords, i - unnamed);
     if (PyUnicode_CheckExact(word) || PyLong_CheckExact(word)) {
       key.hash = mix(key.hash, PyObject_Hash(word));
     } else if (!PyMapping_Check(word)) {
@@ -151,7 +151,7 @@ void keep_place(Engine& engine, Op op) {
 nb::object run_or_plan(const Method& method, PlanCache& cache, PyObject* const* arguments,
                        size_t flags, PyObject* keywords) {
   const size_t positional = PyVectorcall_NARGS(flags);
-  const size_t all = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+  const size_t all = positional + (keywords ? PyTuple_Size(keywords) : 0);
   Key key;
   key.method = &method;
   key.hash = reinterpret_cast<uintptr_t>(&method);
@@ -196,8 +196,11 @@ PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t flags,
   return result;
 }
 
+PyObject* bound_method;  // types.MethodType
+
 PyObject* bind_method(PyObject* self, PyObject* instance, PyObject*) {
-  return instance ? PyMethod_New(self, instance) : Py_NewRef(self);
+  PyObject* const arguments[] = {self, instance};
+  return instance ? PyObject_Vectorcall(bound_method, arguments, 2, nullptr) : Py_NewRef(self);
 }
 
 // Its instances live as long as the class that holds them, so it has no deallocator.
@@ -228,6 +231,7 @@ void bind_plan_cache(nb::module_& module) {
   using namespace nb::literals;
   names = {PyUnicode_InternFromString("_plan_cache"), PyUnicode_InternFromString("counts"),
            PyUnicode_InternFromString("send_counts"), PyUnicode_InternFromString("recv_counts")};
+  bound_method = nb::object(nb::module_::import_("types").attr("MethodType")).release().ptr();
   nb::class_<PlanCache>(module, "PlanCache").def(nb::init<Engine&>());
   module.def(
       "with_plan_cache",

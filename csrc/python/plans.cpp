@@ -240,7 +240,7 @@ class Exchange final : public Transfers {
   // False unless `pair` is a plain tensor and a peer that every backend takes.
   bool add(std::vector<Transfer>& transfers, bool sending, nb::handle pair,
            const Group& group) const {
-    if (!is_list_or_tuple(pair) || PySequence_Fast_GET_SIZE(pair.ptr()) != 2) return false;
+    if (!is_list_or_tuple(pair) || nb::len(pair) != 2) return false;
     const nb::object tensor = pair[0];
     Buffer buffer;
     int peer;

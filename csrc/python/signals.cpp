@@ -1,4 +1,6 @@
 // Python's signal handlers, as the core's waits need them.
+#include <sys/syscall.h>
+
 #include <csignal>
 
 #include "control/interrupts.h"
@@ -16,9 +18,9 @@ PyObject *getsignal, *default_int_handler;
 bool is_main_thread() {
   // A fork makes the thread that called it the main one.
   thread_local unsigned generation = fork_generation();
-  thread_local bool is_main = gettid() == getpid();
+  thread_local bool is_main = syscall(SYS_gettid) == getpid();
   if (std::exchange(generation, fork_generation()) != fork_generation()) {
-    is_main = gettid() == getpid();
+    is_main = syscall(SYS_gettid) == getpid();
   }
   return is_main && PyGILState_GetThisThreadState();
 }

@@ -70,7 +70,7 @@ std::string call_site_in_python(pthread_t thread) {
     Py_XDECREF(module);
     return found;
   }));
-  const char* text = site.is_valid() ? PyUnicode_AsUTF8(site.ptr()) : nullptr;
+  const char* text = site.is_valid() ? PyUnicode_AsUTF8AndSize(site.ptr(), nullptr) : nullptr;
   PyErr_Clear();
   return text ? text : "";
 }
