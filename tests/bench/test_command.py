@@ -38,7 +38,7 @@ def test_every_operation_is_checked_and_timed_with_numpy_alone(tmp_path):
     assert done.document["meta"].keys() >= SAMPLE["meta"].keys()
 
 
-@pytest.mark.parametrize("flags", [[], ["--async-op"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--async-op"], marks=pytest.mark.slow)])
 def test_three_libraries_side_by_side(tmp_path, flags):
     done = bench(
         tmp_path,

@@ -78,6 +78,7 @@ def test_info_probes_the_other_hosts(cluster, tmp_path):
         assert sum(stream["sent_bytes"] for stream in host["streams"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")  # For its reason to skip.
 def test_the_script_compares_three_calls_with_open_mpi(tmp_path):
     command = [sys.executable, SCRIPT, "pinned", "--size", "4K", "--rounds", "1", "--runs", "2"]

@@ -112,6 +112,7 @@ def test_impossible_shapes_are_explained(pool, tmp_path):
     pool.run(bad_flags, tmp_path / "short.txt")
 
 
+@pytest.mark.slow
 def test_the_command_line(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
     flags = [*SMALL["gpt"].split(), "--text", tmp_path / "text"]

@@ -16,6 +16,8 @@ GIB = 2**30
 # A prime period, so that an offset that wraps at a power of two lands on other values.
 BLOCK = np.tile(np.arange(251, dtype=np.uint8), 1000)
 BLOCKS = 2**31 // BLOCK.size + 2
+# The example backend would take a minute, and has no integer of a fixed width that could overflow.
+SHIPPED = [backend for backend in BACKENDS if backend.name != "files"]
 
 
 def available_memory():
@@ -68,7 +70,7 @@ def move_huge_tensors(comm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
+@pytest.mark.parametrize("backend", SHIPPED, ids=lambda backend: backend.name)
 def test_more_than_two_to_the_31_elements(backend):
     if available_memory() < 8 * GIB:
         pytest.skip("needs 8 GiB of free memory")
