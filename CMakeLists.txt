@@ -7,10 +7,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
-set(SANITIZE "" CACHE STRING "What to pass to -fsanitize=; see scripts/sanitize")
+set(SANITIZE "" CACHE STRING "What to pass to -fsanitize=; see scripts/build-core")
 if(SANITIZE)
   add_compile_options(-fsanitize=${SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS)
   # ThreadSanitizer ignores fences. Ours order only wake-ups, never data.
@@ -42,30 +40,42 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
-target_link_libraries(_core PRIVATE runtime)
-target_precompile_headers(_core PRIVATE ${standard_headers} csrc/python/python.h)
-install(TARGETS _core LIBRARY DESTINATION mixcomm)
+# Our libraries are loaded beside others, whose C++ runtime may not be the one that a wheel holds.
+function(export_only target pattern)
+  set(map ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
+  file(CONFIGURE OUTPUT ${map} CONTENT "{ global: ${pattern}; local: *; };")
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${map}")
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${map})
+endfunction()
 
-# NCCL loads this into any program, so it shows nothing but its tables.
+option(BINDINGS "Build the Python extension" ON)
+if(BINDINGS)
+  # That component, and with it STABLE_ABI, takes effect only as scripts/build-wheels asks for it.
+  find_package(Python 3.10 REQUIRED
+    COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  nanobind_add_module(_core STABLE_ABI NB_DOMAIN mixcomm NOMINSIZE NB_SUPPRESS_WARNINGS
+    ${binding_sources})
+  target_link_libraries(_core PRIVATE runtime)
+  target_precompile_headers(_core PRIVATE ${standard_headers} csrc/python/python.h)
+  export_only(_core PyInit__core)
+  install(TARGETS _core LIBRARY DESTINATION mixcomm)
+endif()
+
 file(GLOB plugin_sources CONFIGURE_DEPENDS csrc/nccl_plugin/*.cpp)
-set(plugin_exports ${CMAKE_CURRENT_BINARY_DIR}/nccl_plugin.map)
-file(CONFIGURE OUTPUT ${plugin_exports} CONTENT "{ global: ncclNetPlugin_v*; local: *; };")
 add_library(nccl-net-mixcomm MODULE ${plugin_sources})
 target_link_libraries(nccl-net-mixcomm PRIVATE runtime)
-target_link_options(nccl-net-mixcomm PRIVATE "LINKER:--version-script=${plugin_exports}")
 # Compiled as one file, it parses the standard headers only once.
-set_target_properties(nccl-net-mixcomm PROPERTIES
-  LINK_DEPENDS ${plugin_exports} UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(nccl-net-mixcomm PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+export_only(nccl-net-mixcomm ncclNetPlugin_v*)
 install(TARGETS nccl-net-mixcomm LIBRARY DESTINATION mixcomm)
 
-if(SANITIZE)
-  foreach(program threads fuzz)
-    add_executable(${program} tests/core/${program}.cpp)
-    target_link_libraries(${program} PRIVATE runtime)
-  endforeach()
-  add_executable(nccl_proxy tests/core/nccl_proxy.cpp)
-  target_include_directories(nccl_proxy PRIVATE csrc)
-  target_link_libraries(nccl_proxy PRIVATE ${CMAKE_DL_LIBS})
-endif()
+# The test programs, which scripts/build-core asks for by name.
+foreach(program consensus fuzz kernels threads)
+  add_executable(${program} EXCLUDE_FROM_ALL tests/core/${program}.cpp)
+  target_link_libraries(${program} PRIVATE runtime)
+endforeach()
+add_executable(nccl_proxy EXCLUDE_FROM_ALL tests/core/nccl_proxy.cpp)
+target_include_directories(nccl_proxy PRIVATE csrc)
+target_link_libraries(nccl_proxy PRIVATE ${CMAKE_DL_LIBS})
