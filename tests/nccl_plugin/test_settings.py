@@ -8,6 +8,7 @@ import pytest
 
 from mixcomm.settings import DEFAULT_TCP_STREAMS, MOST_TCP_STREAMS, load_settings
 from tests.nccl_plugin.proxy import PluginError
+from tests.support import cards
 
 INTERFACES = [
     *("", "eth", "eth1", "eth10,eth1", " eth10 , lo ", "eth1,,eth", "docker,eth0", "lo", "down0"),
@@ -43,6 +44,8 @@ def host(new_cluster):
             for name in ("eth0", "eth10", "docker0")
         ),
     )
+    cards.set_speed(host, "eth10", 100_000)
+    cards.set_speed(host, "docker0", 400_000)
     return host
 
 
@@ -64,6 +67,7 @@ def test_interfaces_are_chosen_as_in_python(start, host):
     lines = host.run([sys.executable, "-c", CHOOSE_IN_PYTHON, *INTERFACES], check=True).stdout
     expected = dict(zip(INTERFACES, map(json.loads, lines.splitlines()), strict=True))
     assert {setting: chosen(setting) for setting in INTERFACES} == expected
+    assert expected[""][0] == ["eth10", "10.10.0.1"]
 
 
 @pytest.mark.parametrize(

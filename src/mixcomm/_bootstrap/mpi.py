@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixcomm._bootstrap.environment import Placement, detect
-from mixcomm._bootstrap.mpi_checks import why_cannot_join
+from mixcomm._bootstrap.mpi_checks import loaded_mpi, why_cannot_join
 from mixcomm._bootstrap.stores import MAX_VALUE_BYTES, Store
 from mixcomm.errors import CommError
 
@@ -95,7 +95,7 @@ def open_store(placement: Placement, timeout: float) -> Store:
 
 def initialise(placement: Placement, timeout: float) -> Any:
     """Initialise MPI unless the program has, and check that it is the launcher's MPI."""
-    if not loaded_mpi() and (reason := why_cannot_join()):
+    if reason := why_cannot_join():
         raise CommError(reason, [placement.rank])
     try:
         with (
@@ -126,10 +126,6 @@ def abort_at_exit(status: int) -> None:
         from mpi4py.run import set_abort_status
 
         set_abort_status(status)
-
-
-def loaded_mpi() -> Any:
-    return sys.modules.get("mpi4py.MPI")
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import re
 import select
 import subprocess
 import sys
+from typing import Any
 
 from mixcomm._bootstrap.environment import without_mpi_launchers
 
@@ -17,8 +18,14 @@ _TRIAL = "from mpi4py import MPI"
 _TRIAL_DEFAULTS = {"I_MPI_FABRICS": "shm:ofi"}
 
 
+def loaded_mpi() -> Any:
+    return sys.modules.get("mpi4py.MPI")
+
+
 def why_cannot_join(*, if_in_doubt: bool = False) -> str | None:
     """Why mpi4py's MPI cannot join the launcher's job. This loads it, and initialises nothing."""
+    if loaded_mpi():
+        return None
     try:
         spec = importlib.util.find_spec("mpi4py.MPI")
         library = ctypes.CDLL(spec.origin if spec else "mpi4py.MPI")
@@ -43,6 +50,8 @@ def why_cannot_join(*, if_in_doubt: bool = False) -> str | None:
 
 def why_trial_fails(seconds: float) -> str | None:
     """Initialise MPI in a process of its own, which shows whether it can open its network."""
+    if loaded_mpi():
+        return None
     try:
         trial = subprocess.run(
             [sys.executable, "-c", _TRIAL],

@@ -11,7 +11,7 @@ from typing import Any
 from mixcomm import _core
 from mixcomm._bootstrap import mpi as launcher
 from mixcomm._bootstrap.environment import Placement
-from mixcomm._bootstrap.mpi_checks import why_cannot_join
+from mixcomm._bootstrap.mpi_checks import loaded_mpi, why_cannot_join
 from mixcomm._control import ControlPlane
 from mixcomm.backends._common import cuda_mpi
 from mixcomm.backends._common.memory import HOST, ITEMSIZES
@@ -50,10 +50,7 @@ class Mpi(Backend[memoryview]):
 
     @classmethod
     def check(cls, control: ControlPlane) -> None:
-        placement = _placement()
-        if launcher.loaded_mpi():
-            return
-        if placement.size != control.group.size:
+        if _placement().size != control.group.size and not loaded_mpi():
             raise RuntimeError(
                 "MPI must be initialised by all of the job's ranks, not by a subgroup: "
                 'name it in init(backends=["mpi"])'

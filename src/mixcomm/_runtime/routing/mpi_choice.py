@@ -1,6 +1,6 @@
 """Whether untuned `auto` takes MPI: only for a faster network than TCP, and if it can start."""
 
-from mixcomm._bootstrap import mpi, mpi_checks
+from mixcomm._bootstrap import mpi_checks
 from mixcomm._control import ControlPlane
 from mixcomm._nic import rdma_card
 from mixcomm.backends.registry import BACKENDS
@@ -38,8 +38,6 @@ def _why_no_use(control: ControlPlane) -> str | None:
 
 def _why_unsafe(control: ControlPlane) -> str | None:
     BACKENDS["mpi"].load().check(control)
-    if mpi.loaded_mpi():
-        return None
     seconds = min(_TRIAL_SHARE * control.settings.timeout, _LONGEST_TRIAL_SECONDS)
     return mpi_checks.why_cannot_join(if_in_doubt=True) or mpi_checks.why_trial_fails(seconds)
 

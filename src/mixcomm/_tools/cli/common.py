@@ -15,13 +15,13 @@ DEFAULT_RANKS = 2
 def launched_as(command: str, args: argparse.Namespace) -> Placement | None:
     """This process's place in a job, unless the command is to start ranks of its own."""
     placement = detect()
-    if placement and placement.size == 1 and (args.np or 1) > 1:
+    if placement is None or (placement.size == 1 and (args.np or 1) > 1):
         return None
     # What is typed into the shell of a step is run by no other task.
-    in_shell = placement and placement.launcher == "srun" and slurm.is_interactive(os.environ)
-    if placement and in_shell and (args.np or placement.size == 1):
+    in_shell = placement.launcher == "srun" and slurm.is_interactive(os.environ)
+    if in_shell and (args.np or placement.size == 1):
         return None
-    if placement and args.np not in (None, placement.size) and placement.rank == 0:
+    if args.np not in (None, placement.size) and placement.rank == 0:
         print(f"mixcomm {command}: joining a job of {placement.size}, despite -np", file=sys.stderr)
     return placement
 

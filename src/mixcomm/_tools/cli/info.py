@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from mixcomm._bootstrap.environment import Placement, detect
-from mixcomm._bootstrap.mpi import loaded_mpi
 from mixcomm._bootstrap.mpi_checks import why_cannot_join
 from mixcomm._files import check_writable, replace_file
 from mixcomm._launcher import nccl_plugin
@@ -116,7 +115,7 @@ def _routing(
     router = Router(table, layout, usable, not why_not_mpi)
     if router.set_aside:
         notes.append(f"{settings.tuning} is not used: {router.set_aside}")
-    if probed and (not table or router.set_aside):
+    if not table or router.set_aside:
         notes.append(
             f"auto takes native, and not mpi: {why_not_mpi}"
             if why_not_mpi
@@ -152,7 +151,7 @@ def _backends() -> list[dict[str, Any]]:
     from mixcomm.backends import registry
 
     items = {b.name: _item(b.name, b.available, b.detail) for b in registry.probe()}
-    if items["mpi"]["available"] and not loaded_mpi() and (reason := why_cannot_join()):
+    if items["mpi"]["available"] and (reason := why_cannot_join()):
         items["mpi"] = _item("mpi", False, reason)
     return list(items.values())
 
