@@ -99,7 +99,8 @@ class RingBuffer {
   };
   // The bytes that each end has claimed, which wrap around. They are whole lines, which leaves the
   // lowest bit of the first to say that the buffers are swapped.
-  using Claims = std::array<uint32_t, 2>;
+  // With less alignment, clang would call libatomic for them.
+  struct alignas(uint64_t) Claims : std::array<uint32_t, 2> {};
   struct Header {
     Way ways[2];
     alignas(kApart) std::atomic<Claims> claims;
