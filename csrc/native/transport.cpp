@@ -36,13 +36,12 @@ Transport::Connections::Connections(TcpConnector& connector, int peer,
 size_t Transport::bytes_for(int local_ranks) { return ring_offset(local_ranks, 0, local_ranks); }
 
 Transport::Transport(uint64_t id, const std::vector<int>& world_ranks, int rank,
-                     const Layout& layout, std::optional<int> memory_fd,
+                     const Layout& layout, std::shared_ptr<Mapping> memory,
                      std::unique_ptr<TcpConnector> connector)
     : id_(id),
-      memory_(memory_fd, bytes_for(layout.neighbours(rank).size())),
-      attention_(reinterpret_cast<Attention*>(memory_.data())[layout.local_rank(rank)]),
+      memory_(std::move(memory)),
+      attention_(reinterpret_cast<Attention*>(memory_->data())[layout.local_rank(rank)]),
       connector_(std::move(connector)) {
-  if (memory_fd) require_size(*memory_fd, memory_.bytes());
   const size_t ranks = layout.neighbours(rank).size(), me = layout.local_rank(rank);
   for (int peer = 0; peer < layout.ranks(); ++peer) {
     if (layout.host_of(peer) != layout.host_of(rank)) {
@@ -51,9 +50,9 @@ Transport::Transport(uint64_t id, const std::vector<int>& world_ranks, int rank,
     }
     const size_t other = layout.local_rank(peer);
     const size_t offset = ring_offset(ranks, std::min(me, other), std::max(me, other));
-    const RingBuffer ring(memory_.data() + offset, ring_capacity(ranks), me > other, other > me);
+    const RingBuffer ring(memory_->data() + offset, ring_capacity(ranks), me > other, other > me);
     rings_.try_emplace(world_ranks[peer], ring, attention_,
-                       reinterpret_cast<Attention*>(memory_.data())[other]);
+                       reinterpret_cast<Attention*>(memory_->data())[other]);
   }
 }
 
@@ -82,7 +81,7 @@ void Transport::release() {
   if (connector_) connector_->close();
   connections_.clear();
   rings_.clear();
-  memory_.release();
+  memory_->release();
 }
 
 std::optional<Seconds> Transport::tend() {

@@ -30,7 +30,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   static size_t bytes_for(int local_ranks);
   // The ranks of `layout` and `connector` are places in `world_ranks`.
   Transport(uint64_t id, const std::vector<int>& world_ranks, int rank, const Layout& layout,
-            std::optional<int> memory_fd, std::unique_ptr<TcpConnector> connector);
+            std::shared_ptr<Mapping> memory, std::unique_ptr<TcpConnector> connector);
   // From now on, the progress thread does what may not wait for the program's next call.
   void start_tending();
 
@@ -50,7 +50,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   std::optional<Seconds> tend();
 
   const uint64_t id_;
-  Mapping memory_;
+  const std::shared_ptr<Mapping> memory_;
   Attention& attention_;
   const std::unique_ptr<TcpConnector> connector_;
   std::unordered_map<int, SharedRing> rings_;

@@ -36,9 +36,12 @@ std::shared_ptr<Transport> create_transport(Group& group, const std::vector<int>
     }
     connector = std::make_unique<TcpConnector>(group.rank(), listeners, peers, streams);
   }
+  const Layout layout(hosts);
+  const size_t bytes = Transport::bytes_for(layout.neighbours(group.rank()).size());
+  if (memory_fd) require_size(*memory_fd, bytes);
   auto transport =
-      make_fork_safe<Transport>(group.channel().id(), group.world_ranks(), group.rank(),
-                                Layout(hosts), memory_fd, std::move(connector));
+      make_fork_safe<Transport>(group.channel().id(), group.world_ranks(), group.rank(), layout,
+                                std::make_shared<Mapping>(memory_fd, bytes), std::move(connector));
   transport->start_tending();
   return transport;
 }

@@ -156,8 +156,8 @@ class StreamFuzzer {
     auto connector = std::make_unique<TcpConnector>(0, std::vector{ours_.fd()},
                                                     std::vector{peer, peer}, kStreams);
     connector->accept_callers();
-    Transport transport(0, {0, 1}, 0, layout_, std::nullopt, std::move(connector));
-    TcpEndpoint endpoint(*victim_.group, backend_named("tcp"), kStreams);
+    Transport transport(0, {0, 1}, 0, layout_, memory_, std::move(connector));
+    TcpEndpoint endpoint(*victim_.group, BackendId::None, kStreams);
     bool received = false;
     try {
       received =
@@ -212,6 +212,8 @@ class StreamFuzzer {
   Victim victim_;
   Listener ours_{AF_UNIX}, theirs_{AF_INET};
   const Layout layout_{{0, 1}};
+  const std::shared_ptr<Mapping> memory_ =
+      std::make_shared<Mapping>(std::nullopt, Transport::bytes_for(1));
   Mapping flags_{std::nullopt, HostHeaps::bytes_for(1)};
 };
 

@@ -1,5 +1,7 @@
 // Ranks as threads of one process, on one mapping, so that ThreadSanitizer can follow the
-// shared-memory protocol. All ranks draw the same random calls, and check every result.
+// shared-memory protocol. Each rank has two communicators, on a thread each, which share its
+// transport. All ranks draw the same random calls, and check every result.
+#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <barrier>
@@ -19,7 +21,8 @@ namespace {
 
 using Tensor = std::vector<int32_t>;
 
-constexpr int kCalls = 400;
+constexpr int kCalls = 120;
+constexpr int kCommunicators = 2, kStreams = 2;
 // Within a header, one piece, a whole packet, and many pieces.
 constexpr size_t kCounts[] = {0, 1, 5, 700, 8000, 40'000};
 
@@ -45,13 +48,12 @@ Tensor ramp(size_t count, int start, int step = 1) {
 
 // `Native` on one host, but on memory that is not mapped once for each rank.
 struct SharedMemory final : Backend, std::enable_shared_from_this<SharedMemory> {
-  SharedMemory(std::byte* memory, Group& group, const Layout& layout)
+  SharedMemory(std::byte* memory, Transport& transport, Group& group, const Layout& layout)
       : Backend(backend_named("native"), group.shared_from_this(), Envelope::kEagerLimit),
         size(group.size()),
-        heaps(memory + ShmSegment::bytes_for(size) + MatchingEngine::bytes_for(size), group.rank(),
-              size),
+        heaps(memory + ShmSegment::bytes_for(size), group.rank(), size),
         shm(memory, heaps, group, layout, true),
-        p2p(memory + ShmSegment::bytes_for(size), heaps, group, layout, nullptr, true) {}
+        p2p(transport, heaps, group, layout, nullptr, true) {}
 
   void run(const FlatCall& flat) override { shm.run(Stage::of(flat, size), flat.call.signature); }
   std::shared_ptr<Request> post(std::vector<Transfer> transfers, bool async) override {
@@ -69,15 +71,21 @@ struct SharedMemory final : Backend, std::enable_shared_from_this<SharedMemory> 
 
 class Rank {
  public:
-  Rank(const std::vector<int>& sockets, int rank, std::byte* memory)
-      : rank_(rank), size_(sockets.size()) {
-    std::vector<int> ranks(size_);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    group_ = std::make_shared<Group>(std::make_shared<ControlMesh>(sockets), 0, ranks, rank,
-                                     Seconds(300));
-    engine_ = std::make_shared<Engine>(group_);
-    backend_ = std::make_shared<SharedMemory>(memory, *group_, Layout(std::vector<int>(size_)));
+  // `memory` is null for `tcp`.
+  Rank(std::shared_ptr<Group> group, std::shared_ptr<Transport> transport, const Layout& layout,
+       std::byte* memory)
+      : rank_(group->rank()),
+        size_(group->size()),
+        group_(std::move(group)),
+        engine_(std::make_shared<Engine>(group_)) {
+    if (memory) {
+      backend_ = std::make_shared<SharedMemory>(memory, *transport, *group_, layout);
+    } else {
+      backend_ = std::make_shared<Native>(backend_named("tcp"), group_, layout, std::nullopt, true,
+                                          transport);
+    }
     engine_->adopt(backend_);
+    shared_.seed(7 + group_->channel().id());
   }
 
   void make_random_calls() {
@@ -181,13 +189,25 @@ class Rank {
   }
 
   const int rank_, size_;
-  std::minstd_rand shared_{7}, own_{static_cast<unsigned>(rank_) + 100};
+  std::minstd_rand shared_, own_{static_cast<unsigned>(rank_) + 100};
   std::shared_ptr<Group> group_;
   std::shared_ptr<Engine> engine_;
-  std::shared_ptr<SharedMemory> backend_;
+  std::shared_ptr<Backend> backend_;
 };
 
-void run_job(int size) {
+// Adds its address to `addresses`.
+Descriptor listen_on_loopback(std::vector<TcpConnector::Address>& addresses) {
+  Descriptor listener = bound_socket("127.0.0.1");
+  sockaddr_in address{};
+  socklen_t length = sizeof address;
+  require(listen(listener.get(), 64) == 0 &&
+              getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &length) == 0,
+          "listen");
+  addresses.push_back({"127.0.0.1", "127.0.0.1", ntohs(address.sin_port)});
+  return listener;
+}
+
+void run_job(int size, bool over_tcp) {
   std::vector sockets(size, std::vector<int>(size, -1));
   for (int a = 0; a < size; ++a) {
     for (int b = 0; b < a; ++b) {
@@ -197,13 +217,37 @@ void run_job(int size) {
       sockets[b][a] = pair[1];
     }
   }
-  const Mapping memory(std::nullopt, Native::bytes_for(size));
-  std::barrier together(size);
+  std::vector<int> names(size);
+  std::iota(names.begin(), names.end(), 0);
+  const Layout layout(over_tcp ? names : std::vector<int>(size));
+  std::vector<TcpConnector::Address> addresses;
+  std::vector<Descriptor> listeners;
+  for (int rank = 0; rank < size; ++rank) listeners.push_back(listen_on_loopback(addresses));
+  const Mapping segments(std::nullopt, kCommunicators * Native::bytes_for(size));
+  auto rings = std::make_shared<Mapping>(std::nullopt, Transport::bytes_for(size));
+
+  std::vector<std::shared_ptr<Transport>> transports;
+  std::vector<Transport::Use> uses;  // The first transport to close would take the rings from all.
+  std::deque<Rank> ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    if (over_tcp) rings = std::make_shared<Mapping>(std::nullopt, Transport::bytes_for(1));
+    transports.push_back(std::make_shared<Transport>(
+        0, names, rank, layout, rings,
+        std::make_unique<TcpConnector>(rank, std::vector{listeners[rank].get()}, addresses,
+                                       kStreams)));
+    uses.push_back(transports.back()->use());
+    transports.back()->start_tending();
+    const auto mesh = std::make_shared<ControlMesh>(sockets[rank]);
+    for (int i = 0; i < kCommunicators; ++i) {
+      ranks.emplace_back(std::make_shared<Group>(mesh, 10 * i, names, rank, Seconds(300)),
+                         transports.back(), layout,
+                         over_tcp ? nullptr : segments.data() + i * Native::bytes_for(size));
+    }
+  }
+  std::barrier together(ranks.size());
   std::vector<std::jthread> threads;
-  for (int number = 0; number < size; ++number) {
-    threads.emplace_back([&, number] {
-      Rank rank(sockets[number], number, memory.data());
-      together.arrive_and_wait();
+  for (Rank& rank : ranks) {
+    threads.emplace_back([&] {
       rank.make_random_calls();
       together.arrive_and_wait();
       rank.disagree();
@@ -217,9 +261,11 @@ void run_job(int size) {
 
 int main() {
   mixcomm::register_backend({"native"});
-  // They share one pool of workers, so with five ranks some calls are deferred.
-  for (int size : {2, 3, 5}) {
-    mixcomm::run_job(size);
-    std::printf("%d ranks as threads: %d calls were right\n", size, mixcomm::kCalls);
+  mixcomm::register_backend({"tcp"});
+  // They share one pool of workers, so some calls are deferred.
+  for (const auto& [size, over_tcp] : {std::pair{2, false}, {3, false}, {5, false}, {3, true}}) {
+    mixcomm::run_job(size, over_tcp);
+    std::printf("%d ranks as threads, %s: %d calls were right on each communicator\n", size,
+                over_tcp ? "over TCP" : "in shared memory", mixcomm::kCalls);
   }
 }
