@@ -89,17 +89,25 @@ def test_one_stream_turns_striping_off(own_ranks):
 
 
 def congestion_controls(comm):
+    """The host's, and those of the connections that a long message has left."""
+
     def of(connection):
         return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
 
-    reduce_bytes(comm, 4, "tcp")
-    with own_sockets() as (_, (stream,)), socket.socket() as plain:
-        return of(plain), of(stream)
+    reduce_bytes(comm, 4 * MIB, "tcp")
+    with own_sockets() as (_, connections), socket.socket() as plain:
+        return of(plain), set(map(of, connections))
 
 
 def test_only_bbr_is_replaced(own_ranks):
     for usual, ours in own_ranks(2).run(congestion_controls):
-        assert ours in (b"cubic", b"reno") if usual.startswith(b"bbr") else ours == usual
+        assert ours <= {b"cubic", b"reno"} if usual.startswith(b"bbr") else ours == {usual}
+
+
+def test_a_long_path_keeps_the_hosts_congestion_control(own_ranks):
+    pool = own_ranks(2, launch=own_hosts((1, 1), delay=0.002), backend="tcp", tcp_streams=2)
+    for usual, ours in pool.run(congestion_controls):
+        assert ours == {usual}
 
 
 def addresses_in_use(comm):

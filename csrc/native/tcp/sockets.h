@@ -21,6 +21,9 @@ inline bool would_block() { return errno == EAGAIN || errno == EINTR; }
 void set_option(const Descriptor& socket, int level, int name, int value);
 // Sets the options of a stream. The sockets that a listener accepts inherit them.
 void tune(const Descriptor& socket);
+// `tune` replaces BBR, but on a long path only BBR keeps its rate through random losses. The
+// `oldest` stream to the peer tells the length, since the others open when the queues are full.
+void restore_bbr_if_far(const Descriptor& socket, const Descriptor& oldest);
 
 // A socket at `ip`, which has no port until it connects or listens.
 Descriptor bound_socket(const std::string& ip);

@@ -131,6 +131,7 @@ bool StripedChannel::deal(TcpStream& stream) {
   count_sent(stream, chunk);
   message.dealt += chunk.length;
   const bool keeps_up = stream.queued.empty() && !lags(stream.socket);
+  if (!keeps_up) restore_bbr_if_far(stream.socket, connection_.streams()[0].socket);
   stream.doublings = std::clamp(stream.doublings + (keeps_up ? 1 : -1), 0, kMostDoublings);
   return keeps_up || !message.has_more();
 }
