@@ -14,6 +14,9 @@ from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
 
 T = TypeVar("T")
 
+# The values of many ranks together may be more than a message of the control mesh holds.
+_PIECE_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class ControlPlane:
@@ -52,8 +55,8 @@ class ControlPlane:
         group, rank, size = self.group, self.group.rank, self.group.size
         known = [json.dumps(value).encode()]  # Of this rank, and then of those before it.
         while (count := len(known)) < size:
-            group.send_message((rank + count) % size, b"\n".join(known[: size - count]))
-            known += group.receive_message((rank - count) % size)[0].split(b"\n")
+            _send(group, (rank + count) % size, b"\n".join(known[: size - count]))
+            known += _receive(group, (rank - count) % size).split(b"\n")
         values: list[Any] = json.loads(b"[%b]" % b",".join(known))
         return values[rank::-1] + values[:rank:-1]
 
@@ -104,6 +107,18 @@ class ControlPlane:
         answers = zip(self.group.world_ranks, self.all_gather(my_problem), strict=True)
         if problems := {rank: problem for rank, problem in answers if problem}:
             raise CommError(f"{what} failed on {list_by_rank(problems)}", problems)
+
+
+def _send(group: _core.Group, peer: int, message: bytes) -> None:
+    for start in range(0, len(message) + 1, _PIECE_BYTES):
+        group.send_message(peer, message[start : start + _PIECE_BYTES])
+
+
+def _receive(group: _core.Group, peer: int) -> bytes:
+    pieces = [group.receive_message(peer)[0]]
+    while len(pieces[-1]) == _PIECE_BYTES:
+        pieces.append(group.receive_message(peer)[0])
+    return b"".join(pieces)
 
 
 def _explain(error: Exception) -> str:

@@ -13,6 +13,7 @@ import torch
 
 import mixcomm
 from mixcomm import CommError, PeerLostError
+from mixcomm.communicator import context_of
 from tests.support.failures import assert_blame, error_of
 from tests.support.scripts import run_script
 
@@ -281,3 +282,12 @@ def test_a_receive_that_is_never_matched_does_not_hold_up_the_exit():
         comm.barrier()
     """
     assert outcomes(run_script(script, 2, timeout=15)) == [(0, "", "")] * 2
+
+
+def gather_long_values(comm):
+    values = context_of(comm).all_gather(str(comm.rank) * (9 << 20))
+    return [(value[0], len(value)) for value in values]
+
+
+def test_the_ranks_values_together_may_exceed_a_control_message(ranks):
+    assert ranks(4).run(gather_long_values) == [[(digit, 9 << 20) for digit in "0123"]] * 4
