@@ -18,6 +18,8 @@ def test_a_script_that_ends_without_close():
     job = under_mpirun("""
         comm = mixcomm.init(backends=["mpi", "gloo"])
         idle, x = comm.split(0), [np.ones(300_000) for _ in range(4)]
+        import warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # Python 3.12's, at a fork.
         if os.fork() == 0:  # As a DataLoader's worker would.
             try:
                 comm.barrier(backend="gloo")
