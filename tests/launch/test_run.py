@@ -132,6 +132,40 @@ def test_a_closed_pipe_ends_the_job(run, script):
     assert "BrokenPipeError" in job.process.stderr.read()
 
 
+def into_full_disk(stream, *arguments):
+    """The command's status, and the lines on its other stream."""
+    environment = os.environ | {"PYTHONUNBUFFERED": ""}
+    with open("/dev/full", "w") as full:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, stream: full}
+        done = subprocess.run(
+            [*MIXCOMM, *arguments], env=environment, text=True, timeout=SECONDS, **streams
+        )
+    return done.returncode, (done.stdout or done.stderr or "").splitlines()
+
+
+def test_lost_output_fails_the_command_but_neither_stops_nor_restarts_the_ranks(script):
+    job = script("""
+        for _ in range(3000): print("x" * 100)
+        print("done", file=sys.stderr)
+    """)
+    status, lines = into_full_disk("stdout", "run", "-np", "2", "--max-restarts", "1", job)
+    notice = "the ranks' output is being lost: cannot write to stdout: No space left on device"
+    assert (status, lines) == (1, [f"mixcomm: {notice}", "done", "done"])
+    assert into_full_disk("stderr", "run", "-np", "1", "--elastic", job)[0] == 1
+
+
+def test_a_full_stderr_changes_neither_the_restarts_nor_the_status(script):
+    job = script("print('started'); sys.exit(7)")
+    outcome = into_full_disk("stderr", "run", "-np", "1", "--max-restarts", "1", job)
+    assert outcome == (7, ["started"] * 2)
+
+
+@pytest.mark.parametrize("arguments", [["run", "--help"], ["info", "--nccl-plugin"]])
+def test_a_commands_own_output_is_not_lost_silently(arguments):
+    error = f"mixcomm {arguments[0]}: [Errno 28] No space left on device"
+    assert into_full_disk("stdout", *arguments) == (1, [error])
+
+
 def test_the_rest_get_time_to_report_a_failure(failing):
     assert failing.finish() == 7
     assert failing.out == "unflushed"

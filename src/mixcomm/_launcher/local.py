@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from mixcomm._bootstrap import slurm
 from mixcomm._bootstrap.environment import (
@@ -19,8 +20,17 @@ from mixcomm._bootstrap.environment import (
 )
 from mixcomm._cgroups import cpu_quota
 from mixcomm._launcher import supervisor
+from mixcomm._launcher.output import say_now
 from mixcomm._launcher.ranks import shell_status
 from mixcomm._launcher.signals import SignalForwarder
+
+
+class _Outcome(NamedTuple):
+    status: int
+    has_lost_output: bool
+
+    def exit_status(self) -> int:
+        return self.status or int(self.has_lost_output)
 
 
 def run_ranks(
@@ -29,21 +39,21 @@ def run_ranks(
     """Run `count` ranks of `command`. Return 0, or the status of the first rank to fail.
 
     After a failure all are started again, up to `max_restarts` times, and the last run counts.
+    Lost output is no reason to start again, but makes the status 1.
     """
-    restarts = 0
+    restarts, has_lost_output = 0, False
     with SignalForwarder() as signals:
         while True:
             directory = _unused_directory()
             environ = _job_environment(count) | (variables or {}) | _private_store(directory)
             environ |= _job_variables(directory, count, hosts=1, restarts=restarts)
             ranks = _rank_variables(count, host=0)
-            status = _supervise(command, ranks, environ, directory, signals)
+            status, lost = _supervise(command, ranks, environ, directory, signals)
+            has_lost_output |= lost
             if not status or restarts == max_restarts or signals.asked_to_end():
-                return status
+                return _Outcome(status, has_lost_output).exit_status()
             restarts += 1
-            sys.stderr.write(
-                f"mixcomm: starting all ranks again (restart {restarts} of {max_restarts})\n"
-            )
+            say_now(f"starting all ranks again (restart {restarts} of {max_restarts})")
 
 
 def run_elastic_ranks(
@@ -78,7 +88,7 @@ def run_elastic_ranks(
     node = None if host.is_first_on_master is None else slurm.node_index(os.environ)
     ranks = _rank_variables(count, host=host.rank if node is None else node)
     with SignalForwarder() as signals:
-        return _supervise(command, ranks, environ, directory, signals, max_restarts)
+        return _supervise(command, ranks, environ, directory, signals, max_restarts).exit_status()
 
 
 def run_mpi_ranks(command: list[str], count: int) -> int:
@@ -98,7 +108,9 @@ def run_mpi_ranks(command: list[str], count: int) -> int:
         elif count > _physical_cores():
             mpirun.append("--use-hwthread-cpus")
     with SignalForwarder() as signals:
-        return _supervise([*mpirun, *command], {"mpirun": {}}, environ, directory, signals)
+        return _supervise(
+            [*mpirun, *command], {"mpirun": {}}, environ, directory, signals
+        ).exit_status()
 
 
 def find_mpirun() -> str:
@@ -186,28 +198,31 @@ def _supervise(
     directory: str,
     signals: SignalForwarder,
     elastic_restarts: int | None = None,
-) -> int:
+) -> _Outcome:
     if shutil.which(command[0]) is None:
         raise FileNotFoundError(f"no such program: {command[0]}")
     sys.stdout.flush()
     theirs, ours = os.pipe()
+    loss_source, loss_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     job = {
         "ranks": ranks,
         "directory": directory,
         "signal_pipe": theirs,
+        "loss_pipe": loss_sink,
         "elastic_restarts": elastic_restarts,
     }
-    with open(ours, "wb", buffering=0):
+    with open(ours, "wb", buffering=0), open(loss_source, "rb", buffering=0) as losses:
         try:
             process = subprocess.Popen(
                 supervisor.command_line(job, command),
                 env=environ,
-                pass_fds=[theirs],
+                pass_fds=[theirs, loss_sink],
                 start_new_session=True,
             )
         finally:
             os.close(theirs)
+            os.close(loss_sink)
         signals.forward(ours)
-        status = shell_status(process.wait())
+        outcome = _Outcome(shell_status(process.wait()), bool(losses.read()))
     shutil.rmtree(directory, ignore_errors=True)  # In case the supervisor was killed.
-    return status
+    return outcome

@@ -12,10 +12,14 @@ _LINE_SECONDS, _LINE_BYTES = 0.25, 1 << 20
 
 
 class OutputForwarder(threading.Thread):
-    """Copies the ranks' output in whole lines, so that they need not buffer it and lose it."""
+    """Copies the ranks' output in whole lines, so that they need not buffer it and lose it.
+
+    If a write fails, as on a full disk, the ranks go on: their work may be worth more than its log.
+    """
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
+        self.has_lost_output = False
         self._selector = selectors.DefaultSelector()
         self._unfinished: dict[int, tuple[bytes, float]] = {}
         self._messages = self.pipe_to(2)
@@ -27,11 +31,13 @@ class OutputForwarder(threading.Thread):
         with contextlib.suppress(BrokenPipeError):
             os.write(self._messages, f"mixcomm: {message}\n".encode())
 
-    def finish(self) -> None:
-        """Wait until all output is passed on, which needs the ranks to be gone."""
+    def finish(self, message: str) -> None:
+        """Pass on all output, which needs the ranks to be gone, and then any `message`."""
         os.close(self._messages)
         os.close(self._idle)
         self.join()
+        if message:
+            say_now(message)
 
     def pipe_to(self, target: int) -> int:
         source, sink = os.pipe()
@@ -45,7 +51,7 @@ class OutputForwarder(threading.Thread):
             for source in dict.fromkeys([*ready, *self._unfinished]):
                 try:
                     more = self._copy(source, sources[source].data, source in ready)
-                except OSError:  # Our reader has gone; closing the pipe tells the rank.
+                except ConnectionError:  # Our reader has gone; closing the pipe tells the rank.
                     more = False
                 if not more:
                     self._unfinished.pop(source, None)
@@ -63,8 +69,28 @@ class OutputForwarder(threading.Thread):
             cut = len(text)
         if text[cut:]:
             self._unfinished[source] = text[cut:], now if cut else since
-        lines = text[:cut]
-        while lines:
-            select.select([], [target], [])  # Whoever shares it may have made it non-blocking.
-            lines = lines[os.write(target, lines) :]
+        try:
+            _write(target, text[:cut])
+        except ConnectionError:
+            raise
+        except OSError as error:
+            if not self.has_lost_output:
+                stream = "stdout" if target == 1 else "stderr"
+                say_now(
+                    f"the ranks' output is being lost: cannot write to {stream}: {error.strerror}"
+                )
+            self.has_lost_output = True
         return not ended
+
+
+def say_now(message: str) -> None:
+    """Write a line of our own. The job's status must not depend on whether that works."""
+    with contextlib.suppress(OSError):
+        _write(2, f"mixcomm: {message}\n".encode())
+
+
+def _write(target: int, data: bytes) -> None:
+    while data:
+        select.select([], [target], [])  # Whoever shares it may have made it non-blocking.
+        with contextlib.suppress(BlockingIOError):
+            data = data[os.write(target, data) :]

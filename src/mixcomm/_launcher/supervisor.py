@@ -2,12 +2,14 @@
 
 It runs in a session of its own, so it survives whatever kills the launcher. The launcher holds one
 end of the *signal pipe*: a byte is a signal that it received, and the end of the pipe is its death.
-Orphans of the ranks become our children, so we can find them all.
+Orphans of the ranks become our children, so we can find them all. A byte on the *loss pipe* tells
+the launcher that output was lost. The exit status cannot, since it may lead to a restart.
 
 To start quickly it loads this folder without mixcomm. So the files that it uses import only the
 standard library and, by relative names, each other.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -48,9 +50,10 @@ def main() -> None:
     finally:
         kill_descendants()
         shutil.rmtree(job["directory"], ignore_errors=True)
-    ranks.output.finish()
-    if message:
-        print(f"mixcomm: {message}", file=sys.stderr)
+    ranks.output.finish(message)
+    if ranks.output.has_lost_output:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(job["loss_pipe"], b"!")
     sys.exit(status)
 
 

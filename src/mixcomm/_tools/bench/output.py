@@ -1,4 +1,4 @@
-"""The terminal of a measuring command. Only rank 0 uses it."""
+"""The terminal of a command. Only rank 0 uses it."""
 
 import os
 from collections.abc import Iterator

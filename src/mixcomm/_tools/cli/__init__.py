@@ -1,7 +1,10 @@
 """The `mixcomm` command: arguments in, one call, output out."""
 
 import argparse
+import contextlib
 import importlib
+import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,18 +23,47 @@ def main(argv: Sequence[str] | None = None) -> int:
     if len(argv) > 1 and argv[0].startswith(("--local_rank=", "--local-rank=")):
         flag = "--local_rank=" + argv.pop(0).partition("=")[2]
         argv += [flag] if argv[0] in ("bench", "tune") else []
-    args = _parser(argv[0] if argv else None).parse_args(argv)
-    args.argv = argv[1:]
+    if sys.stdout is None:
+        sys.exit("mixcomm: stdout is closed; to discard the output, send it to /dev/null")
+    command = argv[0] if argv and argv[0] in _COMMANDS else None
     try:
+        args = _parse(_parser(command), argv)
+        args.argv = argv[1:]
         status: int = args.run_command(args)
+        _finish_output()
     except KeyboardInterrupt as interrupt:
         status = 128 + signal.SIGINT
         prepare_to_fail(interrupt, status)
     except (ValueError, TypeError, CommError, OSError) as error:
-        sys.stderr.write(f"mixcomm {argv[0]}: {error}\n")
+        with contextlib.suppress(OSError):
+            _finish_output()
+        sys.stderr.write(f"mixcomm {command}: {error}\n" if command else f"mixcomm: {error}\n")
         status = 1
         prepare_to_fail(error, status)
     return status
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """argparse would ignore a failure to write the help or the version."""
+    text = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(text):
+            return parser.parse_args(argv)
+    finally:
+        _finish_output(text.getvalue())
+
+
+def _finish_output(text: str = "") -> None:
+    """Raises if the output is lost, unless that is because its reader has gone, as `head` does."""
+    try:
+        if text:
+            sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:  # Else Python would try again as it exits.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -39,12 +71,12 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         prog="mixcomm", description="A communication runtime for distributed deep learning."
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    if chosen not in _COMMANDS:
+    if not chosen:
         from mixcomm._tools.cli.info import version
 
         parser.add_argument("--version", action="version", version=f"mixcomm {version()}")
     # Loading the chosen command alone keeps `mixcomm run` quick to start.
-    for name in [chosen] if chosen in _COMMANDS else _COMMANDS:
+    for name in [chosen] if chosen else _COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)

@@ -2,9 +2,8 @@
 
 import argparse
 import math
-import os
 import re
-import sys
+from functools import partial
 from pathlib import Path
 
 from mixcomm._files import replacing
@@ -64,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _draw_trace(args: argparse.Namespace) -> int:
+    from mixcomm._tools.bench.output import open_console
     from mixcomm._tools.doctor.recordings import examine_trace
     from mixcomm._tools.report import export, timeline
     from mixcomm._tools.report.page.run import write_run_page
@@ -81,22 +81,22 @@ def _draw_trace(args: argparse.Namespace) -> int:
     if not (merged or args.html):
         merged = directory / f"{re.sub(r'[^A-Za-z0-9-]', '_', trace.run)}.perfetto.json"
     export.check_outputs(list(filter(None, [merged, args.html])), list(directory.glob("*.trace")))
-    print(*timeline.summarise(trace), sep="\n")
+    say = partial(open_console(None).out, highlight=False)
+    say(*timeline.summarise(trace), sep="\n")
     if args.html:
         facts = examine_trace(trace)
         with replacing(args.html) as file:
             write_run_page(trace.run, facts, file)
-        print(f"Wrote {args.html}.")
+        say(f"Wrote {args.html}.")
     if merged:
         with replacing(merged) as file:
             timeline.write_timeline(trace, file)
-        print(f"Wrote {merged}. Open it at https://ui.perfetto.dev.")
+        say(f"Wrote {merged}. Open it at https://ui.perfetto.dev.")
     return 0
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
+    from mixcomm._tools.bench.output import open_console
     from mixcomm._tools.report import baseline, export, findings, page, terminal
     from mixcomm._tools.report.readers import STANDARD_INPUT, read_files
 
@@ -125,11 +125,7 @@ def _compare(args: argparse.Namespace) -> int:
     for path, write in writers:
         with replacing(path) as file:
             write(report, file)
-    try:
-        terminal.show(report, Console())
-        sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    terminal.show(report, open_console(None))
     failed = any(each.kind in ("regression", "wrong-results") for each in report.findings)
     if args.baseline and failed:
         return _REGRESSED
