@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <map>
+#include <set>
 
 namespace mixcomm {
 namespace {
@@ -103,7 +104,8 @@ std::string last_seen(const PeerStatus& silent, const PeerStatus& self) {
 }
 
 std::string describe_position(const PeerStatus& peer, const PeerStatus& self) {
-  if (!peer.answered) return "no answer (stopped, frozen or cut off)" + last_seen(peer, self);
+  if (!peer.answered)
+    return "no answer (" + describe(peer.condition, peer.host) + ")" + last_seen(peer, self);
   const Signature& last = peer.position->last;
   const std::string now =
       (peer.position->is_waiting ? "alive and waiting" : "alive") + at_call_site(peer);
@@ -111,10 +113,90 @@ std::string describe_position(const PeerStatus& peer, const PeerStatus& self) {
   return now + ", last entered " + name_call(last.number) + ", " + last.describe();
 }
 
+// The one rule for blame in quarrels between pairs: those that are in all, or else those in any.
+template <class Party>
+std::vector<Party> parties_to(const std::vector<std::pair<Party, Party>>& pairs) {
+  std::map<Party, size_t> counts;
+  for (const auto& [first, second] : pairs) {
+    ++counts[first];
+    if (second != first) ++counts[second];
+  }
+  std::vector<Party> in_any, in_all;
+  for (const auto& [party, count] : counts) {
+    in_any.push_back(party);
+    if (count == pairs.size()) in_all.push_back(party);
+  }
+  return in_all.empty() ? in_any : in_all;
+}
+
+using HostPair = std::pair<std::string, std::string>;
+
+// A host that nobody reaches may just be down, so its links are not among these.
+std::map<HostPair, Condition> faulty_links(std::span<const LinkReport> links) {
+  std::set<std::string> up;
+  for (const LinkReport& link : links) {
+    if (link.condition != Condition::Unreachable) up.insert(link.to);
+  }
+  std::map<HostPair, Condition> faults;
+  for (const auto& [from, to, condition] : links) {
+    if (condition == Condition::LosesFullPackets ||
+        (condition == Condition::Unreachable && up.contains(to))) {
+      Condition& fault = faults[std::minmax(from, to)];
+      fault = std::max(fault, condition);
+    }
+  }
+  return faults;
+}
+
+// Nothing in the result depends on the rank that asks, but for `waited`.
+std::optional<Stall> blame_network(std::span<const PeerStatus> peers,
+                                   std::span<const LinkReport> links, const std::string& waited) {
+  if (std::ranges::any_of(peers, is_of_process, &PeerStatus::condition)) return std::nullopt;
+  std::map<std::string, std::vector<int>> ranks_on;
+  for (const PeerStatus& peer : peers) ranks_on[peer.host].push_back(peer.world_rank);
+  const auto name = [&](const std::string& host) {
+    return name_ranks(ranks_on[host]) + " on " + host;
+  };
+  std::vector<HostPair> pairs;
+  std::string details;
+  for (const auto& [hosts, fault] : faulty_links(links)) {
+    if (hosts.first == hosts.second || !ranks_on.contains(hosts.first) ||
+        !ranks_on.contains(hosts.second))
+      continue;
+    pairs.push_back(hosts);
+    if (pairs.size() > kMostListed) continue;
+    details += "\n  between " + name(hosts.first) + " and " + name(hosts.second) +
+               (fault == Condition::Unreachable
+                    ? ", packets are lost in one direction or both: check the routes and firewalls"
+                    : ", small packets arrive but large ones are lost: check the MTU of cards and "
+                      "switches");
+  }
+  if (pairs.empty()) return std::nullopt;
+  Failure failure{Failure::Cause::Network, {}, waited + " for the network at ", call_sites(peers)};
+  for (size_t named = 0; const std::string& host : parties_to(pairs)) {
+    if (named < kMostListed) failure.message += (named++ ? " and " : "") + host;
+    failure.ranks.insert(failure.ranks.end(), ranks_on[host].begin(), ranks_on[host].end());
+  }
+  std::ranges::sort(failure.ranks);
+  failure.message += ":" + details + (pairs.size() > kMostListed ? "\n  ..." : "");
+  return Stall{std::move(failure), false};
+}
+
+// `otherwise`, unless all the peers that do not answer are starved.
+Failure::Cause cause_of_silence(std::span<const PeerStatus> peers, Failure::Cause otherwise) {
+  std::set<Condition> conditions;
+  for (const PeerStatus& peer : peers) {
+    if (!peer.answered) conditions.insert(peer.condition);
+  }
+  return conditions == std::set{Condition::Starved} ? Failure::Cause::Starved : otherwise;
+}
+
+bool is_busy(const PeerStatus& peer) { return peer.answered && !peer.position->is_waiting; }
+
 // `awaited` are the ranks that this one needs. Those that wait too are probably victims: of a
 // silent rank anywhere in the group, or else of an awaited one that is busy with something else.
 Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>& awaited,
-              const std::string& what, Seconds waited) {
+              const std::string& waited) {
   std::vector<int> silent, busy, all;
   Tally listed;
   for (int rank : awaited) {
@@ -123,7 +205,7 @@ Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>&
     all.push_back(peer.world_rank);
     if (!peer.answered) {
       silent.push_back(peer.world_rank);
-    } else if (!peer.position->is_waiting) {
+    } else if (is_busy(peer)) {
       busy.push_back(peer.world_rank);
     }
   }
@@ -134,13 +216,13 @@ Stall explain(std::span<const PeerStatus> peers, int me, const std::vector<int>&
   }
   std::vector<int> blamed = !silent.empty() ? silent : !busy.empty() ? busy : all;
   std::ranges::sort(blamed);
-  std::string message = what + " has waited " + format_seconds(waited) + " for " +
-                        name_ranks(blamed) + ":" + listed.list();
+  std::string message = waited + " for " + name_ranks(blamed) + ":" + listed.list();
   if (const std::string place = at_call_site(peers[me]); !place.empty()) {
     message += "\n  " + name_ranks({peers[me].world_rank}) + " waits" + place;
   }
-  return {{Failure::Cause::Timeout, blamed, message, call_sites(peers)},
-          silent.empty() && busy.empty()};
+  const Failure::Cause cause =
+      silent.empty() ? Failure::Cause::Timeout : cause_of_silence(peers, Failure::Cause::Timeout);
+  return {{cause, blamed, message, call_sites(peers)}, silent.empty() && busy.empty()};
 }
 
 }  // namespace
@@ -179,57 +261,70 @@ Failure with_call_sites(Failure mismatch, std::span<const PeerStatus> peers) {
   return mismatch;
 }
 
-Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Signature& call,
-                           Seconds waited) {
+Stall explain_stalled_call(std::span<const PeerStatus> peers, std::span<const LinkReport> links,
+                           int me, const Signature& call, Seconds waited) {
   std::vector<int> absent;
   for (int rank = 0; rank < std::ssize(peers); ++rank) {
     const PeerStatus& peer = peers[rank];
     if (!peer.answered || !peer.position->has_entered(call.number)) absent.push_back(rank);
   }
-  const std::string what = name_call(call.number) + ", " + call.describe() + ",";
-  if (!absent.empty()) return explain(peers, me, absent, what, waited);
+  const std::string what =
+      name_call(call.number) + ", " + call.describe() + ", has waited " + format_seconds(waited);
+  if (std::ranges::none_of(absent, [&](int rank) { return is_busy(peers[rank]); })) {
+    if (const auto stall = blame_network(peers, links, what)) return *stall;
+  }
+  if (!absent.empty()) return explain(peers, me, absent, what);
   Tally all;
   for (const PeerStatus& peer : peers) {
     all.add(describe_position(peer, peers[me]), peer.world_rank);
   }
   return {{Failure::Cause::Timeout, all.ranks(),
-           what + " has waited " + format_seconds(waited) +
-               " although every rank entered it:" + all.list(),
-           call_sites(peers)},
+           what + " although every rank entered it:" + all.list(), call_sites(peers)},
           false};
 }
 
-Stall explain_stalled_transfer(std::span<const PeerStatus> peers, int me,
-                               const StalledTransfer& transfer, Seconds waited) {
-  return explain(peers, me, transfer.peers, transfer.description, waited);
+Stall explain_stalled_transfer(std::span<const PeerStatus> peers, std::span<const LinkReport> links,
+                               int me, const StalledTransfer& transfer, Seconds waited) {
+  const std::string what = transfer.description + " has waited " + format_seconds(waited);
+  // A busy peer may have sent its message long ago, unless it is on this host.
+  const auto is_late = [&](int rank) {
+    return is_busy(peers[rank]) && peers[rank].host == peers[me].host;
+  };
+  if (std::ranges::none_of(transfer.peers, is_late)) {
+    if (const auto stall = blame_network(peers, links, what)) return *stall;
+  }
+  return explain(peers, me, transfer.peers, what);
+}
+
+Failure explain_silence(std::span<const PeerStatus> silent, const std::string& observer) {
+  Tally tally;
+  for (const PeerStatus& peer : silent)
+    tally.add(describe(peer.condition, peer.host), peer.world_rank);
+  const std::string why =
+      tally.size() == 1 ? " " + describe(silent[0].condition, silent[0].host) : tally.list();
+  return {cause_of_silence(silent, Failure::Cause::Silent), tally.ranks(),
+          name_ranks(tally.ranks()) + " fell silent, as seen by " + observer + ":" + why};
 }
 
 std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> counts,
                                            std::span<const int> world_ranks, uint32_t number) {
   const size_t size = counts.size();
-  size_t disputes = 0;
-  std::map<int, size_t> disputes_of;
+  std::vector<std::pair<int, int>> disputes;
   std::string details;
   for (size_t from = 0; from < size; ++from) {
     for (size_t to = 0; to < size; ++to) {
       const uint64_t sent = counts[from][to], expected = counts[to][size + from];
       if (sent == expected) continue;
-      ++disputes_of[world_ranks[from]];
-      if (to != from) ++disputes_of[world_ranks[to]];
-      if (++disputes > kMostListed) continue;
+      disputes.emplace_back(world_ranks[from], world_ranks[to]);
+      if (disputes.size() > kMostListed) continue;
       details += "\n  " + name_ranks({world_ranks[from]}) + " sends " + std::to_string(sent) +
                  " elements to " + name_ranks({world_ranks[to]}) + ", which expects " +
                  std::to_string(expected);
     }
   }
-  if (disputes == 0) return std::nullopt;
-  std::vector<int> involved, in_every_dispute;
-  for (auto [rank, count] : disputes_of) {
-    involved.push_back(rank);
-    if (count == disputes) in_every_dispute.push_back(rank);
-  }
+  if (disputes.empty()) return std::nullopt;
   return Failure{
-      Failure::Cause::Mismatch, in_every_dispute.empty() ? involved : in_every_dispute,
+      Failure::Cause::Mismatch, parties_to(disputes),
       "ranks disagree on the counts of " + name_call(number) + ", all_to_all:" + details};
 }
 

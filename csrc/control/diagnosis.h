@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "control/condition.h"
 #include "control/history.h"
 #include "core/failure.h"
 #include "core/wait.h"
@@ -15,9 +16,18 @@ namespace mixcomm {
 
 struct PeerStatus {
   int world_rank;
-  std::optional<Position> position;           // absent until it answers
+  std::optional<Position> position = {};      // absent until it answers
   bool answered = false;                      // whether it answered the latest question
   std::optional<std::string> call_site = {};  // its program's file and line, or empty if unknown
+  std::optional<std::map<int, Condition>> survey = {};  // what it has found out about other ranks
+  std::string host = {};
+  Condition condition = Condition::Answers;
+};
+
+// What a rank on the host `from` has found out about one on the host `to`.
+struct LinkReport {
+  std::string from, to;
+  Condition condition;
 };
 
 // The ranks to blame if their `statements` differ: all but a strict majority, if there is one.
@@ -35,8 +45,8 @@ struct Stall {
 };
 
 // Who keeps rank `me` waiting in collective `call`.
-Stall explain_stalled_call(std::span<const PeerStatus> peers, int me, const Signature& call,
-                           Seconds waited);
+Stall explain_stalled_call(std::span<const PeerStatus> peers, std::span<const LinkReport> links,
+                           int me, const Signature& call, Seconds waited);
 
 // A send or receive, or a call on a GPU stream, that this rank waits for.
 struct StalledTransfer {
@@ -44,8 +54,11 @@ struct StalledTransfer {
   std::vector<int> peers;                             // ranks in the group
   std::optional<uint32_t> collective = std::nullopt;  // its number, if it is one
 };
-Stall explain_stalled_transfer(std::span<const PeerStatus> peers, int me,
-                               const StalledTransfer& transfer, Seconds waited);
+Stall explain_stalled_transfer(std::span<const PeerStatus> peers, std::span<const LinkReport> links,
+                               int me, const StalledTransfer& transfer, Seconds waited);
+
+// For the peers that have not answered the heartbeats of `observer`.
+Failure explain_silence(std::span<const PeerStatus> silent, const std::string& observer);
 
 // `counts[r]` holds what rank r of an all_to_all sends to each rank, then what it expects of each.
 std::optional<Failure> find_count_mismatch(std::span<const uint64_t* const> counts,

@@ -1,7 +1,6 @@
 #include "control/exit_watch.h"
 
 #include <fcntl.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -81,13 +80,11 @@ void ExitWatch::announce_leaving() {
   for (int peer : mesh_.local_peers()) mesh_.send(peer, kGroup, {Frame::Type::Left, {}});
 }
 
-void ExitWatch::note_end(int peer, const Descriptor& local_link) {
-  if (is_leaving_ || leaving_peers_.erase(peer)) return;
-  ucred process{};
-  socklen_t length = sizeof process;
-  getsockopt(local_link.get(), SOL_SOCKET, SO_PEERCRED, &process, &length);
-  if (process.pid == getpid()) return;  // Ranks may be threads.
-  Descriptor pidfd(static_cast<int>(syscall(kPidfdOpen, process.pid, 0U)));
+void ExitWatch::note_end(int peer) {
+  if (is_leaving_ || !settled_peers_.insert(peer).second) return;
+  const pid_t process = mesh_.locations().pid(peer);
+  if (process == 0 || process == getpid()) return;  // Ranks may be threads.
+  Descriptor pidfd(static_cast<int>(syscall(kPidfdOpen, process, 0U)));
   if (pidfd) dying_.push_back({std::move(pidfd), Deadline(kLongestDeath)});
 }
 
@@ -109,7 +106,7 @@ void ExitWatch::on_frame(int peer, Frame frame) {
   } else if (frame.type == Frame::Type::Answer) {
     if (peer == peer_) pipe_ = std::move(frame.attachment);
   } else if (frame.type == Frame::Type::Left) {
-    leaving_peers_.insert(peer);
+    settled_peers_.insert(peer);
   } else if (const std::optional<int> dead = take<int>(payload)) {
     mesh_.end_local_link(*dead);
   }

@@ -26,7 +26,8 @@ class ExitWatch final : public ControlMesh::Listener {
 
   // Before the mesh closes its links in good order.
   void announce_leaving();
-  void note_end(int peer, const Descriptor& local_link);
+  // Does nothing for a peer on another host, one that has left, or one that is already noted.
+  void note_end(int peer);
   // Launchers blame the rank that exits first, so this one must outlive those that have died.
   void await_deaths();
 
@@ -45,8 +46,8 @@ class ExitWatch final : public ControlMesh::Listener {
   ControlMesh& mesh_;
   int peer_ = -1;
   Descriptor pipe_;
-  bool is_leaving_ = false;  // then live peers hang up too
-  std::set<int> leaving_peers_;
+  bool is_leaving_ = false;      // then live peers hang up too
+  std::set<int> settled_peers_;  // those that have left, or whose end has been noted
   std::vector<Dying> dying_;
 };
 

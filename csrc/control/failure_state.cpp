@@ -13,7 +13,8 @@ struct Guard {
 std::mutex& failure_mutex() { return per_process<Guard>().mutex; }
 
 std::string encode(const Failure& failure) {
-  std::string bytes = to_wire(failure.cause) + to_wire(static_cast<uint32_t>(failure.ranks.size()));
+  std::string bytes = to_wire(failure.cause) + to_wire<uint8_t>(failure.is_timeout) +
+                      to_wire(static_cast<uint32_t>(failure.ranks.size()));
   for (int rank : failure.ranks) bytes += to_wire(rank);
   bytes += to_wire(static_cast<uint32_t>(failure.sites.size()));
   for (const auto& [rank, site] : failure.sites) bytes += to_wire(rank) + site + '\0';
@@ -23,6 +24,7 @@ std::string encode(const Failure& failure) {
 Failure decode(std::string_view bytes) {
   Failure failure;
   failure.cause = take<Failure::Cause>(bytes).value_or(Failure::Cause::Other);
+  failure.is_timeout = take<uint8_t>(bytes).value_or(0);
   for (uint32_t left = take<uint32_t>(bytes).value_or(0); left > 0; --left) {
     const std::optional<int> rank = take<int>(bytes);
     if (!rank) break;
@@ -61,7 +63,11 @@ void FailureState::raise() {
   throw *error_;
 }
 
-void FailureState::on_frame(std::string_view payload) { set(decode(payload), false); }
+void FailureState::on_frame(std::string_view payload) {
+  const Failure failure = decode(payload);
+  // The sender's own word may not reach every rank.
+  set(failure, failure.cause == Failure::Cause::Network);
+}
 
 void FailureState::tell_peers() {
   if (failed()) channel_.send_to_peers(Frame::Type::Failure, encode(cause()));

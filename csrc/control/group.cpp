@@ -76,6 +76,9 @@ void Group::enter(Signature& signature) {
 void Group::leave() {
   if (!channel_.mesh()) return;
   membership_.announce_left();
+  if (failed() && failure_.cause().cause == Failure::Cause::Died) {
+    for (int dead : failure_.cause().ranks) channel_.mesh()->note_death(dead);
+  }
   if (const auto trace = recorder_.trace()) trace->note_load();
   recorder_.note("closed");
   recorder_.trace_to(nullptr);
@@ -112,7 +115,8 @@ void Group::on_frame(int world_rank, Frame frame) {
     case Failure:    return failure_.on_frame(frame.payload);
     case Question:
     case Answer:
-    case CallSite:   return watchdog_.on_frame(from, std::move(frame));
+    case CallSite:
+    case Survey:     return watchdog_.on_frame(from, std::move(frame));
     case Probe:      return deadlock_detector_.on_frame(frame);
     case Deferred:
     case Expedite:   return deferred_calls_.on_frame(from, frame);
@@ -129,7 +133,7 @@ void Group::on_frame(int world_rank, Frame frame) {
 void Group::on_disconnect(int world_rank, LinkEnd end) {
   const int rank = channel_.rank_of(world_rank);
   if (rank < 0) return;
-  membership_.on_disconnect(rank);
+  membership_.on_disconnect(rank, end);
   for (Vote& vote : votes_) vote.on_disconnect(rank, end);
 }
 

@@ -12,7 +12,8 @@ namespace mixcomm {
 struct Question {
   uint32_t id;
   uint32_t number;
-  uint32_t wants_call_site;  // whether the program's file and line should follow the answer
+  uint16_t wants_call_site;  // whether the program's file and line should follow the answer
+  uint16_t wants_survey;     // and the results of a survey
 };
 
 // Where a rank stands, as told to a peer that asked about one call.

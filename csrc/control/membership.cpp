@@ -38,12 +38,29 @@ void Membership::on_frame(int from, const Frame& frame) {
   group_.failure().notify();
 }
 
-void Membership::on_disconnect(int rank) {
+void Membership::on_disconnect(int rank, LinkEnd end) {
   if (presence(rank) == Presence::Left) return;
+  if (end == LinkEnd::Cut || end == LinkEnd::Lost) {
+    return fail_link(rank, "the control connection",
+                     end == LinkEnd::Cut
+                         ? "broke, although both are alive"
+                         : "broke, and a new one got no answer, so one of the hosts may be down");
+  }
   const std::vector<int> dead = {group_.world_ranks()[rank]};
   group_.fail(
       {Failure::Cause::Died, dead,
        name_ranks(dead) + " died: it was killed, crashed or lost its connection, without closing"});
+}
+
+// Both ends may say this at once, so they give the ranks in the same order.
+void Membership::fail_link(int rank, const std::string& connection, const std::string& happened) {
+  const auto mesh = group_.channel().mesh();
+  if (!mesh) return;
+  const int me = group_.world_rank(), peer = group_.world_ranks()[rank];
+  group_.fail({Failure::Cause::Network,
+               {std::min(me, peer), std::max(me, peer)},
+               connection + " between " + mesh->locations().name_link(peer) + " " + happened +
+                   ": check the network and firewalls between their hosts"});
 }
 
 void Membership::watch_heartbeats(Seconds limit, bool required) {
@@ -59,9 +76,15 @@ std::vector<int> Membership::silent_ranks() const {
 void Membership::fail_if_silent() {
   if (!requires_heartbeats_ || group_.failed()) return;
   if (const std::vector<int> silent = silent_ranks(); !silent.empty()) {
-    group_.fail({Failure::Cause::Silent, silent,
-                 name_ranks(silent) + " fell silent: stopped, frozen or cut off from " +
-                     name_ranks({group_.world_rank()})});
+    ControlMesh& mesh = *group_.channel().mesh();
+    std::vector<PeerStatus> peers;
+    for (int rank : silent) {
+      peers.push_back({.world_rank = rank,
+                       .host = mesh.locations().host(rank),
+                       .condition = mesh.condition_of_silent(rank)});
+    }
+    const int me = group_.world_rank();
+    group_.fail(explain_silence(peers, name_ranks({me}) + " on " + mesh.locations().host(me)));
   }
 }
 

@@ -48,7 +48,9 @@ class Membership {
   // Tells them that nothing more will come at all.
   void announce_left();
   void on_frame(int from, const Frame& frame);
-  void on_disconnect(int rank);
+  void on_disconnect(int rank, LinkEnd end);
+  // Blames the network for what `happened` to a `connection` with `rank`, and names both ends.
+  void fail_link(int rank, const std::string& connection, const std::string& happened);
 
   // Pings the peers from now on. If they are `required` to answer, silence fails the group.
   void watch_heartbeats(Seconds limit, bool required);

@@ -11,9 +11,11 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "control/broken_links.h"
 #include "control/clock_sync.h"
 #include "control/exit_watch.h"
 #include "control/heartbeat.h"
+#include "control/survey.h"
 #include "control/wire.h"
 
 namespace mixcomm {
@@ -61,6 +63,10 @@ bool is_unix_socket(int socket) {
   return family == AF_UNIX;
 }
 
+int last_without_socket(const std::vector<int>& sockets) {
+  return static_cast<int>(sockets.rend() - std::find(sockets.rbegin(), sockets.rend(), -1)) - 1;
+}
+
 }  // namespace
 
 class ControlMesh::Thread {
@@ -72,7 +78,7 @@ class ControlMesh::Thread {
     if (!started_) {
       if (!wakeup_) wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
       if (!wakeup_) throw_errno("creating an eventfd");
-      start_background_thread("mixcomm-control", [this] { serve(); });
+      start_background_thread(kThreadName, [this] { serve(); });
       started_ = true;
     }
     if (std::ranges::count(meshes, &mesh)) return;
@@ -104,6 +110,11 @@ class ControlMesh::Thread {
     for (std::unique_lock lock(mutex);;) {
       watched.assign({{wakeup_.get(), POLLIN, 0}});
       for (ControlMesh* mesh : meshes) mesh->add_sockets(watched);
+      // These only bring the next tick forward.
+      for (ControlMesh* mesh : meshes) {
+        mesh->broken_links_->add_sockets(watched);
+        mesh->survey_->add_sockets(watched);
+      }
       const uint64_t version = version_;
       const int limit = meshes.empty() ? -1 : milliseconds(kTick);
       lock.unlock();
@@ -129,17 +140,22 @@ class ControlMesh::Thread {
 
 ControlMesh::Peer::Peer(int fd) : socket(fd), is_local(is_unix_socket(fd)) {}
 
-ControlMesh::ControlMesh(const std::vector<int>& sockets) : peers_(sockets.size()) {
-  for (size_t peer = 0; peer < sockets.size(); ++peer) {
+ControlMesh::ControlMesh(const std::vector<int>& sockets)
+    : rank_(last_without_socket(sockets)), peers_(sockets.size()) {
+  for (int peer = 0; peer < size(); ++peer) {
     peers_[peer] = Peer(sockets[peer]);
-    if (sockets[peer] < 0) rank_ = static_cast<int>(peer);
+    if (sockets[peer] >= 0) locations_.note_link(peer, sockets[peer]);
   }
   clock_sync_ = std::make_unique<ClockSync>(*this, sockets.size());
   heartbeat_ = std::make_unique<Heartbeat>(*this);
   exit_watch_ = std::make_unique<ExitWatch>(*this);
+  broken_links_ = std::make_unique<BrokenLinks>(*this);
+  survey_ = std::make_unique<Survey>(*this);
   listeners_ = {{ClockSync::kGroup, clock_sync_.get()},
                 {Heartbeat::kGroup, heartbeat_.get()},
-                {ExitWatch::kGroup, exit_watch_.get()}};
+                {ExitWatch::kGroup, exit_watch_.get()},
+                {BrokenLinks::kGroup, broken_links_.get()},
+                {Survey::kGroup, survey_.get()}};
 }
 
 ControlMesh::~ControlMesh() {
@@ -151,6 +167,7 @@ ControlMesh::~ControlMesh() {
 
 void ControlMesh::add_peer(int peer, int socket) {
   Peer remote(socket);
+  locations_.note_link(peer, socket);
   std::lock_guard serving(Thread::instance().mutex);
   std::unique_lock lock(peers_mutex_);
   if (peer >= std::ssize(peers_)) peers_.resize(peer + 1);
@@ -158,6 +175,11 @@ void ControlMesh::add_peer(int peer, int socket) {
   lock.unlock();
   exit_watch_->choose_peer();
   Thread::instance().note_change();
+}
+
+void ControlMesh::hold_listener(int socket) {
+  std::lock_guard serving(Thread::instance().mutex);
+  broken_links_->add_listener(Descriptor(socket));
 }
 
 int ControlMesh::lowest_rank() {
@@ -180,6 +202,24 @@ void ControlMesh::end_local_link(int peer) {
   std::lock_guard lock(peers_mutex_);
   if (peer < 0 || peer >= std::ssize(peers_) || !peers_[peer].is_local) return;
   shutdown(peers_[peer].socket.get(), SHUT_RD);
+}
+
+void ControlMesh::note_death(int peer) {
+  std::lock_guard serving(Thread::instance().mutex);
+  exit_watch_->note_end(peer);
+}
+
+void ControlMesh::report_end(int peer, LinkEnd end) {
+  disconnected_.emplace_back(peer, end);
+  for (auto [group, listener] : listeners_) listener->on_disconnect(peer, end);
+}
+
+Condition ControlMesh::condition_of_silent(int peer) {
+  if (const pid_t process = locations_.pid(peer)) return condition_of(process);
+  std::lock_guard lock(peers_mutex_);
+  const bool is_linked = peer < size() && peers_[peer].socket;
+  return is_linked && !is_retransmitting(peers_[peer].socket) ? Condition::Silent
+                                                              : Condition::Unreachable;
 }
 
 void ControlMesh::attach(uint64_t group, Listener& listener) {
@@ -348,13 +388,12 @@ void ControlMesh::disconnect(int peer) {
   std::unique_lock lock(peers_mutex_);
   const Peer lost = std::exchange(peers_[peer], Peer());
   lock.unlock();
-  // A process that dies with unread frames resets its TCP sockets, as a firewall may too.
-  LinkEnd end = lost.error == ECONNRESET ? LinkEnd::Reset : LinkEnd::Lost;
-  if (heartbeat_->is_out_of_touch(peer)) end = LinkEnd::Lost;
-  if (!lost.error || lost.is_local) end = LinkEnd::Closed;
-  if (lost.is_local) exit_watch_->note_end(peer, lost.socket);
-  disconnected_.emplace_back(peer, end);
-  for (auto [group, listener] : listeners_) listener->on_disconnect(peer, end);
+  exit_watch_->note_end(peer);
+  if (lost.is_local || !lost.error) return report_end(peer, LinkEnd::Closed);
+  const std::optional<ProbeRoute> route = locations_.route(peer);
+  if (!route) return report_end(peer, LinkEnd::Gone);
+  const bool has_heard_all = lost.error == ECONNRESET && !heartbeat_->is_out_of_touch(peer);
+  broken_links_->examine(peer, *route, has_heard_all ? LinkEnd::Closed : LinkEnd::Gone);
 }
 
 // Closing a TCP socket with unread data resets it, which could discard our close message. So we

@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "control/condition.h"
+#include "control/locations.h"
 #include "core/failure.h"
 #include "core/fork.h"
 #include "core/wait.h"
@@ -26,6 +28,7 @@ struct Frame {
     Question,  // see Watchdog, ClockSync, Heartbeat and ExitWatch
     Answer,
     CallSite,
+    Survey,
     Probe,     // see DeadlockDetector
     Deferred,  // see DeferredCalls
     Expedite,
@@ -45,13 +48,16 @@ struct Frame {
 // What the end of a link says of the peer.
 enum class LinkEnd : uint8_t {
   Closed,  // it has died or left, and all that it sent has arrived
-  Reset,   // it has died, unless the network did this
-  Lost,    // nothing
+  Gone,    // it has probably died, but may have gone on without this rank before
+  Cut,     // it lives, so the network did this
+  Lost,    // it cannot be reached
 };
 
+class BrokenLinks;
 class ClockSync;
 class ExitWatch;
 class Heartbeat;
+class Survey;
 
 // One socket to every other rank of the job, apart from all backends. All communicators of one
 // `init` share it. The process's control thread serves every mesh, whatever the program is doing.
@@ -73,6 +79,7 @@ class ControlMesh {
 
   static constexpr size_t kMaxPayload = 16 << 20;
   static constexpr Seconds kTick{0.1};
+  static constexpr char kThreadName[] = "mixcomm-control";
 
   // Owns the connected `sockets`, which are indexed by world rank and -1 for this rank. A rank that
   // joins a running job has -1 for all before it too.
@@ -81,15 +88,23 @@ class ControlMesh {
 
   // Owns `socket`, which leads to a rank that has had none.
   void add_peer(int peer, int socket);
-  // Owns `socket`, and accepts nothing on it. A peer that finds it closed knows of our death.
-  void hold_listener(int socket) { held_listeners_.emplace_back(socket); }
+  // Owns `socket`, and hangs up on its callers. A peer that finds it closed knows of our death.
+  void hold_listener(int socket);
   // The lowest world rank that this one is linked with, or its own if that is lower.
   int lowest_rank();
   int rank() const { return rank_; }
+  // For a listener: one more than the highest world rank.
+  int size() const { return static_cast<int>(peers_.size()); }
   // The world ranks on this host that this one is linked with, in order.
   std::vector<int> local_peers();
   // For one of those that has died: the link closes, once all that has come over it is delivered.
   void end_local_link(int peer);
+  // News of a death may come from another rank before the dead one's link has ended here.
+  void note_death(int peer);
+  // For a listener: tells all of them that a link has ended.
+  void report_end(int peer, LinkEnd end);
+  // What this rank can tell of a peer that has left a question unanswered for a while.
+  Condition condition_of_silent(int peer);
 
   // The group that `shrink` makes of `group`.
   static uint64_t successor_of(uint64_t group) { return group + 1; }
@@ -112,6 +127,8 @@ class ControlMesh {
   static void relay_probe(pthread_t blocked, uint64_t token);
   ClockSync& clock_sync() { return *clock_sync_; }
   Heartbeat& heartbeat() { return *heartbeat_; }
+  Survey& survey() { return *survey_; }
+  Locations& locations() { return locations_; }
 
  private:
   class Thread;
@@ -145,13 +162,15 @@ class ControlMesh {
     Frame frame;
   };
 
-  int rank_ = 0;
-  std::vector<Descriptor> held_listeners_;
+  const int rank_;
+  Locations locations_{rank_};
   std::vector<Peer> peers_;
   std::mutex peers_mutex_;  // guards the sockets and outboxes; taken last
   std::unique_ptr<ClockSync> clock_sync_;
   std::unique_ptr<Heartbeat> heartbeat_;
   std::unique_ptr<ExitWatch> exit_watch_;
+  std::unique_ptr<BrokenLinks> broken_links_;
+  std::unique_ptr<Survey> survey_;
 
   // The control thread's mutex guards these, and is held during every call of a listener.
   std::map<uint64_t, Listener*> listeners_;

@@ -57,7 +57,7 @@ void Vote::apply(Change change) {
   for (const Status& status : consensus_->take_outbox()) {
     channel_.send_to_peers(Frame::Type::Vote, to_wire(subject_) + encode(status));
   }
-  if (consensus_->outcome() || reset_.size() > reported_resets_) news_.ring();
+  if (consensus_->outcome()) news_.ring();
 }
 
 void Vote::cast(const std::vector<int>& voters, bool yes) {
@@ -84,13 +84,12 @@ void Vote::withdraw() {
 }
 
 Vote::Tally Vote::wait(Seconds limit) {
-  const auto has_news = [&] {
+  const auto is_decided = [&] {
     std::lock_guard lock(mutex_);
-    return consensus_.value().outcome() || reset_.size() > reported_resets_;
+    return consensus_.value().outcome().has_value();
   };
-  news_.sleep_unless(has_news, limit);
+  news_.sleep_unless(is_decided, limit);
   std::lock_guard lock(mutex_);
-  reported_resets_ = reset_.size();
   return tally();
 }
 
@@ -108,9 +107,7 @@ void Vote::on_frame(int from, const Frame& frame) {
 }
 
 void Vote::on_disconnect(int rank, LinkEnd end) {
-  if (end == LinkEnd::Closed) return note_death(rank);
-  if (end == LinkEnd::Lost) return suspect(rank);
-  apply([&](Consensus&) { reset_.push_back(rank); });
+  end == LinkEnd::Closed ? note_death(rank) : suspect(rank);
 }
 
 Vote::Tally Vote::tally() const {
@@ -124,9 +121,6 @@ Vote::Tally Vote::tally() const {
   tally.live = list_of(consensus_->status().live);
   for (int rank : tally.live) {
     if (rank != channel_.rank() && !consensus_->peers()[rank].status) tally.absent.push_back(rank);
-  }
-  for (int rank : reset_) {
-    if (!consensus_->peers()[rank].is_dead) tally.reset.push_back(rank);
   }
   return tally;
 }

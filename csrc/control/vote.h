@@ -23,7 +23,6 @@ class Vote {
     bool has_quorum = false;
     std::vector<int> live;
     std::vector<int> absent;  // the live peers that have not voted
-    std::vector<int> reset;   // those whose links broke, and may or may not have died
   };
 
   Vote(ControlChannel& channel, Subject subject);
@@ -32,9 +31,8 @@ class Vote {
   void suspect(int rank);
   // Suspects a rank, and asks its control thread to withdraw it unless it has voted.
   void dismiss(int rank);
-  void note_death(int rank);
   void withdraw();
-  // Returns early once the vote is decided, or a link has been reset.
+  // Returns early once the vote is decided.
   Tally wait(Seconds limit);
 
   // Ignores the frames of the other subject.
@@ -44,14 +42,13 @@ class Vote {
  private:
   template <class Change>
   void apply(Change change);
+  void note_death(int rank);
   Tally tally() const;
 
   ControlChannel& channel_;
   const Subject subject_;
   std::mutex mutex_;
   std::optional<Consensus> consensus_;  // most groups never need it
-  std::vector<int> reset_;
-  size_t reported_resets_ = 0;
   Doorbell news_;
 };
 

@@ -39,6 +39,9 @@ class Watchdog {
   std::vector<int> absent_from(uint32_t number) const;
 
  private:
+  // Asking for any details also renews the answers that have come.
+  enum class Details : uint8_t { None, CallSites, CallSitesAndSurveys };
+
   struct CallDeadline {
     Seconds limit;
     Deadline deadline;
@@ -50,12 +53,15 @@ class Watchdog {
   void send_question(int rank, Question question);
   void answer(int rank, Question question);
   void send_call_site();
+  void send_survey();
   void watch(Seconds elapsed, const std::optional<Wait>& wait, std::optional<uint32_t> disputed);
   void hear(int rank, const Position& position);
-  void ask(uint32_t number, bool everyone);
+  void ask(uint32_t number, Details details);
   bool everyone_entered(uint32_t number) const;
   bool look_for_mismatch(uint32_t number, bool certain, Seconds elapsed);
   void fail_with_call_sites(Failure mismatch);
+  bool awaits_answers() const;
+  std::vector<LinkReport> sum_up_surveys();
   void warn_or_time_out(const Wait& wait);
 
   Group& group_;
@@ -67,7 +73,7 @@ class Watchdog {
   std::vector<CallDeadline> deadlines_;
 
   StackSampler sampler_;
-  std::vector<int> want_call_site_;
+  std::vector<int> want_call_site_, want_survey_;
   Seconds stuck_for_{};
   std::vector<PeerStatus> peers_;
   uint32_t question_ = 0;

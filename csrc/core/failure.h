@@ -22,20 +22,23 @@ struct Failure {
     Died,
     Exited,
     Silent,
-    Network
+    Network,
+    Starved
   };
-  static constexpr std::string_view kCauseNames[] = {
-      "other", "aborted", "library", "mismatch", "timeout", "died", "exited", "silent", "network"};
+  static constexpr std::string_view kCauseNames[] = {"other",   "aborted", "library", "mismatch",
+                                                     "timeout", "died",    "exited",  "silent",
+                                                     "network", "starved"};
 
   Cause cause = Cause::Other;
   std::vector<int> ranks;  // the world ranks to blame
   std::string message;
   std::map<int, std::string> sites = {};  // "file:line" by world rank, where that is known
+  bool is_timeout = false;                // which may have a cause more exact than `Timeout`
 
-  bool is_peer_lost() const { return cause >= Cause::Died; }
+  bool is_peer_lost() const { return cause >= Cause::Died && !is_timeout; }
   const char* error_class() const {
     if (cause == Cause::Mismatch) return "MismatchError";
-    if (cause == Cause::Timeout) return "CommTimeoutError";
+    if (cause == Cause::Timeout || is_timeout) return "CommTimeoutError";
     return is_peer_lost() ? "PeerLostError" : "CommError";
   }
 };

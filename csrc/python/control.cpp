@@ -1,6 +1,7 @@
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -43,13 +44,11 @@ void bind_vote(nb::module_& module) {
       .def_ro("has_withdrawn", &Vote::Tally::has_withdrawn)
       .def_ro("has_quorum", &Vote::Tally::has_quorum)
       .def_ro("live", &Vote::Tally::live)
-      .def_ro("absent", &Vote::Tally::absent)
-      .def_ro("reset", &Vote::Tally::reset);
+      .def_ro("absent", &Vote::Tally::absent);
   nb::class_<Vote>(module, "Vote")
       .def("cast", &Vote::cast)
       .def("suspect", &Vote::suspect)
       .def("dismiss", &Vote::dismiss)
-      .def("note_death", &Vote::note_death)
       .def("withdraw", &Vote::withdraw)
       .def("wait", [](Vote& vote, Seconds limit) {
         WithoutGil released;
@@ -112,6 +111,10 @@ void bind_control(nb::module_& module) {
       .def("add_link", [](Group& group, int world_rank,
                           int socket) { mesh_of(group)->add_peer(world_rank, socket); })
       .def("hold_listener", [](Group& group, int socket) { mesh_of(group)->hold_listener(socket); })
+      .def("note_host",
+           [](Group& group, int world_rank, std::string host, const Endpoints& endpoints) {
+             mesh_of(group)->locations().note_host(world_rank, std::move(host), endpoints);
+           })
       .def("make_successor", &Group::make_successor)
       .def_prop_ro("id", [](Group& group) { return group.channel().id(); })
       .def_prop_ro("formation_vote",

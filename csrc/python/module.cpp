@@ -110,7 +110,8 @@ std::shared_ptr<void> keep_alive(nb::handle object) { return {object.inc_ref().p
 Failure failure_in(nb::handle error) {
   return {parse<Failure::Cause>(Failure::kCauseNames, nb::cast<std::string>(error.attr("_cause"))),
           nb::cast<std::vector<int>>(error.attr("ranks")), nb::str(error).c_str(),
-          nb::cast<std::map<int, std::string>>(error.attr("_sites"))};
+          nb::cast<std::map<int, std::string>>(error.attr("_sites")),
+          nb::isinstance(error, nb::module_::import_("mixcomm.errors").attr("CommTimeoutError"))};
 }
 
 void rethrow_as_interrupt(nb::python_error& error) { throw keep_error<PythonInterrupt>(error); }

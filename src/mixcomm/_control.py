@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from mixcomm import _core
-from mixcomm._bootstrap.listeners import Endpoints
 from mixcomm.errors import CommError, MismatchError, list_by_rank
 from mixcomm.settings import DEFAULT_TCP_STREAMS, Settings
 
@@ -38,8 +37,6 @@ class ControlPlane:
     """Whether ranks compare each collective before a library sees it."""
     why_not_mpi: str | None = "it has not been considered"
     """Why untuned `auto` does not take MPI between hosts, or None if it does."""
-    endpoints: Mapping[int, Endpoints] = field(default_factory=dict)
-    """Where each world rank listens on the network, for as long as it lives."""
     trace: tuple[str, str, float] | None = None
     """The trace's directory, and the run's name and start."""
     offer: Mapping[str, int | str] | None = None

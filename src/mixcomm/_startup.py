@@ -76,8 +76,9 @@ def connect(settings: Settings, store: Any = None) -> Communicator:
     group = _core.Group.world(sockets, member.rank, settings.timeout)
     for listener in member.listeners:
         group.hold_listener(listener.detach())
+    for peer, endpoints in enumerate(member.endpoints):
+        group.note_host(peer, member.host_names[peer], endpoints)
     control = ControlPlane(group, member.hosts, routes, settings, member.address, member.interface)
-    control = replace(control, endpoints=dict(enumerate(member.endpoints)))
 
     table_problem, summarize = None, False
 

@@ -127,7 +127,7 @@ def test_text_from_a_trace_stays_text():
     text = io.StringIO()
     show(stuck, diagnose(stuck), Console(file=text, force_terminal=False))
 
-    assert "Rank 1 died or froze inside call 3." in text.getvalue()
+    assert "Rank 1 may have died, been stopped or got no CPU inside call 3." in text.getvalue()
     assert "[red] [2J" in text.getvalue()
 
 
@@ -165,6 +165,18 @@ RUNS = {
         [[call(), TIMED_OUT], [], [call(), TIMED_OUT]],
         "hang [1] The job hangs at loader.py:7, where rank 1 stopped while ranks 0, 2 wait at "
         "train.py:5.",
+    ),
+    "a link loses packets": (
+        [[call(), failure("network", [2])], [call()], [OPEN]],
+        "network [2] The network failed for rank 2, during the call at train.py:5.",
+    ),
+    "a link is reset between calls": (
+        [[failure("network", [1, 2])], [], []],
+        "network [1, 2] The network failed for ranks 1, 2.",
+    ),
+    "a rank gets no CPU": (
+        [[call(), failure("starved", [1])], [OPEN], [call()]],
+        "hang [1] The job hangs at train.py:5, because rank 1 could run but got no CPU.",
     ),
     "a job that hangs is killed": (
         [[call(), DIED], [], [OPEN]],

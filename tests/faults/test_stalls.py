@@ -53,7 +53,7 @@ def test_a_stopped_ranks_last_call_is_given(own_ranks, backend):
     pool.start(stop_rank_1, backend)
     ((error, line),) = pool.results(on=[0])
     assert error.ranks == [1]
-    assert f"cut off), last seen in call 2, barrier() on {backend}" in str(error)
+    assert f"or a debugger), last seen in call 2, barrier() on {backend}" in str(error)
     assert f"rank 0 waits at {__file__}:{line}" in str(error)
 
 
@@ -134,6 +134,7 @@ def test_a_host_that_is_cut_off_is_named_by_its_ranks(own_ranks):
         errors = pool.results()
     assert_blame(errors[:2], CommTimeoutError, [2, 3])
     assert_blame(errors[2:], CommTimeoutError, [0, 1])
+    assert "host1 (10.77.0.2) is down, or the network has cut it off" in str(errors[0])
 
 
 def start_again(world, backend):

@@ -86,6 +86,26 @@ def test_a_survivor_outlives_the_dead_rank_so_that_a_launcher_blames_the_right_o
     assert pool.results(on=[1, 2]) == [True, True]
 
 
+def hear_of_a_death_first(comm):
+    """As when another rank's error overtakes the end of the dead rank's link."""
+    victim = os.pidfd_open(context_of(comm).all_gather(os.getpid())[0])
+    group = context_of(comm).group
+    if comm.rank == 0:
+        while not group.has_left(1):
+            time.sleep(0.01)
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    group.fail(mixcomm.PeerLostError("rank 0 died", [0]), seen=True)
+    comm.close()
+    return select.select([victim], [], [], 0)[0] == [victim]
+
+
+def test_it_also_outlives_a_rank_of_whose_death_it_was_only_told(own_ranks):
+    pool = own_ranks(2)
+    pool.start(hear_of_a_death_first)
+    assert pool.results(on=[1]) == [True]
+
+
 def seconds_to_close(comm):
     began = time.monotonic()
     comm.close()

@@ -131,6 +131,12 @@ class Cluster:
     def reconnect(self, index):
         self._switch.configure(f"ip link set port{index} master bridge")
 
+    def drop_large_packets(self, index):
+        """The host's port on the switch gets a smaller MTU than the hosts have."""
+        # A virtual link would pass several packets as one, whatever their size.
+        self._switch.configure(f"ip link set port{index} mtu 1400 gso_max_segs 1")
+        self[index].configure(f"ip link set {INTERFACE} gso_max_segs 1")
+
     def mpirun(self, command, *, ranks_per_host=1, options=()):
         """The Open MPI command line that runs `command` on all hosts, starting from the first."""
         # Stands in for ssh: options, a host, and the words of a shell command.

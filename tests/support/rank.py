@@ -51,9 +51,10 @@ def serve(address, environment=None, host=None):
 
 
 def _move_to_network_of(pid):
-    with open(f"/proc/{pid}/ns/net") as namespace:
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
-            raise OSError(ctypes.get_errno(), "cannot enter a test host")
+    for kind in ("net", "uts"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+                raise OSError(ctypes.get_errno(), "cannot enter a test host")
 
 
 def _describe(error):

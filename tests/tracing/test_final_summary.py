@@ -1,6 +1,7 @@
 """The summary that `MIXCOMM_LOG=1` prints at the end."""
 
 import contextlib
+import functools
 import io
 import os
 import signal
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import mixcomm
+from mixcomm._runtime import shrink
 from mixcomm._tracing import final_summary
 from tests.support.scripts import run_script
 
@@ -91,6 +93,18 @@ def go_on_in_a_new_communicator(comm, _world):
 def test_a_job_that_shrinks_has_one_table(ranks):
     printed, _ = ranks(2).run(printed_by, go_on_in_a_new_communicator)
     assert [row.split()[4] for (row,) in tables_in(printed)] == ["2"]
+
+
+def fail_to_shrink(comm, _world, step):
+    with mock.patch.object(shrink, step, side_effect=ZeroDivisionError):
+        comm.shrink()
+
+
+@pytest.mark.parametrize("step", ["decide", "start_on"])
+def test_so_has_one_that_fails_to(ranks, step):
+    printed, _ = ranks(2).run(printed_by, functools.partial(fail_to_shrink, step=step))
+    (rows,) = tables_in(printed)
+    assert rows[0].startswith("all_reduce")
 
 
 def test_the_argument_alone_prints_nothing(capsys):

@@ -17,14 +17,10 @@ void TcpEndpoint::diagnose_disconnect(int peer, const TcpConnector::Address& add
     if (group_.presence(peer) != Presence::Here) return;
     std::this_thread::sleep_for(Seconds(0.001));
   }
-  // Either end may be at fault, and the other end may be the first to say so.
-  std::vector<int> ends = {group_.world_rank(), group_.world_ranks()[peer]};
-  group_.fail({Failure::Cause::Network, ends,
-               "a TCP stream between " + name_ranks({ends[0]}) + " at " + address.source_ip +
-                   " and " + name_ranks({ends[1]}) + " at " + address.ip + " port " +
-                   std::to_string(address.port) + " failed (" +
-                   (error ? std::strerror(error) : "it was closed") +
-                   "): check the network and firewalls between their hosts"});
+  group_.membership().fail_link(
+      peer, "a TCP stream",
+      "failed (" + std::string(error ? std::strerror(error) : "it was closed") + ", at " +
+          address.ip + " port " + std::to_string(address.port) + ")");
   group_.raise();
 }
 

@@ -42,6 +42,7 @@ class BootstrapResult:
     interface: str | None = None  # and the interface that has it.
     listeners: Sequence[socket.socket] = ()  # Those on the network, the caller's to close,
     endpoints: Sequence[Endpoints] = ()  # and where each rank's are.
+    host_names: Sequence[str] = ()
 
 
 def join(settings: Settings, store: Any = None) -> BootstrapResult:
@@ -117,6 +118,7 @@ class Bootstrap:
             interface=self._listeners.interface_of(address),
             listeners=[s.dup() for s in self._listeners.sockets if s.family != socket.AF_UNIX],
             endpoints=endpoints,
+            host_names=[info["host"] for info in peer_infos],
         )
 
     def close(self) -> None:
@@ -137,7 +139,8 @@ class Bootstrap:
 
     def _listen_on_host(self) -> dict[str, str]:
         reserve_descriptors(self._size + _SPARE_DESCRIPTORS)
-        return {"socket": self._listeners.listen_on_host(), "token": os.urandom(32).hex()}
+        name = self._listeners.listen_on_host()
+        return {"socket": name, "token": os.urandom(32).hex(), "host": socket.gethostname()}
 
     def _listen_on_network(self, hosts: Sequence[int]) -> list[Endpoints]:
         listeners = self._listeners

@@ -86,12 +86,3 @@ def route_of(link: socket.socket | None) -> tuple[str, str] | None:
         return link.getsockname()[0], link.getpeername()[0]
     except OSError:  # The peer has just died, as the first call will say.
         return None
-
-
-def is_refused(endpoint: tuple[str, int], seconds: float) -> bool:
-    """Whether the host answers that nothing listens there."""
-    try:
-        socket.create_connection(endpoint, seconds).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False

@@ -74,8 +74,8 @@ class Attempt:
         except Exception as error:
             self._formation.error = error
             group.abort(f"could not start the new communicator: {error}")
-            return decide(self.control, group.formation_vote, voters, yes=False)
-        return decide(self.control, group.formation_vote, voters, yes=True)
+            return decide(group, group.formation_vote, voters, yes=False)
+        return decide(group, group.formation_vote, voters, yes=True)
 
     def close(self) -> None:
         self.context.close() if self.context else self._engine.close()
@@ -91,7 +91,6 @@ def shrink(
     """Close `context`, and return its successor. `excluded` are left out even if they live."""
     _refuse_if_impossible(context)
     formation = formation or Formation()
-    context.final_summary.is_replaced = True
     control = replace(context.control, offer=context.dispatcher.backends.offer)
     close: Callable[[], None] = partial(lifetime.close, context)
     before, cause = control.group.world_ranks, failure_of(control.group)
@@ -103,6 +102,7 @@ def shrink(
             attempt = Attempt(formation.successor(control, outcome), context.table, formation)
             retire = partial(_retire, control.group, members, close)
             control, close = attempt.control, attempt.close
+            context.final_summary.is_replaced = True
             retire()
             voters = [r for r, name in enumerate(control.group.world_ranks) if name in members]
             outcome, control = attempt.run(voters), attempt.control
@@ -113,6 +113,7 @@ def shrink(
                 control.group.check()
     except BaseException as error:
         give_up(control, close, error)
+        context.final_summary.report_if_replaced()
         raise
     assert attempt.context is not None
     control.group.watch_heartbeats(control.settings.heartbeat_timeout, required=False)
@@ -153,7 +154,7 @@ def _vote_on_successor(context: Context, yes: bool, excluded: Sequence[int]) -> 
     group.announce_closing()  # A peer that makes another call fails at once, and can follow.
     for rank in excluded:
         group.successor_vote.dismiss(rank)
-    return decide(context.control, group.successor_vote, range(group.size), yes)
+    return decide(group, group.successor_vote, range(group.size), yes)
 
 
 def _retire(group: _core.Group, members: set[int], close: Callable[[], None]) -> None:

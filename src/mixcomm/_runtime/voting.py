@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mixcomm import _core
-from mixcomm._bootstrap.listeners import is_refused
-from mixcomm._control import ControlPlane
 from mixcomm.errors import CommError, CommTimeoutError, name_ranks
 
 # Seconds between looks at the heartbeats, and for Ctrl-C.
 _LOOK_EVERY = 0.02
-# Seconds for a rank that has had its timeout to come after all, and for a reset to prove a death.
+# Seconds for a rank that has had its timeout to come after all.
 _GRACE = 1.0
 # Seconds without a quorum, in which news of a death or a withdrawal may still make one.
 _LAST_CHANCE = 2.0
@@ -26,22 +24,16 @@ class Outcome(NamedTuple):
     """Whether every voter is a member, and voted yes."""
 
 
-def decide(control: ControlPlane, vote: _core.Vote, voters: Sequence[int], yes: bool) -> Outcome:
+def decide(group: _core.Group, vote: _core.Vote, voters: Sequence[int], yes: bool) -> Outcome:
     """Raises `CommError` if this rank is a voter, but cannot go on with the others."""
-    group, began = control.group, time.monotonic()
+    began = time.monotonic()
     overdue, had_quorum = _overdue(group), began
-    reset_at: dict[int, float] = {}
     is_voter = group.rank in voters
     _suspect_silent(group, vote)  # First, or the others would relay a decision that keeps them.
     vote.cast(voters, yes)
     while (tally := vote.wait(_LOOK_EVERY)).members is None:
         now = time.monotonic()
         _suspect_silent(group, vote)
-        for rank in tally.reset:
-            if now - reset_at.setdefault(rank, now) > _GRACE:
-                vote.suspect(rank)
-            elif _has_died(control, rank):
-                vote.note_death(rank)
         for rank in tally.absent if is_voter else ():
             if now - began > (_GRACE if rank in overdue else group.timeout):
                 vote.dismiss(rank)
@@ -77,13 +69,6 @@ def _overdue(group: _core.Group) -> list[int]:
 
 def _ranks_of(group: _core.Group, world_ranks: set[int]) -> list[int]:
     return [rank for rank, name in enumerate(group.world_ranks) if name in world_ranks]
-
-
-def _has_died(control: ControlPlane, rank: int) -> bool:
-    """A rank listens for as long as it lives, so ask its host."""
-    route, endpoints = control.routes[rank], control.endpoints.get(control.group.world_ranks[rank])
-    on_route = [(ip, port) for ip, port in endpoints or () if route and ip == route[1]]
-    return any(is_refused(endpoint, _GRACE / 4) for endpoint in on_route)
 
 
 def _shut_out(group: _core.Group, others: Sequence[int]) -> CommError:

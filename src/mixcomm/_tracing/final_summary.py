@@ -46,6 +46,12 @@ class FinalSummary:
             with contextlib.suppress(OSError, ValueError):  # The output may have been closed.
                 print(text, flush=True)
 
+    def report_if_replaced(self) -> None:
+        """For when the communicator that was to replace this one could not start after all."""
+        if self.is_replaced:
+            self.is_replaced = False
+            self.report()
+
     def totals(self) -> list[Totals]:
         return self._inherited + self._group.recorder.totals()
 

@@ -61,6 +61,8 @@ class _Linking(Formation):
     def _add_link(self, group: _core.Group, peer: int, link: socket.socket) -> None:
         self._routes[peer] = route_of(link)
         group.add_link(peer, link.detach())
+        address = self._roster.addresses[peer]
+        group.note_host(peer, address["host"], address["endpoints"])
 
     def _complete(self, control: ControlPlane) -> ControlPlane:
         """Await the newcomers that are to link with this rank, and learn where all ranks are."""
@@ -83,7 +85,6 @@ class _Linking(Formation):
             routes=routes,
             address=address,
             interface=self._process.sockets.interface_of(address),
-            endpoints={name: self._roster.addresses[name]["endpoints"] for name in names},
         )
         return count_cores(control)
 

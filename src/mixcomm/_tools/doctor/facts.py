@@ -177,16 +177,22 @@ class StalledCall:
     held_up: list[int] = field(default_factory=list)
     """The ranks that wait in other calls because of this one."""
     deadlock: bool = False
+    network: list[int] = field(default_factory=list)
+    """If the network is at fault: the ranks at the ends of its faulty links."""
+    starved: list[int] = field(default_factory=list)
+    """The ranks that were found ready to run, but without CPU."""
     doubt: str = ""
     """A sentence on what the record cannot prove."""
 
     @property
     def cause(self) -> str:
+        if self.network:
+            return "network"
         return "mismatch" if self.out_of_line else "crash" if self.crash else "hang"
 
     @property
     def blamed(self) -> list[int]:
-        return sorted(self.out_of_line or self.absent or self.lost)
+        return sorted(self.network or self.starved or self.out_of_line or self.absent or self.lost)
 
 
 @dataclass

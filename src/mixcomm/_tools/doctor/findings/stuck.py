@@ -1,4 +1,4 @@
-"""Findings about a job that crashed, hangs, or whose ranks made different calls."""
+"""Findings about a job that crashed, hangs, lost its network, or made mismatched calls."""
 
 from collections.abc import Iterable, Iterator
 
@@ -30,8 +30,8 @@ _CRASHES = {
 
 def stuck(facts: Facts) -> Iterator[Finding]:
     for stall in facts.stalls[:MOST_OF_A_KIND]:
-        explain = {"crash": _crash, "mismatch": _mismatch, "hang": _hang}[stall.cause]
-        cause, details, advice = explain(stall)
+        explain = {"crash": _crash, "mismatch": _mismatch, "network": _network, "hang": _hang}
+        cause, details, advice = explain[stall.cause](stall)
         if stall.held_up:
             where = _at(stall, stall.held_up) or " in other calls"
             details.append(f"That also holds up {name_ranks(stall.held_up)}{where}.")
@@ -86,17 +86,36 @@ def _mismatch(stall: StalledCall) -> _Words:
     return cause, details, advice
 
 
+def _network(stall: StalledCall) -> _Words:
+    here = _at(stall, stall.waiting)
+    when = f", during the call{here}" if here else ""
+    cause = f"The network failed for {name_ranks(stall.blamed)}{when}."
+    advice = (
+        "Check the cards, switches and firewalls of the hosts that the error names. If only large "
+        "packets are lost, `ping -M do -s SIZE HOST` finds the largest that arrives."
+    )
+    return cause, [f"That was {stall.call}." if stall.call else ""], advice
+
+
 def _hang(stall: StalledCall) -> _Words:
     who, here = name_ranks(stall.blamed), _at(stall, stall.waiting)
     wait = f"{name_ranks(stall.waiting)} wait{'s' * (len(stall.waiting) == 1)}"
     hangs = f"The job hangs{here}, where" if here else "The job hangs:"
-    if stall.lost and not stall.absent:
-        cause = f"{hangs} {who} stopped inside a call."
+    if stall.starved:
         advice = (
-            f"Check that the process and the host of {who} are alive, and look in its output and "
-            "its `dmesg` for a kill or a faulty device."
+            f"Look on the host of {who} for other work on its cores, a low priority, or a cgroup "
+            "that throttles it."
         )
-        return cause, [f"{who.capitalize()} died or froze inside {stall.call}."], advice
+        cause = f"The job hangs{here}, because {who} could run but got no CPU."
+        return cause, [_waited(stall)], advice
+    if stall.lost and not stall.absent:
+        cause = f"{hangs} {who} got no further inside a call."
+        advice = (
+            f"Check that the process and the host of {who} are alive and have CPU to spare, and "
+            "look in its output and its `dmesg` for a kill or a faulty device."
+        )
+        fate = "may have died, been stopped or got no CPU"
+        return cause, [f"{who.capitalize()} {fate} inside {stall.call}."], advice
     if not stall.absent:
         cause = f"{hangs} all the ranks are in the same call."
         details = [f"No rank was absent from {stall.call}, but it did not finish.", _waited(stall)]

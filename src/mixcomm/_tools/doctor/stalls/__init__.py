@@ -1,5 +1,7 @@
 """Finds the calls of a trace that did not finish, and who is at fault."""
 
+from dataclasses import replace
+
 from mixcomm._tools.doctor.blame import root_causes
 from mixcomm._tools.doctor.facts import StalledCall
 from mixcomm._tools.doctor.stalls.collectives import stalled_collective
@@ -19,8 +21,8 @@ def find_stalls(trace: Trace) -> list[StalledCall]:
     for group, messages in zip(groups, transfers, strict=True):
         found += list(messages.mismatched()) or [*stalled_collective(group), *messages.awaited()]
     found = found or [stall for each in transfers for stall in each.left_open()]
-    stalls = root_causes([stall for _, stall in sorted(found, key=lambda each: each[0])])
-    return stalls or _crash_between_calls(trace)
+    stalls = [stall for _, stall in sorted(found, key=lambda each: each[0])]
+    return _outside_cause(trace, stalls) or root_causes(stalls) or _crash_between_calls(trace)
 
 
 def first_failure(trace: Trace) -> Failure | None:
@@ -29,6 +31,20 @@ def first_failure(trace: Trace) -> Failure | None:
     failures = (failure for own in trace.ranks.values() for failure in own.failures)
     counted = (failure for failure in failures if failure.communicator not in replaced)
     return min(counted, key=lambda failure: failure.time, default=None)
+
+
+def _outside_cause(trace: Trace, stalls: list[StalledCall]) -> list[StalledCall]:
+    """The records of calls cannot show a fault of the network or a lack of CPU. An error can."""
+    failure = first_failure(trace)
+    if not failure or failure.cause not in ("network", "starved"):
+        return []
+    first = stalls[0] if stalls else StalledCall("", [], 0, {}, [], None)
+    stall = StalledCall(
+        first.call, first.waiting, first.waited_s, {}, [], failure.error, sites=first.sites
+    )
+    if failure.cause == "network":
+        return [replace(stall, network=failure.ranks)]
+    return [replace(stall, starved=failure.ranks)]
 
 
 def _crash_between_calls(trace: Trace) -> list[StalledCall]:

@@ -97,7 +97,7 @@ class Group:
         if self.has_closed(rank):
             return f"{last}, and later closed the communicator or exited"
         if self.stopped_writing(rank):
-            return f"{last}, and then died or froze"
+            return f"{last}, and then died, was stopped or got no CPU"
         return f"{last}, and entered no other"
 
     def describe(self, call: Records) -> str:
