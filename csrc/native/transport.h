@@ -12,7 +12,7 @@
 namespace mixcomm {
 
 // A rank's ways to its peers: rings in shared memory for sends within its host, and TCP streams to
-// the others. The communicator that makes it shares it with all that are split from it, so these
+// the others. The communicator that makes it shares it with later ones among its ranks, so these
 // grow with the peers alone. It closes when the last user lets go. Thread-safe.
 class Transport : public std::enable_shared_from_this<Transport> {
  public:

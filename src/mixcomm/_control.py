@@ -2,7 +2,6 @@
 
 import errno
 import json
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -41,8 +40,8 @@ class ControlPlane:
     """The trace's directory, and the run's name and start."""
     offer: Mapping[str, int | str] | None = None
     """This rank's backends, from the group that this one replaces. Looking again takes 1 ms."""
-    transports: ChainMap[str, _core.Transport] = field(default_factory=ChainMap)
-    """By backend: this group's, or else that of the nearest group from which it descends."""
+    transports: dict[str, dict[int, _core.Transport]] = field(default_factory=dict)
+    """By backend and id. All groups that descend from one `init` or `shrink` share this."""
 
     def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's `value`, which must fit in JSON.
@@ -80,9 +79,7 @@ class ControlPlane:
             members.index(self.group.rank),
             settings.timeout,
         )
-        return replace(
-            self._of(group, settings), offer=None, transports=self.transports.new_child()
-        )
+        return replace(self._of(group, settings), offer=None)
 
     def successor(self, world_ranks: Sequence[int]) -> "ControlPlane":
         """The group that replaces this one. Each of its ranks may use it at once."""
@@ -90,7 +87,7 @@ class ControlPlane:
         group = self.group.make_successor(world_ranks, world_ranks.index(me))
         settings = replace(self.settings, timeout=group.timeout, without_mpi=True)
         # The old streams may have broken, and lead to no rank that is new.
-        return replace(self._of(group, settings), transports=ChainMap())
+        return replace(self._of(group, settings), transports={})
 
     def _of(self, group: _core.Group, settings: Settings) -> "ControlPlane":
         """Where a rank that is new to the job is, the caller must still find out."""

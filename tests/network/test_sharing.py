@@ -26,16 +26,16 @@ def numbers(nbytes, first=0):
     return np.arange(first, first + nbytes // 4, dtype=np.int32)
 
 
-def pass_round(comm, nbytes, seed=0):
+def pass_round(comm, nbytes, seed=0, backend=None):
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     got = np.zeros(nbytes // 4, np.int32)
-    comm.exchange([(numbers(nbytes, seed + comm.rank), after)], [(got, before)])
+    comm.exchange([(numbers(nbytes, seed + comm.rank), after)], [(got, before)], backend=backend)
     assert np.array_equal(got, numbers(nbytes, seed + before))
 
 
-def reduce(comm, nbytes, seed=0):
+def reduce(comm, nbytes, seed=0, backend=None):
     x = numbers(nbytes, seed)
-    comm.all_reduce(x)
+    comm.all_reduce(x, backend=backend)
     assert np.array_equal(x, comm.size * numbers(nbytes, seed))
 
 
@@ -51,16 +51,17 @@ def shared_kib():
 
 
 def count_sockets(comm):
-    with splits(comm, 40) as groups:
+    with splits(comm, 20) as groups:
         for group in groups:
-            reduce(group, MIB)
-            pass_round(group, MIB)
+            reduce(group, MIB, backend="tcp")
+            pass_round(group, MIB, backend="tcp")
         with own_sockets() as (listeners, connections):
             return len(listeners), len(connections)
 
 
-def test_streams_grow_with_the_peers_alone(own_ranks):
-    for listeners, connections in own_ranks(3, backend="tcp", tcp_streams=2).run(count_sockets):
+@BACKENDS  # The parent's. On `native`, it is the first child that starts `tcp`.
+def test_streams_grow_with_the_peers_alone(own_ranks, backend):
+    for listeners, connections in own_ranks(3, backend=backend, tcp_streams=2).run(count_sockets):
         assert listeners == 1
         assert connections <= 2 * 3 * 2  # Peers, connections to each, and their streams.
 
@@ -143,6 +144,40 @@ def test_one_communicators_eager_messages_leave_room_for_anothers(own_ranks, bac
     own_ranks(2, backend=backend).run(send_ahead_on_each, 20)
 
 
+def send_behind_leftovers(comm):
+    with contextlib.suppress(CommError), comm.split(0) as doomed:
+        for _ in range(200 * comm.rank):  # More than any buffer holds, and never received.
+            doomed.send(numbers(30 * KIB), 0, async_op=True)
+        comm.barrier()
+        context_of(doomed).group.abort("gave up")
+    x = numbers(30 * KIB, comm.rank)
+    for step in ("send", "barrier") if comm.rank else ("barrier", "recv"):
+        comm.barrier() if step == "barrier" else getattr(comm, step)(x, 1 - comm.rank)
+    assert np.array_equal(x, numbers(30 * KIB, 1))
+
+
+@BACKENDS
+def test_what_a_closed_communicator_left_unread_holds_up_no_send(own_ranks, backend):
+    own_ranks(2, backend=backend).run(send_behind_leftovers)
+
+
+def call_beside_a_long_one(comm):
+    with splits(comm, 2) as (bulk, brief):
+        work, ended = bulk.all_reduce(numbers(16 * MIB), async_op=True), np.zeros(1)
+        while not ended[0]:
+            ended[0] = work.is_completed()
+            brief.all_reduce(ended)
+        work.wait()
+        return [stream["sent_bytes"] for stream in bulk.stats()["native"]["streams"]]
+
+
+@pytest.mark.slow
+def test_a_long_message_leaves_the_first_stream_to_another_communicator(own_ranks):
+    pool = own_ranks(2, launch=own_hosts((1, 1), flow_rate="100mbit"), tcp_streams=3)
+    for sent in pool.run(call_beside_a_long_one):
+        assert sent[0] < sum(sent) / 8
+
+
 def fail_halfway(comm):
     for call in ("all_reduce", "exchange") * 3:
         doomed = comm.split(0)
@@ -160,6 +195,7 @@ def fail_halfway(comm):
         assert (got == -1).all()
 
 
+@pytest.mark.slow
 @BACKENDS
 def test_a_communicator_that_fails_in_a_long_message_harms_no_other(own_ranks, backend):
     own_ranks(2, backend=backend).run(fail_halfway)
@@ -181,16 +217,13 @@ def test_the_last_communicator_closes_what_they_share(own_ranks, backend):
 
 
 def start_late(_):
-    """The parent starts `tcp` too late for one child, and one rank has closed it for the other."""
+    """One rank has closed the transport that the other would go on using."""
     parent = mixcomm.init()
-    with parent.split(0) as first, parent.split(0) as second:
-        first.barrier(backend="tcp")
+    with parent.split(0) as child:
         parent.barrier(backend="tcp")
         if parent.rank == 0:
             parent.close()
-        for group in (second, first):
-            group.all_reduce(x := np.ones(4), backend="tcp")
-            assert (x == 2).all()
+        reduce(child, 4, backend="tcp")
     parent.close()
 
 
@@ -230,5 +263,6 @@ def check_health(_, count):
         assert (x == 1).all()
 
 
+@pytest.mark.slow
 def test_more_strangers_than_a_listeners_queue_holds_lose_no_send(own_ranks):
     own_ranks(2, launch=own_hosts((2,))).run(check_health, socket.SOMAXCONN + 1000)

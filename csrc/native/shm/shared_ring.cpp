@@ -9,6 +9,7 @@ using Kind = Envelope::Kind;
 void SharedRing::join(Member& member) {
   const std::lock_guard lock(lock_);
   members_[member.channel] = &member;
+  was_shared_ |= members_.size() > 1;
 }
 
 void SharedRing::leave(Member& member) {
@@ -21,7 +22,7 @@ bool SharedRing::try_write(const Member& member, const Envelope& envelope,
                            const std::byte* payload) {
   const std::lock_guard lock(lock_);
   if (ring_.try_write({member.channel, envelope}, payload)) return true;
-  if (envelope.kind != Kind::Data && members_.size() > 1) theirs_.has_full_ring = true;
+  if (envelope.kind != Kind::Data && was_shared_) theirs_.has_full_ring = true;
   return false;
 }
 

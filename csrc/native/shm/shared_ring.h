@@ -56,6 +56,7 @@ class SharedRing {
   RingBuffer ring_;
   Attention &ours_, &theirs_;
   std::unordered_map<uint64_t, Member*> members_;
+  bool was_shared_ = false;  // a channel's packets may outlive it
   bool holds_up_reader_ = false;
 };
 

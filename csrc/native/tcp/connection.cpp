@@ -6,6 +6,9 @@ namespace mixcomm {
 
 using Purpose = TcpConnector::Purpose;
 
+// Long enough to span the gaps between a training step's short calls.
+constexpr Seconds kContentionTime{2};
+
 TcpConnection::Lock::Lock(TcpConnection& connection, const Member* holder)
     : lock_(connection.mutex_),
       connection_(connection),
@@ -30,9 +33,19 @@ TcpConnection::TcpConnection(TcpConnector& connector, int peer, Purpose purpose,
   for (TcpStream& stream : streams_) stream.index = &stream - streams_.data();
 }
 
+void TcpConnection::join(uint64_t channel, Member& member) {
+  members_[channel] = &member;
+  was_shared_ |= members_.size() > 1;
+}
+
 void TcpConnection::set_busy(Member& member, bool is_busy) {
   if (std::exchange(member.is_busy, is_busy) == is_busy) return;
   is_busy ? busy_.push_back(&member) : void(std::erase(busy_, &member));
+}
+
+void TcpConnection::note_contention(const Member& sender) {
+  const auto sends = [&](const Member* other) { return other != &sender && other->is_sending; };
+  if (std::ranges::any_of(busy_, sends)) contended_until_ = from_now(kContentionTime);
 }
 
 bool TcpConnection::open(TcpStream& stream) {
@@ -92,7 +105,7 @@ void TcpConnection::read_ahead() {
   TcpStream& first = streams_[0];
   first.readable = true;
   if (purpose_ == Purpose::Messages) {
-    if (members_.size() > 1 && (first.is_open || !connects_)) read(first, nullptr);
+    if (was_shared_ && (first.is_open || !connects_)) read(first, nullptr);
     return;
   }
   for (const Member* member : busy_) {

@@ -21,8 +21,8 @@ class TcpConnection {
   struct Member {
     Reassembly incoming;
     Wakeup* const wakeup;
-    // Whether it waits for something on the streams, and whether that is a message's head.
-    bool is_busy = false, expects_head = false;
+    bool is_busy = false;  // whether it waits for anything on the streams
+    bool is_sending = false, expects_head = false;
   };
 
   // Holds the lock for one operation. If that moves bytes, the other busy members are woken.
@@ -47,10 +47,13 @@ class TcpConnection {
   std::span<TcpStream> streams() { return streams_; }
 
   // These need the Lock.
-  void join(uint64_t channel, Member& member) { members_[channel] = &member; }
+  void join(uint64_t channel, Member& member);
   // What comes for the channel from now on is dropped.
   void leave(uint64_t channel) { members_.erase(channel); }
   void set_busy(Member& member, bool is_busy);
+  // For a sender that begins a message, perhaps behind another's.
+  void note_contention(const Member& sender);
+  bool is_contended() const { return Clock::now() < contended_until_; }
   // Goes on connecting the stream. Returns whether it can be used.
   bool open(TcpStream& stream);
   // Reads for as long as `reader` needs it, but no more than is at hand.
@@ -79,7 +82,9 @@ class TcpConnection {
   std::mutex mutex_;
   std::vector<TcpStream> streams_;
   std::unordered_map<uint64_t, Member*> members_;
+  bool was_shared_ = false;  // a channel's chunks may outlive it
   std::vector<Member*> busy_;
+  Clock::time_point contended_until_;
   std::vector<uint64_t> owed_;  // by stream
   bool may_have_unread_;
   uint64_t read_when_tended_ = 0;

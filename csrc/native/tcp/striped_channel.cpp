@@ -37,6 +37,7 @@ class StripedChannel::Lock : TcpConnection::Lock {
       : TcpConnection::Lock(channel.connection_, &channel.member_), channel_(channel) {}
   ~Lock() {
     StripedChannel& it = channel_;
+    it.member_.is_sending = it.outgoing_.has_value();
     it.connection_.set_busy(it.member_,
                             it.outgoing_ || it.is_receiving() || it.member_.expects_head);
     it.moved_ = it.queued_bytes_ - it.backlog_ + it.member_.incoming.moved();
@@ -91,12 +92,15 @@ bool StripedChannel::push() {
   const Lock lock(*this);
   Outgoing& message = *outgoing_;
   const std::span streams = connection_.streams().first(message.head.width);
+  if (!message.announced) connection_.note_contention(member_);
+  message.spares_first = streams.size() > 1 && connection_.is_contended();
   if (!message.announced && !announce(streams[0])) return false;
   // A stream gets a chunk only while those before it lag: one stream is cheaper than several.
   bool dealing = message.has_more();
   for (TcpStream& stream : streams) {
     stream.write();
-    if (dealing && stream.queued.empty() && connection_.open(stream) && stream.writable) {
+    if (dealing && message.may_use(stream) && stream.queued.empty() && connection_.open(stream) &&
+        stream.writable) {
       dealing = !deal(stream);
     }
     check(stream, stream.holds(backlog_) || (stream.index == 0 && message.has_more()));
@@ -114,7 +118,7 @@ bool StripedChannel::announce(TcpStream& first) {
   first.queue(message.head, message.data, backlog_);
   count_sent(first, message.head);
   // A long message's head shares a packet with the chunk that follows it at once.
-  first.write(message.has_more() ? MSG_MORE : 0);
+  first.write(message.has_more() && message.may_use(first) ? MSG_MORE : 0);
   return true;
 }
 
@@ -146,7 +150,8 @@ void StripedChannel::watch_sending(Poller& poller) {
   const Lock lock(*this);
   const uint32_t width = outgoing_->announced ? outgoing_->head.width : 1;
   for (TcpStream& stream : connection_.streams().first(width)) {
-    if (outgoing_->has_more() || stream.holds(backlog_)) stream.watch(POLLOUT, poller);
+    const bool deals = outgoing_->has_more() && outgoing_->may_use(stream);
+    if (deals || !outgoing_->announced || stream.holds(backlog_)) stream.watch(POLLOUT, poller);
   }
 }
 

@@ -61,8 +61,10 @@ class StripedChannel {
     const std::byte* data;
     bool announced = false;
     size_t dealt = 0;
+    bool spares_first = false;  // leaves that stream to other channels' short messages
 
     bool has_more() const { return !announced || dealt < head.total; }
+    bool may_use(const TcpStream& stream) const { return stream.index > 0 || !spares_first; }
   };
 
   bool announce(TcpStream& first);

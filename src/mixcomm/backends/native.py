@@ -16,21 +16,23 @@ _TOKEN_BYTES = 16
 def start(name: str, control: ControlPlane, engine: _core.Engine) -> _core.Native:
     hosts = control.hosts if name == "native" else range(control.group.size)
     with ExitStack() as opened:
-        inherited = _inherit_transport(name, control, opened)
-        sizes = [_core.Native.bytes_for] + ([] if inherited else [_core.Transport.bytes_for])
+        known = control.transports.setdefault(name, {})
+        common = _common_transport(known, control, opened)
+        sizes = [_core.Native.bytes_for] + ([] if common else [_core.Transport.bytes_for])
         files = share_files(control, sizes, opened) if name == "native" else []
         segment, rings = [*files, None, None][:2]
-        needs_tcp = not inherited and len(set(hosts)) > 1
+        needs_tcp = not common and len(set(hosts)) > 1
         listeners, addresses = _listen(control, opened) if needs_tcp else ([], [])
 
         def create() -> _core.Native:
-            transport = inherited or _core.Transport.create(
+            transport = common or _core.Transport.create(
                 control.group, hosts, rings, listeners, addresses, control.tcp_streams
             )
-            control.transports[name] = transport
-            return _core.Native.start(
+            backend = _core.Native.start(
                 engine, name, hosts, segment, control.oversubscribed, transport
             )
+            known[transport.id] = transport
+            return backend
 
         return control.run_on_all(f"starting {name}", create)
 
@@ -51,16 +53,19 @@ def describe(backend: _core.Native, name: str, control: ControlPlane) -> dict[st
     }
 
 
-def _inherit_transport(
-    name: str, control: ControlPlane, opened: ExitStack
+def _common_transport(
+    known: dict[int, _core.Transport], control: ControlPlane, opened: ExitStack
 ) -> _core.Transport | None:
-    """An ancestor's, unless some rank has closed it already or has yet to make it."""
-    transport = control.transports.get(name)
-    if transport and transport.acquire():
-        opened.callback(transport.release)
-    else:
-        transport = None
-    return transport if len(set(control.all_gather(transport and transport.id))) == 1 else None
+    """One that another communicator has made, and that is still open on all these ranks."""
+    mine = []
+    for transport in list(known.values()):
+        if transport.acquire():
+            opened.callback(transport.release)
+            mine.append(transport.id)
+        else:
+            known.pop(transport.id, None)
+    common = set(mine).intersection(*control.all_gather(mine))
+    return known[min(common)] if common else None
 
 
 def _listen(
