@@ -176,8 +176,9 @@ def _as_text(facts: dict[str, Any]) -> str:
         launcher = "{launcher}, size {size}".format(**facts["launcher"])
     lines = [f"mixcomm {facts['mixcomm']}", f"kernels: {facts['kernels']}", f"launcher: {launcher}"]
     lines += ["", "settings"]
+    width = max(map(len, facts["settings"])) + 2
     for name, value in facts["settings"].items():
-        lines.append(f"  {name:<12}{'-' if value is None else value}")
+        lines.append(f"  {name:<{width}}{'-' if value in (None, ()) else value}")
     for section in ("backends", "packages"):
         lines += ["", section]
         for item in facts[section]:
