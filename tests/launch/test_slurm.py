@@ -127,7 +127,10 @@ def test_info_says_that_mpi_cannot_open_its_network(srun, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [("-w host1 : -w host0", [0, 1]), ("-O -n3 -m arbitrary -w host1,host0,host0", [0, 1, 1])],
+    [
+        ("--mpi=pmix -w host1 : -w host0", [0, 1]),  # MPI_Init would end this job.
+        ("-O -n3 -m arbitrary -w host1,host0,host0", [0, 1, 1]),
+    ],
     ids=["heterogeneous", "arbitrary"],
 )
 def test_rank_0_need_not_be_on_the_first_node(srun, site, options, expected):

@@ -43,6 +43,10 @@ def why_cannot_join(*, if_in_doubt: bool = False) -> str | None:
     mpich = re.match("MPICH|MVAPICH", version)
     if has_pmix and not has_pmi and mpich and not hasattr(library, "PMIx_Init"):
         return _mismatch(mpich[0], "PMIx", "pmi2")
+    # Slurm 22.05 kills such a step in MPI_Init, unless its components' nodes are in sorted order.
+    from_srun = "OMPI_COMM_WORLD_RANK" not in os.environ
+    if if_in_doubt and has_pmix and from_srun and "SLURM_HET_SIZE" in os.environ:
+        return "Slurm's PMIx may end a heterogeneous job; set MIXCOMM_BACKEND=mpi to try it"
     if not open_mpi and _pmi_socket_is_closed():
         return "the launcher's PMI socket is closed: only a task's first MPI program can use it"
     return None
