@@ -123,9 +123,10 @@ def pass_around(comm, count):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", "gloo"])
 @pytest.mark.parametrize("call", [reduce, pass_around])
-def test_a_port_that_drops_large_packets_is_named(cluster, own_ranks, call):
-    pool = own_ranks(4, launch=ranks_on(cluster, (1, 1, 2)))
+def test_a_port_that_drops_large_packets_is_named(cluster, own_ranks, call, backend):
+    pool = own_ranks(4, launch=ranks_on(cluster, (1, 1, 2)), backend=backend)
     pool.run(call, 1)
     cluster.drop_large_packets(2)
     errors = pool.run(time_out, call, 1 << 18)
@@ -134,6 +135,11 @@ def test_a_port_that_drops_large_packets_is_named(cluster, own_ranks, call):
         assert "for the network at host2 (10.77.0.3):" in str(error)
         assert "rank 0 on host0 (10.77.0.1) and ranks 2, 3 on host2" in str(error)
         assert "MTU" in str(error)
+    pool.run(close)
+
+
+def close(comm):
+    comm.close()
 
 
 def time_out(comm, call, *arguments):

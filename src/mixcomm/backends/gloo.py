@@ -46,6 +46,7 @@ class Gloo(ProcessGroupBackend[memoryview]):
         timeout = timedelta(seconds=min(control.group.timeout, NO_TIMEOUT.total_seconds()))
         private.put(options, devices=devices, timeout=timeout, threads=1)
         self._device_count = len(devices)
+        self._is_stuck = False
         self._store = ControlStore(self.group, "gloo")
         connect = partial(kind, self._store, self.rank, self.size, options)
         self.process_group = connect_aside(self.group, connect)
@@ -67,8 +68,11 @@ class Gloo(ProcessGroupBackend[memoryview]):
                     raise RuntimeError("the call was given up")
         except BaseException:
             self.disconnect()
-            with contextlib.suppress(RuntimeError):
-                work.wait()  # So that it lets go of the caller's memory.
+            # It must let go of the caller's memory. But Gloo never fails a message that it has
+            # half read, and to destroy the process group would then wait for that call.
+            if not self._is_stuck and not poll(work.is_completed, _LINGER):
+                self._is_stuck = True
+                _core.leak(self.process_group)
             raise
         work.wait()
 
@@ -146,6 +150,7 @@ class _Waiter(Operation):
         self._disconnect()
         if self._started and not self._ended:
             self._running.acquire(timeout=_LINGER)
+        self._awaited.discard(self)  # Half read, it would never end.
 
     def _wait_for_gloo(self) -> None:
         try:
