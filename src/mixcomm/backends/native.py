@@ -19,8 +19,8 @@ def start(name: str, control: ControlPlane, engine: _core.Engine) -> _core.Nativ
         known = control.transports.setdefault(name, {})
         common = _common_transport(known, control, opened)
         sizes = [_core.Native.bytes_for] + ([] if common else [_core.Transport.bytes_for])
-        files = share_files(control, sizes, opened) if name == "native" else []
-        segment, rings = [*files, None, None][:2]
+        files = iter(share_files(control, sizes, opened) if name == "native" else [])
+        segment, rings = next(files, None), next(files, None)
         needs_tcp = not common and len(set(hosts)) > 1
         listeners, addresses = _listen(control, opened) if needs_tcp else ([], [])
 
