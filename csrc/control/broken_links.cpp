@@ -35,7 +35,8 @@ std::optional<LinkEnd> BrokenLinks::Broken::advance() {
     probe = NetworkProbe(route, NetworkProbe::Test::Process);
   }
   if (probe.state() == NetworkProbe::State::Refused) return if_dead;
-  if (Clock::now() - since < (probe.is_over() ? kPeersTurn : kLongestProbe)) return std::nullopt;
+  if (probe.is_over() && !std::exchange(was_over, true)) since = Clock::now();
+  if (Clock::now() - since < (was_over ? kPeersTurn : kLongestProbe)) return std::nullopt;
   return probe.state() == NetworkProbe::State::Passed ? LinkEnd::Cut : LinkEnd::Lost;
 }
 

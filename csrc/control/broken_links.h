@@ -30,7 +30,8 @@ class BrokenLinks final : public ControlMesh::Listener {
     LinkEnd if_dead;
     NetworkProbe probe{route, NetworkProbe::Test::Process};
     int tries = 1;
-    Clock::time_point since = Clock::now();
+    bool was_over = false;
+    Clock::time_point since = Clock::now();  // the link broke, and later the probe was over
   };
 
   void on_frame(int, Frame) override {}

@@ -33,7 +33,7 @@ std::string describe(Condition condition, const std::string& host) {
     case Condition::Starved:
       return "ready to run, but starved of CPU on " + host;
     case Condition::Unreachable:
-      return "the host " + host + " is down, or the network has cut it off";
+      return "the host " + host + " is down, or the network has cut it off or is overloaded";
     default:
       return "perhaps stopped or starved of CPU, since the host " + host + " is up";
   }

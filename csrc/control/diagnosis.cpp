@@ -165,11 +165,12 @@ std::optional<Stall> blame_network(std::span<const PeerStatus> peers,
       continue;
     pairs.push_back(hosts);
     if (pairs.size() > kMostListed) continue;
-    details += "\n  between " + name(hosts.first) + " and " + name(hosts.second) +
-               (fault == Condition::Unreachable
-                    ? ", packets are lost in one direction or both: check the routes and firewalls"
-                    : ", small packets arrive but large ones are lost: check the MTU of cards and "
-                      "switches");
+    details +=
+        "\n  between " + name(hosts.first) + " and " + name(hosts.second) +
+        (fault == Condition::Unreachable
+             ? ", packets are lost in one direction or both: check the routes, firewalls and load"
+             : ", small packets arrive but large ones are lost: check the MTU of cards and "
+               "switches");
   }
   if (pairs.empty()) return std::nullopt;
   Failure failure{Failure::Cause::Network, {}, waited + " for the network at ", call_sites(peers)};

@@ -54,7 +54,7 @@ def survivors(comm):
     try:
         return comm.shrink().world_ranks
     except mixcomm.CommError as error:
-        return "shut out" if "shut out" in str(error) else error
+        return "shut out" if "shut out" in str(error) and " on host1 " in str(error) else error
 
 
 def assert_one_account(errors, kind, ranks, cause):

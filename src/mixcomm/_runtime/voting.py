@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mixcomm import _core
-from mixcomm.errors import CommError, CommTimeoutError, name_ranks
+from mixcomm.errors import CommError, CommTimeoutError, PeerLostError, name_ranks
 
 # Seconds between looks at the heartbeats, and for Ctrl-C.
 _LOOK_EVERY = 0.02
@@ -71,12 +71,19 @@ def _ranks_of(group: _core.Group, world_ranks: set[int]) -> list[int]:
     return [rank for rank, name in enumerate(group.world_ranks) if name in world_ranks]
 
 
+def _broken_link(group: _core.Group) -> str:
+    """A rank that lives is among the lost only as one end of a link."""
+    error = failure_of(group)
+    is_link = isinstance(error, PeerLostError) and group.world_ranks[group.rank] in error.ranks
+    return f" ({error})" if is_link else ""
+
+
 def _shut_out(group: _core.Group, others: Sequence[int]) -> CommError:
     names = group.world_ranks
     who = name_ranks(names[rank] for rank in others) if others else "the others"
     return CommError(
         f"rank {names[group.rank]} was shut out: it was stopped, cut off or late, and {who} went "
-        "on without it",
+        f"on without it{_broken_link(group)}",
         [names[group.rank]],
     )
 
@@ -88,6 +95,6 @@ def _without_quorum(group: _core.Group, tally: _core.Tally, voters: Sequence[int
     lost = [names[rank] for rank in voters if rank not in tally.live]
     return CommError(
         f"rank {names[group.rank]} is shut out: it has lost touch with {name_ranks(lost)}, of "
-        "which some may be alive, and only a majority may then go on",
+        f"which some may be alive, and only a majority may then go on{_broken_link(group)}",
         lost,
     )
