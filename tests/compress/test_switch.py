@@ -236,6 +236,6 @@ def test_a_job_that_never_came_near_mixcomm_says_what_it_lacks(tmp_path):
 def test_the_commands_know_the_setting(capsys, monkeypatch):
     monkeypatch.setenv("MIXCOMM_COMPRESS", "Int4, weights=int8")
     assert main(["info"]) == 0
-    assert "  compress    int4,weights=int8\n" in capsys.readouterr().out
+    assert ["compress", "int4,weights=int8"] in map(str.split, capsys.readouterr().out.splitlines())
     assert main(["run", "-np", "2", "--compress", "1bit", __file__]) != 0
     assert "compress='1bit': 1bit needs error feedback" in capsys.readouterr().err

@@ -16,7 +16,7 @@ from mixcomm import CommTimeoutError, PeerLostError
 from mixcomm.communicator import context_of
 from tests.network.sockets import own_sockets, reset
 from tests.support import cgroups
-from tests.support.failures import assert_blame, error_of
+from tests.support.failures import assert_blame, await_failure, error_of
 from tests.support.hosts import Cluster, unavailable
 from tests.support.pool import own_hosts, ranks_on
 
@@ -40,14 +40,6 @@ def reset_control_link(comm, peer, quietly=False):
         if quietly:
             link.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
         reset(link)
-
-
-def await_failure(comm):
-    """It sends nothing meanwhile."""
-    group = context_of(comm).group
-    while not group.failed:
-        time.sleep(0.01)
-    return error_of(comm, mixcomm.Communicator.barrier)
 
 
 def survivors(comm):

@@ -22,4 +22,4 @@ def hello(token, stream=0, streams=1):
 
 def chunk(total, offset, length, message=0):
     """A header, without its data."""
-    return struct.pack("=32xQQQII", total, offset, length, message, 1)
+    return struct.pack("=32xQQQII8x", total, offset, length, message, 1)

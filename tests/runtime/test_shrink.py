@@ -17,7 +17,7 @@ import mixcomm
 from mixcomm._tools.doctor.trace_analysis import examine
 from mixcomm._tracing.trace import read_trace
 from mixcomm.communicator import context_of
-from tests.support.failures import error_of, interrupt_next_call
+from tests.support.failures import await_failure, error_of, interrupt_next_call
 from tests.support.hosts import Cluster, unavailable
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import ranks_on
@@ -213,6 +213,7 @@ def reset_connections(comm):
 def test_a_reset_between_living_ranks_does_not_split_the_job(own_ranks, cluster):
     pool = own_ranks(2, launch=ranks_on(cluster, [1, 1]))
     pool.run(reset_connections, on=[0])
+    pool.run(await_failure)  # Until then, calls work on new streams.
     assert all("only a majority" in str(error) for error in pool.run(error_of, survive))
 
 

@@ -10,6 +10,7 @@ import traceback
 import pytest
 
 import mixcomm
+from mixcomm.communicator import context_of
 
 
 def error_of(comm, function, *args):
@@ -42,3 +43,11 @@ def interrupt_next_call():
 def assert_blame(errors, kind, ranks):
     assert errors
     assert [(type(error), error.ranks) for error in errors] == [(kind, ranks)] * len(errors), errors
+
+
+def await_failure(comm):
+    """It sends nothing meanwhile."""
+    group = context_of(comm).group
+    while not group.failed:
+        time.sleep(0.01)
+    return error_of(comm, mixcomm.Communicator.barrier)

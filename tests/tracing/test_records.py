@@ -277,7 +277,7 @@ def test_the_link_the_load_and_the_clock_are_noted(ranks, tmp_path):
     settings = {"backend": "tcp", "tcp_streams": 3, "log": True}
     ranks(2).run(traced, tmp_path, operator.methodcaller("barrier"), settings)
     for own in read_trace(tmp_path).ranks.values():
-        assert own.link == ("lo", None, 3)
+        assert own.link == ("lo", None, 3, None)
         assert 0 <= own.starved_share < 1
         assert own.clock_error == 0
 
@@ -293,6 +293,6 @@ def test_version_2_opens():
     (payload,) = own.find(op=trace.names["op"].index("all_to_all"))
     assert (trace.names["codec"][payload["codec"]], own.site(payload)) == ("int8", "train.py:13")
     assert payload["bytes"] * payload["compression"] == pytest.approx(4096)
-    assert own.link == ("lo", None, 8)
+    assert own.link == ("lo", None, 8, None)
     failure = own.failures[0]
     assert (failure.cause, failure.sites) == ("mismatch", {0: "train.py:15", 1: "train.py:17"})
