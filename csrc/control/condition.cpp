@@ -12,14 +12,14 @@ namespace mixcomm {
 
 Condition condition_of(pid_t process) {
   const std::string folder = "/proc/" + std::to_string(process) + "/task";
-  const std::string name = std::string("(") + ControlMesh::kThreadName + ") ";
+  const std::string_view name = ControlMesh::kThreadName;
   const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir(folder.c_str()), closedir);
   while (const dirent* thread = threads ? readdir(threads.get()) : nullptr) {
     const std::string path = folder + "/" + thread->d_name + "/stat";
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
     std::string stat(64, '\0');  // It begins with the thread's id, name and state.
     if (read(file.get(), stat.data(), stat.size()) <= 0 || stat.find(name) == stat.npos) continue;
-    const char state = stat[stat.find(name) + name.size()];
+    const char state = stat[stat.find(name) + name.size() + 2];  // After ") ".
     if (state == 'T' || state == 't') return Condition::Stopped;
     if (state == 'R') return Condition::Starved;
   }

@@ -239,7 +239,7 @@ void fuzz_diagnoses() {
   }
   const Signature call = peers[0].position->last;
   find_mismatch(peers, call.number);
-  require(!explain_stalled_call(peers, 0, call, Seconds(1)).failure.ranks.empty(), "blame");
+  require(!explain_stalled_call(peers, {}, 0, call, Seconds(1)).failure.ranks.empty(), "blame");
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ import mixcomm
 from mixcomm import _replace
 from mixcomm._launcher.local import free_port
 from mixcomm.communicator import context_of
+from tests.support.failures import await_failure
 from tests.support.pool import RankPool
 from tests.torch_front.worlds import IS_A_BACKEND, TIMEOUT, needs_2_14
 
@@ -112,6 +113,8 @@ def shrink_with_a_call_in_flight(rank):
     with pytest.raises(TypeError, match="pg_options"):
         dist.shrink_group([2], pg_options={"backend": "tcp"})
     work = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
+    if rank == 1:  # If it shrank first, that would fail the call before rank 0 could abort it.
+        await_failure(mixcomm.torch.communicator())
     options = torch._C._distributed_c10d.Backend.Options("mixcomm", timedelta(seconds=17))
     dist.shrink_group([2], shrink_flags=SHRINK_ABORT, pg_options=options)
     if work:
