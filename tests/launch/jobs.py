@@ -79,6 +79,8 @@ def add_cable(cluster, name, addresses):
     cluster[0].configure(f"ip link add {name} type veth peer name {name} netns {cluster[1].pid}")
     for host, address in zip(cluster, addresses, strict=True):
         host.configure(f"ip address add {address} dev {name}", f"ip link set {name} up")
+    for host in cluster:
+        host.await_carrier(name)
 
 
 def all_said(jobs):

@@ -38,12 +38,9 @@ def host(new_cluster):
         "ip address add 10.1.0.1/16 dev eth1",
         "ip address add 10.2.0.1/16 dev down0",
         *(f"ip link set {name} up" for name in ("docker0", "eth10", "eth1")),
-        # The order depends on the state of a link, which the kernel sets a moment later.
-        *(
-            f"until ip link show {name} | grep -q 'state UP'; do :; done"
-            for name in ("eth0", "eth10", "docker0")
-        ),
     )
+    for name in ("eth10", "docker0"):
+        host.await_carrier(name)
     cards.set_speed(host, "eth10", 100_000)
     cards.set_speed(host, "docker0", 400_000)
     return host

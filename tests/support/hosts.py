@@ -81,6 +81,10 @@ class Host:
         if result.returncode:
             raise RuntimeError(f"on {self.name}, {lines}: {result.stderr.strip()}")
 
+    def await_carrier(self, device):
+        """The kernel may take a second to see it, and until then the card is a last resort."""
+        self.configure(f"while ip link show {device} | grep -q 'state .*DOWN'; do sleep 0.01; done")
+
     def close(self):
         """End whatever still runs here, and with that the host."""
         namespace = os.readlink(f"/proc/{self.pid}/ns/net")
@@ -176,6 +180,8 @@ class Cluster:
         lines += [f"ip link set {INTERFACE} up"]
         lines += _limit_flows(self._flow_rate) or _limit_link(INTERFACE, self._rates[index])
         host.configure(*lines)
+        host.await_carrier(INTERFACE)
+        self._switch.await_carrier(port)
         return host
 
     def _lay_cable(self, port, host):

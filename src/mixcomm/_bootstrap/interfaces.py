@@ -114,12 +114,10 @@ def fastest_to_all(own: Sequence[Address], hosts: Sequence[Mapping[str, float]])
     """Of our interfaces with a route to every host, the one whose slowest link is fastest.
 
     `hosts` has the rate of each address of each other host. A tie goes to a shared subnet.
-    It is None if there is no such interface, or no choice.
+    It is None if there is no such interface.
     """
     cards = [address for address in own if not address.is_last_resort]
     slowest = {a.interface: (rate_GBps(a.interface), True) for a in cards}
-    if len(slowest) < 2:
-        return None
     for rates in hosts:
         best: dict[str, tuple[float, bool]] = {}
         for ip, rate in rates.items():

@@ -17,6 +17,8 @@ from mixcomm._bootstrap.handshake import Steps
 
 # The head start of each route over the next, as RFC 8305 advises.
 _STAGGER_SECONDS = 0.25
+# And once it has connected. The peer is then probably just busy, and a slower card must not win.
+_ANSWER_SECONDS = 5.0
 _TRIES_PER_ROUTE = 3
 # Connections that have proved nothing yet. Beyond this many, the oldest is dropped.
 MAX_PENDING_CONNECTIONS = 16
@@ -134,11 +136,13 @@ class Linker(ABC):
     ) -> Steps[None]:
         try:
             yield from _connect_socket(link, route)
+            attempts.due = time.monotonic() + _ANSWER_SECONDS
             yield from handshake.initiate(link, self._key, self._rank, self._listener_name(peer))
         except OSError as error:
             link.close()
             attempts.open.remove(link)
             attempts.outcomes[route] = error
+            attempts.due = min(attempts.due, time.monotonic() + _STAGGER_SECONDS)
             # A full backlog or a busy listener shows that somebody is there.
             attempts.tries[route] += error.errno not in (
                 errno.EAGAIN,
