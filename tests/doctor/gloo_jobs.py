@@ -1,15 +1,18 @@
 """Jobs on plain Gloo that go wrong. It leaves each one's dumps in a subfolder of its argument."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch._dynamo  # DDP would import it in every rank.
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 SIZE = 4
 BRIEF = timedelta(seconds=1.5)
@@ -20,6 +23,13 @@ MEETING = FORKS.Barrier(SIZE)  # A rank that leaves too soon could fail a call t
 
 def job(function):
     JOBS[function.__name__] = function
+
+
+def finish_all_reduce(x, group=None):
+    """Gloo records a call's end a moment after it returns. A real hang is dumped long after."""
+    dist.all_reduce(x, group=group)
+    while not all(entry["retired"] for entry in json.loads(c10d._dump_fr_trace_json())["entries"]):
+        time.sleep(0.001)
 
 
 @job
@@ -88,7 +98,7 @@ def killed(rank, x, dump):
 def chain(rank, x, dump):
     pair = dist.new_group([0, 1])
     if rank < 2:
-        dist.all_reduce(x, group=pair)
+        finish_all_reduce(x, pair)
     if rank == 0:
         dist.all_reduce(x, group=pair, async_op=True)  # chain
     if rank > 1:
@@ -100,7 +110,7 @@ def chain(rank, x, dump):
 def skipped_a_subgroups_first_call(rank, x, dump):
     pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
     if rank < 2:
-        dist.all_reduce(x, group=pairs[0])
+        finish_all_reduce(x, pairs[0])
     if rank == 2:
         dist.all_reduce(x, group=pairs[1], async_op=True)  # skipped_a_subgroups_first_call
     dump()
@@ -110,7 +120,7 @@ def skipped_a_subgroups_first_call(rank, x, dump):
 def last_rank_of_a_subgroup_killed(rank, x, dump):
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     if rank < 2:
-        dist.all_reduce(x, group=pair)
+        finish_all_reduce(x, pair)
     if rank == 2:
         dist.all_reduce(x, group=pair, async_op=True)  # last_rank_of_a_subgroup_killed
     dump(leave_none=rank == 3)
@@ -133,13 +143,12 @@ def run_rank(name, rank, folder):
     def dump(leave_none=False):
         nonlocal has_dumped
         if not has_dumped and not leave_none:
-            c10d = torch._C._distributed_c10d
             (folder / f"rank_{rank}").write_bytes(c10d._dump_fr_trace())
             (folder / "json" / f"rank_{rank}.json").write_bytes(c10d._dump_fr_trace_json())
         has_dumped = True
 
     x = torch.ones(8)
-    dist.all_reduce(x)
+    finish_all_reduce(x)
     MEETING.wait(60)
     with contextlib.suppress(RuntimeError):
         JOBS[name](rank, x, dump)

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -335,3 +336,19 @@ def test_real_gloo_jobs(gloo_dumps):
         assert lines[int(line) - 1].endswith(f"# {name}")
     del expected["skipped_backward"]  # Only frames, which JSON lacks, show a step's buckets.
     assert {name: blame(gloo_dumps / name / "json") for name in expected} == expected
+
+
+@pytest.mark.slow
+def test_a_call_whose_end_gloo_has_yet_to_record_is_not_the_stuck_one(gloo_dumps, tmp_path):
+    name = "skipped_a_subgroups_first_call"
+    shutil.copytree(gloo_dumps / name, tmp_path, dirs_exist_ok=True)
+    for file in (tmp_path / "rank_0", tmp_path / "rank_1"):
+        dump = pickle.loads(file.read_bytes())
+        last = dump["entries"][-1]
+        last["retired"] = False
+        last["time_created_ns"] = dump["entries"][0]["time_created_ns"] + 1  # Before the stuck one.
+        file.write_bytes(pickle.dumps(dump))
+        os.utime(file, ns=(last["time_created_ns"],) * 2)
+
+    (finding,) = diagnose(examine_path(tmp_path))
+    assert (finding.ranks, finding.evidence["waiting"]) == ([3], "rank 2")

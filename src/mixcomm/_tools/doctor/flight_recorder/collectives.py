@@ -106,7 +106,9 @@ def _without_absent(
     group: Group, name: str, waiting: dict[int, Call], unseen: list[int], outdated: list[int]
 ) -> StalledCall | None:
     """No dump shows a rank that is missing from the call."""
-    if suspects := unseen or group.possible_members():
+    # The ranks that have just entered it may be the whole group, and the call over.
+    may_be_whole = len(waiting) > 1 and in_flight(waiting.values())
+    if suspects := unseen or ([] if may_be_whole else group.possible_members()):
         doubt = "That is inferred, since every other rank entered the call."
         if not group.is_listed:
             doubt = "That is inferred, since Gloo does not record the members of a subgroup."
