@@ -58,7 +58,8 @@ def srun(site, start):
             pytest.skip("Slurm has no PMIx (apt-get install libpmix-dev)")
         return start(site.command(["srun", *options.split(), *command]), **variables)
 
-    return srun
+    yield srun
+    site.cancel_jobs()
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_info_says_that_mpi_cannot_open_its_network(srun, tmp_path):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ("--mpi=pmix -w host1 : -w host0", [0, 1]),  # MPI_Init would end this job.
+        ("-w host1 : -w host0", [0, 1]),
         ("-O -n3 -m arbitrary -w host1,host0,host0", [0, 1, 1]),
     ],
     ids=["heterogeneous", "arbitrary"],
@@ -140,6 +141,23 @@ def test_rank_0_need_not_be_on_the_first_node(srun, site, options, expected):
     assert members[0]["address"] == site.nodes[1].address
     errors = [line["error"] for line in lines if "error" in line]
     assert errors == ["MismatchError"] * len(expected)
+
+
+def test_auto_starts_no_mpi_that_would_end_a_heterogeneous_job(srun):
+    script = """
+        import mixcomm
+        from mixcomm.communicator import context_of
+
+        with mixcomm.init(timeout=30) as comm:
+            comm.barrier()
+            why = context_of(comm).control.why_not_mpi
+        say(why=why)
+    """
+    job = srun("--mpi=pmix -w host1 : -w host0", python(script))
+    # srun's exit is not awaited: before Slurm 24.11, it may deadlock as such a job ends.
+    for _ in range(2):
+        line = job.process.stdout.readline()
+        assert "PMIx may end a heterogeneous job" in line, line or job.process.stderr.read()
 
 
 def test_an_elastic_job_has_rank_0_on_the_masters_node(srun, tmp_path):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.support import hosts
 
-_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sinfo", "scontrol")
+_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sinfo", "scontrol", "scancel")
 _SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 _START_SECONDS = 30
 
@@ -85,6 +85,10 @@ class Slurm:
         return subprocess.run(
             self.command(command), capture_output=True, text=True, timeout=_START_SECONDS
         )
+
+    def cancel_jobs(self):
+        """An srun that is killed leaves its nodes allocated, and later jobs would wait for them."""
+        self.run(["scancel", "--partition=all"]).check_returncode()
 
     def mark_down(self, node):
         """What the controller does by itself, once a node has been silent for `SlurmdTimeout`."""
