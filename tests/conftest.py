@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.support import hosts
+
 
 def pytest_sessionstart():
     # A shell starts its background jobs with SIGINT ignored, and our ranks would inherit that.
@@ -29,6 +31,15 @@ def own_ranks():
     """`own_ranks(3, **settings)` is a pool that one test is free to wreck."""
     with _pools() as new_pool:
         yield new_pool
+
+
+@pytest.fixture
+def cluster():
+    """Three test hosts, which one test is free to wreck."""
+    if reason := hosts.unavailable():
+        pytest.skip(reason)
+    with hosts.Cluster(3) as cluster:
+        yield cluster
 
 
 @contextlib.contextmanager

@@ -17,19 +17,10 @@ from mixcomm.communicator import context_of
 from tests.network.sockets import own_sockets, reset
 from tests.support import cgroups
 from tests.support.failures import assert_blame, await_failure, error_of
-from tests.support.hosts import Cluster, unavailable
 from tests.support.pool import own_hosts, ranks_on
 
 TIMEOUT = 2
 TCP_REPAIR = 19
-
-
-@pytest.fixture
-def cluster():
-    if reason := unavailable():
-        pytest.skip(reason)
-    with Cluster(3) as cluster:
-        yield cluster
 
 
 def reset_control_link(comm, peer, quietly=False):

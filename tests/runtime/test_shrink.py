@@ -18,17 +18,8 @@ from mixcomm._tools.doctor.trace_analysis import examine
 from mixcomm._tracing.trace import read_trace
 from mixcomm.communicator import context_of
 from tests.support.failures import await_failure, error_of, interrupt_next_call
-from tests.support.hosts import Cluster, unavailable
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import ranks_on
-
-
-@pytest.fixture
-def cluster():
-    if reason := unavailable():
-        pytest.skip(reason)
-    with Cluster(3) as hosts:
-        yield hosts
 
 
 def sum_of_ranks(comm):
