@@ -63,6 +63,15 @@ if(BINDINGS)
   install(TARGETS _core LIBRARY DESTINATION mixcomm)
 endif()
 
+# The extension holds nanobind and its hash map, whose licences ask that their notices go with it.
+if(BINDINGS AND SKBUILD)
+  set(notices ${SKBUILD_METADATA_DIR}/licenses)
+  file(GLOB nanobind_license ${NB_DIR}/../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${nanobind_license} DESTINATION ${notices}/nanobind)
+  # That header begins with its notice.
+  install(FILES ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h DESTINATION ${notices}/robin_map)
+endif()
+
 file(GLOB plugin_sources CONFIGURE_DEPENDS csrc/nccl_plugin/*.cpp)
 add_library(nccl-net-mixcomm MODULE ${plugin_sources})
 target_link_libraries(nccl-net-mixcomm PRIVATE runtime)
