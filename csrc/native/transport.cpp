@@ -71,12 +71,14 @@ Transport::Use Transport::use() {
 }
 
 void Transport::release() {
-  if (const std::lock_guard lock(mutex_); !(is_closed_ = --users_ == 0)) return;
+  {
+    const std::lock_guard lock(mutex_);
+    if (--users_ > 0) return;
+    is_closed_ = true;
+  }
   const Deadline deadline(kDeliveryTime);
   for (auto& [peer, each] : connections_) {
-    for (TcpConnection* connection : {&each.collectives, &each.ours, &each.theirs}) {
-      connection->close(deadline);
-    }
+    for (TcpConnection* connection : each.all()) connection->close(deadline);
   }
   if (connector_) connector_->close();
   connections_.clear();
@@ -94,9 +96,7 @@ std::optional<Seconds> Transport::tend() {
     }
     if (connector_) connector_->accept_callers();
     for (auto& [peer, each] : connections_) {
-      for (TcpConnection* connection : {&each.collectives, &each.ours, &each.theirs}) {
-        moved |= connection->tend();
-      }
+      for (TcpConnection* connection : each.all()) moved |= connection->tend();
     }
   } catch (const std::exception&) {
     // Out of descriptors or memory. A call that needs them will meet the same, and say so.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -23,6 +24,8 @@ class Transport : public std::enable_shared_from_this<Transport> {
   // To a rank on another host.
   struct Connections {
     Connections(TcpConnector& connector, int peer, bool connects_for_collectives);
+    std::array<TcpConnection*, 3> all() { return {&collectives, &ours, &theirs}; }
+
     TcpConnection collectives;
     TcpConnection ours, theirs;  // for sends, by which end connects
   };

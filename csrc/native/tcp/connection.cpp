@@ -39,8 +39,8 @@ void TcpConnection::join(uint64_t channel, Member& member) {
 }
 
 void TcpConnection::set_busy(Member& member, bool is_busy) {
-  if (std::exchange(member.is_busy, is_busy) == is_busy) return;
-  is_busy ? busy_.push_back(&member) : void(std::erase(busy_, &member));
+  std::erase(busy_, &member);
+  if (is_busy) busy_.push_back(&member);
 }
 
 void TcpConnection::note_contention(const Member& sender) {

@@ -21,7 +21,6 @@ class TcpConnection {
   struct Member {
     Reassembly incoming;
     Wakeup* const wakeup;
-    bool is_busy = false;  // whether it waits for anything on the streams
     bool is_sending = false, expects_head = false;
   };
 
@@ -82,8 +81,8 @@ class TcpConnection {
   std::mutex mutex_;
   std::vector<TcpStream> streams_;
   std::unordered_map<uint64_t, Member*> members_;
-  bool was_shared_ = false;  // a channel's chunks may outlive it
-  std::vector<Member*> busy_;
+  bool was_shared_ = false;    // a channel's chunks may outlive it
+  std::vector<Member*> busy_;  // those that wait for anything on the streams
   Clock::time_point contended_until_;
   std::vector<uint64_t> owed_;  // by stream
   bool may_have_unread_;
