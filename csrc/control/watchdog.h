@@ -4,9 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "control/diagnosis.h"
-#include "control/mesh.h"
-#include "control/stack_sampler.h"
+#include "control/status_poll.h"
 #include "control/waits.h"
 
 namespace mixcomm {
@@ -36,12 +34,9 @@ class Watchdog {
   void on_frame(int from, Frame frame);
   void tick(Seconds elapsed);
   // The ranks that have said that they have not entered a stalled call.
-  std::vector<int> absent_from(uint32_t number) const;
+  std::vector<int> absent_from(uint32_t number) const { return poll_.absent_from(number); }
 
  private:
-  // Asking for any details also renews the answers that have come.
-  enum class Details : uint8_t { None, CallSites, CallSitesAndSurveys };
-
   struct CallDeadline {
     Seconds limit;
     Deadline deadline;
@@ -50,18 +45,9 @@ class Watchdog {
 
   std::optional<Seconds> take_missed_deadline();
   void end_process_if_stuck(Seconds elapsed);
-  void send_question(int rank, Question question);
-  void answer(int rank, Question question);
-  void send_call_site();
-  void send_survey();
   void watch(Seconds elapsed, const std::optional<Wait>& wait, std::optional<uint32_t> disputed);
-  void hear(int rank, const Position& position);
-  void ask(uint32_t number, Details details);
-  bool everyone_entered(uint32_t number) const;
   bool look_for_mismatch(uint32_t number, bool certain, Seconds elapsed);
   void fail_with_call_sites(Failure mismatch);
-  bool awaits_answers() const;
-  std::vector<LinkReport> sum_up_surveys();
   void warn_or_time_out(const Wait& wait);
 
   Group& group_;
@@ -72,13 +58,8 @@ class Watchdog {
   std::optional<Failure> reported_;
   std::vector<CallDeadline> deadlines_;
 
-  StackSampler sampler_;
-  std::vector<int> want_call_site_, want_survey_;
+  StatusPoll poll_;
   Seconds stuck_for_{};
-  std::vector<PeerStatus> peers_;
-  uint32_t question_ = 0;
-  std::optional<uint32_t> asked_about_;
-  Seconds since_question_{};
   Seconds since_mismatch_{};
   std::optional<Deadline> call_sites_due_;
 
