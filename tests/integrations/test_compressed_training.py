@@ -39,8 +39,7 @@ def notices(job):
 def sizes_of(job, op):
     """The bytes of each of rank 0's calls."""
     trace = read_trace(job.folder / "trace")
-    calls = trace.ranks[0].calls
-    return calls["bytes"][calls["op"] == trace.names["op"].index(op)]
+    return trace.ranks[0].find(op=trace.names["op"].index(op))["bytes"]
 
 
 def check_compressed(job, expected, steps):
