@@ -127,15 +127,16 @@ def test_info_says_that_mpi_cannot_open_its_network(srun, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    ("options", "variables", "expected"),
     [
-        ("-w host1 : -w host0", [0, 1]),
-        ("-O -n3 -m arbitrary -w host1,host0,host0", [0, 1, 1]),
+        ("-w host1 : -w host0", {}, [0, 1]),
+        ("-O -n3 -m arbitrary -w host1,host0,host0", {}, [0, 1, 1]),
+        ("-n2 -m arbitrary -w host1,host0", {"MASTER_ADDR": "host0"}, [0, 1]),
     ],
-    ids=["heterogeneous", "arbitrary"],
+    ids=["heterogeneous", "arbitrary", "the first node as master"],
 )
-def test_rank_0_need_not_be_on_the_first_node(srun, site, options, expected):
-    lines = srun(options, python(MEETS)).said()
+def test_rank_0_need_not_be_on_the_first_node(srun, site, options, variables, expected):
+    lines = srun(options, python(MEETS), **variables).said()
     members = [line for line in lines if "rank" in line]
     assert [line["hosts"] for line in members] == [expected] * len(expected)
     assert members[0]["address"] == site.nodes[1].address

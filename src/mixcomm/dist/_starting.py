@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import HashStore, Store
+from torch.distributed import HashStore, Store, TCPStore
 
 from mixcomm._bootstrap.environment import Placement, detect, with_master
 from mixcomm._launcher.local import free_port
@@ -40,11 +40,21 @@ def init_process_group(
             discover(timeout)
         place = detect()
         assert place is not None
-        rank, world_size = place.rank, place.size
-        store = HashStore() if world_size == 1 else None
+        rank, world_size, store = place.rank, place.size, _own_store(place, timeout)
     dist.init_process_group(
         NAME, init_method, timeout, world_size, rank, store, pg_options=options, device_id=device_id
     )
+
+
+def _own_store(place: Placement, timeout: timedelta | None) -> Store | None:
+    """A store for the jobs that `env://` does not suit, which has rank 0 serve one."""
+    if place.size == 1:
+        return HashStore()
+    if place.is_first_on_master is None:
+        return None
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    timeout = timeout or dist.default_pg_timeout
+    return TCPStore(address, port, place.size, place.is_master, timeout, multi_tenant=True)
 
 
 def discover(timeout: timedelta | None = None) -> dict[str, str]:
