@@ -32,6 +32,18 @@ def finish_all_reduce(x, group=None):
         time.sleep(0.001)
 
 
+def split_off_rank_0(rank, x):
+    """Rank 0 uses a group of its own, and so forgets the job's size as the others do."""
+    alone, others = dist.new_group([0]), dist.new_group([1, 2, 3])
+    if rank == 0:
+        finish_all_reduce(x, alone)
+    return others if rank else alone
+
+
+def shorten_timeout(group):
+    group._get_backend(torch.device("cpu"))._set_default_timeout(BRIEF)
+
+
 @job
 def sound(rank, x, dump):
     pair = dist.new_group([1, 2])
@@ -127,8 +139,28 @@ def last_rank_of_a_subgroup_killed(rank, x, dump):
 
 
 @job
+def skipped_a_second_subgroups_first_call(rank, x, dump):
+    finish_all_reduce(x, [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2])
+    group = split_off_rank_0(rank, x)
+    if rank in (1, 2):
+        dist.all_reduce(x, group=group, async_op=True)  # skipped_a_second_subgroups_first_call
+        time.sleep(BRIEF.total_seconds())
+    dump()
+
+
+@job
+def last_of_three_left_no_dump(rank, x, dump):
+    group = split_off_rank_0(rank, x)
+    shorten_timeout(group)
+    if rank in (1, 2):
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(x, group=group)  # last_of_three_left_no_dump
+    dump(leave_none=rank == 3)
+
+
+@job
 def timed_out_without_a_dump(rank, x, dump):
-    dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(BRIEF)
+    shorten_timeout(dist.group.WORLD)
     if rank == 1:
         dump(leave_none=True)
     else:

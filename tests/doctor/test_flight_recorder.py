@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -325,6 +326,7 @@ def test_real_gloo_jobs(gloo_dumps):
         "chain": [("hang", [1])],
         "skipped_a_subgroups_first_call": [("hang", [3])],
         "last_rank_of_a_subgroup_killed": [("hang", [3])],
+        "skipped_a_second_subgroups_first_call": [("hang", [3])],
         "timed_out_without_a_dump": [("hang", [1])],
     }
     lines = JOBS.read_text().splitlines()
@@ -336,6 +338,15 @@ def test_real_gloo_jobs(gloo_dumps):
         assert lines[int(line) - 1].endswith(f"# {name}")
     del expected["skipped_backward"]  # Only frames, which JSON lacks, show a step's buckets.
     assert {name: blame(gloo_dumps / name / "json") for name in expected} == expected
+
+
+@pytest.mark.slow
+def test_a_timeout_that_no_dump_explains_gets_a_note(gloo_dumps):
+    name = "last_of_three_left_no_dump"
+    (note,) = (note for note in examine_path(gloo_dumps / name).notes if "timeout" in note)
+    assert note.startswith("ranks 1, 2 made no call for a whole timeout after call 1 (all_reduce")
+    line = re.search(r"gloo_jobs\.py:(\d+)", note)[1]
+    assert JOBS.read_text().splitlines()[int(line) - 1].endswith(f"# {name}")
 
 
 @pytest.mark.slow

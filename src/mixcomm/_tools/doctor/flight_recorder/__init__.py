@@ -37,6 +37,12 @@ def _doubts(groups: list[Group], backends: list[str]) -> Iterator[str]:
         ends = sorted(group.calls.items(), key=lambda each: each[1][-1].number)
         first, last = (f"rank {r}'s ends {_describe(own[-1])}" for r, own in (ends[0], ends[-1]))
         yield f"the dumps may be of a running job: in {group}, {first}, and {last}"
+    timeouts = [(g, call) for g in groups if not g.is_listed and (call := g.timed_out_last())]
+    for group, call in timeouts[:MOST_OF_A_KIND]:
+        yield (
+            f"{name_ranks(group.calls)} made no call for a whole timeout {_describe(call)}: if "
+            f"that call failed, look for a member of {group} that left no dump"
+        )
     if "gloo" in backends:
         yield "Gloo records no sends or receives, and a call that raised looks like any other"
 

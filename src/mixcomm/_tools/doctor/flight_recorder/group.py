@@ -52,19 +52,28 @@ class Group:
         is_over = any(call.state is not State.OPEN for call in last)
         return is_over and len({call.number for call in last}) == 1
 
+    def timed_out_last(self) -> Call | None:
+        """Its last call, if that seems to have timed out and no rank went on from it."""
+        last = [calls[-1] for calls in self.calls.values()]
+        if any(call.state is State.FINISHED for call in last):
+            return None
+        return next((call for call in last if call.state is State.TIMED_OUT), None)
+
     def possible_members(self) -> list[int]:
         """The other ranks that could belong to an unlisted group."""
         if self.is_listed:
             return []
         others = [rank for rank in range(self.job.size) if rank not in self.members]
         likely = [rank for rank in others if self._has_a_group_without_calls(rank)]
-        if likely or len(self.members) > 1:
+        if likely:
             return likely
         # The ranks of most jobs use equally many groups.
-        usual = len(self.job.dumps[self.members[0]].groups)
-        others = [rank for rank in others if self._is_in_a_subgroup(rank)] or others
-        fewer = [rank for rank in others if len(self.job.dumps[rank].groups) < usual]
-        return fewer or (others if self.job.is_size_known else [self.job.size])
+        usual = min(len(self.job.dumps[rank].groups) for rank in self.members)
+        in_subgroups = [rank for rank in others if self._is_in_a_subgroup(rank)]
+        fewer = [rank for rank in in_subgroups if len(self.job.dumps[rank].groups) < usual]
+        if fewer or len(self.members) > 1:
+            return fewer
+        return (in_subgroups or others) if self.job.is_size_known else [self.job.size]
 
     def last_state(self, rank: int) -> str:
         """What became of a rank, as the rest of a sentence about it."""
