@@ -34,12 +34,17 @@ def own_ranks():
 
 
 @pytest.fixture
-def cluster():
-    """Three test hosts, which one test is free to wreck."""
+def own_cluster():
+    """`own_cluster(2, **options)` is a cluster of test hosts that one test is free to wreck."""
     if reason := hosts.unavailable():
         pytest.skip(reason)
-    with hosts.Cluster(3) as cluster:
-        yield cluster
+    with contextlib.ExitStack() as stack:
+        yield lambda count, **options: stack.enter_context(hosts.Cluster(count, **options))
+
+
+@pytest.fixture
+def cluster(own_cluster):
+    return own_cluster(3)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.support import hosts
 from tests.support.mpi_ranks import mpi_ranks
 from tests.support.pool import RankPool
 
@@ -18,8 +17,5 @@ def library(request):
 
 
 @pytest.fixture
-def cluster():
-    if reason := hosts.unavailable():
-        pytest.skip(reason)
-    with hosts.Cluster(2) as cluster:
-        yield cluster
+def cluster(own_cluster):
+    return own_cluster(2)

@@ -22,11 +22,8 @@ ADDRESSES = [
 
 
 @pytest.fixture
-def cluster(request):
-    if reason := hosts.unavailable():
-        pytest.skip(reason)
-    with hosts.Cluster(2, **getattr(request, "param", {})) as cluster:
-        yield cluster
+def cluster(request, own_cluster):
+    return own_cluster(2, **getattr(request, "param", {}))
 
 
 @pytest.fixture
@@ -132,15 +129,13 @@ def test_a_routed_card_counts_and_so_does_its_slower_end(cluster, spread):
     assert routes(spread([0, 1])) == [("routed", "10.6.0.1"), ("routed", "10.6.1.1")]
 
 
-def test_a_fast_card_that_misses_a_host_is_passed_over(start_rank):
-    if reason := hosts.unavailable():
-        pytest.skip(reason)
-    with hosts.Cluster(3) as cluster:
-        add_cable(cluster.hosts[:2], "ib0", ["10.6.0.1/24", "10.6.0.2/24"])
-        for host in cluster.hosts[:2]:
-            cards.set_speed(host, "ib0", 100_000)
-        jobs = [start_rank(host.command(MEMBER), rank, 3) for rank, host in enumerate(cluster)]
-        assert routes(all_said(jobs)) == main_routes(cluster)
+def test_a_fast_card_that_misses_a_host_is_passed_over(start_rank, own_cluster):
+    cluster = own_cluster(3)
+    add_cable(cluster.hosts[:2], "ib0", ["10.6.0.1/24", "10.6.0.2/24"])
+    for host in cluster.hosts[:2]:
+        cards.set_speed(host, "ib0", 100_000)
+    jobs = [start_rank(host.command(MEMBER), rank, 3) for rank, host in enumerate(cluster)]
+    assert routes(all_said(jobs)) == main_routes(cluster)
 
 
 def test_no_route_names_what_was_tried(cluster, spread):
